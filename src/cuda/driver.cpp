@@ -1,0 +1,220 @@
+#include "cuda/driver.h"
+
+#include <mutex>
+#include <vector>
+
+#include "cuda/library.h"
+#include "support/error.h"
+
+namespace hotpass::cuda {
+namespace {
+
+// Constants and structures of the driver's ABI.
+constexpr int kDeviceMultiprocessors = 16;
+constexpr int kDeviceMajor = 75;
+constexpr int kDeviceMinor = 76;
+constexpr int kDeviceSharedLimit = 97;
+constexpr int kFunctionStaticShared = 1;
+constexpr int kFunctionDynamicSharedLimit = 8;
+constexpr int kLaunchProgrammaticSerialization = 6;
+constexpr int kMapUint16 = 1;
+constexpr int kMapNoInterleave = 0;
+constexpr int kMapSwizzle128 = 3;
+constexpr int kMapPromote128 = 2;
+constexpr int kMapFillZeros = 0;
+
+struct LaunchAttribute {
+  int id;
+  alignas(8) std::array<int, 16> value;
+};
+
+struct LaunchConfig {
+  Dim grid, block;
+  unsigned shared_bytes;
+  Stream stream;
+  const LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
+struct Api {
+  Library library{"libcuda.so.1"};
+  int (*init)(unsigned) = library.require("cuInit");
+  int (*error_name)(int, const char**) = library.require("cuGetErrorName");
+  int (*error_text)(int, const char**) = library.require("cuGetErrorString");
+  int (*device_count)(int*) = library.require("cuDeviceGetCount");
+  int (*get_device)(int*, int) = library.require("cuDeviceGet");
+  int (*device_attribute)(int*, int, int) = library.require("cuDeviceGetAttribute");
+  int (*retain_context)(void**, int) = library.require("cuDevicePrimaryCtxRetain");
+  int (*get_context)(void**) = library.require("cuCtxGetCurrent");
+  int (*set_context)(void*) = library.require("cuCtxSetCurrent");
+  int (*load_module)(void**, const void*) = library.require("cuModuleLoadData");
+  int (*get_function)(void**, void*, const char*) = library.require("cuModuleGetFunction");
+  int (*get_function_attribute)(int*, int, void*) = library.require("cuFuncGetAttribute");
+  int (*set_function_attribute)(void*, int, int) = library.require("cuFuncSetAttribute");
+  int (*launch)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Stream,
+                void**, void**) = library.require("cuLaunchKernel");
+  int (*is_capturing)(Stream, int*) = library.require("cuStreamIsCapturing");
+  int (*create_event)(void**, unsigned) = library.require("cuEventCreate");
+  int (*destroy_event)(void*) = library.require("cuEventDestroy_v2");
+  int (*record_event)(void*, Stream) = library.require("cuEventRecord");
+  int (*await_event)(void*) = library.require("cuEventSynchronize");
+  int (*elapsed)(float*, void*, void*) = library.require("cuEventElapsedTime");
+  // Drivers before CUDA 12 may lack these two.
+  int (*launch_configured)(const LaunchConfig*, void*, void**,
+                           void**) = library.find("cuLaunchKernelEx");
+  int (*encode_map)(TensorMap*, int, uint32_t, void*, const uint64_t*, const uint64_t*,
+                    const uint32_t*, const uint32_t*, int, int, int,
+                    int) = library.find("cuTensorMapEncodeTiled");
+};
+
+const Api& api() {
+  static const Api instance;
+  return instance;
+}
+
+template <class... Parts> void check(int result, const Parts&... action) {
+  if (result == 0) return;
+  const char* name = nullptr;
+  const char* text = nullptr;
+  api().error_name(result, &name);
+  api().error_text(result, &text);
+  fail("CUDA could not ", action..., ": ", text ? text : "unknown error", " (",
+       name ? name : str(result), ")");
+}
+
+int attribute_of(int handle, int attribute) {
+  int value = 0;
+  check(api().device_attribute(&value, attribute, handle), "describe a device");
+  return value;
+}
+
+struct Device {
+  int handle = 0;
+  DeviceInfo info{};
+  int shared_limit = 0;
+  // A context takes device memory, so it is only made for a device that is used.
+  std::once_flag retained;
+  void* context = nullptr;
+};
+
+std::vector<Device> list_devices() {
+  check(api().init(0), "start");
+  int count = 0;
+  check(api().device_count(&count), "count the devices");
+  std::vector<Device> devices(count);
+  for (int index = 0; index < count; ++index) {
+    Device& device = devices[index];
+    check(api().get_device(&device.handle, index), "open device ", index);
+    device.info.capability =
+        10 * attribute_of(device.handle, kDeviceMajor) + attribute_of(device.handle, kDeviceMinor);
+    device.info.multiprocessors = attribute_of(device.handle, kDeviceMultiprocessors);
+    device.shared_limit = attribute_of(device.handle, kDeviceSharedLimit);
+  }
+  return devices;
+}
+
+Device& device_at(int index) {
+  static std::vector<Device> devices = list_devices();
+  HOTPASS_CHECK(index >= 0 && static_cast<size_t>(index) < devices.size(),
+                "there is no CUDA device ", index, ": the driver sees ", devices.size());
+  return devices[index];
+}
+
+/// Makes a device current for a scope.
+class DeviceScope {
+public:
+  explicit DeviceScope(int device) {
+    device_at(device); // Starts the driver.
+    check(api().get_context(&previous_), "read the current context");
+    make_current(device);
+  }
+  ~DeviceScope() { api().set_context(previous_); }
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+private:
+  void* previous_ = nullptr;
+};
+
+} // namespace
+
+DeviceInfo device_info(int device) { return device_at(device).info; }
+
+void make_current(int device) {
+  Device& target = device_at(device);
+  std::call_once(target.retained, [&] {
+    check(api().retain_context(&target.context, target.handle), "open device ", device);
+  });
+  void* current = nullptr;
+  check(api().get_context(&current), "read the current context");
+  if (current != target.context) check(api().set_context(target.context), "use device ", device);
+}
+
+Module::Module(int device, std::string_view image) : device_(device) {
+  const DeviceScope scope(device);
+  const std::string terminated(image); // The driver reads PTX up to a NUL.
+  check(api().load_module(&handle_, terminated.c_str()), "load a compiled kernel");
+}
+
+void* Module::function(const std::string& name) const {
+  const DeviceScope scope(device_);
+  void* function = nullptr;
+  check(api().get_function(&function, handle_, name.c_str()), "find the kernel ", name);
+  int fixed = 0;
+  check(api().get_function_attribute(&fixed, kFunctionStaticShared, function), "describe ", name);
+  const int rest = device_at(device_).shared_limit - fixed;
+  if (rest > 0)
+    check(api().set_function_attribute(function, kFunctionDynamicSharedLimit, rest),
+          "give shared memory to ", name);
+  return function;
+}
+
+void launch(void* function, Dim grid, Dim block, unsigned shared_bytes, Stream stream,
+            void** arguments) {
+  check(api().launch(function, grid.x, grid.y, grid.z, block.x, block.y, block.z, shared_bytes,
+                     stream, arguments, nullptr),
+        "launch a kernel");
+}
+
+void launch_overlapped(void* function, Dim grid, Dim block, unsigned shared_bytes, Stream stream,
+                       void** arguments) {
+  HOTPASS_CHECK(api().launch_configured, "overlapped launches need a driver for CUDA 12 or later");
+  const LaunchAttribute overlap{kLaunchProgrammaticSerialization, {1}};
+  const LaunchConfig config{grid, block, shared_bytes, stream, &overlap, 1};
+  check(api().launch_configured(&config, function, arguments, nullptr), "launch a kernel");
+}
+
+bool is_capturing(Stream stream) {
+  int status = 0;
+  check(api().is_capturing(stream, &status), "query a stream");
+  return status != 0;
+}
+
+Event::Event() { check(api().create_event(&handle_, 0), "create an event"); }
+
+Event::~Event() { api().destroy_event(handle_); }
+
+void Event::record(Stream stream) { check(api().record_event(handle_, stream), "record an event"); }
+
+float Event::milliseconds_since(const Event& earlier) const {
+  check(api().await_event(handle_), "wait for an event");
+  float milliseconds = 0;
+  check(api().elapsed(&milliseconds, earlier.handle_, handle_), "time an event");
+  return milliseconds;
+}
+
+TensorMap map_tensor(void* data, const std::array<uint64_t, 4>& sizes,
+                     const std::array<uint64_t, 3>& byte_strides, unsigned box_rows) {
+  HOTPASS_CHECK(api().encode_map, "bulk tensor copies need a driver for CUDA 12 or later");
+  const std::array<uint32_t, 4> box{64, box_rows, 1, 1};
+  const std::array<uint32_t, 4> steps{1, 1, 1, 1};
+  TensorMap map{};
+  const int result = api().encode_map(&map, kMapUint16, 4, data, sizes.data(), byte_strides.data(),
+                                      box.data(), steps.data(), kMapNoInterleave, kMapSwizzle128,
+                                      kMapPromote128, kMapFillZeros);
+  if (result != 0)
+    check(result, "map a tensor of sizes ", join(sizes), " and byte strides ", join(byte_strides));
+  return map;
+}
+
+} // namespace hotpass::cuda

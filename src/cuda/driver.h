@@ -1,0 +1,83 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+/// The CUDA driver, opened on first use. Every function here may be called from any thread.
+namespace hotpass::cuda {
+
+using Stream = void*;
+
+struct DeviceInfo {
+  int capability; ///< 90 for compute capability 9.0.
+  int multiprocessors;
+};
+
+DeviceInfo device_info(int device);
+
+/// Makes the device's primary context, which torch uses too, current on this thread. Cheap when it
+/// already is.
+void make_current(int device);
+
+struct Dim {
+  unsigned x = 1, y = 1, z = 1;
+};
+
+/// Device code. It is never unloaded, since a queued kernel or a captured graph may still need it.
+class Module {
+public:
+  /// `image` is a cubin or PTX. The thread's current context is left as it was.
+  Module(int device, std::string_view image);
+
+  /// A kernel for `launch`. It may ask for all the shared memory that the device gives a block.
+  void* function(const std::string& name) const;
+
+  int device() const { return device_; }
+
+private:
+  int device_;
+  void* handle_ = nullptr;
+};
+
+/// The function's device must be current.
+void launch(void* function, Dim grid, Dim block, unsigned shared_bytes, Stream stream,
+            void** arguments);
+
+/// Like `launch`, but the kernel may start before the previous one on the stream has ended, and
+/// must run `griddepcontrol.wait` before it touches global memory. Needs capability 90.
+void launch_overlapped(void* function, Dim grid, Dim block, unsigned shared_bytes, Stream stream,
+                       void** arguments);
+
+/// Whether work sent to `stream` is being recorded into a graph instead of run.
+bool is_capturing(Stream stream);
+
+/// A point in a stream, for timing on the current device.
+class Event {
+public:
+  Event();
+  ~Event();
+  Event(const Event&) = delete;
+  Event& operator=(const Event&) = delete;
+
+  void record(Stream stream);
+  /// Waits until the stream has reached this event.
+  float milliseconds_since(const Event& earlier) const;
+
+private:
+  void* handle_ = nullptr;
+};
+
+/// Describes a tensor to the bulk copy engine of capability 90. Kernels take it by value.
+struct alignas(64) TensorMap {
+  std::array<uint64_t, 16> opaque;
+};
+
+/// Maps a tensor of 16-bit values, innermost dimension first, for copies of `box_rows` rows of 64
+/// values to and from shared memory with the 128-byte swizzle. Beyond `sizes`, loads give zeros and
+/// stores are dropped.
+TensorMap map_tensor(void* data, const std::array<uint64_t, 4>& sizes,
+                     const std::array<uint64_t, 3>& byte_strides, unsigned box_rows);
+
+} // namespace hotpass::cuda
