@@ -1,0 +1,5 @@
+import sys
+
+from hotpass._cli import main
+
+sys.exit(main())

@@ -1,0 +1,50 @@
+"""The `hotpass` command. Each subcommand is a parser whose `run` default does the work."""
+
+import argparse
+import importlib.metadata
+import sys
+from collections.abc import Sequence
+
+from hotpass import _cache
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        options.run(options)
+    except OSError as error:
+        print(f"hotpass: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("hotpass", description="A compiler for PyTorch training.")
+    parser.add_argument(
+        "--version", action="version", version=f"hotpass {importlib.metadata.version('hotpass')}"
+    )
+    commands = parser.add_subparsers(title="commands", required=True)
+
+    cache = commands.add_parser("cache", help="manage the compiled code kept on disk")
+    actions = cache.add_subparsers(title="actions", required=True)
+    actions.add_parser("info", help="show its folder and size").set_defaults(run=_cache_info)
+    actions.add_parser("clear", help="remove all its entries").set_defaults(run=_cache_clear)
+    return parser
+
+
+def _cache_info(options: argparse.Namespace) -> None:
+    print(f"folder: {_cache.folder()}")
+    print(f"limit:  {_cache.limit() >> 20} MiB")
+    entries = _cache.entries()
+    print(f"in use: {_summary(entries)}")
+    for kind in sorted({entry.kind for entry in entries}):
+        print(f"  {kind}: {_summary([entry for entry in entries if entry.kind == kind])}")
+
+
+def _cache_clear(options: argparse.Namespace) -> None:
+    print(f"removed {_summary(_cache.clear())}, from {_cache.folder()}")
+
+
+def _summary(entries: list[_cache.Entry]) -> str:
+    mib = sum(entry.size for entry in entries) / 2**20
+    return f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'}, {mib:.1f} MiB"
