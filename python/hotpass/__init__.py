@@ -1,0 +1,20 @@
+"""Hotpass, a compiler for PyTorch training."""
+
+from typing import TYPE_CHECKING, Any
+
+from hotpass._errors import CompileError, FallbackWarning, RecompileWarning
+
+if TYPE_CHECKING:
+    from hotpass._api import compile
+
+__version__ = "0.1.0"
+__all__ = ["CompileError", "FallbackWarning", "RecompileWarning", "__version__", "compile"]
+
+
+def __getattr__(name: str) -> Any:
+    # Importing torch takes seconds, which the command line should not have to spend.
+    if name == "compile":
+        from hotpass._api import compile
+
+        return compile
+    raise AttributeError(f"module 'hotpass' has no attribute {name!r}")

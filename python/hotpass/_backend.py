@@ -1,0 +1,23 @@
+"""The entry point behind `torch.compile(backend="hotpass")`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from hotpass._options import check_options
+from hotpass._torch import tracer
+from hotpass._torch.graphs import compile_graph
+
+
+@tracer.extend_for
+def backend(
+    graph: GraphModule,
+    inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, object] | None = None,
+) -> Callable[..., Any]:
+    """Compiles one graph that Dynamo has captured."""
+    check_options(mode, options)
+    return compile_graph(graph, inputs)

@@ -1,0 +1,51 @@
+"""What Hotpass raises or warns of, and what happens to code that it cannot compile."""
+
+import os
+import warnings
+from typing import NamedTuple
+
+
+class CompileError(RuntimeError):
+    """Code could not be compiled, and `fullgraph=True` or `HOTPASS_STRICT=1` rules out eager."""
+
+
+class FallbackWarning(UserWarning):
+    """Code could not be compiled, and runs eagerly."""
+
+
+class RecompileWarning(UserWarning):
+    """The same code keeps being compiled again."""
+
+
+class Line(NamedTuple):
+    """A line of the user's source."""
+
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}"
+
+
+_warned: set[tuple[type[Warning], Line]] = set()
+
+
+def warn_once(category: type[Warning], line: Line, message: str) -> None:
+    """Issues a warning that points at `line`, unless one of its kind already did."""
+    if (category, line) not in _warned:
+        _warned.add((category, line))
+        warnings.warn_explicit(message, category, line.file, line.number)
+
+
+def fall_back(line: Line, cause: BaseException) -> None:
+    """Reports that the code at `line` runs eagerly. In strict mode, raises instead."""
+    problem = f"Hotpass could not compile the code at {line} ({summarize(cause)})"
+    if os.environ.get("HOTPASS_STRICT", "0") not in ("", "0"):
+        raise CompileError(f"{problem}, and HOTPASS_STRICT is set") from cause
+    warn_once(FallbackWarning, line, f"{problem}, so it runs eagerly")
+
+
+def summarize(error: BaseException) -> str:
+    """The type of an exception and the first line of its message."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:300]}"

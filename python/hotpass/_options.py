@@ -1,0 +1,46 @@
+"""The settings of a compile, and the checks on them."""
+
+import difflib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from hotpass._torch.inductor import option_names
+
+MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The keywords of `hotpass.compile` that have an effect."""
+
+    fullgraph: bool = False
+    dynamic: bool | None = None
+    check: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not isinstance(value, bool) and (name, value) != ("dynamic", None):
+                raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
+def check_options(mode: str | None, options: Mapping[str, object] | None) -> None:
+    """Raises unless `torch.compile` would accept `mode` and the keys of `options`.
+
+    They choose among Inductor's strategies. Hotpass makes such choices itself, so they have no
+    effect, but a misspelt one is an error here as it is there.
+    """
+    if mode is not None:
+        _check_name("mode", mode, MODES)
+    if options is None:
+        return
+    if not isinstance(options, Mapping):
+        raise TypeError(f"options must be a dict, not {type(options).__name__}")
+    known = option_names()
+    for key in options:
+        _check_name("option", str(key).replace("-", "_"), known)
+
+
+def _check_name(kind: str, name: str, known: Collection[str]) -> None:
+    if name not in known:
+        (nearest,) = difflib.get_close_matches(str(name), known, n=1, cutoff=0)
+        raise ValueError(f"unknown {kind} {name!r}; did you mean {nearest!r}?")

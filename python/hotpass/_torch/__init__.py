@@ -1,0 +1,1 @@
+"""Everything that depends on private interfaces of torch."""

@@ -1,0 +1,203 @@
+"""Runs AOTAutograd for its joint graph, and takes over from there.
+
+AOTAutograd expects to split the joint graph itself and to hand each half to a compiler. The core
+does both, so AOTAutograd gets two stub graphs that only say how many values pass between them.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import sympy
+import torch
+from torch._functorch import config
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
+from torch._functorch._aot_autograd.schemas import OutputType
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._guards import TracingContext
+from torch.fx import Graph, GraphModule
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx.experimental.sym_node import SymNode
+
+from hotpass._torch.importer import is_tangent
+from hotpass._torch.importer.calls import leaves
+from hotpass._torch.recompute import is_repeatable
+from hotpass._torch.step import Layout
+
+_SETTINGS = {
+    "backward_pass_autocast": "off",  # as in eager, where backward runs outside autocast
+    "donated_buffer": False,  # or a later `retain_graph=True` raises
+    "enable_autograd_cache": False,
+    "unlift_effect_tokens": False,
+}
+_OWN_OUTPUTS = (OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.custom_function_view)
+
+
+class Compiled(Protocol):
+    """The two halves of a graph, as the core compiles them."""
+
+    saved_tensors: int
+    saved_sizes: int
+
+    def forward(self, args: list[Any]) -> list[Any]: ...
+    def backward(self, args: list[Any]) -> list[Any]: ...
+
+
+@dataclass
+class Traced:
+    """An ATen graph. In a joint graph, the outputs after the first `returns` are gradients."""
+
+    graph: Graph
+    returns: int | None
+
+    @property
+    def outputs(self) -> list[Any]:
+        return list(leaves(self.graph.output_node().args[0]))
+
+
+@dataclass
+class Lowered:
+    """What AOTAutograd made of a Dynamo graph."""
+
+    traced: Traced
+    layout: Layout | None  # None if only `wrapped` can present the results as eager does
+    wrapped: Callable[..., Any]
+
+
+def lower(
+    graph: GraphModule, inputs: Sequence[Any], compile: Callable[[Traced], Compiled]
+) -> Lowered:
+    """Traces `graph` down to ATen, with its backward if it has one, and compiles the result."""
+    handover = _Handover(compile)
+    with config.patch(_SETTINGS):  # type: ignore[attr-defined]
+        wrapped = aot_module_simplified(
+            graph,
+            inputs,
+            fw_compiler=handover.forward,
+            bw_compiler=handover.backward,
+            inference_compiler=handover.inference,
+            partition_fn=handover.partition,
+            keep_inference_input_mutations=True,
+        )
+    layout = _layout(handover.traced, handover.metadata, len(inputs))
+    return Lowered(handover.traced, layout, _with_absent_gradients(wrapped, handover.metadata))
+
+
+class _Handover:
+    """The callbacks that AOTAutograd makes in the course of one graph."""
+
+    traced: Traced
+    compiled: Compiled
+    metadata: Any
+
+    def __init__(self, compile: Callable[[Traced], Compiled]) -> None:
+        self._compile = compile
+
+    def partition(
+        self, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **_: Any
+    ) -> tuple[GraphModule, GraphModule]:
+        self.traced = Traced(joint.graph, num_fwd_outputs)
+        self.compiled = self._compile(self.traced)
+        return _forward_stub(self.traced, self.compiled), _backward_stub(self.traced)
+
+    def inference(self, graph: GraphModule, inputs: Any) -> Any:
+        self.traced = Traced(graph.graph, None)
+        self.compiled = self._compile(self.traced)
+        return self.forward(graph, inputs)
+
+    def forward(self, stub: GraphModule, inputs: Any) -> Any:
+        self.metadata = TracingContext.get().fw_metadata
+        return _boxed(self.compiled.forward)
+
+    def backward(self, stub: GraphModule, inputs: Any) -> Any:
+        return _boxed(self.compiled.backward)
+
+
+def _boxed(function: Callable[[list[Any]], list[Any]]) -> Any:
+    def call(args: list[Any]) -> list[Any]:
+        with torch._C._DisableAutocast():
+            return function(args)
+
+    boxed: Any = torch.compiler.disable(call)
+    boxed._boxed_call = True
+    return boxed
+
+
+def _forward_stub(traced: Traced, compiled: Compiled) -> GraphModule:
+    # Static sizes spare AOTAutograd from marking each saved tensor as dynamic on every call.
+    fake_mode: Any = TracingContext.get().fake_mode
+    with fake_mode:
+        tensor = torch.empty(0)
+    size = torch.SymInt(SymNode(sympy.Integer(2), fake_mode.shape_env, int, 2))
+    returned = [getattr(o, "meta", {}).get("val") for o in traced.outputs[: traced.returns]]
+    return _stub([*returned, *[tensor] * compiled.saved_tensors, *[size] * compiled.saved_sizes])
+
+
+def _backward_stub(traced: Traced) -> GraphModule:
+    # All that is read from it is which gradients are absent.
+    return _stub([None if o is None else 0 for o in traced.outputs[traced.returns :]])
+
+
+def _stub(values: list[Any]) -> GraphModule:
+    """A graph that returns `values`. It is inspected and never run."""
+    graph = Graph()
+    outputs = []
+    for index, value in enumerate(values):
+        node = None if value is None else graph.placeholder(f"value_{index}")
+        if node is not None:
+            node.meta["val"] = value
+        outputs.append(node)
+    graph.output(outputs)
+    return _LazyGraphModule({}, graph)
+
+
+def _layout(traced: Traced, metadata: Any, input_count: int) -> Layout | None:
+    """Describes a graph whose inputs and outputs are those of the Dynamo graph, one for one."""
+    primals = [n for n in traced.graph.find_nodes(op="placeholder") if not is_tangent(n)]
+    outputs = metadata.output_info
+    if (
+        [node.meta.get("desc") for node in primals] != list(map(PlainAOTInput, range(input_count)))
+        or any(info.output_type not in _OWN_OUTPUTS for info in outputs)
+        or len(traced.outputs[: traced.returns]) != len(outputs)
+        or _has_subclasses(metadata)
+        or metadata.num_mutated_inp_runtime_indices
+        or metadata.num_backward_tokens
+        or metadata.grad_enabled_mutation is not None
+    ):
+        return None
+    gradients = [] if traced.returns is None else traced.outputs[traced.returns :]
+    return Layout(
+        outputs=len(outputs),
+        differentiable=tuple(
+            i for i, info in enumerate(outputs) if info.requires_grad and traced.returns is not None
+        ),
+        views=tuple(metadata.unsafe_view_out_indices),
+        mutated=tuple(metadata.mutated_graph_handled_indices_seen_by_autograd),
+        unreached=tuple(
+            i for i, g in enumerate(gradients) if g is None and metadata.input_info[i].requires_grad
+        ),
+        repeatable=is_repeatable(traced.graph, traced.outputs[: traced.returns]),
+    )
+
+
+def _has_subclasses(metadata: Any) -> bool:
+    described = (*metadata.subclass_inp_meta, *metadata.subclass_fw_graph_out_meta)
+    return any(hasattr(meta, "attrs") for meta in described)
+
+
+def _with_absent_gradients(wrapped: Callable[..., Any], metadata: Any) -> Callable[..., Any]:
+    """Makes the gradient of an unused output arrive as None, instead of as zeros."""
+    if _has_subclasses(metadata):
+        return wrapped  # AOTAutograd cannot take None apart into a subclass's inner tensors
+
+    def call(*args: Any) -> Any:
+        outputs = wrapped(*args)
+        for output in outputs:
+            if isinstance(output, torch.Tensor):
+                for node in (output.grad_fn, getattr(output._base, "grad_fn", None)):
+                    if getattr(getattr(node, "_forward_cls", None), "metadata", None) is metadata:
+                        node.set_materialize_grads(False)  # type: ignore[union-attr]
+                        return outputs
+        return outputs
+
+    return call

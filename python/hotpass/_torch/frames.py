@@ -1,0 +1,206 @@
+"""Runs a function under Dynamo, and decides what happens to each frame that it meets."""
+
+import contextlib
+import functools
+import logging
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo import config, exc
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+
+from hotpass._errors import CompileError, Line, fall_back, summarize
+from hotpass._options import Settings
+from hotpass._progress import progress
+from hotpass._torch import tracer
+from hotpass._torch.entry import entry_for
+from hotpass._torch.graphs import compile_graph
+from hotpass._torch.lines import line_of_error
+from hotpass._torch.recompiles import RecompileWatch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_DYNAMO_SETTINGS = {
+    "capture_dynamic_output_shape_ops": True,
+    "capture_scalar_outputs": True,
+    "recompile_limit": 32,  # libraries share one wrapper function among many kinds of layer
+    "skip_nnmodule_hook_guards": False,  # or a hook that is added later never runs
+    "skip_tensor_guards_with_matching_dict_tags": False,  # or an unfrozen weight stays frozen
+    "suppress_errors": False,
+}
+_NOISY_LOGGERS = (
+    "torch._dynamo",
+    "torch._subclasses.fake_tensor",
+    "torch.fx.experimental.recording",
+    "torch.fx.experimental.symbolic_shapes",
+)
+# What each compiled function was made from, so that compiling it again starts from there.
+_originals: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def never_a_frame(function: Function) -> Function:
+    """Keeps Dynamo from compiling `function` on its own. It may still be traced into a caller."""
+    strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT)
+    set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+@torch.compiler.disable
+def capture(target: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
+    """A function that does what `target` does, compiled."""
+    if isinstance(target, types.FunctionType):
+        target = _originals.get(target, target)
+    watch = RecompileWatch()
+    context: Any = torch._dynamo.optimize(
+        _backend(settings),
+        nopython=settings.fullgraph,
+        dynamic=settings.dynamic,
+        guard_fail_fn=watch.note_failure,
+    )
+    if not hasattr(context, "callback"):  # Dynamo is turned off
+        return lambda *args, **kwargs: target(*args, **kwargs)
+    frames = context.callback = _FrameCompiler(context.callback, settings, watch)
+    optimized = context(entry_for(target))
+
+    @functools.wraps(target, updated=())
+    @never_a_frame
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # as a part of something larger
+            return target(*args, **kwargs)
+        try:
+            result = optimized(*args, **kwargs)
+        except _NoFullGraph as failure:
+            error = failure.error
+        except BaseException:
+            frames.forgive()
+            raise
+        else:
+            frames.report()
+            return result
+        if not _is_graph_break(error):
+            target(*args, **kwargs)  # if the call is at fault, eager says best what is wrong
+        raise _fullgraph_error(error, target)
+
+    _originals[compiled] = target
+    return compiled
+
+
+@functools.cache
+def _backend(settings: Settings) -> Callable[..., Any]:
+    """One backend for equal settings, so that they share what is compiled for common code."""
+
+    @tracer.extend_for
+    def hotpass(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        return compile_graph(graph, inputs)
+
+    return hotpass
+
+
+class _NoFullGraph(Exception):
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+class _Skipped(threading.local):
+    """The frames that were left to eager in the current call, and the failures among them."""
+
+    def __init__(self) -> None:
+        self.codes: list[types.CodeType] = []
+        self.failures: list[tuple[Line, Exception]] = []
+
+
+class _FrameCompiler:
+    """Dynamo's callback for a frame that has no compiled code, with Hotpass's policy around it.
+
+    Tracing also fails when the program itself is wrong. So a failure is only reported once the
+    frame has run in eager; if that raises, the user sees eager's error and nothing is remembered.
+    """
+
+    def __init__(self, callback: Any, settings: Settings, watch: RecompileWatch) -> None:
+        self._torchdynamo_orig_backend = callback  # Dynamo follows this name to the backend
+        self._settings = settings
+        self._watch = watch
+        self._skipped = _Skipped()
+
+    def __call__(self, frame: Any, *args: Any) -> ConvertFrameReturn:
+        start = Line(frame.f_code.co_filename, frame.f_code.co_firstlineno)
+        try:
+            with compile_lock, _tracing():
+                result: ConvertFrameReturn = self._torchdynamo_orig_backend(frame, *args)
+                self._watch.frame_compiled(start)
+        except Exception as error:
+            cause = getattr(error, "inner_exception", error)
+            if isinstance(cause, (CompileError, Warning)):  # strict mode, or warnings as errors
+                raise cause from cause.__cause__
+            if self._settings.fullgraph:
+                raise _NoFullGraph(error) from None
+            self._skipped.failures.append((line_of_error(error) or start, error))
+            result = ConvertFrameReturn()
+        action = result.frame_exec_strategy.cur_action
+        if action == FrameAction.RUN_ONLY:
+            cause = RuntimeError("it has been compiled too many times")
+            self._skipped.failures.append((self._watch.last_line or start, cause))
+        elif action == FrameAction.SKIP:
+            self._skipped.codes.append(frame.f_code)
+        return result
+
+    @never_a_frame
+    def report(self) -> None:
+        """Ends a call that succeeded."""
+        if self._skipped.codes or self._skipped.failures:
+            self._end_call(succeeded=True)
+
+    @never_a_frame
+    def forgive(self) -> None:
+        """Ends a call that raised."""
+        self._end_call(succeeded=False)
+
+    @torch.compiler.disable
+    def _end_call(self, succeeded: bool) -> None:
+        codes, failures = self._skipped.codes, self._skipped.failures
+        self._skipped.codes, self._skipped.failures = [], []
+        if succeeded:
+            for line, error in failures:
+                fall_back(line, error)
+        else:
+            for code in codes:
+                default = FrameExecStrategy(FrameAction.DEFAULT, FrameAction.DEFAULT)
+                set_code_exec_strategy(code, default)
+
+
+@contextlib.contextmanager
+def _tracing() -> Iterator[None]:
+    """Hotpass's settings of Dynamo, which hold only while it compiles a frame."""
+    loggers = map(logging.getLogger, _NOISY_LOGGERS)
+    unasked = {log: log.level for log in loggers if log.getEffectiveLevel() == logging.WARNING}
+    deferred = {*config.reorderable_logging_functions, *tracer.LOGGING_FUNCTIONS}
+    try:
+        for log in unasked:
+            log.setLevel(logging.CRITICAL)
+        with config.patch(**_DYNAMO_SETTINGS, reorderable_logging_functions=deferred), progress():
+            yield
+    finally:
+        for log, level in unasked.items():
+            log.setLevel(level)
+
+
+def _is_graph_break(error: Exception) -> bool:
+    return isinstance(error, exc.Unsupported) and "exception" not in str(error).partition("\n")[0]
+
+
+def _fullgraph_error(error: Exception, target: Callable[..., Any]) -> CompileError:
+    where = line_of_error(error) or getattr(target, "__qualname__", target)
+    headline, *details = [line.strip() for line in str(error).strip().splitlines()] or [""]
+    explanations = [d.removeprefix("Explanation: ") for d in details if d.startswith("Explanation")]
+    problem = ". ".join([headline, *explanations[:1]])[:400] if explanations else summarize(error)
+    return CompileError(
+        f"The code at {where} does not fit in one graph: {problem}\n"
+        "Move it out of the compiled function, write it with tensor operations (torch.where, "
+        "torch.cond), or drop fullgraph=True to let that part run eagerly."
+    )

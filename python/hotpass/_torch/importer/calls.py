@@ -1,0 +1,114 @@
+"""Python functions that stand in for nodes which are not plain operators.
+
+The core calls each with the node's run-time operands, in order, and expects a flat list of results.
+"""
+
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._higher_order_ops import auto_functionalize, triton_kernel_wrap
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_aggregate
+
+_higher_order = torch.ops.higher_order
+
+
+@dataclass(frozen=True)
+class _Operand:
+    """The place of a run-time operand among a call's arguments."""
+
+    index: int
+    is_bool: bool  # the core passes conditions as integers
+
+
+@dataclass(frozen=True)
+class _Call:
+    function: Callable[..., Any]
+    arguments: Any  # (args, kwargs), with an _Operand wherever a value goes
+
+    def __call__(self, *operands: Any) -> list[Any]:
+        def fill(leaf: Any) -> Any:
+            if not isinstance(leaf, _Operand):
+                return leaf
+            return bool(operands[leaf.index]) if leaf.is_bool else operands[leaf.index]
+
+        args, kwargs = map_aggregate(self.arguments, fill)
+        return list(leaves(self.function(*args, **kwargs)))
+
+
+@dataclass(frozen=True)
+class PythonCall:
+    function: Callable[..., list[Any]]
+    operands: list[Any]
+    written: list[int]  # the operands that the function writes into
+
+    @property
+    def marks(self) -> tuple[str, ...]:
+        # An opaque call may draw random numbers, and may return what it was given.
+        return ("random", f"inplace {self.written}" if self.written else "aliases")
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    """The results in nested tuples, lists and dicts, in order."""
+    if isinstance(tree, (tuple, list, dict)):
+        for branch in tree.values() if isinstance(tree, dict) else tree:
+            yield from leaves(branch)
+    else:
+        yield tree
+
+
+def attribute(node: Node) -> Any:
+    """The object that a `get_attr` node names."""
+    return operator.attrgetter(str(node.target))(node.graph.owning_module)
+
+
+def python_call(target: Any, args: Any, kwargs: Any) -> PythonCall:
+    """The call that runs `target`. Functionalised mutations become in-place again."""
+    operands: list[Any] = []
+
+    def place(leaf: Any) -> Any:
+        if not isinstance(leaf, (Node, torch.SymInt)):
+            return leaf
+        is_node = isinstance(leaf, Node)
+        if is_node and leaf.op == "get_attr" and isinstance(attribute(leaf), GraphModule):
+            return attribute(leaf)
+        operands.append(leaf)
+        is_bool = is_node and isinstance(leaf.meta.get("val"), torch.SymBool)
+        return _Operand(len(operands) - 1, is_bool)
+
+    placed_args: Any = map_aggregate(args, place)
+    placed: dict[str, Any] = {
+        name: map_aggregate(value, place)
+        for name, value in kwargs.items()
+        if name != "tensor_bases"  # only says how to copy a Triton kernel's arguments
+    }
+    written: list[_Operand] = []
+    if target is _higher_order.auto_functionalized_v2 and kwargs["_all_bases"]:
+        target, written = _write_bases, placed["_all_bases"]
+        bases = (base.meta["val"] for base in kwargs["_all_bases"])
+        placed["traced_offsets"] = [place(base.storage_offset()) for base in bases]
+    elif target is _higher_order.triton_kernel_wrapper_functional:
+        target, names = _launch_triton, placed.pop("tensors_to_clone")
+        written = [operand for name, operand in placed["kwargs"].items() if name in names]
+    function = _Call(target, (placed_args, placed))
+    return PythonCall(function, operands, [operand.index for operand in written])
+
+
+def _write_bases(op: Any, traced_offsets: list[int], **kwargs: Any) -> Any:
+    # Views are recorded by their offset in the traced storage. This one may start elsewhere.
+    bases = kwargs["_all_bases"]
+    for key in kwargs:
+        view = key.removesuffix("_storage_offset")
+        if key != view and f"{view}_base_index" in kwargs:
+            base = kwargs[f"{view}_base_index"]
+            kwargs[key] += bases[base].storage_offset() - traced_offsets[base]
+    results = auto_functionalize.auto_functionalized_v2_dense(op, (), **kwargs)
+    return results[: -len(bases)]
+
+
+def _launch_triton(**kwargs: Any) -> tuple[()]:
+    triton_kernel_wrap.triton_kernel_wrapper_mutation(**kwargs)
+    return ()

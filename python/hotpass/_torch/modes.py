@@ -1,0 +1,38 @@
+"""The global modes that decide what a torch call does."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+_DEVICES = ("cpu", "cuda")
+
+
+class Modes(NamedTuple):
+    gradients: bool
+    autocast: tuple[tuple[bool, torch.dtype], ...]  # for each kind of device
+
+    @staticmethod
+    def current() -> "Modes":
+        autocast = ((torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in _DEVICES)
+        return Modes(torch.is_grad_enabled(), tuple(autocast))
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Puts these modes in force for a while."""
+        previous = Modes.current()
+        caches_casts = torch.is_autocast_cache_enabled()
+        try:
+            self._apply()
+            torch.set_autocast_cache_enabled(False)  # nothing here would clear that cache
+            yield
+        finally:
+            previous._apply()
+            torch.set_autocast_cache_enabled(caches_casts)
+
+    def _apply(self) -> None:
+        torch._C._set_grad_enabled(self.gradients)
+        for device, (enabled, dtype) in zip(_DEVICES, self.autocast, strict=True):
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)

@@ -1,0 +1,53 @@
+"""Notices when one value makes the same code compile over and over."""
+
+import collections
+import re
+from typing import Any
+
+from hotpass._errors import Line, RecompileWarning, warn_once
+
+# Training, evaluation and a size of 1 each take a compile of their own. More is a pattern.
+_TOLERATED = 3
+
+_FRAME_ID = re.compile(r"^\d+/\d+(_\d+)?: ")
+_NUMBER = re.compile(r"(?<![\w\[])-?\d[\d.e+-]*|(?<=== )'.*'")
+_LOCATION = re.compile(r'File "([^"]+)", line (\d+)|# (\S+\.py):(\d+) in ')
+
+
+class RecompileWatch:
+    """Counts the guards that fail, with the values in them left out."""
+
+    def __init__(self) -> None:
+        self.last_line: Line | None = None
+        self._counts: collections.Counter[tuple[int, str]] = collections.Counter()
+        self._failed: dict[tuple[int, str], str] = {}
+
+    def note_failure(self, failure: Any) -> None:
+        """Takes Dynamo's report of why one earlier compile does not fit the present frame."""
+        guard = _guard(failure.reason)
+        if "___check_type_id" not in guard:  # code that several classes share
+            self._failed.setdefault((id(failure.orig_code), _NUMBER.sub("", guard)), failure.reason)
+
+    def frame_compiled(self, start: Line) -> None:
+        """Warns if the frame that starts at `start` was compiled for a familiar reason."""
+        failed, self._failed = self._failed, {}
+        for key, reason in failed.items():
+            self._counts[key] += 1
+            if self._counts[key] > _TOLERATED:
+                self.last_line = line = _location(reason) or start
+                warn_once(
+                    RecompileWarning,
+                    line,
+                    f"Hotpass keeps compiling the code at {line} again, because a value changes "
+                    f"between calls. The assumption that failed: {_guard(reason)}. "
+                    "Pass that value as a tensor, or keep it fixed.",
+                )
+
+
+def _guard(reason: str) -> str:
+    return _FRAME_ID.sub("", reason).partition("\n")[0].partition("  #")[0].strip()
+
+
+def _location(reason: str) -> Line | None:
+    found = _LOCATION.search(reason)
+    return Line(found[1] or found[3], int(found[2] or found[4])) if found else None

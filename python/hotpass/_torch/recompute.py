@@ -1,0 +1,115 @@
+"""Derivatives of higher order, from running a graph again in eager."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Graph, GraphModule, Node
+
+from hotpass._torch.importer.calls import attribute
+from hotpass._torch.importer.marks import is_backward
+from hotpass._torch.importer.operators import describe
+from hotpass._torch.modes import Modes
+
+aten = torch.ops.aten
+
+
+class Recording:
+    """The inputs of one call of a graph, kept in case its backward is to be differentiated."""
+
+    def __init__(self, inputs: Sequence[Any], mutated: Sequence[int]) -> None:
+        self._inputs = inputs
+        self._mutated = mutated
+        self._versions = _versions(inputs)
+        self._modes = Modes.current()._replace(gradients=True)
+
+    def is_current(self) -> bool:
+        """Whether the inputs that the outputs depend on still hold what they did."""
+        pairs = enumerate(zip(self._versions, _versions(self._inputs), strict=True))
+        return all(then == now or i in self._mutated for i, (then, now) in pairs)
+
+    def differentiate(
+        self, function: Callable[..., Sequence[Any]], tangents: Sequence[Any]
+    ) -> list[Any]:
+        """The gradient of each input, with a graph that leads back to the inputs and tangents."""
+        # Aliases keep the gradients apart when one input was computed from another.
+        inputs = [x.view_as(x) if _requires_grad(x) else x for x in self._inputs]
+        for i in self._mutated:
+            inputs[i] = inputs[i].clone()
+        with self._modes.restored():
+            outputs = function(*inputs)
+        used = [(o, t) for o, t in zip(outputs, tangents, strict=True) if t is not None]
+        gradients = iter(
+            torch.autograd.grad(
+                [output for output, _ in used],
+                list(filter(_requires_grad, inputs)),
+                [tangent for _, tangent in used],
+                create_graph=True,
+                allow_unused=True,
+            )
+        )
+        return [next(gradients) if _requires_grad(x) else None for x in inputs]
+
+
+def refuse_second_derivative(gradients: list[Any]) -> list[Any]:
+    """The same gradients, made to raise if they are differentiated."""
+    return [None if g is None else _Refuse.apply(g.detach().requires_grad_()) for g in gradients]
+
+
+class _Refuse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *unused: Any) -> None:
+        raise RuntimeError(
+            "Hotpass differentiates twice by running a graph again, and cannot repeat this one: "
+            "it draws random numbers, ran under saved-tensor hooks, or has had an input "
+            "overwritten. Run this pass under torch.compiler.set_stance('force_eager')."
+        )
+
+
+def is_repeatable(graph: Graph, outputs: Sequence[Any]) -> bool:
+    """Whether an ATen graph gives the same outputs when it is run again after its own writes."""
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    changed = {node.args[0] for node in writes}
+    for node in graph.nodes:
+        if is_backward(node):
+            continue
+        if _draws(node) or not changed.isdisjoint(_sources(node)):
+            changed.add(node)
+    return not any(isinstance(output, Node) and output in changed for output in outputs)
+
+
+def _draws(node: Node) -> bool:
+    if node.op == "get_attr" and isinstance(body := attribute(node), GraphModule):
+        return any(map(_draws, body.graph.nodes))
+    if not isinstance(node.target, OpOverload):
+        return False
+    if torch.Tag.nondeterministic_seeded not in node.target.tags:
+        return False
+    op = describe(node.target)
+    arguments = zip(op.parameters, op.bind(node.args, node.kwargs), strict=True)
+    return not any(name.startswith("dropout") and value == 0 for (name, _), value in arguments)
+
+
+def _sources(node: Node) -> Sequence[Any]:
+    """The nodes whose values decide this one's."""
+    source: Any = node.args[0] if node.target is operator.getitem else None
+    if source and source.target is aten._native_batch_norm_legit_functional.default:
+        training, is_running_statistic = source.args[5], node.args[1] in (3, 4)
+        if training and not is_running_statistic:
+            return source.args[:3]
+    return node.all_input_nodes
+
+
+def _versions(inputs: Sequence[Any]) -> list[int | None]:
+    tensor = torch.Tensor
+    return [x._version if isinstance(x, tensor) and not x.is_inference() else None for x in inputs]
+
+
+def _requires_grad(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad

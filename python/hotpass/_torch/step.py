@@ -1,0 +1,89 @@
+"""A compiled graph as one node of torch's autograd graph."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._C import _autograd, _DisableAutocast
+
+from hotpass._executable import Executable
+from hotpass._torch.recompute import Recording, refuse_second_derivative
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What autograd has to know about the inputs and outputs of a compiled graph."""
+
+    outputs: int
+    differentiable: tuple[int, ...]  # the outputs that have a tangent
+    views: tuple[int, ...]  # the outputs that are views of a tensor which nobody else sees
+    mutated: tuple[int, ...]  # the inputs that forward writes into
+    unreached: tuple[int, ...]  # the inputs that require a gradient and get none
+    repeatable: bool  # whether running forward again gives the same outputs
+
+
+@dataclass(frozen=True)
+class Step:
+    """Runs a compiled graph. `eager` computes the same, for derivatives of higher order."""
+
+    executable: Executable
+    layout: Layout
+    eager: Callable[..., Sequence[Any]]
+
+    def run(self, *args: Any) -> Sequence[Any]:
+        layout = self.layout
+        if layout.mutated:
+            torch.autograd.graph.increment_version([args[i] for i in layout.mutated])
+        if not layout.differentiable:
+            with torch.no_grad(), _DisableAutocast():
+                return _outputs(self.executable.forward(list(args)), layout)
+        inputs = list(args)
+        for i in layout.unreached:
+            inputs[i] = inputs[i].detach()
+        with torch.enable_grad():  # the graph itself may be what turns gradients on
+            outputs: Sequence[Any] = HotpassGraph.apply(self, *inputs)
+        return outputs
+
+
+class HotpassGraph(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, step: Step, *args: Any) -> tuple[Any, ...]:
+        layout, executable = step.layout, step.executable
+        # Hooks on saved tensors are there to free memory, which holding the inputs would undo.
+        can_record = layout.repeatable and not _autograd._top_saved_tensors_default_hooks(False)
+        ctx.recording = Recording(args, layout.mutated) if can_record else None
+        with _DisableAutocast():
+            results = executable.forward(list(args))
+        sizes_start = layout.outputs + executable.saved_tensors
+        ctx.save_for_backward(*results[layout.outputs : sizes_start])
+        ctx.sizes, ctx.step = results[sizes_start:], step
+
+        outputs = _outputs(results, layout)
+        constant = (o for i, o in enumerate(outputs) if i not in layout.differentiable)
+        ctx.mark_non_differentiable(*(o for o in constant if isinstance(o, torch.Tensor)))
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    @torch.compiler.disable  # backward may be called from a function that is being compiled
+    def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+        step: Step = ctx.step
+        args = [*ctx.sizes, *ctx.saved_tensors, *(gradients[i] for i in step.layout.differentiable)]
+        creates_graph, recording = torch.is_grad_enabled(), ctx.recording
+        if not _autograd._get_current_graph_task_keep_graph():
+            ctx.recording = None
+            ctx.maybe_clear_saved_tensors()  # so that the core frees each after its last use
+        if creates_graph and recording is not None and recording.is_current():
+            return (None, *recording.differentiate(step.eager, gradients))
+        del recording
+        with torch.no_grad(), _DisableAutocast():
+            results = step.executable.backward(args)
+        return (None, *(refuse_second_derivative(results) if creates_graph else results))
+
+
+def _outputs(results: list[Any], layout: Layout) -> list[Any]:
+    outputs = results[: layout.outputs]
+    for i in layout.views:  # autograd forbids writing into a view that a Function returns
+        outputs[i] = torch.ops.aten._unsafe_view.default(outputs[i], outputs[i].shape)
+    return outputs

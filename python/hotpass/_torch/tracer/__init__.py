@@ -1,0 +1,55 @@
+"""What Hotpass adds to Dynamo's tracer.
+
+Dynamo has no hooks for these, so a few of its functions are wrapped. Each wrapper acts only in a
+frame that is being traced for one of Hotpass's backends.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch._dynamo.variables import builder, misc
+
+from hotpass._torch.tracer import logs, sizes
+from hotpass._torch.tracer.logs import LOGGING_FUNCTIONS
+
+__all__ = ["LOGGING_FUNCTIONS", "extend_for"]
+
+Backend = TypeVar("Backend", bound=Callable[..., Any])
+
+_backends: list[object] = []
+
+
+def extend_for(backend: Backend) -> Backend:
+    """Turns the extensions on for the frames that `backend` compiles."""
+    if not _backends:
+        _wrap(builder, "_automatic_dynamic", sizes.choose_dynamic_sizes)
+        _wrap(misc.DebuggingVariable, "call_function", logs.call_function)
+        _wrap(misc.LoggingLoggerVariable, "call_method", logs.call_method)
+    _backends.append(backend)
+    return backend
+
+
+def _wrap(owner: object, name: str, extension: Callable[..., Any]) -> None:
+    """Routes a function whose second argument is the tracer through `extension`."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(subject: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_ours(tx.output.compiler_fn):
+            return extension(original, subject, tx, *args, **kwargs)
+        return original(subject, tx, *args, **kwargs)
+
+    setattr(owner, name, wrapper)
+
+
+def _is_ours(backend: Any) -> bool:
+    while backend is not None:
+        if any(backend is ours for ours in _backends):
+            return True
+        backend = (
+            getattr(backend, "_torchdynamo_orig_backend", None)
+            or getattr(backend, "compiler_fn", None)  # from torch.compile
+            or getattr(getattr(backend, "__self__", None), "backend_compile_fn", None)  # from DDP
+        )
+    return False
