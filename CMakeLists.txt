@@ -75,6 +75,7 @@ if(HOTPASS_PYTHON)
 
   nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS ${binding_sources})
   target_link_libraries(_core PRIVATE hotpass)
+  target_link_options(_core PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
   install(TARGETS _core LIBRARY DESTINATION hotpass)
 endif()
 

@@ -1,11 +1,10 @@
 """The `hotpass` command. Each subcommand is a parser whose `run` default does the work."""
 
 import argparse
-import importlib.metadata
 import sys
 from collections.abc import Sequence
 
-from hotpass import _cache
+from hotpass import __version__, _cache
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,9 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("hotpass", description="A compiler for PyTorch training.")
-    parser.add_argument(
-        "--version", action="version", version=f"hotpass {importlib.metadata.version('hotpass')}"
-    )
+    parser.add_argument("--version", action="version", version=f"hotpass {__version__}")
     commands = parser.add_subparsers(title="commands", required=True)
 
     cache = commands.add_parser("cache", help="manage the compiled code kept on disk")

@@ -33,18 +33,6 @@ def bytes_in_use():
     return sum(entry.size for entry in _cache.entries())
 
 
-def start_python(code, *arguments):
-    """Imports `_cache` without the rest of the package, which would wait for torch."""
-    prologue = f"""
-import sys, types
-sys.modules["hotpass"] = types.ModuleType("hotpass")
-sys.modules["hotpass"].__path__ = {list(sys.modules["hotpass"].__path__)!r}
-from hotpass import _cache
-"""
-    command = [sys.executable, "-W", "error", "-c", prologue + code, *map(str, arguments)]
-    return subprocess.Popen(command)
-
-
 @pytest.mark.parametrize("data", [b"", b"code", bytes(range(256)) * 999], ids=len)
 def test_what_is_stored_is_loaded(data):
     key = "any text: /../\0\n\udc80" * 100
@@ -225,13 +213,17 @@ def test_malformed_limit_warns_and_uses_the_default(monkeypatch):
 def test_eight_ranks_share_a_cache_that_keeps_filling(monkeypatch):
     monkeypatch.setenv("HOTPASS_CACHE_LIMIT_MIB", "1")
     code = """
+import sys
+from hotpass import _cache
+
 for step in range(200):
     key = str((step + int(sys.argv[1])) % 40)
     data = key.zfill(4).encode() * 10_000
     assert _cache.load("kernel", key) in (None, data)
     _cache.store("kernel", key, data)
 """
-    ranks = [start_python(code, rank) for rank in range(8)]
+    command = [sys.executable, "-W", "error", "-c", code]
+    ranks = [subprocess.Popen([*command, str(rank)]) for rank in range(8)]
     assert [rank.wait() for rank in ranks] == [0] * 8
     found = {key: data for key in map(str, range(40)) if (data := _cache.load("kernel", key))}
     assert found

@@ -1,0 +1,101 @@
+# Every target sets up what it needs under .venv/ and build/. See docs/development.md.
+
+export PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build
+CLANG_FORMAT ?= clang-format-22
+CLANG_TIDY ?= clang-tidy-22
+JOBS ?= $(shell nproc)
+
+BIN := $(abspath $(VENV))/bin
+INSTALL := scripts/venv $(VENV) install
+CXX_FILES := $(shell find src tests/cpp -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
+# For cmake and ninja. Not exported, so that $(PYTHON) keeps its meaning.
+IN_VENV := PATH="$(BIN):$$PATH"
+CMAKE := $(IN_VENV) cmake
+
+.PHONY: demo test test-core test-python test-sanitized test-wheel test-git lint format wheel \
+        compiler googletest
+
+demo: $(VENV)/.hotpass
+	@$(BIN)/python examples/demo.py
+
+test: test-core test-python
+
+# The newest NVRTC no longer compiles for the oldest GPUs.
+test-core test-python test-sanitized: export HOTPASS_TEST_NVRTC12 := \
+    $(abspath $(VENV))/nvrtc12/nvidia/cuda_nvrtc/lib/libnvrtc.so.12
+test-core test-python test-sanitized: $(VENV)/.nvrtc12
+
+test-core: $(VENV)/.hotpass | googletest
+	$(CMAKE) -B $(BUILD)/editable -DHOTPASS_TESTS=ON --log-level=WARNING
+	$(CMAKE) --build $(BUILD)/editable --target hotpass_tests -j $(JOBS)
+	$(BUILD)/editable/hotpass_tests --gtest_brief=1
+
+test-python: $(VENV)/.hotpass $(VENV)/.group-test
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --quiet -n 2 --dist worksteal $(PYTEST_ARGS)
+
+test-sanitized: $(VENV)/.group-build | googletest
+	$(CMAKE) -G Ninja -B $(BUILD)/sanitized -DHOTPASS_SANITIZE=ON -DHOTPASS_TESTS=ON \
+	    -DHOTPASS_PYTHON=OFF -DCMAKE_BUILD_TYPE=Debug --log-level=WARNING
+	$(CMAKE) --build $(BUILD)/sanitized -j $(JOBS)
+	$(BUILD)/sanitized/hotpass_tests --gtest_brief=1
+
+test-wheel: wheel
+	scripts/check-install dist/hotpass-*.whl
+
+test-git: | compiler
+	scripts/check-install "hotpass @ git+file://$(CURDIR)"
+
+lint: $(VENV)/.group-lint $(VENV)/.dependencies | googletest
+	@scripts/need $(CLANG_FORMAT) $(CLANG_FORMAT) --version
+	@scripts/need $(CLANG_TIDY) $(CLANG_TIDY) --version
+	@$(CLANG_FORMAT) --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(CMAKE) -G Ninja -B $(BUILD)/lint -DHOTPASS_TESTS=ON -DPython_EXECUTABLE=$(BIN)/python \
+	    -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON --log-level=WARNING
+	$(CMAKE) --build $(BUILD)/lint --target hotpass_embedded
+	find src tests/cpp -name '*.cpp' | xargs -n 1 -P $(JOBS) $(CLANG_TIDY) --quiet -p $(BUILD)/lint
+
+format: $(VENV)/.group-lint
+	@scripts/need $(CLANG_FORMAT) $(CLANG_FORMAT) --version
+	@$(CLANG_FORMAT) -i $(CXX_FILES)
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+wheel: $(VENV)/.group-wheel
+	scripts/build-wheel $(VENV) $(BUILD)/wheel
+
+# --- Setting up. Each file in $(VENV) records that its step is done. ---
+
+.NOTPARALLEL: # The steps write to one environment; the builds are parallel inside.
+
+$(VENV)/.group-%: pyproject.toml
+	$(INSTALL) --quiet --group $*
+	@touch $@
+
+# Hotpass does not need numpy, but torch warns when it is missing.
+$(VENV)/.dependencies: $(VENV)/.group-build
+	$(INSTALL) numpy $$(sed -n 's/^dependencies = \[\(.*\)\]/\1/p' pyproject.toml | tr -d '",')
+	@touch $@
+
+$(VENV)/.nvrtc12:
+	$(INSTALL) --quiet --target $(VENV)/nvrtc12 nvidia-cuda-nvrtc-cu12
+	@touch $@
+
+# Folders are listed too, so that removing a file counts as a change.
+$(VENV)/.hotpass: $(VENV)/.dependencies CMakeLists.txt $(shell find src cmake) | compiler
+	@echo "Building Hotpass. The first time takes a few minutes."
+	$(IN_VENV) $(INSTALL) --quiet --force-reinstall --no-deps --no-build-isolation --editable . \
+	    -Cbuild-dir=$(BUILD)/editable -Cbuild.targets=_core
+	@touch $@
+
+compiler:
+	@scripts/need g++ $(CXX) --version
+	@scripts/need python3-dev $(PYTHON) -c \
+	    'import sysconfig; open(sysconfig.get_path("include") + "/Python.h")'
+
+googletest: compiler
+	@scripts/need libgtest-dev $(CXX) -std=c++20 -E -x c++ -include gtest/gtest.h /dev/null
