@@ -1,0 +1,76 @@
+"""Runs each program in cases/ eagerly and compiled, and compares what it returns."""
+
+import functools
+import inspect
+
+import pytest
+import torch
+from cases import cases, habits
+
+import hotpass
+
+# (rtol, atol). Integer and bool tensors must be equal.
+TOLERANCE = {
+    torch.float64: (1e-7, 1e-9),
+    torch.float32: (1e-4, 2e-5),
+    torch.float16: (2e-3, 1e-3),
+    torch.bfloat16: (2e-2, 1e-2),
+}
+ENTRY_POINTS = {
+    "compile": hotpass.compile,
+    "backend": functools.partial(torch.compile, backend="hotpass"),
+}
+# After a device assert, CUDA is unusable for the rest of the process.
+TRIPS_DEVICE_ASSERT = {cases.invalid_token_id_is_refused}
+
+
+def each_program(module):
+    programs = [
+        value
+        for name, value in vars(module).items()
+        if inspect.isfunction(value) and not name.startswith("_")
+    ]
+    return pytest.mark.parametrize("program", programs)
+
+
+def assert_same(got, want, path="result"):
+    if isinstance(want, torch.Tensor) and isinstance(got, torch.Tensor):
+        rtol, atol = TOLERANCE.get(want.dtype, (0, 0))
+        torch.testing.assert_close(
+            got, want, rtol=rtol, atol=atol, equal_nan=True, msg=lambda text: f"{path}: {text}"
+        )
+    elif isinstance(want, dict) and isinstance(got, dict):
+        assert got.keys() == want.keys(), path
+        for key in want:
+            assert_same(got[key], want[key], f"{path}[{key!r}]")
+    elif isinstance(want, list | tuple) and isinstance(got, list | tuple):
+        assert len(got) == len(want), path
+        for index, pair in enumerate(zip(got, want, strict=True)):
+            assert_same(*pair, f"{path}[{index}]")
+    elif isinstance(want, float) and isinstance(got, float):
+        assert_same(torch.tensor(got), torch.tensor(want), path)
+    else:
+        assert type(got) is type(want), path
+        assert got == want, path
+
+
+def assert_matches_eager(program, compile, device):
+    if device == "cuda" and program in TRIPS_DEVICE_ASSERT:
+        pytest.skip("eager trips a device assert")
+    torch.manual_seed(0)
+    want = program(lambda function, **settings: function, device)
+    torch._dynamo.utils.counters.clear()
+    torch.manual_seed(0)
+    assert_same(program(compile, device), want)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"], "nothing was compiled"
+
+
+@pytest.mark.parametrize("entry_point", ENTRY_POINTS)
+@each_program(cases)
+def test_case(program, entry_point, device):
+    assert_matches_eager(program, ENTRY_POINTS[entry_point], device)
+
+
+@each_program(habits)
+def test_habit(program, device):
+    assert_matches_eager(program, hotpass.compile, device)
