@@ -45,7 +45,12 @@ struct Suggestion {
 };
 
 constexpr size_t kMaxPlans = 4096;
-constexpr int kCallsBeforeTuning = 20;
+/// Timing stalls for some milliseconds. A step calls a product once for each layer, so this many
+/// calls keep the stall away from a shape that comes only once.
+constexpr int kCallsBeforeTuning = 100;
+/// Multiply-adds. On an H100, timing cut 30 to 45% from some smaller products, and no more than the
+/// noise from larger ones.
+constexpr double kLargestTuned = 2e10;
 constexpr int kTuningCandidates = 6;
 constexpr int kTuningRounds = 3;
 /// A candidate replaces the heuristic's choice only if it takes less than this share of its time.
@@ -134,6 +139,11 @@ int type_of(Element element) {
   return element == Element::f16 ? kTypeF16 : element == Element::bf16 ? kTypeBf16 : kTypeF32;
 }
 
+double work_of(const Product& product) {
+  return static_cast<double>(product.batch * product.m) *
+         static_cast<double>(product.n * product.k);
+}
+
 /// The descriptors and the algorithm for all products with one key.
 class Plan {
 public:
@@ -154,6 +164,7 @@ public:
     set(api().set_operation, operation_, kOperationTransposeB, int32_t{a->by_columns});
     if (product.bias) set(api().set_operation, operation_, kOperationEpilogue, kEpilogueBias);
     point_at_bias(product);
+    settled_ = work_of(product) > kLargestTuned;
     const std::vector<Algorithm> first = suggest(product, 1);
     if (!first.empty()) algorithm_ = first.front();
   }
@@ -162,9 +173,9 @@ public:
     if (!algorithm_) return false;
     point_at_bias(product);
     // Timing repeats the product, which must therefore not read what it writes.
-    if (may_tune && !tuned_ && product.addend != product.c.data && ++calls_ >= kCallsBeforeTuning &&
-        !is_capturing(stream)) {
-      tuned_ = true;
+    if (may_tune && !settled_ && product.addend != product.c.data &&
+        ++calls_ >= kCallsBeforeTuning && !is_capturing(stream)) {
+      settled_ = true;
       algorithm_ = fastest(*algorithm_, product, stream, workspace);
     }
     const int status = enqueue(*algorithm_, product, stream, workspace);
@@ -234,9 +245,8 @@ private:
     if (candidates.size() == 1) return incumbent;
 
     // A short product is repeated, so that the time between two events is mostly its own.
-    const auto work =
-        static_cast<double>(product.batch * product.m) * static_cast<double>(product.n * product.k);
-    const int repeats = static_cast<int>(std::clamp(4e10 / work, 1.0, 8.0));
+    const int repeats =
+        static_cast<int>(std::clamp(2 * kLargestTuned / work_of(product), 1.0, 8.0));
     // Candidates take turns, so that a drifting clock favours none.
     std::vector<Event> marks(kTuningRounds * candidates.size() + 1);
     marks.front().record(stream);
@@ -259,7 +269,7 @@ private:
   Descriptor a_{nullptr, nullptr}, b_{nullptr, nullptr}, c_{nullptr, nullptr};
   std::optional<Algorithm> algorithm_;
   int64_t calls_ = 0;
-  bool tuned_ = false;
+  bool settled_ = false;
 };
 
 /// All that a plan depends on.

@@ -30,8 +30,8 @@ constexpr size_t kBlasWorkspace = size_t{32} << 20;
 
 /// Queues the product through cuBLASLt and makes `device` current. Returns false, having done
 /// nothing, if cuBLASLt has no algorithm for it. `workspace` holds kBlasWorkspace bytes, aligned to
-/// 256. With `may_tune`, a product that keeps coming back has its algorithm chosen by timing, once,
-/// which waits for the stream and may change the order of summation from then on.
+/// 256. With `may_tune`, a small product that keeps coming back has its algorithm chosen by timing,
+/// once, which waits for the stream and may change the order of summation from then on.
 bool multiply(const Product& product, int device, Stream stream, void* workspace, bool may_tune);
 
 } // namespace hotpass::cuda
