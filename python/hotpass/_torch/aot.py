@@ -6,6 +6,7 @@ does both, so AOTAutograd gets two stub graphs that only say how many values pas
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import sympy
@@ -54,6 +55,10 @@ class Traced:
     def outputs(self) -> list[Any]:
         return list(leaves(self.graph.output_node().args[0]))
 
+    @property
+    def gradients(self) -> list[Any]:
+        return [] if self.returns is None else self.outputs[self.returns :]
+
 
 @dataclass
 class Lowered:
@@ -81,6 +86,13 @@ def lower(
         )
     layout = _layout(handover.traced, handover.metadata, len(inputs))
     return Lowered(handover.traced, layout, _with_absent_gradients(wrapped, handover.metadata))
+
+
+def trace(graph: GraphModule, inputs: Sequence[Any]) -> tuple[Traced, Layout | None]:
+    """Traces `graph` as `lower` does, and compiles nothing."""
+    unused: Any = SimpleNamespace(saved_tensors=0, saved_sizes=0, forward=None, backward=None)
+    lowered = lower(graph, inputs, lambda traced: unused)
+    return lowered.traced, lowered.layout
 
 
 class _Handover:
@@ -135,7 +147,7 @@ def _forward_stub(traced: Traced, compiled: Compiled) -> GraphModule:
 
 def _backward_stub(traced: Traced) -> GraphModule:
     # All that is read from it is which gradients are absent.
-    return _stub([None if o is None else 0 for o in traced.outputs[traced.returns :]])
+    return _stub([None if o is None else 0 for o in traced.gradients])
 
 
 def _stub(values: list[Any]) -> GraphModule:
@@ -165,7 +177,7 @@ def _layout(traced: Traced, metadata: Any, input_count: int) -> Layout | None:
         or metadata.grad_enabled_mutation is not None
     ):
         return None
-    gradients = [] if traced.returns is None else traced.outputs[traced.returns :]
+    gradients = traced.gradients
     return Layout(
         outputs=len(outputs),
         differentiable=tuple(

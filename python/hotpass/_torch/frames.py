@@ -5,6 +5,7 @@ import functools
 import logging
 import threading
 import types
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -29,6 +30,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _DYNAMO_SETTINGS = {
     "capture_dynamic_output_shape_ops": True,
     "capture_scalar_outputs": True,
+    "fake_tensor_cache_enabled": False,  # with each block traced once, it costs more than it saves
     "recompile_limit": 32,  # libraries share one wrapper function among many kinds of layer
     "skip_nnmodule_hook_guards": False,  # or a hook that is added later never runs
     "skip_tensor_guards_with_matching_dict_tags": False,  # or an unfrozen weight stays frozen
@@ -36,6 +38,7 @@ _DYNAMO_SETTINGS = {
 }
 _NOISY_LOGGERS = (
     "torch._dynamo",
+    "torch._guards",
     "torch._subclasses.fake_tensor",
     "torch.fx.experimental.recording",
     "torch.fx.experimental.symbolic_shapes",
@@ -183,7 +186,12 @@ def _tracing() -> Iterator[None]:
     try:
         for log in unasked:
             log.setLevel(logging.CRITICAL)
-        with config.patch(**_DYNAMO_SETTINGS, reorderable_logging_functions=deferred), progress():
+        with (
+            config.patch(**_DYNAMO_SETTINGS, reorderable_logging_functions=deferred),
+            warnings.catch_warnings(),
+            progress(),
+        ):
+            warnings.filterwarnings("ignore", module=r"torch\._dynamo\.")
             yield
     finally:
         for log, level in unasked.items():

@@ -1,6 +1,7 @@
 """Takes one Dynamo graph to something that runs."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +15,11 @@ from hotpass._executable import Executable
 from hotpass._progress import progress
 from hotpass._torch import aot
 from hotpass._torch.attention import substitute_attention
+from hotpass._torch.blocks.functions import blocks_in, opaque_blocks
 from hotpass._torch.importer import Module, write_function
 from hotpass._torch.lines import line_of_graph
 from hotpass._torch.step import Step
+from hotpass._torch.trace_cache import Trace, TraceCache
 
 
 def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -32,33 +35,49 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
 
 
 def _compile(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    for part in _parts(graph):
+        _inline_regions(part)
+        substitute_attention(part)
+
+    cache = TraceCache(graph)
+    if trace := cache.load():
+        return Step(_build(trace.text, trace.objects), trace.layout, graph).run
+
     fake_mode: Any = TracingContext.get().fake_mode
     module = Module(fake_mode.shape_env)
     executables = []
 
     def compile_main(traced: aot.Traced) -> Executable:
-        write_function(module, "main", traced.graph, traced.returns)
+        module.functions.append(write_function(module, "main", traced.graph, traced.returns))
         executables.append(_build(module.text(), module.objects))
         return executables[0]
 
-    _inline_regions(graph)
-    substitute_attention(graph)
-    lowered = aot.lower(graph, inputs, compile_main)
+    with opaque_blocks(graph, module) as functions:
+        lowered = aot.lower(graph, inputs, compile_main)
     if lowered.layout is None:
         return lowered.wrapped
-    return Step(executables[0], lowered.layout, graph).run
+    repeatable = lowered.layout.repeatable and all(f.repeatable for f in functions)
+    layout = dataclasses.replace(lowered.layout, repeatable=repeatable)
+    cache.store(Trace(module.text(), module.objects, layout))
+    return Step(executables[0], layout, graph).run
+
+
+def _parts(graph: GraphModule) -> Iterator[GraphModule]:
+    """A graph, the bodies of its higher-order operators, and its blocks, at any depth."""
+    yield from (module for module in graph.modules() if isinstance(module, GraphModule))
+    for block in blocks_in(graph):
+        yield from _parts(block.graph)
 
 
 def _inline_regions(graph: GraphModule) -> None:
     """Makes plain calls of `nested_compile_region`s, which AOTAutograd would split on its own."""
     target = torch.ops.higher_order.invoke_subgraph
-    for module in graph.modules():
-        if isinstance(module, GraphModule):
-            calls = module.graph.find_nodes(op="call_function", target=target)
-            for node in calls:
-                node.target = _call_region
-            if calls:
-                module.recompile()
+    for node in graph.graph.find_nodes(op="call_function", target=target):
+        with graph.graph.inserting_before(node):
+            call = graph.graph.call_function(_call_region, node.args)
+        node.replace_all_uses_with(call, propagate_meta=True)
+        graph.graph.erase_node(node)
+        graph.recompile()
 
 
 def _call_region(region: GraphModule, name: str, *operands: Any) -> Any:

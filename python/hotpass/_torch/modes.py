@@ -36,3 +36,22 @@ class Modes(NamedTuple):
         for device, (enabled, dtype) in zip(_DEVICES, self.autocast, strict=True):
             torch.set_autocast_enabled(device, enabled)
             torch.set_autocast_dtype(device, dtype)
+
+
+def backend_flags() -> tuple[object, ...]:
+    """The other settings that decide which ATen operators a torch call turns into."""
+    cuda = torch.backends.cuda
+    return (
+        torch.get_default_dtype(),
+        torch.is_inference_mode_enabled(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+        torch.backends.cudnn.enabled,
+        torch.backends.mkldnn.enabled,
+        cuda.flash_sdp_enabled(),
+        cuda.mem_efficient_sdp_enabled(),
+        cuda.cudnn_sdp_enabled(),
+        cuda.math_sdp_enabled(),
+        cuda.fp16_bf16_reduction_math_sdp_allowed(),
+        tuple(torch._C._get_sdp_priority_order()),
+    )

@@ -25,9 +25,9 @@ def is_tangent(node: Node) -> bool:
     return node.op == "placeholder" and "tangents" in str(node.target)
 
 
-def write_function(module: Module, name: str, graph: Graph, returns: int | None = None) -> None:
-    """Adds `graph` to `module`. In a joint graph, the outputs after `returns` are gradients."""
-    module.functions.append(_FunctionWriter(module).write(name, graph, returns))
+def write_function(module: Module, name: str, graph: Graph, returns: int | None) -> str:
+    """The text of `graph`. In a joint graph, the outputs after `returns` are gradients."""
+    return _FunctionWriter(module).write(name, graph, returns)
 
 
 class _FunctionWriter:
@@ -106,6 +106,10 @@ class _FunctionWriter:
             results = value[1] if len(value) == 2 else value[1:]  # type: ignore[arg-type, index]
             names = self._operator(node, node.args[1], node.args[2:], results, "effect")
             self._values[node] = ["none", *([names] if len(value) == 2 else names)]  # type: ignore[arg-type]
+        elif target is operators.CALL_FORWARD:
+            self._call_forward(node, *node.args)
+        elif target is operators.CALL_BACKWARD:
+            self._call_backward(node, *node.args)
         elif not _is_erased(target, value):
             self._values[node] = self._operator(node, target, node.args, value)
 
@@ -125,12 +129,28 @@ class _FunctionWriter:
                 call.written[::-1], list(calls.leaves(value))[::-1], strict=False
             ):
                 self._origins[id(new)] = self._origin(operands[index])
-        all_marks = [*dict.fromkeys((*marks, *extra)), *context_marks(node)]
-        text = " ".join([f"{callee}({', '.join(map(self._argument, operands))})", *all_marks])
+        text = self._text(node, callee, operands, (*marks, *extra))
         if not has_results:
             self._body.append(text)
             return "none"
         return self._define(node, value, text)
+
+    def _call_forward(self, node: Node, name: Any, tensors: Any, sizes: Any) -> None:
+        *outputs, _ = node.meta["val"]
+        text = self._text(node, "call_forward", [name, *tensors, *sizes])
+        self._values[node] = self._define(node, [*outputs, object()], text)
+
+    def _call_backward(
+        self, node: Node, name: Any, token: Any, tangents: Any, present: Any
+    ) -> None:
+        returned = iter(node.meta["val"])
+        gradients = [next(returned) if is_present else None for is_present in present]
+        text = self._text(node, "call_backward", [name, token, *tangents])
+        self._values[node] = list(itertools.compress(self._define(node, gradients, text), present))
+
+    def _text(self, node: Node, callee: str, operands: Any, marks: Iterable[str] = ()) -> str:
+        call = f"{callee}({', '.join(map(self._argument, operands))})"
+        return " ".join([call, *dict.fromkeys(marks), *context_marks(node)])
 
     def _define(self, node: Node, value: Any, text: str) -> Any:
         """Writes `text` with a name and a type for each result in `value`."""

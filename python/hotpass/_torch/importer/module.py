@@ -13,6 +13,7 @@ class Module:
     shape_env: ShapeEnv
     functions: list[str] = field(default_factory=list)
     objects: list[object] = field(default_factory=list)
+    fresh_symbols: int = 0
     _declarations: dict[str, str] = field(default_factory=dict)
 
     def text(self) -> str:
@@ -39,6 +40,7 @@ class Module:
 
     def fresh_symbol(self) -> str:
         """Declares a symbol about which nothing is known."""
-        name = f"n{len(self._declarations)}"
+        name = f"n{self.fresh_symbols}"
+        self.fresh_symbols += 1
         self._declarations[name] = f"symbol {name}"
         return name

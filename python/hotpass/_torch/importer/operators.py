@@ -10,6 +10,14 @@ from torch._ops import OpOverload
 
 aten = torch.ops.aten
 
+# What AOTAutograd sees of a call to another function of the module. They are traced, never run.
+# The token ties the two together, and `present` says which gradients are returned.
+_calls = torch.library.Library("hotpass_functions", "DEF")
+_calls.define("forward(str name, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")
+_calls.define("backward(str name, Tensor token, Tensor?[] tangents, bool[] present) -> Tensor[]")
+CALL_FORWARD = torch.ops.hotpass_functions.forward.default
+CALL_BACKWARD = torch.ops.hotpass_functions.backward.default
+
 # Their results are expressions, or they state what the types already say.
 ERASED = {
     aten.sym_size.int,

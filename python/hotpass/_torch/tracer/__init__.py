@@ -8,8 +8,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from torch._dynamo.variables import builder, misc
+from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.variables import builder, misc, nn_module
 
+from hotpass._torch.blocks import stacks
 from hotpass._torch.tracer import logs, sizes
 from hotpass._torch.tracer.logs import LOGGING_FUNCTIONS
 
@@ -26,6 +28,8 @@ def extend_for(backend: Backend) -> Backend:
         _wrap(builder, "_automatic_dynamic", sizes.choose_dynamic_sizes)
         _wrap(misc.DebuggingVariable, "call_function", logs.call_function)
         _wrap(misc.LoggingLoggerVariable, "call_method", logs.call_method)
+        _wrap(nn_module.UnspecializedNNModuleVariable, "call_function", stacks.call_module)
+        _watch_writes()
     _backends.append(backend)
     return backend
 
@@ -41,6 +45,17 @@ def _wrap(owner: object, name: str, extension: Callable[..., Any]) -> None:
         return original(subject, tx, *args, **kwargs)
 
     setattr(owner, name, wrapper)
+
+
+def _watch_writes() -> None:
+    original = SideEffects.check_allowed_side_effect  # called before every write that is traced
+
+    @functools.wraps(original)
+    def wrapper(effects: SideEffects, variable: Any, *args: Any, **kwargs: Any) -> Any:
+        stacks.note_write(effects.output_graph_weakref(), variable)
+        return original(effects, variable, *args, **kwargs)
+
+    SideEffects.check_allowed_side_effect = wrapper  # type: ignore[assignment, method-assign]
 
 
 def _is_ours(backend: Any) -> bool:

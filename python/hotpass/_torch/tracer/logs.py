@@ -34,8 +34,7 @@ def call_method(
     method = getattr(logger.value, name, None)
     ignored = {method, getattr(method, "__func__", None)} & config.ignore_logging_functions
     if (
-        logging.log in config.reorderable_logging_functions  # as `hotpass.compile` sets it
-        and name.partition("_")[0] in _LEVELS  # libraries add such methods as `warning_once`
+        name.partition("_")[0] in _LEVELS  # libraries add such methods as `warning_once`
         and logger.source is not None
         and not ignored
         and _can_defer(tx, args, kwargs)

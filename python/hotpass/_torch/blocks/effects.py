@@ -1,0 +1,56 @@
+"""Tells whether Python state that a block could see has changed during a trace."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch._dynamo.variables.base import (
+    AttributeMutationExisting,
+    ValueMutationExisting,
+    VariableTracker,
+)
+
+
+class Effects:
+    """Every write that Dynamo has traced in a frame, since the frame's first block."""
+
+    def __init__(self, output: Any) -> None:
+        self._output = output
+        self.writes: list[VariableTracker] = []
+
+    def are_visible(self, since: int, arguments: Iterable[VariableTracker]) -> bool:
+        """Whether a write after the first `since` went to something that a call can reach.
+
+        A call reaches its arguments and whatever existed before the frame. It finds an object that
+        the frame has made only through one of those.
+        """
+        written = set(map(id, self.writes[since:]))
+        attributes = self._output.side_effects.store_attr_mutations
+        pending: list[Any] = [*arguments, *self.modified().values()]
+        seen: dict[int, Any] = {}
+        reached: list[VariableTracker] = []
+        while pending:
+            start = len(reached)
+            VariableTracker.visit(reached.append, pending, seen)
+            pending = [attributes[v] for v in reached[start:] if v in attributes]
+        return not written.isdisjoint(map(id, reached))
+
+    def modified(self) -> dict[int, VariableTracker]:
+        """The objects from before the frame that it has written to, by their ids."""
+        effects = self._output.side_effects
+        existing = (AttributeMutationExisting, ValueMutationExisting)
+        return {
+            key: variable
+            for key, variable in effects.id_to_variable.items()
+            if isinstance(variable.mutation_type, existing) and effects.is_modified(variable)
+        }
+
+    def deferred(self) -> tuple[int, ...]:
+        """How much Dynamo has noted, other than writes, to be done outside the graph."""
+        output = self._output
+        return (
+            len(output.random_calls),
+            len(output.root_tx.debug_locals),
+            len(output.side_effects.tensor_hooks),
+            len(output.side_effects.save_for_backward),
+            len(output.backward_state),
+        )

@@ -1,0 +1,172 @@
+"""Decides whether one module would be traced the way another one was.
+
+Dynamo's guards list what a trace has read from a module: the types, constants, hooks and keys in
+it. They are turned into one function that reads the same from any module. Two modules are alike
+if it finds the same in both. That is tested while tracing, and again before every step.
+"""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from torch._dynamo.guards import _get_closure_vars, install_guard
+from torch._dynamo.source import AttrSource, TypeSource
+from torch._guards import ChainedSource, Guard, Source
+
+_BY_TYPE = {"TYPE_MATCH", "TENSOR_MATCH", "NONE_MATCH", "NOT_NONE_MATCH", "NO_TANGENT_MATCH"}
+_BY_VALUE = {"BOOL_MATCH", "CONSTANT_MATCH", "EQUALS_MATCH"}
+_BY_LENGTH = {"SEQUENCE_LENGTH", "EMPTY_NN_MODULE_HOOKS_DICT"}
+_BY_KEYS = {"DICT_KEYS_MATCH", "MAPPING_KEYS_CHECK", "ORDERED_DICT_KEYS_MATCH"}
+_BY_MEMBER = {"DICT_CONTAINS", "DICT_NOT_CONTAINS", "SET_CONTAINS", "SET_NOT_CONTAINS"}
+_BY_CODE = {"CLOSURE_MATCH", "FUNCTION_CODE_MATCH"}
+
+
+class Reading(NamedTuple):
+    values: tuple[Any, ...]  # to be equal in modules that are alike
+    objects: tuple[Any, ...]  # to be identical
+    visited: tuple[Any, ...]  # everything on the way to them
+
+
+class Likeness:
+    """What the trace of `module`, which Dynamo knows as `root`, has depended on."""
+
+    def __init__(self, module: Any, root: Source, guards: list[Guard]) -> None:
+        reader = _ReaderWriter(module, root)
+        for guard in guards:
+            reader.add(guard)
+        self.read: Callable[[Any], Reading] = reader.function()
+        self.tensors: list[Source] = list(reader.tensors)  # compared by Dynamo's own guards
+        self._root = root
+        self._slots = [reader.slot(source) for source in self.tensors]
+
+    def tensors_of(self, reading: Reading, root: Source) -> list[tuple[Any, Source]]:
+        """The tensors of the module at `root` that correspond to `self.tensors`."""
+        moved = {self._root: root}
+        pairs = zip(self._slots, self.tensors, strict=True)
+        return [(reading.visited[slot], _move(source, moved)) for slot, source in pairs]
+
+
+def are_alike(first: Reading, second: Reading) -> bool:
+    return first.values == second.values and all(map(operator.is_, first.objects, second.objects))
+
+
+class Lookalikes:
+    """A guard that the modules under `keys` in a container are still like the first of them."""
+
+    def __init__(self, likeness: Likeness, container: Source, first: str) -> None:
+        self.keys = [first]
+        self._read = likeness.read
+        install_guard(container.make_guard(self.install))
+
+    def install(self, builder: Any, guard: Guard) -> None:
+        description = f"the layers {', '.join(self.keys)} of {guard.name} are alike"
+        builder.get_guard_manager(guard).add_lambda_guard(self.hold, [description], None)
+
+    def hold(self, container: Any) -> bool:
+        try:
+            first, *others = [self._read(container._modules[key]) for key in self.keys]
+            return all(are_alike(first, other) for other in others)
+        except Exception:  # something that was read is no longer there
+            return False
+
+
+class _ReaderWriter:
+    """Writes the function that takes a `Reading`, with one line for each source."""
+
+    def __init__(self, module: Any, root: Source) -> None:
+        self.tensors: dict[Source, None] = {}
+        self._root = root
+        self._scope: dict[str, Any] = {**_get_closure_vars(), "Reading": Reading}
+        self._example: dict[str, Any] = {"block": module}  # each variable's value in `module`
+        self._variables: dict[str, str] = {root.name: "block"}
+        self._lines: list[str] = []
+        self._values: dict[str, None] = {}
+        self._objects: dict[str, None] = {"type(block)": None}
+
+    def function(self) -> Any:
+        fields = (self._values, self._objects, self._example)
+        reading = ", ".join(f"({''.join(f'{item}, ' for item in field)})" for field in fields)
+        body = "\n  ".join([*self._lines, f"return Reading({reading})"])
+        exec(f"def read(block):\n  {body}", self._scope)
+        return self._scope["read"]
+
+    def slot(self, source: Source) -> int:
+        return list(self._example).index(self._variable(source))
+
+    def add(self, guard: Guard) -> None:
+        """Reads what `guard` tests, if that is in the module."""
+        source, kind = guard.originating_source, guard.create_fn_name()
+        details = getattr(guard.create_fn, "keywords", {})
+        sources = [s for s in (source, details.get("source_b")) if s and self._root.name in s.name]
+        if not sources:
+            return
+        if (instance := self._instance_behind(sources[0])) is not None:
+            self._objects[f"type({self._variable(instance)})"] = None
+        elif kind == "DUPLICATE_INPUT" and len(sources) == 2:
+            self._values[" is ".join(map(self._variable, sources))] = None
+        elif kind == "HASATTR" and "attr" not in details and isinstance(source, AttrSource):
+            self._values[f"hasattr({self._variable(source.base)}, {source.member!r})"] = None
+        else:
+            self._add_test(sources[0], kind, guard.create_fn, details)
+
+    def _add_test(self, source: Source, kind: str, test: Any, details: dict[str, Any]) -> None:
+        name = self._variable(source)
+        value = self._example[name]
+        if kind in _BY_LENGTH:
+            self._values[f"len({name})"] = None
+        elif kind in _BY_MEMBER:
+            self._values[f"{self._constant(details['key'])} in {name}"] = None
+        elif kind == "HASATTR":
+            self._values[f"hasattr({name}, {details['attr']!r})"] = None
+        elif kind == "NOT_PRESENT_IN_GENERIC_DICT":
+            self._values[f"{details['attr']!r} in {name}.__dict__"] = None
+        elif kind in _BY_CODE:
+            self._objects[f"getattr({name}, '__code__', {name})"] = None
+        elif isinstance(inner := getattr(test, "__self__", None), Lookalikes):
+            self._values[f"{self._constant(inner.hold)}({name})"] = None
+        elif kind in _BY_TYPE | _BY_VALUE | _BY_KEYS:
+            self._objects[f"type({name})"] = None
+            # A number that is guarded by its type alone is symbolic, and may be guarded there.
+            if kind in _BY_VALUE or isinstance(value, (int, float)):
+                self._values[name] = None
+            elif isinstance(value, Mapping):  # Dynamo records apart whether their order matters
+                self._values[f"tuple({name})"] = None
+            elif kind == "TENSOR_MATCH":
+                self.tensors[source] = None
+        else:
+            self._objects[name] = None
+
+    def _instance_behind(self, source: Source) -> Source | None:
+        """The object on whose class `source` lies. Whatever has that class has that source."""
+        instance = None
+        while isinstance(source, ChainedSource) and source.name not in self._variables:
+            instance = source.base if isinstance(source, TypeSource) else instance
+            source = source.base
+        return instance
+
+    def _variable(self, source: Any) -> str:
+        if source.name not in self._variables:
+            code = source._name_template.format(self._variable(source.base))
+            code = code.replace(self._root.name, "block")  # where a key has a source too
+            if code not in self._example:
+                variable = f"v{len(self._lines)}"
+                self._example[variable] = eval(code, self._scope, self._example)
+                self._lines.append(f"{variable} = {code}")
+                code = variable
+            self._variables[source.name] = code
+        return self._variables[source.name]
+
+    def _constant(self, value: object) -> str:
+        name = f"constant{len(self._scope)}"
+        self._scope[name] = value
+        return name
+
+
+def _move(source: Any, moved: dict[Source, Source]) -> Source:
+    """`source`, with the parts that are keys of `moved` replaced."""
+    if source not in moved:
+        fields = {f.name: getattr(source, f.name) for f in dataclasses.fields(source)}
+        parts = {name: _move(s, moved) for name, s in fields.items() if isinstance(s, Source)}
+        moved[source] = dataclasses.replace(source, **parts) if parts else source
+    return moved[source]

@@ -1,0 +1,169 @@
+"""Keeps what AOTAutograd makes of a Dynamo graph on disk, for the next process.
+
+Dynamo still runs on every start. It is what reads the user's code and values, so an entry cannot
+go stale: any change to them gives another graph, and with it another key.
+"""
+
+import functools
+import os
+import pickle
+import sys
+import types
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._guards import TracingContext
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import GraphModule
+
+from hotpass import _cache
+from hotpass._torch.blocks.block import Block
+from hotpass._torch.importer.expressions import Formula
+from hotpass._torch.lines import line_of_node
+from hotpass._torch.modes import Modes, backend_flags
+from hotpass._torch.step import Layout
+from hotpass._torch.tokens import tokens
+
+_KIND = "trace"
+_PACKAGE = Path(__file__).parents[1]
+_TRUSTED_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, f"{_PACKAGE}{os.sep}")
+_TRUSTED_MODULES = ("torch", "builtins", "math", "_operator")
+_TRUSTED_NAMESPACES = ("aten", "prims", "hotpass")
+_TRUSTED_HIGHER_ORDER = ("tag_activation_checkpoint", "autograd_function_apply")
+_VALUES = (str, torch.dtype, torch.device, torch.layout, torch.memory_format, types.EllipsisType)
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A graph in the form that the core takes."""
+
+    text: str
+    objects: list[object]
+    layout: Layout
+
+
+class _Unkeyable(Exception):
+    """The graph calls code that could change without the graph changing."""
+
+
+class TraceCache:
+    """The entry for one graph. Make it before the graph is traced any further."""
+
+    def __init__(self, graph: GraphModule) -> None:
+        self._context: Any = TracingContext.get()
+        self._shapes = self._context.fake_mode.shape_env
+        self._known_guards = len(self._shapes.guards)
+        self._key: str | None
+        try:
+            self._key = "\n".join([*_environment(), *self._facts(), *_describe(graph, {})])
+        except _Unkeyable:
+            self._key = None
+
+    def load(self) -> Trace | None:
+        """The stored trace, if it holds for the present sizes. Dynamo then guards on that."""
+        data = self._key and _cache.load(_KIND, self._key)
+        if not data:
+            return None
+        with unset_fake_temporarily():
+            trace, conditions = pickle.loads(data)
+        if not all(condition.xreplace(self._shapes.backed_var_to_val) for condition in conditions):
+            return None
+        for condition in conditions:
+            self._shapes.evaluate_expr(condition)
+        return trace  # type: ignore[no-any-return]
+
+    def store(self, trace: Trace) -> None:
+        storable = (Formula, torch.Tensor, complex, torch.dtype)
+        if self._key is None or self._context.guards_context.aotautograd_guards:
+            return
+        if all(type(entry) in storable for entry in trace.objects):
+            conditions = [guard.expr for guard in self._shapes.guards[self._known_guards :]]
+            with unset_fake_temporarily():
+                _cache.store(_KIND, self._key, pickle.dumps((trace, conditions)))
+
+    def _facts(self) -> Iterator[str]:
+        """What is already known about the sizes, and so needs no guard in the trace."""
+        yield from (str(guard.expr) for guard in self._shapes.guards)
+        for symbol, bounds in self._shapes.var_to_range.items():
+            if not symbol.is_integer:
+                raise _Unkeyable  # AOTAutograd may fix a float without a guard
+            yield f"{symbol} in {bounds}"
+
+
+def _environment() -> Iterator[str]:
+    yield f"{torch.__version__} {torch.version.git_version} {_front_end_version()}"
+    yield f"{Modes.current()} {backend_flags()} {torch.get_default_device()}"
+
+
+@functools.cache
+def _front_end_version() -> list[tuple[int, int]]:
+    """Changes when the package's source is edited in place, which its version number does not."""
+    files = (path.stat() for path in sorted(_PACKAGE.rglob("*.py")))
+    return [(file.st_size, file.st_mtime_ns) for file in files]
+
+
+def _describe(graph: GraphModule, blocks: dict[Block, int]) -> Iterator[str]:
+    inputs = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
+    yield from _describe_inputs(inputs)
+    for module in graph.modules():
+        if isinstance(module, GraphModule):
+            yield " ".join(str(line_of_node(node)) for node in module.graph.nodes)
+    for token in tokens(graph):
+        if not isinstance(token, Block):
+            yield _name(token)
+            continue
+        if token not in blocks:
+            blocks[token] = len(blocks)
+            yield f"{token.modes} {token.flags}"
+            yield from _describe(token.graph, blocks)
+        yield f"block {blocks[token]}"
+
+
+def _describe_inputs(inputs: Sequence[Any]) -> Iterator[str]:
+    storages: dict[int, int] = {}
+    for x in inputs:
+        if isinstance(x, torch.SymInt):
+            yield str(x)
+        elif type(x) is torch._subclasses.FakeTensor and x.layout == torch.strided:
+            storage = storages.setdefault(x.untyped_storage()._cdata, len(storages))
+            yield f"{x.dtype} {x.shape} {x.stride()} {x.storage_offset()} {storage}"
+            yield f"{_device(x.device)} {x.requires_grad} {x.is_leaf} {x.is_conj()} {x.is_neg()}"
+        else:
+            raise _Unkeyable
+
+
+@functools.cache
+def _device(device: torch.device) -> str:
+    return f"{device} {torch.cuda.get_device_name(device) if device.type == 'cuda' else ''}"
+
+
+def _name(token: Any) -> str:
+    """A name for a constant or a callee that means the same in every process."""
+    if isinstance(token, _VALUES):
+        return str(token)
+    if isinstance(token, (OpOverload, OpOverloadPacket)):
+        trusted = str(token).partition(".")[0] in _TRUSTED_NAMESPACES
+    elif isinstance(token, HigherOrderOperator):
+        trusted = token.name() in _TRUSTED_HIGHER_ORDER
+    elif isinstance(token, types.FunctionType):
+        trusted = token.__code__.co_filename.startswith(_TRUSTED_FOLDERS) and _is_global(token)
+    elif isinstance(token, (types.BuiltinFunctionType, types.MethodDescriptorType, type)):
+        owner = getattr(token, "__objclass__", token)
+        trusted = (owner.__module__ or "").partition(".")[0] in _TRUSTED_MODULES
+    else:
+        trusted = False
+    if not trusted:
+        raise _Unkeyable
+    if isinstance(token, (OpOverload, OpOverloadPacket, HigherOrderOperator)):
+        return str(token)
+    return f"{getattr(token, '__module__', '')}.{token.__qualname__}.{token.__name__}"
+
+
+def _is_global(function: types.FunctionType) -> bool:
+    """Whether a function is the one that its name stands for, and not a closure made on the fly."""
+    module = sys.modules.get(function.__module__)
+    return getattr(module, function.__name__, None) is function
