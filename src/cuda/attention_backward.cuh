@@ -272,14 +272,14 @@ DEVICE void consume(const Backward& parameters, BackwardShared& shared) {
                     warp);
       auto& exchange = shared.d_scores[written];
       store_rows(d_scores, exchange.address(0, kWarpRows * warp), exchange.kPanelBytes);
+      publish_to_async_units();
+      shared.d_scores_ring.full[written].arrive();
 
       float d_q[32];
       const int read = is_first ? 0 : d_scores_reader.next_full(shared.d_scores_ring);
       if (!is_first) start_d_q(d_q, read);
       start_product<kStepQueries>(d_k, d_scores, down_rows(q), !is_first);
       start_product<kStepQueries>(d_v, kept_weights, down_rows(d_out), !is_first);
-      publish_to_async_units();
-      shared.d_scores_ring.full[written].arrive();
       if (!is_first) {
         await_product<2>(d_q);
         shared.d_scores_ring.empty[read].arrive();
@@ -299,7 +299,6 @@ DEVICE void consume(const Backward& parameters, BackwardShared& shared) {
 
     Place keys = shared.task.place;
     keys.row += kWarpRows * warp;
-    deliver(outbox, d_v, problem.inverse_keep, parameters.v_sums, parameters.d_v, keys);
     float d_q[32];
     const int read = d_scores_reader.next_full(shared.d_scores_ring);
     start_d_q(d_q, read);
@@ -308,6 +307,7 @@ DEVICE void consume(const Backward& parameters, BackwardShared& shared) {
     shared.k_ring.empty[0].arrive();
     deliver_d_q(d_q);
     deliver(outbox, d_k, gradient_scale, parameters.k_sums, parameters.d_k, keys);
+    deliver(outbox, d_v, problem.inverse_keep, parameters.v_sums, parameters.d_v, keys);
   }
   outbox.drain();
 }
