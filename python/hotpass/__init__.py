@@ -2,13 +2,20 @@
 
 from typing import TYPE_CHECKING, Any
 
-from hotpass._errors import CompileError, FallbackWarning, RecompileWarning
+from hotpass._errors import CheckError, CompileError, FallbackWarning, RecompileWarning
 
 if TYPE_CHECKING:
     from hotpass._api import compile
 
 __version__ = "0.1.0"
-__all__ = ["CompileError", "FallbackWarning", "RecompileWarning", "__version__", "compile"]
+__all__ = [
+    "CheckError",
+    "CompileError",
+    "FallbackWarning",
+    "RecompileWarning",
+    "__version__",
+    "compile",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -9,6 +9,10 @@ class CompileError(RuntimeError):
     """Code could not be compiled, and `fullgraph=True` or `HOTPASS_STRICT=1` rules out eager."""
 
 
+class CheckError(RuntimeError):
+    """Under `check=True`, compiled code gave another result than eager."""
+
+
 class FallbackWarning(UserWarning):
     """Code could not be compiled, and runs eagerly."""
 

@@ -7,7 +7,7 @@ does both, so AOTAutograd gets two stub graphs that only say how many values pas
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any
 
 import sympy
 import torch
@@ -20,8 +20,8 @@ from torch.fx import Graph, GraphModule
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.sym_node import SymNode
 
+from hotpass._torch.core import Compiled, Traced
 from hotpass._torch.importer import is_tangent
-from hotpass._torch.importer.calls import leaves
 from hotpass._torch.recompute import is_repeatable
 from hotpass._torch.step import Layout
 
@@ -34,37 +34,12 @@ _SETTINGS = {
 _OWN_OUTPUTS = (OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.custom_function_view)
 
 
-class Compiled(Protocol):
-    """The two halves of a graph, as the core compiles them."""
-
-    saved_tensors: int
-    saved_sizes: int
-
-    def forward(self, args: list[Any]) -> list[Any]: ...
-    def backward(self, args: list[Any]) -> list[Any]: ...
-
-
-@dataclass
-class Traced:
-    """An ATen graph. In a joint graph, the outputs after the first `returns` are gradients."""
-
-    graph: Graph
-    returns: int | None
-
-    @property
-    def outputs(self) -> list[Any]:
-        return list(leaves(self.graph.output_node().args[0]))
-
-    @property
-    def gradients(self) -> list[Any]:
-        return [] if self.returns is None else self.outputs[self.returns :]
-
-
 @dataclass
 class Lowered:
     """What AOTAutograd made of a Dynamo graph."""
 
     traced: Traced
+    compiled: Compiled
     layout: Layout | None  # None if only `wrapped` can present the results as eager does
     wrapped: Callable[..., Any]
 
@@ -73,7 +48,8 @@ def lower(
     graph: GraphModule, inputs: Sequence[Any], compile: Callable[[Traced], Compiled]
 ) -> Lowered:
     """Traces `graph` down to ATen, with its backward if it has one, and compiles the result."""
-    handover = _Handover(compile)
+    handover: Any = _Handover(compile)
+    TracingContext.get().fakify_first_call = False  # DDP asks for this only of torch's backends
     with config.patch(_SETTINGS):  # type: ignore[attr-defined]
         wrapped = aot_module_simplified(
             graph,
@@ -85,7 +61,12 @@ def lower(
             keep_inference_input_mutations=True,
         )
     layout = _layout(handover.traced, handover.metadata, len(inputs))
-    return Lowered(handover.traced, layout, _with_absent_gradients(wrapped, handover.metadata))
+    return Lowered(
+        handover.traced,
+        handover.compiled,
+        layout,
+        _with_absent_gradients(wrapped, handover.metadata),
+    )
 
 
 def trace(graph: GraphModule, inputs: Sequence[Any]) -> tuple[Traced, Layout | None]:

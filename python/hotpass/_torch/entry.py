@@ -9,13 +9,13 @@ import functools
 import itertools
 import types
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._dynamo import trace_rules
 
-_copies: weakref.WeakValueDictionary[Hashable, types.CodeType] = weakref.WeakValueDictionary()
+_copies: weakref.WeakValueDictionary[object, types.CodeType] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
@@ -51,7 +51,7 @@ def _calling(target: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _copy(function: types.FunctionType, shared_by: Hashable) -> types.FunctionType:
+def _copy(function: types.FunctionType, shared_by: object) -> types.FunctionType:
     code = _copies.setdefault((function.__code__, shared_by), function.__code__.replace())
     copy = types.FunctionType(
         code, function.__globals__, None, function.__defaults__, function.__closure__

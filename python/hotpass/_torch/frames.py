@@ -24,6 +24,7 @@ from hotpass._torch.entry import entry_for
 from hotpass._torch.graphs import compile_graph
 from hotpass._torch.lines import line_of_error
 from hotpass._torch.recompiles import RecompileWatch
+from hotpass._torch.tracer import breaks
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -100,7 +101,7 @@ def _backend(settings: Settings) -> Callable[..., Any]:
 
     @tracer.extend_for
     def hotpass(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        return compile_graph(graph, inputs)
+        return compile_graph(graph, inputs, check=settings.check)
 
     return hotpass
 
@@ -111,11 +112,12 @@ class _NoFullGraph(Exception):
 
 
 class _Skipped(threading.local):
-    """The frames that were left to eager in the current call, and the failures among them."""
+    """What the current call has not been able to compile."""
 
     def __init__(self) -> None:
         self.codes: list[types.CodeType] = []
         self.failures: list[tuple[Line, Exception]] = []
+        self.modules: dict[int, Any] = {}  # those with a graph break in them
 
 
 class _FrameCompiler:
@@ -134,7 +136,7 @@ class _FrameCompiler:
     def __call__(self, frame: Any, *args: Any) -> ConvertFrameReturn:
         start = Line(frame.f_code.co_filename, frame.f_code.co_firstlineno)
         try:
-            with compile_lock, _tracing():
+            with compile_lock, _tracing(), breaks.noted_in(self._skipped.modules):
                 result: ConvertFrameReturn = self._torchdynamo_orig_backend(frame, *args)
                 self._watch.frame_compiled(start)
         except Exception as error:
@@ -156,7 +158,7 @@ class _FrameCompiler:
     @never_a_frame
     def report(self) -> None:
         """Ends a call that succeeded."""
-        if self._skipped.codes or self._skipped.failures:
+        if self._skipped.codes or self._skipped.failures or self._skipped.modules:
             self._end_call(succeeded=True)
 
     @never_a_frame
@@ -168,6 +170,7 @@ class _FrameCompiler:
     def _end_call(self, succeeded: bool) -> None:
         codes, failures = self._skipped.codes, self._skipped.failures
         self._skipped.codes, self._skipped.failures = [], []
+        self._skipped.modules = {}
         if succeeded:
             for line, error in failures:
                 fall_back(line, error)
@@ -187,7 +190,7 @@ def _tracing() -> Iterator[None]:
         for log in unasked:
             log.setLevel(logging.CRITICAL)
         with (
-            config.patch(**_DYNAMO_SETTINGS, reorderable_logging_functions=deferred),
+            config.patch({**_DYNAMO_SETTINGS, "reorderable_logging_functions": deferred}),
             warnings.catch_warnings(),
             progress(),
         ):
@@ -203,7 +206,7 @@ def _is_graph_break(error: Exception) -> bool:
 
 
 def _fullgraph_error(error: Exception, target: Callable[..., Any]) -> CompileError:
-    where = line_of_error(error) or getattr(target, "__qualname__", target)
+    where = line_of_error(error) or str(getattr(target, "__qualname__", target))
     headline, *details = [line.strip() for line in str(error).strip().splitlines()] or [""]
     explanations = [d.removeprefix("Explanation: ") for d in details if d.startswith("Explanation")]
     problem = ". ".join([headline, *explanations[:1]])[:400] if explanations else summarize(error)

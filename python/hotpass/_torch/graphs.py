@@ -1,32 +1,37 @@
 """Takes one Dynamo graph to something that runs."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.exc import RestartAnalysis
-from torch._guards import TracingContext
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
 
 from hotpass._errors import fall_back
-from hotpass._executable import Executable
 from hotpass._progress import progress
 from hotpass._torch import aot
 from hotpass._torch.attention import substitute_attention
 from hotpass._torch.blocks.functions import blocks_in, opaque_blocks
-from hotpass._torch.importer import Module, write_function
+from hotpass._torch.check import Checked
+from hotpass._torch.core import build, compile_main, shape_env
+from hotpass._torch.importer import Module
 from hotpass._torch.lines import line_of_graph
 from hotpass._torch.step import Step
 from hotpass._torch.trace_cache import Trace, TraceCache
 
 
-def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+def compile_graph(
+    graph: GraphModule, inputs: Sequence[Any], *, check: bool = False
+) -> Callable[..., Any]:
     """Compiles `graph`. If that fails, returns it as it is, to run eagerly."""
     try:
         with progress():
-            return _compile(graph, inputs)
+            for part in _parts(graph):
+                _inline_regions(part)
+                substitute_attention(part)
+            return _compile_checked(graph, inputs) if check else _compile(graph, inputs)
     except RestartAnalysis:
         raise  # Dynamo traces again, with what it has learned
     except Exception as error:
@@ -35,31 +40,27 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
 
 
 def _compile(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    for part in _parts(graph):
-        _inline_regions(part)
-        substitute_attention(part)
-
     cache = TraceCache(graph)
     if trace := cache.load():
-        return Step(_build(trace.text, trace.objects), trace.layout, graph).run
+        return Step(build(trace.text, trace.objects), trace.layout, graph).run
 
-    fake_mode: Any = TracingContext.get().fake_mode
-    module = Module(fake_mode.shape_env)
-    executables = []
-
-    def compile_main(traced: aot.Traced) -> Executable:
-        module.functions.append(write_function(module, "main", traced.graph, traced.returns))
-        executables.append(_build(module.text(), module.objects))
-        return executables[0]
-
+    module = Module(shape_env())
     with opaque_blocks(graph, module) as functions:
-        lowered = aot.lower(graph, inputs, compile_main)
+        lowered = aot.lower(graph, inputs, functools.partial(compile_main, module))
     if lowered.layout is None:
         return lowered.wrapped
     repeatable = lowered.layout.repeatable and all(f.repeatable for f in functions)
     layout = dataclasses.replace(lowered.layout, repeatable=repeatable)
     cache.store(Trace(module.text(), module.objects, layout))
-    return Step(executables[0], layout, graph).run
+    return Step(lowered.compiled, layout, graph).run
+
+
+def _compile_checked(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """The check runs the whole ATen graph in eager, so it can use neither blocks nor the cache."""
+    lowered = aot.lower(graph, inputs, functools.partial(Checked, shape_env()))
+    if lowered.layout is None:
+        return lowered.wrapped
+    return Step(lowered.compiled, lowered.layout, graph).run
 
 
 def _parts(graph: GraphModule) -> Iterator[GraphModule]:
@@ -82,10 +83,3 @@ def _inline_regions(graph: GraphModule) -> None:
 
 def _call_region(region: GraphModule, name: str, *operands: Any) -> Any:
     return region(*operands)
-
-
-def _build(text: str, objects: Sequence[object]) -> Executable:
-    with unset_fake_temporarily(), torch._C._DisablePythonDispatcher():
-        executable = Executable(text, objects)
-        executable.prepare()
-    return executable

@@ -22,7 +22,7 @@ def innermost(lines: Iterable[Line]) -> Line | None:
     """The last line of a call stack that is outside torch and Hotpass, or else its last line."""
     stack = list(lines)
     users = [line for line in stack if not line.file.startswith(_OWN_FOLDERS)]
-    return (users or stack or [None])[-1]
+    return (users or stack)[-1] if stack else None
 
 
 def line_of_node(node: Node) -> Line | None:

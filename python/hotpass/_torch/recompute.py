@@ -79,21 +79,21 @@ def is_repeatable(graph: Graph, outputs: Sequence[Any]) -> bool:
     for node in graph.nodes:
         if is_backward(node):
             continue
-        if _draws(node) or not changed.isdisjoint(_sources(node)):
+        if draws(node) or not changed.isdisjoint(_sources(node)):
             changed.add(node)
     return not any(isinstance(output, Node) and output in changed for output in outputs)
 
 
-def _draws(node: Node) -> bool:
+def draws(node: Node) -> bool:
+    """Whether the result of `node` is random."""
     if node.op == "get_attr" and isinstance(body := attribute(node), GraphModule):
-        return any(map(_draws, body.graph.nodes))
+        return any(map(draws, body.graph.nodes))
     if not isinstance(node.target, OpOverload):
         return False
     if torch.Tag.nondeterministic_seeded not in node.target.tags:
         return False
     op = describe(node.target)
-    arguments = zip(op.parameters, op.bind(node.args, node.kwargs), strict=True)
-    return not any(name.startswith("dropout") and value == 0 for (name, _), value in arguments)
+    return op.dropout_rate is None or op.bind(node.args, node.kwargs)[op.dropout_rate] != 0
 
 
 def _sources(node: Node) -> Sequence[Any]:

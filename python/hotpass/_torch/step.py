@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._C import _autograd, _DisableAutocast
 
-from hotpass._executable import Executable
+from hotpass._torch.core import Compiled
 from hotpass._torch.recompute import Recording, refuse_second_derivative
 
 
@@ -27,7 +27,7 @@ class Layout:
 class Step:
     """Runs a compiled graph. `eager` computes the same, for derivatives of higher order."""
 
-    executable: Executable
+    executable: Compiled
     layout: Layout
     eager: Callable[..., Sequence[Any]]
 

@@ -22,6 +22,7 @@ from torch.fx import GraphModule
 
 from hotpass import _cache
 from hotpass._torch.blocks.block import Block
+from hotpass._torch.core import shape_env
 from hotpass._torch.importer.expressions import Formula
 from hotpass._torch.lines import line_of_node
 from hotpass._torch.modes import Modes, backend_flags
@@ -54,8 +55,8 @@ class TraceCache:
     """The entry for one graph. Make it before the graph is traced any further."""
 
     def __init__(self, graph: GraphModule) -> None:
-        self._context: Any = TracingContext.get()
-        self._shapes = self._context.fake_mode.shape_env
+        self._context = TracingContext.get()
+        self._shapes = shape_env()
         self._known_guards = len(self._shapes.guards)
         self._key: str | None
         try:

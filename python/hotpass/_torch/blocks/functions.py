@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from hotpass._torch import aot
 from hotpass._torch.blocks.block import Block, TensorSpec, is_plain, same_sizes
+from hotpass._torch.core import Traced
 from hotpass._torch.importer import Module, is_tangent, write_function
 from hotpass._torch.importer.operators import CALL_BACKWARD, CALL_FORWARD
 from hotpass._torch.modes import backend_flags
@@ -111,7 +112,7 @@ def _binds_its_symbols(block: Block) -> bool:
     return all(symbol in alone for symbol in free_symbols(sizes))
 
 
-def _reach(traced: aot.Traced, tangents: dict[int, Node]) -> list[set[int]]:
+def _reach(traced: Traced, tangents: dict[int, Node]) -> list[set[int]]:
     reach = {node: {output} for output, node in tangents.items()}
     for node in traced.graph.nodes:
         reach.setdefault(node, set()).update(*(reach[i] for i in node.all_input_nodes))

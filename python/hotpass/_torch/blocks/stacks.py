@@ -105,20 +105,9 @@ def call_module(original: Callable[..., Any], module: Any, tx: Any, args: Any, k
     if len(templates) >= _MOST_TEMPLATES and not candidates:
         return original(module, tx, args, kwargs)
 
-    span, writes = Span(tx.output), len(frame.effects.writes)
-    before = call.context(), frame.effects.deferred()
-    result = original(module, tx, args, kwargs)
-    span.close()
-    if before != (call.context(), frame.effects.deferred()):
+    result, traced = _trace(call, frame.effects, lambda: original(module, tx, args, kwargs))
+    if traced is None:
         return result
-    if frame.effects.are_visible(writes, call.arguments):
-        return result
-    try:
-        traced = _record(call, span, result, writes)
-    except NotABlock:
-        return result
-
-    span.erase()
     for template, operands in candidates:
         if _agree(template, operands, traced):
             template.shared = [i for i, node in enumerate(operands) if node is template.operands[i]]
@@ -127,9 +116,27 @@ def call_module(original: Callable[..., Any], module: Any, tx: Any, args: Any, k
     return _emit(traced, call, traced.operands)
 
 
+def _trace(call: _Call, effects: Effects, run: Callable[[], Any]) -> tuple[Any, _Template | None]:
+    """Has Dynamo trace the call. If a template comes of it, its nodes leave the graph."""
+    span, writes = Span(call.tx.output), len(effects.writes)
+    before = call.context(), effects.deferred()
+    result = run()
+    span.close()
+    if before != (call.context(), effects.deferred()) or effects.are_visible(
+        writes, call.arguments
+    ):
+        return result, None
+    try:
+        template = _record(call, span, result, writes)
+    except NotABlock:
+        return result, None
+    span.erase()
+    return result, template
+
+
 def _as_layer_call(module: Any, tx: Any, args: Any, kwargs: Any) -> _Call | None:
     """The call, if it is to one of several modules of one class that lie side by side."""
-    place = module.source
+    place: Any = module.source
     while isinstance(place, NNModuleSource):
         place = place.base
     if (
@@ -143,12 +150,14 @@ def _as_layer_call(module: Any, tx: Any, args: Any, kwargs: Any) -> _Call | None
         or torch.autograd.forward_ad._current_level >= 0
     ):
         return None
-    siblings = _evaluate(tx, place.base)
-    if siblings.get(place.index) is not module.value:
+    layer: torch.nn.Module = module.value
+    modules: Any = place.base
+    siblings = _evaluate(tx, modules)
+    if siblings.get(place.index) is not layer:
         return None
-    if sum(type(sibling) is type(module.value) for sibling in siblings.values()) < 2:
+    if sum(type(sibling) is type(layer) for sibling in siblings.values()) < 2:
         return None
-    return _Call(tx, module.value, module.source, place.base.base, place.index, args, kwargs)
+    return _Call(tx, layer, module.source, modules.base, place.index, args, kwargs)
 
 
 def _evaluate(tx: Any, source: Source) -> Mapping[str, Any]:

@@ -70,14 +70,16 @@ def python_call(target: Any, args: Any, kwargs: Any) -> PythonCall:
     operands: list[Any] = []
 
     def place(leaf: Any) -> Any:
-        if not isinstance(leaf, (Node, torch.SymInt)):
+        if isinstance(leaf, Node):
+            if leaf.op == "get_attr" and isinstance(attribute(leaf), GraphModule):
+                return attribute(leaf)
+            value = leaf.meta.get("val")
+        elif isinstance(leaf, torch.SymInt):
+            value = leaf
+        else:
             return leaf
-        is_node = isinstance(leaf, Node)
-        if is_node and leaf.op == "get_attr" and isinstance(attribute(leaf), GraphModule):
-            return attribute(leaf)
         operands.append(leaf)
-        is_bool = is_node and isinstance(leaf.meta.get("val"), torch.SymBool)
-        return _Operand(len(operands) - 1, is_bool)
+        return _Operand(len(operands) - 1, isinstance(value, torch.SymBool))
 
     placed_args: Any = map_aggregate(args, place)
     placed: dict[str, Any] = {

@@ -194,7 +194,7 @@ class _FunctionWriter:
     def _result_type(self, node: Node, name: str, value: Any, assumed: list[Any]) -> str:
         """The type of a result. Adds to `assumed` what torch takes for granted about it."""
         if isinstance(value, torch.SymFloat):
-            self._floats.setdefault(value.node._expr, name)
+            self._floats.setdefault(value.node.expr, name)
         elif isinstance(value, (torch.SymInt, torch.SymBool)):
             symbol = _truth_symbol(value) if isinstance(value, torch.SymBool) else value.node.expr
             if symbol is not None and symbol.is_Symbol and symbol not in self._bound:

@@ -62,6 +62,7 @@ class Operator:
     name: str
     parameters: tuple[tuple[str, Any], ...]  # each with its default
     marks: tuple[str, ...]
+    dropout_rate: int | None  # which parameter that is, if it has one
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """Every argument of the schema, in order."""
@@ -81,10 +82,13 @@ def describe(op: OpOverload) -> Operator:
         or op.namespace not in _TAGGED_RELIABLY,
         "aliases": writes or views or schema.name in _UNDECLARED_VIEWS,
     }
+    names = [argument.name for argument in schema.arguments]
+    rates = ("p",) if "dropout" in schema.name else ("dropout", "dropout_p")
     return Operator(
         name=str(op),
         parameters=tuple((argument.name, _default(argument)) for argument in schema.arguments),
         marks=tuple(mark for mark, applies in marks.items() if applies),
+        dropout_rate=next((i for i, name in enumerate(names) if name in rates), None),
     )
 
 

@@ -12,7 +12,7 @@ from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.variables import builder, misc, nn_module
 
 from hotpass._torch.blocks import stacks
-from hotpass._torch.tracer import logs, sizes
+from hotpass._torch.tracer import breaks, logs, sizes
 from hotpass._torch.tracer.logs import LOGGING_FUNCTIONS
 
 __all__ = ["LOGGING_FUNCTIONS", "extend_for"]
@@ -29,6 +29,7 @@ def extend_for(backend: Backend) -> Backend:
         _wrap(misc.DebuggingVariable, "call_function", logs.call_function)
         _wrap(misc.LoggingLoggerVariable, "call_method", logs.call_method)
         _wrap(nn_module.UnspecializedNNModuleVariable, "call_function", stacks.call_module)
+        _wrap(nn_module.UnspecializedNNModuleVariable, "call_function", breaks.call_module)
         _watch_writes()
     _backends.append(backend)
     return backend

@@ -1,0 +1,59 @@
+"""Hands an ATen graph to the core."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import Graph
+
+from hotpass._executable import Executable
+from hotpass._torch.importer import Module, write_function
+from hotpass._torch.importer.calls import leaves
+
+
+class Compiled(Protocol):
+    """The two halves of a graph, as the core compiles them."""
+
+    saved_tensors: int
+    saved_sizes: int
+
+    def forward(self, args: list[Any]) -> list[Any]: ...
+    def backward(self, args: list[Any]) -> list[Any]: ...
+
+
+@dataclass
+class Traced:
+    """An ATen graph. In a joint graph, the outputs after the first `returns` are gradients."""
+
+    graph: Graph
+    returns: int | None
+
+    @property
+    def outputs(self) -> list[Any]:
+        return list(leaves(self.graph.output_node().args[0]))
+
+    @property
+    def gradients(self) -> list[Any]:
+        return [] if self.returns is None else self.outputs[self.returns :]
+
+
+def shape_env() -> Any:
+    """What is known about the sizes in the frame that is being compiled."""
+    fake_mode: Any = TracingContext.get().fake_mode
+    return fake_mode.shape_env
+
+
+def compile_main(module: Module, traced: Traced) -> Compiled:
+    """Adds `traced` to `module` as its entry point, and compiles the module."""
+    module.functions.append(write_function(module, "main", traced.graph, traced.returns))
+    return build(module.text(), module.objects)
+
+
+def build(text: str, objects: Sequence[object]) -> Compiled:
+    with unset_fake_temporarily(), torch._C._DisablePythonDispatcher():
+        executable = Executable(text, objects)
+        executable.prepare()  # so that a failure comes while eager can still take over
+    return executable

@@ -1,0 +1,46 @@
+import inspect
+
+import pytest
+import torch
+from frontend import assert_same_step, twins
+from torch import nn
+
+import hotpass
+from hotpass._torch import core
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_right_results_pass_and_the_check_leaves_no_trace(dtype):
+    net = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.GELU(), nn.Dropout(0.3)).to(dtype)
+    plain, checked = twins(net, check=True)
+    hotpass.compile(plain)
+    x = torch.randn(12, 8, dtype=dtype)
+    outputs = []
+    for model in (checked, plain):
+        torch.manual_seed(1)
+        outputs.append([model(x), *model.buffers()])
+    torch.testing.assert_close(*outputs)
+
+
+def test_check_allows_training():
+    eager, net = twins(nn.Sequential(nn.Embedding(9, 4), nn.LayerNorm(4)), check=True)
+    for length in (3, 5, 4, 7):
+        assert_same_step(net, eager, torch.randint(0, 9, (2, length)))
+
+
+@pytest.mark.parametrize(("operator", "stand_in"), [("exp", "expm1"), ("cos", "sin")])
+def test_miscompiled_operator_is_named_with_its_line(monkeypatch, operator, stand_in):
+    executable = core.Executable
+
+    def miscompile(text, objects):
+        return executable(text.replace(f"aten.{operator}.", f"aten.{stand_in}."), objects)
+
+    def function(x):
+        y = (x * 2).tanh()
+        y = y.exp() + y.sin()  # the cosine is in backward
+        return (y * y).sum(0)
+
+    monkeypatch.setattr(core, "Executable", miscompile)
+    line = inspect.getsourcelines(function)[1] + 2
+    with pytest.raises(hotpass.CheckError, match=f"aten.{operator}.default, at .*py:{line}"):
+        hotpass.compile(function, check=True)(torch.randn(5, 3, requires_grad=True))

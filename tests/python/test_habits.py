@@ -1,0 +1,133 @@
+"""Training habits, beyond the samples in cases/habits.py."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from frontend import assert_same_step, graphs, through_backend, twins
+from torch import nn
+
+import hotpass
+
+
+def penalty_gradients(net, x):
+    x = x.clone().requires_grad_()
+    (slope,) = torch.autograd.grad(net(x).sin().sum(), x, create_graph=True)
+    slope.square().sum().backward()
+    return [x.grad, *(p.grad for p in net.parameters()), *net.buffers()]
+
+
+def test_second_derivative_through_batch_norm_updates_statistics_once():
+    eager, net = twins(nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh()).double())
+    x = torch.randn(5, 4, dtype=torch.float64)
+    torch.testing.assert_close(penalty_gradients(net, x), penalty_gradients(eager, x))
+
+
+def test_second_derivative_when_one_input_comes_from_another():
+    def curvature(function):
+        x = torch.linspace(0, 1, 5, requires_grad=True)
+        (slope,) = torch.autograd.grad(function(x, x.exp()).sum(), x, create_graph=True)
+        return slope, torch.autograd.grad(slope.sum(), x)
+
+    def function(a, b):
+        return (a * b).sin()
+
+    torch.testing.assert_close(curvature(hotpass.compile(function)), curvature(function))
+
+
+def test_second_derivative_of_dropout_is_refused_with_a_remedy_that_works():
+    net = hotpass.compile(nn.Sequential(nn.Linear(4, 6), nn.Dropout(), nn.Tanh()))
+    with pytest.raises(RuntimeError, match="force_eager"):
+        penalty_gradients(net, torch.randn(5, 4))
+    with torch.compiler.set_stance("force_eager"):
+        assert penalty_gradients(net, torch.randn(5, 4))[0].isfinite().all()
+
+
+def test_second_derivative_is_refused_after_an_input_is_overwritten():
+    x, shift = torch.ones(3, requires_grad=True), torch.ones(3)
+    y = hotpass.compile(lambda x, shift: (x + shift.cumsum(0) @ shift).exp())(x, shift)
+    shift.zero_()
+    with pytest.raises(RuntimeError, match=r"overwritten|modified by an inplace"):
+        torch.autograd.grad(y.sum(), x, create_graph=True)[0].sum().backward()
+
+
+def test_inputs_are_released_by_backward():
+    weight, x = torch.ones(3, requires_grad=True), torch.ones(3)
+    loss = hotpass.compile(lambda w, x: (w + x).sum())(weight, x)
+    loss.backward()
+    reference = weakref.ref(x)
+    del x
+    gc.collect()
+    assert reference() is None
+
+
+@pytest.mark.parametrize("compile", [hotpass.compile, through_backend])
+def test_unused_output_gives_no_gradient_beside_an_output_that_is_a_view(compile):
+    a, b = torch.ones(4, requires_grad=True), torch.zeros(4, requires_grad=True)
+    view, used, _ = compile(lambda a, b: (a[1:], a * 2, b.sqrt()))(a, b)
+    (view.sum() + used.sum()).backward()
+    assert (a.grad.tolist(), b.grad) == ([2, 3, 3, 3], None)
+
+
+def test_output_can_be_written_in_place():
+    x = torch.ones(2, 3, requires_grad=True)
+    hotpass.compile(lambda x: (x * 2).t())(x).mul_(3).sum().backward()
+    assert x.grad.tolist() == [[6] * 3] * 2
+
+
+def test_class_redefined_twenty_times_still_compiles():
+    for version in range(20):
+
+        class Net(nn.Module):
+            offset = version
+
+            def forward(self, x):
+                return x + self.offset
+
+        assert hotpass.compile(nn.Sequential(Net()))(torch.zeros(())).item() == version
+    assert graphs() == 20
+
+
+def test_layers_compiled_one_by_one_share_their_graph():
+    class Layer(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).tanh()
+
+    eager, net = twins(nn.Sequential(*(Layer(4, 4) for _ in range(3))), lambda net: net)
+    for layer in net:
+        hotpass.compile(layer)
+    assert_same_step(net, eager, torch.randn(5, 4, requires_grad=True))
+    assert graphs() == 1
+
+
+def test_whole_training_step_can_be_compiled():
+    def train(net, x):
+        net(x).square().mean().backward()
+        return [parameter.grad * 2 for parameter in net.parameters()]
+
+    eager, net = twins(nn.Linear(4, 3), lambda net: net)
+    x = torch.randn(5, 4)
+    torch.testing.assert_close(hotpass.compile(train)(net, x), train(eager, x))
+
+
+@pytest.mark.parametrize("compile", [hotpass.compile, through_backend])
+def test_new_batch_sizes_and_lengths_need_no_second_trace(compile):
+    eager, net = twins(nn.Sequential(nn.Embedding(9, 6), nn.Linear(6, 6), nn.GELU()), compile)
+    for shape in [(6, 6), (6, 11), (2, 3)]:
+        assert_same_step(net, eager, torch.randint(0, 9, shape))
+    assert graphs() == 1
+
+
+def test_dynamic_false_fixes_every_size():
+    function = hotpass.compile(lambda x: x.sum(), dynamic=False)
+    assert [function(torch.ones(n)).item() for n in (3, 4)] == [3, 4]
+    assert graphs() == 2
+
+
+def test_other_backends_are_traced_as_before():
+    hotpass.compile(lambda x: x + 1)(torch.ones(3))
+    function = torch.compile(lambda x: x * 2, backend="eager")
+    for size in (3, 4):
+        function(torch.ones(size))
+    assert graphs() == 3

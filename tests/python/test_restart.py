@@ -1,0 +1,106 @@
+"""A graph that an earlier process has traced is not traced again, and is never stale."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from frontend import assert_same_function
+
+import hotpass
+from hotpass._torch import aot
+
+
+@pytest.fixture
+def traces(monkeypatch, tmp_path):
+    """One entry for each time that AOTAutograd runs, starting from an empty cache."""
+    monkeypatch.setenv("HOTPASS_CACHE_DIR", str(tmp_path))
+    seen, lower = [], aot.lower
+
+    def counted(*args):
+        seen.append(args)
+        return lower(*args)
+
+    monkeypatch.setattr(aot, "lower", counted)
+    return seen
+
+
+def restart_with(function, *inputs):
+    torch._dynamo.reset()
+    assert_same_function(function, *inputs)
+
+
+def leaf(*shape):
+    return torch.randn(*shape, requires_grad=True)
+
+
+def test_entry_serves_other_sizes(traces):
+    for rows in (5, 9):
+        restart_with(lambda x: x.softmax(-1) * torch.tensor([1.0, 2.0, 3.0]), leaf(rows, 3))
+    assert len(traces) == 1
+
+
+def test_changed_scalar_dtype_or_mode_gets_its_own_entry(traces):
+    def scaled(factor):
+        return lambda x: (x @ x) * factor
+
+    restart_with(scaled(2), leaf(3, 3))
+    restart_with(scaled(2.5), leaf(3, 3))
+    restart_with(scaled(2), leaf(3, 3).double().detach())
+    with torch.no_grad():
+        restart_with(scaled(2), leaf(3, 3))
+    assert len(traces) == 4
+    restart_with(scaled(2.5), leaf(3, 3))
+    assert len(traces) == 4
+
+
+def test_assumption_made_in_backward_is_guarded_after_a_restart(traces):
+    def function(x, y):  # repeat's backward asks whether its factor is 1
+        return x.repeat(y.shape[0] - 1, 1).sin()
+
+    torch._dynamo.reset()
+    hotpass.compile(function)(leaf(3, 2), leaf(4))
+    torch._dynamo.reset()
+    for rows in (5, 2):
+        assert_same_function(function, leaf(3, 2), leaf(rows))
+    assert len(traces) == 2
+
+
+def test_redefined_operator_is_traced_again(traces):
+    for slope in (2, 5):
+
+        @torch.library.custom_op("test_restart::copy", mutates_args=())
+        def operator(x: torch.Tensor) -> torch.Tensor:
+            return x.clone()
+
+        operator.register_fake(torch.empty_like)
+        operator.register_autograd(lambda ctx, gradient, slope=slope: gradient * slope)
+        restart_with(lambda x, operator=operator: operator(x), leaf(3))
+    assert len(traces) == 2
+
+
+SCRIPT = """
+import torch, hotpass
+from hotpass import _kernels
+from hotpass._torch import aot
+
+traces, lower = [], aot.lower
+aot.lower = lambda *args: traces.append(args) or lower(*args)
+torch.manual_seed(0)
+layers = (torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.GELU()) for _ in range(4))
+net = hotpass.compile(torch.nn.Sequential(*layers))
+net(torch.randn(3, 4)).sum().backward()
+print(net[0][0].weight.grad.sum().item(), len(traces), _kernels.compiled_count())
+"""
+
+
+def test_second_process_traces_and_compiles_nothing(tmp_path):
+    def run():
+        environment = {**os.environ, "HOTPASS_CACHE_DIR": str(tmp_path)}
+        command = [sys.executable, "-c", SCRIPT]
+        return subprocess.check_output(command, env=environment, text=True).split()
+
+    gradient, *work = run()
+    assert "0" not in work
+    assert run() == [gradient, "0", "0"]

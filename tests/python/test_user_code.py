@@ -1,0 +1,189 @@
+"""Code of the user's own that has to compile in one graph."""
+
+import logging.handlers
+import math
+
+import pytest
+import torch
+from frontend import assert_same_function, graphs, through_backend
+from torch.nn.attention.flex_attention import flex_attention
+
+import hotpass
+
+logger = logging.getLogger(__name__)
+
+
+def leaf(*shape, device="cpu"):
+    return torch.randn(*shape, device=device, requires_grad=True)
+
+
+def test_item_and_boolean_mask():
+    def function(x, keep):
+        return x[keep].sum(0) * keep.sum().item() + x.detach().max().item()
+
+    for count in (3, 0, 5):
+        assert_same_function(function, leaf(5, 4), torch.arange(5) < count, fullgraph=True)
+    assert graphs() == 1
+
+
+def test_assertion_about_data_is_checked():
+    @hotpass.compile(fullgraph=True)
+    def function(x, y):
+        chosen = x[x > 0]
+        torch._check(chosen.shape[0] == y.shape[0])
+        return chosen + y
+
+    assert function(torch.tensor([1.0, -1.0, 2.0]), torch.ones(2)).tolist() == [2, 3]
+    with pytest.raises(RuntimeError):
+        function(torch.tensor([1.0, -1.0, -2.0]), torch.ones(2))
+
+
+def test_arithmetic_on_sizes():
+    def function(x):
+        n = x.shape[0]
+        kept = x[: int(n * 0.7)].sum() + x[n % 3 :].sum() + x[: math.ceil(n / 4)].sum()
+        return kept / math.sqrt(n) + n**2 - max(n - 9, 2)
+
+    for size in (10, 13, 22):
+        assert_same_function(function, leaf(size), fullgraph=True)
+
+
+def test_cond():
+    def function(x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,)) + 1
+
+    for sign in (1, -1):
+        x = torch.full((3, 2), 0.5 * sign, requires_grad=True)
+        assert_same_function(function, x, fullgraph=True)
+
+
+def test_while_loop():
+    def function(x):
+        carried = (torch.zeros((), dtype=torch.int64), x + 1)
+        return torch.while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, y * 1.5), carried)[1] - 1
+
+    assert_same_function(function, torch.randn(3, 2), fullgraph=True)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention(device):
+    def function(q, k, v):
+        return flex_attention(q * 2, k, v, lambda score, b, h, i, j: score - (i - j).abs()) + 1
+
+    # Torch has no backward for it on the CPU.
+    inputs = [leaf(2, 2, 8, 16, device=device).requires_grad_(device == "cuda") for _ in range(3)]
+    assert_same_function(function, *inputs, fullgraph=True)
+
+
+def test_nested_compile_region():
+    region = torch.compiler.nested_compile_region(lambda x: x.sin() * x)
+    assert_same_function(lambda x: region(region(x)), leaf(3, 2), fullgraph=True)
+
+
+def test_operator_with_its_own_backward():
+    @torch.library.custom_op("test_user_code::cube", mutates_args=())
+    def cube(x: torch.Tensor, factor: float = 2.0) -> torch.Tensor:
+        return x**3 * factor
+
+    cube.register_fake(lambda x, factor=2.0: torch.empty_like(x))
+    cube.register_autograd(lambda ctx, gradient: (gradient * 7, None))
+    assert_same_function(lambda x: cube(x + 1).sin(), leaf(3, 2), fullgraph=True)
+
+
+def test_mutating_operator_writes_in_place_into_a_view_at_any_offset():
+    addresses = []
+
+    @torch.library.custom_op("test_user_code::bump", mutates_args=["x"])
+    def bump(x: torch.Tensor) -> None:
+        addresses.append(x.data_ptr())
+        x.add_(1)
+
+    function = hotpass.compile(lambda rows: bump(rows[1, ::2]), fullgraph=True, dynamic=False)
+    table, expected = torch.zeros(6, 4), torch.zeros(6, 4)
+    for start in (1, 3):
+        function(table[start : start + 2])
+        expected[start + 1, ::2] += 1
+    torch.testing.assert_close(table, expected)
+    assert addresses == [table[2].data_ptr(), table[4].data_ptr()]
+
+
+def test_operator_with_a_side_effect_runs_in_order():
+    seen = []
+
+    @torch.library.custom_op("test_user_code::note", mutates_args=())
+    def note(x: torch.Tensor) -> None:
+        seen.append(x.sum().item())
+
+    note.register_fake(lambda x: None)
+    note.register_effect(torch._library.effects.EffectType.ORDERED)
+
+    def function(x):
+        note(x.detach() * 2)
+        note(x.detach())
+        return x * 3
+
+    x = torch.ones(2, requires_grad=True)
+    hotpass.compile(function, fullgraph=True)(x).sum().backward()
+    assert (seen, x.grad.tolist()) == ([4, 2], [3, 3])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="Triton needs a GPU")
+def test_autotuned_triton_kernel_in_an_autograd_function():
+    triton = pytest.importorskip("triton")
+    global tl  # Triton looks names up in the kernel's globals
+    tl = triton.language
+
+    @triton.autotune([triton.Config({"BLOCK": size}) for size in (32, 64)], key=["count"])
+    @triton.jit
+    def triple(source, target, count, DTYPE: tl.constexpr, BLOCK: tl.constexpr):
+        index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        value = tl.load(source + index, mask=index < count).to(DTYPE)
+        tl.store(target + index, value * 3, mask=index < count)
+
+    def launch(x):
+        x, out, count = x.contiguous(), x.new_empty(x.shape), x.numel()
+        triple[lambda meta: (triton.cdiv(count, meta["BLOCK"]),)](x, out, count, tl.float32)
+        return out
+
+    class Triple(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: launch(x))
+        backward = staticmethod(lambda ctx, gradient: launch(gradient))
+
+    def function(x):
+        return Triple.apply(x.sin()) + 1
+
+    for rows in (5, 40):
+        assert_same_function(function, leaf(rows, 7, device="cuda"), fullgraph=True)
+
+
+@pytest.fixture
+def messages():
+    handler = logging.handlers.BufferingHandler(capacity=10)
+    logger.addHandler(handler)
+    yield lambda: [record.getMessage() for record in handler.buffer]
+    logger.removeHandler(handler)
+
+
+def test_logging_keeps_one_graph_and_shows_values_as_they_were(capsys, messages):
+    def report(x):
+        print("sum", x.sum(), end="!")
+        logger.warning("values %s", x)
+
+    def function(x):
+        y = x + 1
+        report(y)
+        return y.mul_(10)
+
+    compiled = hotpass.compile(function, fullgraph=True)
+    assert [compiled(torch.full((2,), n)).tolist() for n in (0, 1)] == [[10, 10], [20, 20]]
+    assert capsys.readouterr().out == "sum tensor(2)!sum tensor(4)!"
+    assert messages() == ["values tensor([1, 1])", "values tensor([2, 2])"]
+
+
+def test_logger_keeps_one_graph_through_the_backend(messages):
+    def function(x):
+        logger.warning("once a step")
+        return x + 1
+
+    assert through_backend(function, fullgraph=True)(torch.ones(2)).tolist() == [2, 2]
+    assert messages() == ["once a step"]
