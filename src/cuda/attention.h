@@ -20,6 +20,8 @@ struct AttentionVariant {
   bool key_mask;
   bool documents;
   bool dropout;
+
+  bool operator==(const AttentionVariant&) const = default;
 };
 
 /// A [batch, heads, rows, head_size] tensor, dense within a row. `data` is aligned to 16 bytes, and

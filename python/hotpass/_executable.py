@@ -1,0 +1,76 @@
+"""One graph, compiled by the core and ready to run."""
+
+import itertools
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hotpass import _core, _kernels
+from hotpass._progress import progress
+from hotpass._torch.host import Host
+
+_numbers = itertools.count()
+
+
+class Executable:
+    """Takes a module in the text form of docs/ir.md, and the Python objects that it names."""
+
+    def __init__(self, text: str, objects: Sequence[object]) -> None:
+        self._host = Host(objects)
+        self._number = next(_numbers)
+        self._dump_folder = os.environ.get("HOTPASS_DUMP")
+        self._deterministic = torch.are_deterministic_algorithms_enabled()
+        devices = {-1, *map(int, re.findall(r"@cuda:(\d+)", text))}
+        options = _core.Options(
+            {device: _kernels.target(device) for device in devices},
+            deterministic=self._deterministic,
+            verify=bool(self._dump_folder or os.environ.get("HOTPASS_VERIFY")),
+        )
+        self._dump("input", text)
+        self._compilation = _core.Compilation(text, options, self._dump if self._dump_folder else None)
+        self.saved_tensors = self._compilation.saved_tensors
+        self.saved_sizes = self._compilation.saved_sizes
+        self._forward: _core.Runner | None = None
+        self._backwards: dict[tuple[bool, ...], _core.Runner] = {}
+
+    def prepare(self) -> _core.Runner:
+        """Compiles the kernels of forward, unless that is done."""
+        if self._forward is None:
+            self._forward = self._load("forward", self._compilation.forward())
+        return self._forward
+
+    def forward(self, args: list[Any]) -> list[Any]:
+        """Gives the outputs, the saved tensors and the saved sizes. Empties `args`."""
+        return self.prepare().run(args)
+
+    def backward(self, args: list[Any]) -> list[Any]:
+        """Takes the saved sizes, the saved tensors and the tangents. Empties `args`.
+
+        A tangent may be None. Each pattern of those gets a program that skips the work on them.
+        """
+        first = self.saved_sizes + self.saved_tensors
+        missing = tuple(tangent is None for tangent in args[first:])
+        runner = self._backwards.get(missing)
+        if runner is None:
+            with progress():
+                runner = self._load("backward", self._compilation.backward(missing))
+            self._backwards[missing] = runner
+        args[first:] = [tangent for tangent in args[first:] if tangent is not None]
+        return runner.run(args)
+
+    def _load(self, name: str, program: _core.Program) -> _core.Runner:
+        if self._dump_folder:
+            self._dump(f"{name}-plan", program.listing)
+            for kernel, source in program.sources().items():
+                self._dump(kernel, source)
+        return _core.Runner(program, self._host, may_tune=not self._deterministic)
+
+    def _dump(self, name: str, text: str) -> None:
+        if self._dump_folder:
+            folder = Path(self._dump_folder, f"graph-{os.getpid()}-{self._number}")
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / f"{name}.txt").write_text(text, encoding="utf-8")

@@ -1,0 +1,136 @@
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/python_host.h"
+#include "cuda/codegen.h"
+#include "cuda/nvrtc.h"
+#include "ir/text.h"
+#include "ops/table.h"
+#include "runtime/compilation.h"
+#include "torch/runner.h"
+
+namespace hotpass {
+namespace {
+
+using namespace nb::literals;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+using Dump = std::function<void(std::string_view stage, const std::string& text)>;
+
+/// A program that Python can call.
+class Callable {
+public:
+  Callable(Program program, const nb::object& host, bool may_tune)
+      : host_(std::make_shared<PythonHost>(host)), runner_(std::move(program), host_, may_tune) {}
+
+  /// Empties `arguments`, so that each can be freed after its last use.
+  nb::list run(nb::list arguments) {
+    std::vector<torch::Item> items;
+    items.reserve(arguments.size());
+    for (nb::handle argument : arguments) items.push_back(host_->to_item(argument));
+    arguments.clear();
+    {
+      nb::gil_scoped_release unlocked;
+      items = runner_.run(std::move(items));
+    }
+    nb::list results;
+    for (torch::Item& item : items) results.append(host_->to_python(std::move(item)));
+    return results;
+  }
+
+private:
+  std::shared_ptr<PythonHost> host_;
+  torch::Runner runner_;
+};
+
+void bind_compiler(nb::module_& m) {
+  nb::class_<Target>(m, "Target")
+      .def(nb::init<bool, int, int, int>(), "cuda"_a, "capability"_a = 0, "processors"_a = 1, "vector_bytes"_a = 16);
+  nb::class_<Options>(m, "Options")
+      .def(nb::init<std::map<int, Target>, bool, bool>(), "targets"_a, "deterministic"_a = false, "verify"_a = false);
+
+  nb::class_<Program>(m, "Program")
+      .def_ro("listing", &Program::listing)
+      .def_prop_ro("calls", [](const Program& program) {
+        std::vector<std::string> names;
+        for (const Program::Action& action : program.actions) {
+          if (const auto* call = std::get_if<Invoke>(&action.work)) names.push_back(call->node->name);
+        }
+        return names;
+      })
+      .def_prop_ro("launches", [](const Program& program) {
+        std::vector<std::string> names;
+        for (const Program::Action& action : program.actions) {
+          if (const auto* launch = std::get_if<Launch>(&action.work)) names.push_back(program.routines[launch->routine].spec.name);
+        }
+        return names;
+      })
+      .def("sources", [](const Program& program, bool general) {
+        std::map<std::string, std::string> sources;
+        for (const Routine& routine : program.routines) {
+          sources[routine.spec.name] = general && routine.is_cuda ? cuda::generate(routine.spec, true).text : routine.source.text;
+        }
+        return sources;
+      }, "general"_a = false);
+
+  nb::class_<Compilation>(m, "Compilation")
+      .def("__init__", [](Compilation* self, const std::string& text, const Options& options, const std::optional<Dump>& dump) {
+        Observer observe = [&](std::string_view stage, const Graph& graph) { (*dump)(stage, to_string(graph)); };
+        new (self) Compilation(text, options, dump ? observe : nullptr);
+      }, "text"_a, "options"_a, "dump"_a = nb::none(), Unlocked())
+      .def_prop_ro("saved_tensors", &Compilation::saved_tensors)
+      .def_prop_ro("saved_sizes", &Compilation::saved_sizes)
+      .def("forward", [](const Compilation& self) { return std::make_unique<Program>(self.forward()); }, Unlocked())
+      .def("backward", [](const Compilation& self, const std::vector<bool>& missing) {
+        return std::make_unique<Program>(self.backward(missing));
+      }, Unlocked());
+
+  nb::class_<Callable>(m, "Runner")
+      .def("__init__", [](Callable* self, Program& program, const nb::object& host, bool may_tune) {
+        new (self) Callable(std::move(program), host, may_tune);
+      }, "program"_a, "host"_a, "may_tune"_a)
+      .def("run", &Callable::run);
+
+  m.def("has_rule", [](std::string_view name) { return operators().find(name) != nullptr; });
+}
+
+void bind_cuda(nb::module_& m) {
+  nb::class_<cuda::Nvrtc>(m, "Nvrtc")
+      .def(nb::init<const std::string&>())
+      .def("version", &cuda::Nvrtc::version)
+      .def("architectures", &cuda::Nvrtc::architectures)
+      .def("compile", [](const cuda::Nvrtc& self, const std::string& source, const std::string& architecture,
+                         const std::vector<std::string>& options) {
+        std::string image;
+        {
+          nb::gil_scoped_release unlocked;
+          image = self.compile(source, architecture, options);
+        }
+        return nb::bytes(image.data(), image.size());
+      });
+
+  // A module is never unloaded, so its address is all that Python needs to keep.
+  m.def("load_module", [](int device, const nb::bytes& image) {
+    return reinterpret_cast<uintptr_t>(new cuda::Module(device, {image.c_str(), image.size()}));
+  });
+}
+
+} // namespace
+} // namespace hotpass
+
+NB_MODULE(_core, m) {
+  nanobind::set_leak_warnings(false); // Torch's caches hold compiled graphs until the process ends.
+  nanobind::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const hotpass::torch::IndexError& error) {
+      PyErr_SetString(PyExc_IndexError, error.what());
+    }
+  });
+  hotpass::bind_compiler(m);
+  hotpass::bind_cuda(m);
+}

@@ -1,0 +1,92 @@
+#include <numeric>
+
+#include "fusion/plan.h"
+
+namespace hotpass {
+namespace {
+
+/// The positions of steps.
+struct Uses {
+  size_t last_use = 0;
+  size_t last_write = 0;
+};
+
+class CopyElision {
+public:
+  explicit CopyElision(Plan& plan) : plan_(plan), uses_(plan.buffers.size()), merged_(plan.buffers.size()) {
+    std::iota(merged_.begin(), merged_.end(), 0);
+    for (size_t k = 0; k < plan.steps.size(); ++k) {
+      auto [from, to] = ends(plan.steps[k]);
+      bool writes_back = plan.steps[k].is_copy && plan.buffers[to].source == Buffer::given;
+      if (writes_back) write_backs_[to] = from;
+      plan.steps[k].for_each_buffer([&](int buffer, bool is_written) {
+        if (writes_back && is_written) return;
+        uses_[buffer].last_use = k;
+        if (is_written) uses_[buffer].last_write = k;
+      });
+      if (plan.steps[k].is_copy) copied_from_[to] = from;
+    }
+  }
+
+  void run() {
+    std::vector<Step> kept;
+    for (size_t k = 0; k < plan_.steps.size(); ++k) {
+      Step& step = plan_.steps[k];
+      auto [from, to] = ends(step);
+      if (!step.is_copy || !elide(merged_[from], to, k)) kept.push_back(std::move(step));
+    }
+    for (Step& step : kept) step.for_each_buffer([&](int& buffer, bool) { buffer = merged_[buffer]; });
+    plan_.steps = std::move(kept);
+  }
+
+private:
+  static std::pair<int, int> ends(Step& copy) {
+    std::pair<int, int> found{-1, -1};
+    copy.for_each_buffer([&](int buffer, bool is_written) { (is_written ? found.second : found.first) = buffer; });
+    return found;
+  }
+
+  /// Whether `buffer`, by way of further copies, is what `parameter` gets at the end.
+  bool ends_up_in(int buffer, int parameter) const {
+    auto back = write_backs_.find(parameter);
+    for (int link = back == write_backs_.end() ? -1 : back->second; link >= 0;) {
+      if (link == buffer) return true;
+      auto source = copied_from_.find(link);
+      link = source == copied_from_.end() ? -1 : source->second;
+    }
+    return false;
+  }
+
+  bool elide(int from, int to, size_t now) {
+    Buffer& source = plan_.buffers[from];
+    const Buffer& target = plan_.buffers[to];
+    if (from == to) return true;
+    if (target.source != Buffer::allocated || source.is_shared || (source.is_output && target.is_output)) return false;
+    bool is_dead = uses_[from].last_use == now;
+    bool is_overwritten = uses_[to].last_write > now;
+    if (source.source == Buffer::given) {
+      // Work in the parameter itself, if its old value is done with and it gets this one anyway.
+      if (target.is_output || target.is_shared || !ends_up_in(to, from) || (is_overwritten && !is_dead)) return false;
+    } else if (is_overwritten ? !is_dead : uses_[from].last_write > now) {
+      return false;
+    }
+    merged_[to] = from;
+    uses_[from].last_use = std::max(uses_[from].last_use, uses_[to].last_use);
+    if (is_overwritten) uses_[from].last_write = uses_[to].last_write;
+    if (source.source == Buffer::allocated && target.is_output) source.type = target.type;
+    source.is_output |= target.is_output;
+    source.is_shared |= target.is_shared;
+    return true;
+  }
+
+  Plan& plan_;
+  std::vector<Uses> uses_;
+  std::vector<int> merged_;
+  std::unordered_map<int, int> copied_from_, write_backs_;
+};
+
+} // namespace
+
+void elide_copies(Plan& plan) { CopyElision(plan).run(); }
+
+} // namespace hotpass

@@ -1,0 +1,123 @@
+#include <unordered_set>
+
+#include "fusion/group.h"
+
+namespace hotpass {
+namespace {
+
+/// How many steps apart two kernels may be and still fuse. It keeps the search linear in the size
+/// of the graph, and buffers from being held for long.
+constexpr size_t kReach = 64;
+
+/// The buffers that some groups touch.
+class Footprint {
+public:
+  void add(const Group& group) {
+    for (const Group::Use& use : group.uses()) (use.is_written ? written_ : read_).insert(use.buffer);
+  }
+  /// Whether `group` must stay after them.
+  bool holds_back(const Group& group) const {
+    return std::any_of(group.uses().begin(), group.uses().end(), [&](const Group::Use& use) {
+      return written_.contains(use.buffer) || (use.is_written && read_.contains(use.buffer));
+    });
+  }
+
+private:
+  std::unordered_set<int> read_, written_;
+};
+
+bool share_a_buffer(const Group& a, const Group& b) {
+  for (const Group::Use& x : a.uses()) {
+    for (const Group::Use& y : b.uses()) {
+      if (x.buffer == y.buffer) return true;
+    }
+  }
+  return false;
+}
+
+class Fusion {
+public:
+  Fusion(const Plan& plan, const Options& options) : plan_(plan), options_(options) {}
+
+  /// Appends a step, and merges it with earlier ones for as long as that saves memory traffic.
+  void add(Step step) {
+    // Views of a shared buffer go by other names, so a write to it could overtake their readers.
+    step.for_each_buffer([&](int buffer, bool is_written) {
+      const Buffer& b = plan_.buffers[buffer];
+      step.is_barrier |= is_written && b.is_shared && b.source == Buffer::given && step.node == nullptr;
+    });
+    bool is_barrier = step.is_barrier;
+    groups.push_back(std::make_unique<Group>(std::move(step)));
+    if (is_barrier) floor_ = groups.size();
+    std::optional<size_t> current = groups.size() - 1;
+    while (current && !is_barrier && groups[*current]->is_kernel()) current = merge_best(*current);
+  }
+
+  std::vector<std::unique_ptr<Group>> groups;
+
+private:
+  /// Merges the group at `current` with its best partner, and returns where it then is.
+  std::optional<size_t> merge_best(size_t current) {
+    struct Candidate {
+      size_t first, second;
+      Group::Match match;
+    };
+    std::vector<Candidate> candidates;
+    const Target& target = options_.target(groups[current]->first().device);
+    for (size_t other = groups.size(); other-- > std::max(floor_, current - std::min(current, kReach));) {
+      if (other == current || !groups[other]->is_kernel() || !share_a_buffer(*groups[other], *groups[current])) continue;
+      auto [first, second] = std::minmax({other, current});
+      if (auto match = groups[first]->match(*groups[second], plan_, target)) candidates.push_back({first, second, *match});
+    }
+    std::stable_sort(candidates.begin(), candidates.end(), [](auto& a, auto& b) { return a.match.saving > b.match.saving; });
+    for (const Candidate& candidate : candidates) {
+      if (auto position = merge(candidate.first, candidate.second, candidate.match.level)) return position;
+    }
+    return std::nullopt;
+  }
+
+  /// Brings two groups together, unless something between them must follow the first and precede
+  /// the second. What must follow the first moves behind both.
+  std::optional<size_t> merge(size_t first, size_t second, Level level) {
+    Footprint moving;
+    Footprint followers;
+    std::unordered_set<const Group*> follows;
+    moving.add(*groups[first]);
+    for (size_t k = first + 1; k < second; ++k) {
+      if (!moving.holds_back(*groups[k])) continue;
+      moving.add(*groups[k]);
+      followers.add(*groups[k]);
+      follows.insert(groups[k].get());
+    }
+    if (followers.holds_back(*groups[second])) return std::nullopt;
+
+    groups[first]->absorb(std::move(*groups[second]), level);
+    auto begin = groups.begin() + static_cast<ptrdiff_t>(first);
+    auto end = groups.erase(groups.begin() + static_cast<ptrdiff_t>(second));
+    auto behind = std::stable_partition(begin + 1, end, [&](auto& group) { return !follows.contains(group.get()); });
+    return std::rotate(begin, begin + 1, behind) - groups.begin();
+  }
+
+  const Plan& plan_;
+  const Options& options_;
+  size_t floor_ = 0; ///< The first group after the last barrier.
+};
+
+} // namespace
+
+void fuse(Plan& plan, const Options& options) {
+  Fusion fusion(plan, options);
+  for (Step& step : plan.steps) fusion.add(std::move(step));
+
+  // From the end, so that it is known which buffers a later step reads.
+  plan.steps.clear();
+  std::vector<bool> is_read(plan.buffers.size());
+  for (auto group = fusion.groups.rbegin(); group != fusion.groups.rend(); ++group) {
+    Step step = std::move(**group).merge([&](int buffer) { return is_read[buffer] || plan.buffers[buffer].source == Buffer::given; });
+    step.for_each_buffer([&](int buffer, bool is_written) { is_read[buffer] = is_read[buffer] || !is_written; });
+    if (step.node != nullptr || !step.kernel.code.empty()) plan.steps.push_back(std::move(step));
+  }
+  std::reverse(plan.steps.begin(), plan.steps.end());
+}
+
+} // namespace hotpass

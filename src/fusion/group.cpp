@@ -1,0 +1,142 @@
+#include "fusion/group.h"
+
+namespace hotpass {
+namespace {
+
+constexpr size_t kMostUses = 96;
+constexpr size_t kLongestKernel = 1500;
+
+/// Whether a value that is written at level `written` is at hand where level `read` needs it.
+bool is_at_hand(Level written, Level read, bool rows_are_split) {
+  return written == read || (written == Level::row && read == Level::element && !rows_are_split);
+}
+
+} // namespace
+
+Group::Group(Step step)
+    : rows_(step.kernel.rows), columns_(step.kernel.columns), rowwise_(step.kernel.is_rowwise()),
+      columnwise_(step.kernel.has(Code::reduce_column)), scans_(step.kernel.has(Code::scan)),
+      scatters_(step.kernel.scatters()), length_(step.kernel.code.size()) {
+  for (const Instruction& i : step.kernel.code) {
+    if (i.code != Code::load && i.code != Code::store) continue;
+    const Instruction& at = step.kernel.code[i.operands[0]];
+    Expr position = at.code == Code::index ? at.expr : Expr(std::get<int64_t>(at.number));
+    uses_.push_back({i.buffer, i.code == Code::store, position, i.level});
+    if (i.scattered) uses_.push_back({i.buffer, false, position, i.level});
+  }
+  if (step.node != nullptr) {
+    step.for_each_buffer([&](int buffer, bool is_written) { uses_.push_back({buffer, is_written, 0, Level::element}); });
+    // Calls that draw random numbers all write the generator.
+    if (step.node->marks.random) uses_.push_back({-1, true, 0, Level::element});
+  }
+  members_.push_back({std::move(step), is_flat(), Level::element});
+}
+
+Expr Group::flat_position(Level level) const {
+  Expr row = Expr::variable(kRow, rows_);
+  Expr column = Expr::variable(kColumn, columns_);
+  return level == Level::row ? row : level == Level::column ? column : row * columns_ + column;
+}
+
+std::vector<Group::Use> Group::uses_within(const Group& host, Level level) const {
+  if (!is_flat() || host.is_flat()) return uses_;
+  std::vector<Use> uses = uses_;
+  Substitution place(kColumn, host.flat_position(level));
+  for (Use& use : uses) {
+    use.position = place(use.position);
+    use.level = level;
+  }
+  return uses;
+}
+
+bool Group::can_share_domain(const Group& other, const Target& target) const {
+  if (!is_kernel() || !other.is_kernel() || first().device != other.first().device || scatters_ || other.scatters_ ||
+      uses_.size() + other.uses_.size() > kMostUses || length_ + other.length_ > kLongestKernel) {
+    return false;
+  }
+  if (is_flat() != other.is_flat()) return !in_place_ && !other.in_place_;
+  if (rows_ != other.rows_ || columns_ != other.columns_) return false;
+  if (scans_ != other.scans_ && splits_rows(rows_, columns_, target)) return false;
+  if (!(rowwise_ || other.rowwise_) || !(columnwise_ || other.columnwise_)) return true;
+  return !scans_ && !other.scans_ && columns_ != 0 && columns_.constant().value_or(kUnbounded) <= kLongestResidentRow;
+}
+
+std::optional<Group::Match> Group::match(const Group& later, const Plan& plan, const Target& target) const {
+  if (!can_share_domain(later, target)) return std::nullopt;
+  const Group& host = is_flat() ? later : *this;
+  const Group& guest = is_flat() ? *this : later;
+  bool is_split = host.rowwise_ && splits_rows(host.rows_, host.columns_, target);
+
+  auto saving_at = [&](Level level) -> int64_t {
+    int64_t saving = 0;
+    std::vector<Use> mine = uses_within(host, level);
+    for (const Use& second : later.uses_within(host, level)) {
+      int64_t best = 0;
+      for (const Use& earlier : mine) {
+        if (earlier.buffer != second.buffer) continue;
+        const Buffer& buffer = plan.buffers[second.buffer];
+        bool coincide = earlier.position == second.position;
+        if (second.is_written && !(coincide && host.is_flat() && !buffer.is_shared)) return 0;
+        if (earlier.is_written && !(coincide && is_at_hand(earlier.level, second.level, is_split))) return 0;
+        // Sharing the read of something small, such as a weight, is no reason to fuse.
+        bool is_large = buffer.type.numel().hint() >= (guest.rows_ * guest.columns_).hint();
+        if (coincide && (earlier.is_written || is_large)) {
+          best = std::max(best, (std::max<int64_t>(buffer.type.bytes_hint(), 1) >> 1) * (earlier.is_written ? 2 : 1) + 1);
+        }
+      }
+      saving = saturating_add(saving, best);
+    }
+    return saving;
+  };
+
+  for (Level level : {Level::element, Level::row, Level::column}) {
+    bool fits = level == Level::element ? guest.rows_ * guest.columns_ == host.rows_ * host.columns_
+                : level == Level::row   ? guest.is_flat() && host.rowwise_ && guest.columns_ == host.rows_
+                                        : guest.is_flat() && host.columnwise_ && guest.columns_ == host.columns_;
+    if (int64_t saving = fits ? saving_at(level) : 0; saving > 0) return Match{level, saving};
+  }
+  return std::nullopt;
+}
+
+void Group::absorb(Group later, Level level) {
+  if (is_flat() != later.is_flat()) {
+    Group& guest = is_flat() ? *this : later;
+    const Group& host = is_flat() ? later : *this;
+    guest.uses_ = guest.uses_within(host, level);
+    for (Member& member : guest.members_) member.level = level;
+    rows_ = host.rows_;
+    columns_ = host.columns_;
+  }
+  for (const Use& use : later.uses_) {
+    in_place_ |= use.is_written && std::any_of(uses_.begin(), uses_.end(), [&](const Use& u) { return u.buffer == use.buffer; });
+  }
+  in_place_ |= later.in_place_;
+  rowwise_ |= later.rowwise_;
+  columnwise_ |= later.columnwise_;
+  scans_ |= later.scans_;
+  length_ += later.length_;
+  uses_.insert(uses_.end(), later.uses_.begin(), later.uses_.end());
+  std::move(later.members_.begin(), later.members_.end(), std::back_inserter(members_));
+}
+
+Step Group::merge(const std::function<bool(int)>& needs) && {
+  if (!is_kernel()) return std::move(members_[0].step);
+  Step merged{.device = first().device};
+  KernelBuilder out(rows_, columns_);
+  for (const Member& member : members_) {
+    out.splice(member.step.kernel, out.kernel.row(), member.is_flat ? flat_position(member.level) : out.kernel.column(),
+               [&](Id, Instruction& i) -> std::optional<Id> {
+                 if (member.is_flat && i.is_sink()) i.level = member.level;
+                 return {};
+               });
+    merged.origins.insert(merged.origins.end(), member.step.origins.begin(), member.step.origins.end());
+  }
+  // An instruction that is neither used nor a sink is pruned.
+  for (Instruction& i : out.kernel.code) {
+    if (i.code == Code::store && !needs(i.buffer)) i = {};
+  }
+  merged.kernel = pruned(out.kernel);
+  return merged;
+}
+
+} // namespace hotpass

@@ -1,0 +1,58 @@
+#pragma once
+
+#include "fusion/plan.h"
+
+namespace hotpass {
+
+/// Steps that will be one kernel, or one step that is not a kernel.
+///
+/// A kernel with no reduction is flat: one row of all its elements. It joins a kernel that has
+/// reductions as that kernel's elements, its rows or its columns, whichever has its size.
+class Group {
+public:
+  explicit Group(Step step);
+
+  const Step& first() const { return members_.front().step; }
+  bool is_kernel() const { return first().node == nullptr; }
+
+  struct Use {
+    int buffer;
+    bool is_written;
+    Expr position; ///< In the group's row and column.
+    Level level;
+  };
+  const std::vector<Use>& uses() const { return uses_; }
+
+  /// How `later` can join this group, if it can, and how many bytes that saves.
+  struct Match {
+    Level level; ///< At which the flat one of the two runs.
+    int64_t saving;
+  };
+  std::optional<Match> match(const Group& later, const Plan& plan, const Target& target) const;
+  void absorb(Group later, Level level);
+
+  /// The one step that does it all. It leaves out the stores to buffers that nobody else `needs`.
+  Step merge(const std::function<bool(int)>& needs) &&;
+
+private:
+  struct Member {
+    Step step;
+    bool is_flat;
+    Level level;
+  };
+
+  bool is_flat() const { return !rowwise_ && !columnwise_; }
+  bool can_share_domain(const Group& other, const Target& target) const;
+  /// Where a flat kernel is when it runs at `level` of this group.
+  Expr flat_position(Level level) const;
+  std::vector<Use> uses_within(const Group& host, Level level) const;
+
+  std::vector<Member> members_;
+  std::vector<Use> uses_;
+  Expr rows_, columns_;
+  bool rowwise_, columnwise_, scans_, scatters_;
+  bool in_place_ = false; ///< It overwrites what it reads, so it may read that only once.
+  size_t length_;
+};
+
+} // namespace hotpass

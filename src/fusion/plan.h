@@ -1,0 +1,83 @@
+#pragma once
+
+#include "ir/graph.h"
+#include "ir/target.h"
+#include "kernel/tiling.h"
+
+namespace hotpass {
+
+/// One allocation, or one Python object.
+struct Buffer {
+  enum Source : uint8_t {
+    allocated, ///< By the runtime, as `type` says.
+    given,     ///< A parameter or a held constant.
+    returned,  ///< By a call.
+  };
+  Type type;
+  Source source = allocated;
+  bool is_shared = false; ///< Other buffers may be views of the same memory.
+  bool is_output = false; ///< The user gets it, and no other output may share it.
+};
+
+/// Where a value is: `type` gives its strides and its offset in `buffer`.
+struct Place {
+  int buffer = -1;
+  Type type;
+};
+
+/// One kernel, or one node that is not generated.
+struct Step {
+  const Node* node = nullptr; ///< Null for a kernel.
+  std::vector<Place> operands;
+  std::vector<int> results;
+
+  Kernel kernel; ///< Its loads and stores name buffers of the plan.
+  Tiling tiling;
+  Device device;
+  std::vector<const Origin*> origins;
+  bool is_copy = false; ///< Of one whole buffer to another, element for element.
+
+  /// Nothing moves across it or fuses across it.
+  bool is_barrier = false;
+
+  /// Calls `visit(buffer, is_written)` with a reference to each buffer that it names.
+  template <class Visit> void for_each_buffer(const Visit& visit) {
+    for (Instruction& i : kernel.code) {
+      if (i.code == Code::load || i.code == Code::store) visit(i.buffer, i.code == Code::store);
+    }
+    for (Place& operand : operands) visit(operand.buffer, false);
+    for (int& result : results) visit(result, true);
+  }
+};
+
+/// A graph as steps over buffers. It points into the graph, which must outlive it. Parameters are
+/// steps too, and the last step is the graph's `finish`.
+struct Plan {
+  std::vector<Buffer> buffers;
+  std::vector<Step> steps;
+
+  int add_buffer(Buffer buffer) {
+    buffers.push_back(std::move(buffer));
+    return static_cast<int>(buffers.size()) - 1;
+  }
+};
+
+/// Gives each stored value a buffer, and a kernel of its own that computes it from other buffers.
+Plan make_stages(const Graph& graph);
+
+/// Drops each copy whose source can serve as its destination. This is what lets a scatter or a
+/// mutating call work in place, and a library write straight into an output.
+void elide_copies(Plan& plan);
+
+/// Merges kernels that pass data to each other or read the same data.
+void fuse(Plan& plan, const Options& options);
+
+/// Chooses each kernel's shape and tiling, and splits the reductions that need it.
+void tile(Plan& plan, const Options& options);
+
+/// All four, in that order.
+Plan make_plan(const Graph& graph, const Options& options);
+
+std::string to_string(const Plan& plan);
+
+} // namespace hotpass

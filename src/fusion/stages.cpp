@@ -1,0 +1,171 @@
+#include "fusion/formula.h"
+#include "passes/storage.h"
+
+namespace hotpass {
+namespace {
+
+class Stages {
+public:
+  explicit Stages(const Graph& graph) : stored_(choose_stored(graph)), places_(graph) {}
+
+  void visit(const Node& node) {
+    if (node.op == Op::assign) return assign(node);
+    if (node.op == Op::finish) {
+      for (Step& write : writes_) plan.steps.push_back(std::move(write));
+    }
+    if (node.op >= Op::parameter) return external(node);
+    const Value* value = &node.results[0];
+    if (node.op == Op::alias) {
+      places_[value] = {places_[node.operands[0]].buffer, value->type};
+      places_[value].type.offset = value->type.offset + places_[node.operands[0]].type.offset;
+      return;
+    }
+    if (!stored_[value]) return;
+    Place place = allocate(has_layout(node.op) ? value->type : dense(value->type, value->order()));
+    plan.buffers[place.buffer].is_output = node.op == Op::output;
+    if (node.op == Op::scan || (node.op == Op::reduce && !is_unrolled(node))) {
+      combine(node, place);
+    } else {
+      push(fill(place, [&](FormulaWriter& out, const Shape& at) { return out.compute(node, at); }));
+    }
+    if (node.op == Op::scatter) scatter(node, place);
+    places_[value] = place;
+  }
+
+  Plan plan;
+
+private:
+  Place allocate(const Type& type) { return {plan.add_buffer({type}), type}; }
+
+  void push(std::optional<Step> step) {
+    if (step) plan.steps.push_back(std::move(*step));
+  }
+
+  static Step step_of(FormulaWriter& out, Device device) {
+    return {.kernel = pruned(out.kernel), .device = device, .origins = std::move(out.origins)};
+  }
+
+  /// A kernel of one row that walks `place` in memory order and stores `formula` there.
+  template <class Formula> std::optional<Step> fill(const Place& place, const Formula& formula) {
+    const Type& type = place.type;
+    if (type.numel() == 0) return std::nullopt;
+    FormulaWriter out(places_, 1, type.numel());
+    Shape at = unflatten(out.kernel.column(), type.sizes, order_of(type));
+    Id value = formula(out, at);
+    Expr position = position_in(place, at);
+    out.store(place.buffer, position, value, Level::element);
+    const Instruction& source = out.kernel.code[value];
+    auto is_whole = [&](int buffer) {
+      const Type& all = plan.buffers[buffer].type;
+      return all.numel() == type.numel() && all.device == type.device && is_dense(all);
+    };
+    bool is_copy = source.code == Code::load && source.operands[1] == kNone && position == out.kernel.column() &&
+                   out.expr_of(source.operands[0]) == position && is_whole(source.buffer) && is_whole(place.buffer);
+    Step step = step_of(out, type.device);
+    step.is_copy = is_copy && !step.kernel.has(Code::require);
+    return step;
+  }
+
+  std::optional<Step> copy(const Place& to, const Value* value) {
+    return fill(to, [&](FormulaWriter& out, const Shape& at) { return out.element(value, at); });
+  }
+
+  /// A reduction or a scan. Vectors follow the axis that is innermost in memory, so a reduction
+  /// that keeps that axis runs down columns.
+  void combine(const Node& node, const Place& place) {
+    const Value* source = node.operands[0];
+    const Shape& sizes = source->type.sizes;
+    Shape named = node.arguments[0].shape();
+    Order combined;
+    Order kept;
+    bool along_rows = true;
+    for (int axis : source->order()) {
+      bool is_named = std::find(named.begin(), named.end(), Expr(axis)) != named.end();
+      (is_named ? combined : kept).push_back(axis);
+      if (sizes[axis] != 1) along_rows = is_named || node.op == Op::scan;
+    }
+    const Order& down = along_rows ? kept : combined;
+    const Order& across = along_rows ? combined : kept;
+    FormulaWriter out(places_, product(pick(sizes, down)), product(pick(sizes, across)));
+    out.origins.push_back(node.origin.get());
+    Shape at = unflatten(out.kernel.row(), sizes, down);
+    Shape columns = unflatten(out.kernel.column(), sizes, across);
+    for (int axis : across) at[axis] = columns[axis];
+
+    Code code = node.op == Op::scan ? Code::scan : along_rows ? Code::reduce_row : Code::reduce_column;
+    Id value = out.add({.code = code, .dtype = place.type.dtype, .math = node.math, .operands = {out.element(source, at), kNone, kNone}});
+    if (node.op == Op::reduce) {
+      for (int axis : combined) at[axis] = 0;
+    }
+    out.store(place.buffer, position_in(place, at), value,
+              node.op == Op::scan ? Level::element : along_rows ? Level::row : Level::column);
+    push(step_of(out, place.type.device));
+  }
+
+  void scatter(const Node& node, const Place& place) {
+    const Value* values = node.operands[1];
+    FormulaWriter out(places_, 1, values->type.numel());
+    out.origins.push_back(node.origin.get());
+    // Where elements overwrite each other the last one wins, so they go in eager's order.
+    Order order = node.math == Math::second ? row_major(values->type.rank()) : values->order();
+    Shape at = unflatten(out.kernel.column(), values->type.sizes, order);
+    Id position = out.index(position_in(place, out.follow_indices(node, at)));
+    out.add({.code = Code::store,
+             .dtype = place.type.dtype,
+             .math = node.math,
+             .operands = {position, out.element(values, at), kNone},
+             .buffer = place.buffer,
+             .scattered = true});
+    push(step_of(out, place.type.device));
+  }
+
+  /// Every reader of a parameter sees its old value, so the new one waits in a buffer until the
+  /// end. Fusion does away with that buffer where it can.
+  void assign(const Node& node) {
+    const Place& target = places_[node.operands[0]];
+    Place waiting = allocate(dense(target.type, order_of(target.type)));
+    push(copy(waiting, node.operands[1]));
+    auto write = fill(target, [&](FormulaWriter& out, const Shape& at) {
+      return out.load(waiting.buffer, waiting.type.dtype, position_in(waiting, at));
+    });
+    if (write) writes_.push_back(std::move(*write));
+  }
+
+  void external(const Node& node) {
+    Step step{.node = &node, .is_barrier = node.has_effect()};
+    for (const Value* operand : node.operands) {
+      step.operands.push_back(places_[operand]);
+      plan.buffers[step.operands.back().buffer].is_shared |= node.marks.aliases;
+    }
+    size_t first_inplace = node.results.size() - node.inplace.size();
+    for (size_t k = 0; k < node.results.size(); ++k) {
+      const Type& type = node.results[k].type;
+      Buffer::Source source = node.op == Op::call ? Buffer::returned : is_external(node.op) ? Buffer::allocated : Buffer::given;
+      if (k >= first_inplace) source = Buffer::allocated;
+      Place place{plan.add_buffer({type, source, node.marks.aliases && k < first_inplace}), type};
+      if (k >= first_inplace) {
+        int operand = node.arguments[node.inplace[k - first_inplace]].as<Argument::Operand>().index;
+        HOTPASS_CHECK(type.kind == Type::tensor, node.name, " writes into something that is not a plain tensor");
+        push(copy(place, node.operands[operand]));
+        step.operands[operand] = place;
+      }
+      step.results.push_back(place.buffer);
+      places_[&node.results[k]] = place;
+    }
+    plan.steps.push_back(std::move(step));
+  }
+
+  PerValue<bool> stored_;
+  PerValue<Place> places_;
+  std::vector<Step> writes_;
+};
+
+} // namespace
+
+Plan make_stages(const Graph& graph) {
+  Stages stages(graph);
+  for (const auto& node : graph.nodes()) stages.visit(*node);
+  return std::move(stages.plan);
+}
+
+} // namespace hotpass

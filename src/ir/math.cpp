@@ -1,0 +1,107 @@
+#include "ir/math.h"
+
+#include <cmath>
+
+namespace hotpass {
+namespace {
+
+constexpr MathInfo kMath[] = {
+#define HOTPASS_INFO(name, arity, cost) {#name, arity, cost},
+    HOTPASS_MATH(HOTPASS_INFO)
+#undef HOTPASS_INFO
+};
+
+/// Rounds to a format with `bits` of precision and exponents from `least` to `most`.
+double round_to(double value, int bits, int least, int most) {
+  if (!std::isfinite(value) || value == 0) return value;
+  int unit = std::max(std::ilogb(value), least) - bits + 1;
+  double rounded = std::ldexp(std::nearbyint(std::ldexp(value, -unit)), unit);
+  return std::abs(rounded) >= std::ldexp(2.0, most) ? std::copysign(INFINITY, value) : rounded;
+}
+
+template <class T> std::optional<Scalar> fold_pair(Math math, T a, T b) {
+  using Wrapping = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
+  auto x = static_cast<Wrapping>(a);
+  auto y = static_cast<Wrapping>(b);
+  switch (math) {
+  case Math::eq: return int64_t{a == b};
+  case Math::ne: return int64_t{a != b};
+  case Math::lt: return int64_t{a < b};
+  case Math::le: return int64_t{a <= b};
+  case Math::add: return static_cast<T>(x + y);
+  case Math::sub: return static_cast<T>(x - y);
+  case Math::mul: return static_cast<T>(x * y);
+  default: break;
+  }
+  if constexpr (std::is_integral_v<T>) {
+    if (math == Math::bit_and) return a & b;
+    if (math == Math::bit_or) return a | b;
+    if (math == Math::bit_xor) return a ^ b;
+  } else if (math == Math::div) {
+    return a / b;
+  }
+  return std::nullopt;
+}
+
+} // namespace
+
+const MathInfo& info(Math math) { return kMath[static_cast<int>(math)]; }
+
+std::optional<Math> math_named(std::string_view name) {
+  for (size_t k = 0; k < std::size(kMath); ++k) {
+    if (kMath[k].name == name) return static_cast<Math>(k);
+  }
+  return std::nullopt;
+}
+
+Scalar convert(Scalar value, DType dtype) {
+  double real = std::visit([](auto x) { return static_cast<double>(x); }, value);
+  if (dtype == DType::boolean) return int64_t{real != 0};
+  if (dtype == DType::f64) return real;
+  if (is_float(dtype)) {
+    // Torch reaches the 16-bit formats by way of f32.
+    double single = std::visit([](auto x) { return static_cast<float>(x); }, value);
+    if (dtype == DType::f32) return single;
+    return dtype == DType::f16 ? round_to(single, 11, -14, 15) : round_to(single, 8, -126, 127);
+  }
+  int64_t whole = limits(DType::i64).low;
+  if (const auto* integer = std::get_if<int64_t>(&value)) {
+    whole = *integer;
+  } else if (std::abs(real) < 0x1p63) {
+    whole = static_cast<int64_t>(real);
+  }
+  if (dtype == DType::u8) return whole & 255;
+  int spare = 64 - 8 * size_of(dtype);
+  return static_cast<int64_t>(static_cast<uint64_t>(whole) << spare) >> spare;
+}
+
+Scalar identity(Math math, DType dtype) {
+  if (math != Math::min && math != Math::max) return convert(int64_t{math == Math::mul}, dtype);
+  if (is_float(dtype)) return double{math == Math::min ? INFINITY : -INFINITY};
+  return math == Math::min ? limits(dtype).high : limits(dtype).low;
+}
+
+std::optional<Scalar> fold(Math math, DType result, std::span<const Scalar> operands) {
+  std::optional<Scalar> value;
+  if (math == Math::convert) {
+    value = operands[0];
+  } else if (operands.size() == 2) {
+    value = std::visit([&](auto a) { return fold_pair(math, a, std::get<decltype(a)>(operands[1])); },
+                       operands[0]);
+  }
+  return value ? std::optional(convert(*value, result)) : std::nullopt;
+}
+
+bool equals(Scalar value, double number) {
+  return std::visit([&](auto x) { return static_cast<double>(x) == number; }, value);
+}
+
+std::string to_string(Scalar value) {
+  if (const auto* integer = std::get_if<int64_t>(&value)) return str(*integer);
+  double real = std::get<double>(value);
+  if (std::isnan(real)) return "nan";
+  std::string text = str(real);
+  return text.find_first_of(".ei") == std::string::npos ? text + ".0" : text;
+}
+
+} // namespace hotpass

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "ir/graph.h"
+
+namespace hotpass {
+
+/// The text form of docs/ir.md, with the symbols that it needs.
+std::string to_string(const Graph& graph);
+std::string to_string(const Module& module);
+
+/// Reads and verifies a module. Bad text gets an `Error` that gives its line.
+Module parse_module(std::string_view text);
+
+} // namespace hotpass

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <span>
+
+#include "symbolic/expr.h"
+
+namespace hotpass {
+
+/// In order of promotion, apart from u8 with i8 and f16 with bf16.
+enum class DType : uint8_t { boolean, u8, i8, i16, i32, i64, f16, bf16, f32, f64 };
+
+constexpr bool is_float(DType t) { return t >= DType::f16; }
+constexpr bool is_half(DType t) { return t == DType::f16 || t == DType::bf16; }
+constexpr bool is_signed_integer(DType t) { return t >= DType::i8 && t <= DType::i64; }
+/// What arithmetic on `t` is done in.
+constexpr DType widened(DType t) { return is_half(t) ? DType::f32 : t; }
+int size_of(DType t);
+/// The least and greatest value of an integer dtype.
+Interval limits(DType t);
+/// The dtype of an operation between tensors of dtypes `a` and `b`.
+DType promote(DType a, DType b);
+std::string to_string(DType t);
+std::optional<DType> dtype_named(std::string_view name);
+
+struct Device {
+  int cuda = -1; ///< The GPU's index, or -1 for the CPU.
+  bool is_cuda() const { return cuda >= 0; }
+  bool operator==(const Device&) const = default;
+};
+std::string to_string(Device device);
+
+using Shape = std::vector<Expr>;
+
+struct Type {
+  /// A `real` is a Python float. It is held as a 0-d f64 tensor on the CPU.
+  enum Kind : uint8_t { tensor, real, integer, object, none };
+
+  Kind kind = tensor;
+  DType dtype = DType::f64;
+  Device device;
+  Shape sizes;
+  Shape strides; ///< Empty while the value has no place in memory.
+  Expr offset;   ///< Into storage, in elements. For an `integer`, its value.
+
+  bool has_elements() const { return kind == tensor || kind == real; }
+  int rank() const { return static_cast<int>(sizes.size()); }
+  Expr numel() const { return product(sizes); }
+  int64_t bytes_hint() const { return saturating_multiply(numel().hint(), size_of(dtype)); }
+  bool operator==(const Type&) const = default;
+};
+std::string to_string(const Type& type);
+
+/// Axes, from the outermost in memory to the innermost.
+using Order = std::vector<int>;
+Order row_major(int rank);
+/// Sorts axes by falling step. An axis with step 0 has no preference and stays where it is.
+Order order_by(std::span<const int64_t> steps);
+Order order_of(const Type& type);
+
+Shape dense_strides(const Shape& sizes, const Order& order);
+inline Shape dense_strides(const Shape& sizes) {
+  return dense_strides(sizes, row_major(static_cast<int>(sizes.size())));
+}
+/// `type`, laid out in `order` with no gaps.
+Type dense(Type type, const Order& order);
+inline Type dense(const Type& type) { return dense(type, row_major(type.rank())); }
+bool is_dense(const Type& type);
+/// Whether each element lies at the same place in both. The strides of size-1 axes do not count.
+bool same_layout(const Type& a, const Type& b);
+
+/// The variables i0, i1, ... that run over `sizes`.
+Shape coordinates(const Shape& sizes);
+/// The sum of `at[k] * strides[k]`.
+Expr dot(const Shape& at, const Shape& strides);
+/// The coordinates of position `flat` when the axes in `order` are walked. Other axes get 0.
+Shape unflatten(Expr flat, const Shape& sizes, const Order& order);
+
+/// The items at the given positions.
+template <class T> std::vector<T> pick(const std::vector<T>& items, const Order& positions) {
+  std::vector<T> result;
+  result.reserve(positions.size());
+  for (int position : positions) result.push_back(items[position]);
+  return result;
+}
+
+} // namespace hotpass

@@ -1,0 +1,191 @@
+// What legal IR is.
+
+#include "ir/verify.h"
+
+namespace hotpass {
+namespace {
+
+#define EXPECT(condition, rule) HOTPASS_CHECK(condition, "a ", node.op, " node ", rule)
+
+void expect_counts(const Node& node, size_t operands, size_t arguments, size_t results = 1) {
+  EXPECT(node.operands.size() == operands && node.arguments.size() == arguments &&
+             node.results.size() == results,
+         str("has ", operands, " operands, ", arguments, " arguments and ", results, " results"));
+}
+
+void expect_like(const Node& node, const Value* operand, bool sizes, bool dtype) {
+  EXPECT(operand->type.device == node.type().device, "has operands on its own device");
+  EXPECT(!sizes || operand->type.sizes == node.type().sizes, "has operands of its own sizes");
+  EXPECT(!dtype || operand->type.dtype == node.type().dtype, "has operands of its own dtype");
+}
+
+void expect_placed(const Node& node, const Value* value) {
+  EXPECT(has_layout(value->node->op), "has operands that lie in memory");
+}
+
+void verify_pointwise(const Node& node) {
+  expect_counts(node, info(node.math).arity, 0);
+  DType result = node.type().dtype;
+  DType input = node.operands.back()->type.dtype;
+  for (size_t k = 0; k < node.operands.size(); ++k) {
+    expect_like(node, node.operands[k], true, false);
+    DType wanted = node.math == Math::where && k == 0 ? DType::boolean : input;
+    EXPECT(node.operands[k]->type.dtype == wanted, "has operands of one dtype");
+  }
+  if (node.math == Math::convert) return;
+  if (node.math == Math::bitcast) return EXPECT(size_of(input) == size_of(result), "keeps its width");
+  if (is_comparison(node.math)) return EXPECT(result == DType::boolean, "compares to bool");
+  EXPECT(result == input, "has the dtype of its operands");
+  EXPECT(node.math == Math::where || !is_half(input), "does no 16-bit arithmetic");
+  EXPECT(is_float(input) || !is_library_function(node.math), "takes floats");
+}
+
+/// A gather or a scatter: `first` is the position of its first index operand.
+void verify_indexed(const Node& node, size_t first) {
+  expect_counts(node, std::max(first, node.operands.size()), 2);
+  expect_like(node, node.operands[0], node.op == Op::scatter, true);
+  expect_like(node, node.operands[first - 1], false, true);
+  const Shape& domain = node.op == Op::scatter ? node.operands[1]->type.sizes : node.type().sizes;
+  EXPECT(node.arguments[0].shape().size() == node.operands[0]->type.sizes.size(),
+         "has one expression for each axis of its first operand");
+  EXPECT(node.arguments[1].shape().size() == node.operands.size() - first,
+         "has one extent for each index");
+  for (size_t k = first; k < node.operands.size(); ++k) {
+    const Type& index = node.operands[k]->type;
+    EXPECT(index.dtype == DType::i64 && index.sizes == domain, "has one i64 index for each element");
+  }
+}
+
+void verify_combining(const Node& node) {
+  bool known = node.math == Math::add || node.math == Math::mul || node.math == Math::min ||
+               node.math == Math::max;
+  EXPECT(known && size_of(node.type().dtype) >= 4, "does add, mul, min or max in 32 or 64 bits");
+}
+
+void verify_axes(const Node& node) {
+  expect_counts(node, 1, 1);
+  expect_like(node, node.operands[0], node.op == Op::scan, true);
+  verify_combining(node);
+  Shape sizes = node.operands[0]->type.sizes;
+  for (const Argument& axis : node.arguments[0].as<Argument::List>()) {
+    EXPECT(axis.integer() >= 0 && axis.integer() < std::ssize(sizes), "names axes of its operand");
+    if (node.op == Op::reduce) sizes[axis.integer()] = 1;
+  }
+  EXPECT(sizes == node.type().sizes, "keeps each reduced axis with size 1");
+}
+
+void verify_matmul(const Node& node) {
+  EXPECT(node.arguments.size() == 3 && node.value(0) && node.value(1) && node.results.size() == 1,
+         "takes two matrices and a bias");
+  const Shape& a = node.value(0)->type.sizes;
+  const Shape& b = node.value(1)->type.sizes;
+  size_t rank = node.type().sizes.size();
+  EXPECT((rank == 2 || rank == 3) && a.size() == rank && b.size() == rank, "has 2 or 3 axes");
+  EXPECT(a[rank - 1] == b[rank - 2], "has equal inner sizes");
+}
+
+} // namespace
+
+void verify(const Node& node) {
+  for (const Value& value : node.results) {
+    EXPECT(!has_layout(node.op) || value.type.strides.size() == value.type.sizes.size(),
+           "gives the strides of its results");
+    EXPECT(value.type.has_elements() || node.op > Op::alias, "gives a tensor");
+  }
+  for (const Value* operand : node.operands) {
+    EXPECT(operand->type.has_elements() || refers_to_operands(node.op), "takes tensors");
+  }
+  for (int position : node.inplace) {
+    EXPECT(position < std::ssize(node.arguments) && node.value(position) &&
+               node.inplace.size() <= node.results.size(),
+           "has a result for each value that it writes into");
+  }
+  switch (node.op) {
+  case Op::constant:
+    expect_counts(node, 0, 1);
+    return EXPECT(is_float(node.type().dtype) ? node.arguments[0].get<double>() != nullptr
+                                              : node.arguments[0].as<Expr>().constant().has_value(),
+                  "holds a number of its dtype");
+  case Op::index:
+    expect_counts(node, 0, 1);
+    return EXPECT(node.arguments[0].get<Expr>() && !is_float(node.type().dtype), "holds an integer");
+  case Op::pointwise: return verify_pointwise(node);
+  case Op::view:
+    expect_counts(node, 1, 2);
+    expect_like(node, node.operands[0], false, true);
+    return EXPECT(node.arguments[0].shape().size() == node.operands[0]->type.sizes.size() &&
+                      node.arguments[1].get<Expr>(),
+                  "has one expression for each axis of its operand, and a condition");
+  case Op::gather: return verify_indexed(node, 1);
+  case Op::scatter:
+    verify_indexed(node, 2);
+    return node.math == Math::second ? void() : verify_combining(node);
+  case Op::reduce:
+  case Op::scan: return verify_axes(node);
+  case Op::random:
+    expect_counts(node, 1, 1);
+    return EXPECT(node.operands[0]->type.rank() == 0 && node.type().dtype == DType::f32,
+                  "turns one seed into f32");
+  case Op::require:
+    expect_counts(node, 2, 1);
+    expect_like(node, node.operands[0], true, false);
+    return expect_like(node, node.operands[1], true, true);
+  case Op::upload:
+    expect_counts(node, 1, 0);
+    expect_placed(node, node.operands[0]);
+    return EXPECT(node.operands[0]->type.rank() == 0, "takes one number");
+  case Op::buffer:
+  case Op::output:
+    expect_counts(node, 1, 0);
+    return expect_like(node, node.operands[0], true, true);
+  case Op::alias:
+    expect_counts(node, 1, 0);
+    expect_placed(node, node.operands[0]);
+    return expect_like(node, node.operands[0], false, true);
+  case Op::held:
+    expect_counts(node, 0, 1);
+    return EXPECT(node.arguments[0].get<Argument::Object>(), "names an object");
+  case Op::assign:
+    expect_counts(node, 2, 0, 0);
+    expect_placed(node, node.operands[0]);
+    return EXPECT(node.operands[0]->type.sizes == node.operands[1]->type.sizes, "keeps the sizes");
+  case Op::check:
+    expect_counts(node, 0, 2, 0);
+    return EXPECT(node.arguments[0].get<Expr>() && node.arguments[1].get<std::string>(),
+                  "takes a condition and a message");
+  case Op::matmul: return verify_matmul(node);
+  case Op::attention:
+  case Op::attention_backward:
+    return EXPECT(node.arguments.size() >= AttentionArgument::count &&
+                      node.value(AttentionArgument::q) && node.results.size() >= 2,
+                  "has the arguments and results of attention");
+  case Op::call:
+  case Op::finish:
+    for (const Value* operand : node.operands) expect_placed(node, operand);
+    return;
+  case Op::call_forward:
+  case Op::call_backward:
+    return EXPECT(!node.arguments.empty() && node.arguments[0].get<std::string>(), "names a function");
+  case Op::absent: return expect_counts(node, 0, 0);
+  case Op::parameter: return;
+  }
+}
+
+void verify(const Graph& graph) {
+  std::vector<const Value*> defined;
+  for (const auto& node : graph.nodes()) {
+    for (const Value* operand : node->operands) {
+      HOTPASS_CHECK(operand->id < std::ssize(defined) && defined[operand->id] == operand, "a ",
+                    node->op, " node uses a value that is not defined before it");
+    }
+    try {
+      verify(*node);
+    } catch (const Error& error) {
+      fail(error.what(), " (%", defined.size(), ", from ", *node->origin, ')');
+    }
+    for (const Value& value : node->results) defined.push_back(&value);
+  }
+  HOTPASS_CHECK(!graph.nodes().empty() && graph.finish().op == Op::finish, "a function must return");
+}
+
+} // namespace hotpass

@@ -1,0 +1,100 @@
+#include "kernel/transforms.h"
+
+#include <numeric>
+
+namespace hotpass {
+namespace {
+
+constexpr int64_t kNarrowestRow = 8;
+constexpr int64_t kMostPieces = 4;
+
+void for_each_index_atom(const Kernel& kernel, const std::function<void(const Atom&)>& visit) {
+  for (const Instruction& instruction : kernel.code) for_each_atom(instruction.expr, visit);
+}
+
+bool is_math(const Instruction& i, Math math) { return i.code == Code::math && i.math == math; }
+
+} // namespace
+
+Kernel choose_width(const Kernel& kernel) {
+  if (kernel.rows != 1 || kernel.is_rowwise() || kernel.has(Code::reduce_column)) return kernel;
+  Expr width = kernel.columns;
+  for_each_index_atom(kernel, [&](const Atom& atom) {
+    bool divides = atom.kind == Atom::floor_div || atom.kind == Atom::mod;
+    if (divides && atom.a == kernel.column() && !atom.b.has_variables() && atom.b.hint() >= kNarrowestRow &&
+        atom.b.hint() < width.hint() && kernel.columns / atom.b * atom.b == kernel.columns) {
+      width = atom.b;
+    }
+  });
+  if (width == kernel.columns) return kernel;
+  KernelBuilder out(kernel.columns / width, width);
+  out.splice(kernel, 0, out.kernel.row() * width + out.kernel.column());
+  return pruned(out.kernel);
+}
+
+Kernel overlap_pieces(const Kernel& kernel) {
+  auto columns = kernel.columns.constant();
+  if (!columns || *columns < 2 || kernel.is_rowwise() || kernel.scatters()) return kernel;
+  int64_t width = *columns;
+  for_each_index_atom(kernel, [&](const Atom& atom) {
+    if (atom.kind != Atom::nonneg) return;
+    if (auto start = (kernel.column() - atom.a).constant()) width = std::gcd(width, *start);
+    if (auto last = (kernel.column() + atom.a).constant()) width = std::gcd(width, *last + 1);
+  });
+  if (width == *columns || *columns / width > kMostPieces) return kernel;
+  KernelBuilder out(kernel.rows, width);
+  for (int64_t start = 0; start < *columns; start += width) out.splice(kernel, kernel.row(), start + out.kernel.column());
+  return pruned(out.kernel);
+}
+
+Kernel merge_softmax_walks(const Kernel& kernel) {
+  KernelBuilder out(kernel.rows, kernel.columns);
+  out.splice(kernel, kernel.row(), kernel.column(), [&](Id, Instruction& sum) -> std::optional<Id> {
+    const auto& code = out.kernel.code;
+    if (sum.code != Code::reduce_row || sum.math != Math::add || !is_math(code[sum.operands[0]], Math::exp)) return {};
+    const Instruction& shifted = code[code[sum.operands[0]].operands[0]];
+    if (!is_math(shifted, Math::sub)) return {};
+    const Instruction& peak = code[shifted.operands[1]];
+    if (peak.code == Code::reduce_row && peak.math == Math::max && peak.operands[0] == shifted.operands[0]) {
+      sum.code = Code::sum_exp;
+      sum.operands = shifted.operands;
+    }
+    return {};
+  });
+  return pruned(out.kernel);
+}
+
+SplitKernel split_reductions(const Kernel& kernel, Code reduction, Expr parts,
+                             const std::function<int(DType, Expr)>& new_buffer) {
+  bool by_row = reduction == Code::reduce_row;
+  Level level = by_row ? Level::row : Level::column;
+  Expr kept = by_row ? kernel.rows : kernel.columns;
+  auto position = [&](const Kernel& domain, Expr part) {
+    return by_row ? domain.row() * parts + part : part * kept + domain.column();
+  };
+
+  KernelBuilder partial(kernel.rows, kernel.columns);
+  std::unordered_map<Id, int> buffers;
+  partial.splice(kernel, kernel.row(), kernel.column(), [&](Id id, Instruction& i) -> std::optional<Id> {
+    if (i.code == Code::store && i.level == level) return kNone;
+    if (i.code == Code::require && i.level == level) return i.operands[1];
+    if (i.code != reduction) return {};
+    buffers[id] = new_buffer(i.dtype, kept * parts);
+    Id value = partial.add(i);
+    partial.store(buffers[id], position(kernel, Expr::variable(kPart, parts)), value, level);
+    return value;
+  });
+
+  KernelBuilder total(by_row ? kept : parts, by_row ? parts : kept);
+  Expr row = total.kernel.row();
+  Expr column = total.kernel.column();
+  total.splice(kernel, by_row ? row : 0, by_row ? 0 : column, [&](Id id, Instruction& i) -> std::optional<Id> {
+    if (i.code == Code::store && i.level != level) return kNone;
+    if (i.code == Code::require && i.level != level) return i.operands[1];
+    if (i.code == reduction) i.operands[0] = total.load(buffers[id], i.dtype, position(total.kernel, by_row ? column : row));
+    return {};
+  });
+  return {pruned(partial.kernel), pruned(total.kernel)};
+}
+
+} // namespace hotpass

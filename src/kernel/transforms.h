@@ -1,0 +1,28 @@
+#pragma once
+
+#include "kernel/kernel.h"
+
+// Rewrites of one kernel that keep what it computes.
+namespace hotpass {
+
+/// Folds a kernel of one long row at the width that its positions divide by, so that the divisions
+/// happen once a row and vectors no longer straddle rows.
+Kernel choose_width(const Kernel& kernel);
+
+/// Where a row is a concatenation of a few equal pieces, handles one element of each at once. The
+/// selections vanish, and what the pieces share is read and computed once.
+Kernel overlap_pieces(const Kernel& kernel);
+
+/// Finds a softmax's maximum and its sum in one walk along the row, not two.
+Kernel merge_softmax_walks(const Kernel& kernel);
+
+/// A kernel whose reductions are shared among `parts` workers, and one that adds up their results.
+struct SplitKernel {
+  Kernel partial, total;
+};
+
+/// Splits the reductions of the given code. `new_buffer(dtype, elements)` gives room for the parts.
+SplitKernel split_reductions(const Kernel& kernel, Code reduction, Expr parts,
+                             const std::function<int(DType, Expr)>& new_buffer);
+
+} // namespace hotpass

@@ -1,0 +1,91 @@
+// Activation functions and dropout, with their gradients.
+
+#include <numbers>
+
+#include "ops/table.h"
+
+namespace hotpass {
+namespace {
+
+using std::numbers::inv_sqrtpi;
+using std::numbers::sqrt2;
+
+constexpr double kGeluCubic = 0.044715;
+
+Tensor normal_cdf(Tensor x) { return 0.5 * (1 + apply(Math::erf, {x * (1 / sqrt2)})); }
+Tensor gelu_tanh(Tensor x) { return tanh(sqrt2 * inv_sqrtpi * (x + kGeluCubic * (x * x * x))); }
+
+Tensor gelu(const Call& c) {
+  Tensor x = c(0);
+  return c.text(1) == "tanh" ? 0.5 * x * (1 + gelu_tanh(x)) : x * normal_cdf(x);
+}
+
+Tensor gelu_backward(const Call& c) {
+  Tensor x = c(1);
+  if (c.text(2) != "tanh") return c(0) * (normal_cdf(x) + x * (exp(-0.5 * x * x) * (inv_sqrtpi / sqrt2)));
+  Tensor t = gelu_tanh(x);
+  Tensor slope = sqrt2 * inv_sqrtpi * (1 + 3 * kGeluCubic * (x * x));
+  return c(0) * (0.5 * (1 + t) + 0.5 * x * (1 - t * t) * slope);
+}
+
+Tensor softplus(Tensor x) { return log1p(exp(x)); }
+
+Results dropout(const Call& c) {
+  Tensor x = c(0);
+  if (c.has(2) && !c.flag(2)) return {x, c.full(int64_t{1}, DType::boolean)};
+  double kept = 1 - c.number(1);
+  Tensor mask = c.uniform(x.sizes()) < kept;
+  return {x * mask.to(x.dtype()) * (kept == 0 ? 0 : 1 / kept), mask};
+}
+
+} // namespace
+
+void add_activations(OperatorTable& t) {
+  t.add("relu", [](const Call& c) { return maximum(c(0), 0); });
+  t.add("threshold", [](const Call& c) { return where(c(0) <= c(1), c(2), c(0)); });
+  t.add("threshold_backward", [](const Call& c) { return where(c(1) <= c(2), 0, c(0)); });
+  t.add("leaky_relu", [](const Call& c) { return where(c(0) > 0, c(0), c(0) * c(1)); });
+  t.add("leaky_relu_backward", [](const Call& c) { return where(c(1) > 0, c(0), c(0) * c(2)); });
+  t.add("hardtanh_backward", [](const Call& c) { return where((c(1) <= c(2)) | (c(1) >= c(3)), 0, c(0)); });
+
+  t.add("sigmoid", [](const Call& c) { return sigmoid(c(0)); });
+  t.add("sigmoid_backward", [](const Call& c) { return c(0) * (1 - c(1)) * c(1); });
+  t.add("tanh_backward", [](const Call& c) { return c(0) * (1 - c(1) * c(1)); });
+  t.add("silu", [](const Call& c) { return c(0) * sigmoid(c(0)); });
+  t.add("silu_backward", [](const Call& c) {
+    Tensor s = sigmoid(c(1));
+    return c(0) * s * (1 + c(1) * (1 - s));
+  });
+  t.add("gelu", gelu);
+  t.add("gelu_backward", gelu_backward);
+
+  t.add("softplus", [](const Call& c) { return where(c(0) * c(1) > c(2), c(0), softplus(c(0) * c(1)) / c(1)); });
+  t.add("softplus_backward", [](const Call& c) {
+    return where(c(1) * c(2) > c(3), c(0), c(0) * sigmoid(c(1) * c(2)));
+  });
+  t.add("mish", [](const Call& c) { return c(0) * tanh(softplus(c(0))); });
+  t.add("mish_backward", [](const Call& c) {
+    Tensor s = tanh(softplus(c(1)));
+    return c(0) * (s + c(1) * sigmoid(c(1)) * (1 - s * s));
+  });
+  t.add("elu", [](const Call& c) {
+    return where(c(0) > 0, c(0) * c(2), apply(Math::expm1, {c(0) * c(3)}) * (c(1) * c(2)));
+  });
+  t.add("elu_backward", [](const Call& c) {
+    Tensor x = c(5);
+    Tensor slope = c.flag(4) ? x + c(1) * c(2) : c(1) * c(2) * exp(x * c(3));
+    return c(0) * where(x <= 0, c(3) * slope, c(2));
+  });
+
+  t.add("hardsigmoid", [](const Call& c) { return clamp(c(0) + 3, 0, 6) / 6; });
+  t.add("hardsigmoid_backward", [](const Call& c) { return where(abs(c(1)) < 3, c(0) / 6, 0); });
+  t.add("hardswish", [](const Call& c) { return c(0) * clamp(c(0) + 3, 0, 6) / 6; });
+  t.add("hardswish_backward", [](const Call& c) {
+    return where(c(1) <= -3, 0, where(c(1) < 3, c(0) * (c(1) / 3 + 0.5), c(0)));
+  });
+
+  t.add("native_dropout", dropout);
+  t.add("native_dropout_backward", [](const Call& c) { return c(0) * c(1) * c(2); });
+}
+
+} // namespace hotpass

@@ -1,0 +1,114 @@
+// Operators that put a tensor together from regions of others.
+
+#include "ops/slices.h"
+#include "ops/table.h"
+
+namespace hotpass {
+namespace {
+
+/// A generated kernel tests every piece for every element, so many pieces are better copied.
+constexpr size_t kMostPieces = 32;
+
+Tensor join_pieces(const Call& c, bool stacked) {
+  int axis = c.axis(1, c.out().rank());
+  std::vector<Tensor> pieces;
+  for (Tensor piece : c.tensors(0)) {
+    if (piece.numel() != 0) pieces.push_back((stacked ? piece.unsqueeze(axis) : piece).to(c.out().dtype));
+  }
+  if (pieces.size() > kMostPieces) refuse("it has many pieces");
+  return pieces.empty() ? c.zeros() : concatenate(pieces, axis);
+}
+
+/// `base`, with `part[map]` in place of the elements where `inside` holds.
+Tensor overlay(Tensor base, Tensor part, const Shape& map, Expr inside) {
+  Tensor placed = part.to(base.dtype()).view(base.sizes(), map, inside);
+  auto fill = constant_of(base.value());
+  bool is_zero = fill && to_string(*fill) == to_string(convert(int64_t{0}, base.dtype()));
+  return is_zero ? placed : where(base.condition(inside), placed, base);
+}
+
+Tensor overlay_slice(Tensor base, Tensor part, int axis, Expr start, Expr step) {
+  Shape map = coordinates(base.sizes());
+  Expr distance = map[axis] - start;
+  map[axis] = distance / step;
+  return overlay(base, part, map, within(distance, part.size(axis) * step) * equal(distance % step, 0));
+}
+
+// In these three, the arguments that describe the region start at position 2.
+
+Tensor into_slice(const Call& c, Tensor base, Tensor part) {
+  int axis = c.axis(2, base.rank());
+  return overlay_slice(base, part, axis, slice_start(c, 3, base.size(axis)), c.size(5));
+}
+
+Tensor into_selection(const Call& c, Tensor base, Tensor part) {
+  int axis = c.axis(2, base.rank());
+  return overlay_slice(base, part.unsqueeze(axis), axis, wrap(c.size(3), base.size(axis)), 1);
+}
+
+Tensor into_diagonal(const Call& c, Tensor base, Tensor part) {
+  int row = c.axis(3, base.rank());
+  int column = c.axis(4, base.rank());
+  Shape at = coordinates(base.sizes());
+  Shape map;
+  for (int k = 0; k < base.rank(); ++k) {
+    if (k != row && k != column) map.push_back(at[k]);
+  }
+  map.push_back(min(at[row], at[column]));
+  return overlay(base, part, map, equal(at[column] - at[row], c.size(2)));
+}
+
+/// Calls `place(position, size)` for each padded axis, to give the position that it reads.
+template <class Place> Shape padded_map(const Call& c, const Place& place) {
+  Shape amounts = c[1].shape();
+  Shape map = coordinates(c.out().sizes);
+  for (size_t k = 0; k < amounts.size() / 2; ++k) {
+    size_t axis = map.size() - 1 - k;
+    map[axis] = place(map[axis] - amounts[2 * k], c.tensor(0).sizes()[axis]);
+  }
+  return map;
+}
+
+Tensor constant_pad(const Call& c) {
+  Expr inside = 1;
+  Shape map = padded_map(c, [&](Expr at, Expr size) {
+    inside = inside * within(at, size);
+    return at;
+  });
+  return overlay(c.as(2, c.out().dtype).broadcast(c.out().sizes), c.tensor(0), map, inside);
+}
+
+Decomposition triangle(int sign) {
+  return [=](const Call& c) {
+    Tensor x = c.tensor(0);
+    Shape at = coordinates(x.sizes());
+    return where(x.condition(nonneg(sign * (at.end()[-1] - at.end()[-2] - c.size(1)))), x, 0);
+  };
+}
+
+} // namespace
+
+void add_assembly(OperatorTable& t) {
+  t.add("cat.default", [](const Call& c) { return join_pieces(c, false); });
+  t.add("stack", [](const Call& c) { return join_pieces(c, true); });
+
+  for (auto [name, into] : {std::pair{"slice", &into_slice}, {"select", &into_selection}, {"diagonal", &into_diagonal}}) {
+    t.add(str(name, "_scatter"), [into = into](const Call& c) { return into(c, c.tensor(0), c.tensor(1)); });
+    t.add(str(name, "_backward"), [into = into](const Call& c) { return into(c, c.zeros(), c.tensor(0)); });
+  }
+
+  t.add("constant_pad_nd", constant_pad);
+  t.add("replication_pad1d replication_pad2d replication_pad3d", [](const Call& c) {
+    auto nearest = [](Expr at, Expr size) { return min(max(at, 0), size - 1); };
+    return c.tensor(0).view(c.out().sizes, padded_map(c, nearest));
+  });
+  t.add("reflection_pad1d reflection_pad2d reflection_pad3d", [](const Call& c) {
+    auto mirrored = [](Expr at, Expr size) { return min(max(at, -at), 2 * (size - 1) - at); };
+    return c.tensor(0).view(c.out().sizes, padded_map(c, mirrored));
+  });
+
+  t.add("triu", triangle(1));
+  t.add("tril", triangle(-1));
+}
+
+} // namespace hotpass

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <map>
+
+#include "ir/rewriter.h"
+#include "ops/tensor.h"
+#include "ir/target.h"
+
+namespace hotpass {
+
+/// Leaves the call that is being decomposed to ATen.
+[[noreturn]] inline void refuse(const std::string& reason) { fail(reason); }
+
+/// What the decompositions of one graph share.
+class Decomposer : public Rewriter {
+public:
+  Decomposer(const Graph& from, Graph& to, const Options& options);
+
+  /// An old value in memory, with the strides that eager gives it.
+  Value* placed(const Value* old);
+  /// The old value that owns the memory that eager would keep `old` in.
+  const Value*& root(const Value* old) { return roots_[old]; }
+  /// A seed from torch's generator, drawn once a step, and a number that no other caller gets.
+  std::pair<Value*, int> random_stream(Device device, bool backward);
+
+  const Options& options;
+
+private:
+  PerValue<const Value*> roots_;
+  std::map<std::pair<int, bool>, Value*> seeds_;
+  int streams_ = 0;
+};
+
+/// One call of a torch operator, as its decomposition sees it. Arguments go by their position in
+/// the operator's schema. An accessor that finds something it cannot give refuses the call.
+class Call {
+public:
+  Call(Decomposer& decomposer, const Node& node) : decomposer(decomposer), node(node) {}
+
+  /// The type that eager gives result `k`.
+  const Type& out(size_t k = 0) const { return node.results.at(k).type; }
+  bool wants(size_t k) const { return out(k).has_elements(); }
+  /// What pointwise arithmetic that gives the first result is done in.
+  DType compute() const;
+  Device device() const;
+
+  const Argument& operator[](size_t k) const;
+  bool has(size_t k) const { return k < node.arguments.size() && !node.arguments[k].is_none(); }
+  bool flag(size_t k) const;
+  double number(size_t k) const;
+  Expr size(size_t k) const { return (*this)[k].as<Expr>(); }
+  const std::string& text(size_t k) const { return (*this)[k].as<std::string>(); }
+  /// An axis of a tensor of `rank` axes, counted from the front.
+  int axis(size_t k, int rank) const { return axis((*this)[k], rank); }
+  /// A list of axes or a single one. None and the empty list mean all of them.
+  Order axes(size_t k, int rank) const;
+
+  Tensor tensor(size_t k) const { return tensor((*this)[k]); }
+  /// A list of tensors, in which none gives a null tensor.
+  std::vector<Tensor> tensors(size_t k) const;
+  /// A tensor or a number, converted to `dtype`.
+  Tensor as(size_t k, DType dtype) const;
+  /// An operand of pointwise arithmetic, in the dtype of `compute()`.
+  Tensor operator()(size_t k) const;
+  /// The dtype in which two arguments are compared: torch's rules of promotion.
+  DType common(size_t a, size_t b) const;
+
+  /// A tensor of the first result's sizes.
+  Tensor full(Scalar value, DType dtype) const;
+  Tensor zeros() const { return full(int64_t{0}, out().dtype); }
+  /// Uniform in [0, 1).
+  Tensor uniform(const Shape& sizes) const;
+
+  /// The call that gave argument `k`, past any `detach`, if its operator is `name`.
+  std::optional<Call> producer(size_t k, std::string_view name) const;
+
+  Decomposer& decomposer;
+  const Node& node;
+
+private:
+  static int axis(const Argument& argument, int rank);
+  Tensor tensor(const Argument& argument) const;
+};
+
+} // namespace hotpass

@@ -1,0 +1,50 @@
+// Operators that make tensors from numbers, and copies.
+
+#include "ops/table.h"
+
+namespace hotpass {
+namespace {
+
+Decomposition filled_from(size_t position) {
+  return [=](const Call& c) { return c.as(position, c.out().dtype); };
+}
+
+/// `start` and `step` are positions of arguments, or negative for the defaults 0 and 1.
+Decomposition arange(int start, int step) {
+  return [=](const Call& c) {
+    // Torch works in f64 on a CPU and in the result's own precision on a GPU. Where every term is
+    // an integer, both are exact, and so is i64.
+    auto is_whole = [&](int k) { return k < 0 || c[k].get<Expr>() != nullptr; };
+    DType real = c.device().is_cuda() ? c.compute() : DType::f64;
+    DType dtype = (is_whole(start) && is_whole(step)) || !is_float(c.compute()) ? DType::i64 : real;
+    Tensor result = c.zeros().position(0).to(dtype);
+    if (step >= 0) result = result * c.as(step, dtype);
+    return start >= 0 ? c.as(start, dtype) + result : result;
+  };
+}
+
+} // namespace
+
+void add_creation(OperatorTable& t) {
+  // What an empty tensor holds is up to us.
+  t.add("zeros zeros_like new_zeros zero empty empty_like new_empty empty_strided "
+        "new_empty_strided empty_permuted",
+        [](const Call& c) { return c.zeros(); });
+  t.add("ones ones_like new_ones", [](const Call& c) { return c.full(int64_t{1}, c.out().dtype); });
+  t.add("scalar_tensor", filled_from(0));
+  t.add("full full_like fill", filled_from(1));
+  t.add("new_full", filled_from(2));
+  t.add("arange.default", arange(-1, -1));
+  t.add("arange.start", arange(0, -1));
+  t.add("arange.start_step", arange(0, 2));
+  t.add("eye", [](const Call& c) { return eq(c.zeros().position(0), c.zeros().position(1)); });
+
+  t.add("clone _to_copy lift_fresh_copy prims.convert_element_type", [](const Call& c) {
+    if (c.node.name == "aten._to_copy.default" && c.flag(4)) refuse("it pins memory");
+    return c.tensor(0);
+  });
+  t.add("copy", [](const Call& c) { return c.tensor(1); });
+  t.add("_local_scalar_dense", [](const Call& c) { return c.tensor(0); });
+}
+
+} // namespace hotpass

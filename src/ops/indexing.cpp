@@ -1,0 +1,175 @@
+// Operators that read or write at places that depend on data.
+
+#include "ops/indexing.h"
+
+#include "ops/table.h"
+
+namespace hotpass {
+
+void Places::read(Tensor index, Expr extent) {
+  if (index.dtype() != DType::i64 && index.dtype() != DType::i32) refuse("it indexes with a mask");
+  if (extent == 0) refuse("it indexes an empty axis");
+  map_.push_back(Expr::variable(static_cast<int>(domain_.size() + indices_.size()), extent));
+  indices_.push_back(index.to(DType::i64).broadcast(domain_).value());
+  extents_.push_back(extent);
+}
+
+Tensor Places::gather(Tensor source) const {
+  return source.with(source.builder().gather(source.value(), domain_, map_, indices_, extents_));
+}
+
+Tensor Places::scatter(const Call& c, Math math, Tensor base, Tensor values) const {
+  bool order_matters = math == Math::second || (is_float(base.dtype()) && (math == Math::add || math == Math::mul));
+  if (order_matters && c.decomposer.options.deterministic && base.device().is_cuda()) {
+    refuse("ATen has a deterministic kernel for it");
+  }
+  DType dtype = math == Math::second ? base.dtype() : accumulator(base.dtype());
+  values = values.to(base.dtype()).to(dtype).broadcast(domain_);
+  return base.with(base.builder().scatter(math, base.to(dtype).value(), values.value(), map_, indices_, extents_));
+}
+
+Places places_along(Tensor source, int axis, Tensor index) {
+  Places places(index.sizes());
+  for (int k = 0; k < source.rank(); ++k) {
+    if (k == axis) {
+      places.read(index, source.size(k));
+    } else {
+      places.follow(k);
+    }
+  }
+  return places;
+}
+
+namespace {
+
+Tensor wrapped(Tensor index, Expr size) {
+  if (!is_signed_integer(index.dtype())) refuse("it indexes with a mask");
+  index = index.to(DType::i64);
+  return where(index < 0, index + index.number(size), index);
+}
+
+/// The places of `x[indices]`, by NumPy's rules: the indices broadcast together, and their axes
+/// stand where the indexed ones did if those are adjacent, and else in front.
+Places advanced_places(Tensor x, std::vector<Tensor> indices, bool wraps = true) {
+  indices.resize(x.rank());
+  std::vector<Tensor> given;
+  Order indexed;
+  Shape domain;
+  for (int k = 0; k < x.rank(); ++k) {
+    if (indices[k]) {
+      given.push_back(indices[k]);
+      indexed.push_back(k);
+    } else {
+      domain.push_back(x.size(k));
+    }
+  }
+  if (given.empty()) refuse("it has no index");
+  Shape inner = broadcast_sizes(given);
+  size_t front = indexed.back() - indexed.front() + 1 == std::ssize(indexed) ? indexed.front() : 0;
+  size_t behind = domain.size() - front;
+  domain.insert(domain.begin() + static_cast<int>(front), inner.begin(), inner.end());
+
+  Places places(domain);
+  size_t plain = 0;
+  for (int k = 0; k < x.rank(); ++k) {
+    if (!indices[k]) {
+      places.follow(plain < front ? plain : plain + inner.size());
+      ++plain;
+      continue;
+    }
+    Shape sizes = indices[k].sizes();
+    sizes.insert(sizes.end(), behind, 1);
+    places.read((wraps ? wrapped(indices[k], x.size(k)) : indices[k]).reshape(sizes), x.size(k));
+  }
+  return places;
+}
+
+/// The places of `x.index_select(axis, index)`.
+Places selected_places(Tensor x, int axis, Tensor index, bool wraps = false) {
+  std::vector<Tensor> indices(axis + 1);
+  indices[axis] = index;
+  return advanced_places(x, indices, wraps);
+}
+
+Tensor index_put(const Call& c) {
+  Tensor x = c.tensor(0);
+  Tensor values = c.tensor(2);
+  std::vector<Tensor> indices = c.tensors(1);
+  if (indices.size() == 1 && indices[0] && indices[0].dtype() == DType::boolean && values.numel() == 1) {
+    Shape sizes = indices[0].sizes();
+    sizes.resize(x.rank(), 1);
+    values = values.reshape({}).to(x.dtype());
+    return where(indices[0].reshape(sizes), c.flag(3) ? (c(0) + values.to(c.compute())).to(x.dtype()) : values, x);
+  }
+  Places places = advanced_places(x, indices);
+  auto surplus = std::max<int64_t>(values.rank() - std::ssize(places.domain()), 0); // Of size 1.
+  values = values.reshape(Shape(values.sizes().begin() + surplus, values.sizes().end()));
+  return places.scatter(c, c.flag(3) ? Math::add : Math::second, x, values);
+}
+
+/// `scatter(self, dim, index, source)` and its kin. The source may be larger than the index.
+Tensor scatter_along(const Call& c, Math math, Tensor base) {
+  Tensor index = c.tensor(2).at_least_1d();
+  if (index.numel() == 0) return base;
+  base = base.at_least_1d();
+  Tensor values = c.as(3, base.dtype());
+  if (values.rank() > 0) values = values.view(index.sizes(), coordinates(index.sizes()));
+  return places_along(base, c.axis(1, base.rank()), index).scatter(c, math, base, values);
+}
+
+Math combination(const std::string& name) {
+  if (name == "sum" || name == "add") return Math::add;
+  if (name == "prod" || name == "multiply") return Math::mul;
+  if (name != "amin" && name != "amax") refuse("it takes a mean");
+  return name == "amin" ? Math::min : Math::max;
+}
+
+/// `index_add(self, dim, index, source)` and its kin.
+Tensor scatter_slices(const Call& c, Math math, Tensor values, bool wraps = false) {
+  Tensor x = c.tensor(0).at_least_1d();
+  return selected_places(x, c.axis(1, x.rank()), c.tensor(2).at_least_1d(), wraps).scatter(c, math, x, values);
+}
+
+Tensor embedding_backward(const Call& c) {
+  if (c.flag(4)) refuse("it scales by frequency");
+  Tensor ids = c.tensor(1).to(DType::i64);
+  Tensor gradient = c.tensor(0);
+  if (c.size(3) != -1) gradient = where(ne(ids, ids.number(c.size(3))).unsqueeze(ids.rank()), gradient, 0);
+  return selected_places(c.zeros(), 0, ids).scatter(c, Math::add, c.zeros(), gradient);
+}
+
+} // namespace
+
+void add_indexing(OperatorTable& t) {
+  t.add("index.Tensor _unsafe_index.Tensor",
+        [](const Call& c) { return advanced_places(c.tensor(0), c.tensors(1)).gather(c.tensor(0)); });
+  t.add("embedding", [](const Call& c) { return selected_places(c.tensor(0), 0, c.tensor(1)).gather(c.tensor(0)); });
+  t.add("index_select.default", [](const Call& c) {
+    Tensor x = c.tensor(0).at_least_1d();
+    return selected_places(x, c.axis(1, x.rank()), c.tensor(2).at_least_1d()).gather(x);
+  });
+  t.add("gather.default", [](const Call& c) {
+    Tensor x = c.tensor(0).at_least_1d();
+    if (c.out().numel() == 0) return c.zeros();
+    return places_along(x, c.axis(1, x.rank()), c.tensor(2).at_least_1d()).gather(x);
+  });
+  t.add("take", [](const Call& c) {
+    Tensor flat = c.tensor(0).reshape({c.tensor(0).numel()});
+    return selected_places(flat, 0, c.tensor(1), true).gather(flat);
+  });
+
+  t.add("index_put.default _unsafe_index_put", index_put);
+  t.add("embedding_dense_backward", embedding_backward);
+  t.add("scatter.src scatter.value", [](const Call& c) { return scatter_along(c, Math::second, c.tensor(0)); });
+  t.add("scatter_add.default", [](const Call& c) { return scatter_along(c, Math::add, c.tensor(0)); });
+  t.add("scatter.reduce scatter.value_reduce scatter_reduce.two", [](const Call& c) {
+    if (c.has(5) && !c.flag(5)) refuse("it leaves out the base");
+    return scatter_along(c, combination(c.text(4)), c.tensor(0));
+  });
+  t.add("index_add.default", [](const Call& c) { return scatter_slices(c, Math::add, c(3) * c(4)); });
+  t.add("index_copy.default", [](const Call& c) { return scatter_slices(c, Math::second, c.tensor(3)); });
+  t.add("index_fill.int_Scalar index_fill.int_Tensor",
+        [](const Call& c) { return scatter_slices(c, Math::second, c.as(3, c.out().dtype), true); });
+}
+
+} // namespace hotpass

@@ -1,0 +1,169 @@
+// Arithmetic, comparisons and logic.
+
+#include <numbers>
+
+#include "ops/table.h"
+
+namespace hotpass {
+namespace {
+
+/// Eager raises on an integer divisor of zero on a CPU, and carries on with garbage on a GPU.
+Tensor divisor(const Call& c) {
+  Tensor b = c(1);
+  return is_float(b.dtype()) || b.device().is_cuda() ? b : b.require(ne(b, 0), "ZeroDivisionError");
+}
+
+/// Whether the remainder of a truncating division has the wrong sign for one that rounds down.
+Tensor rounded_up(Tensor remainder, Tensor b) { return ne(remainder, 0) & ((remainder < 0) ^ (b < 0)); }
+
+Tensor floor_division(Tensor a, Tensor b) {
+  Tensor remainder = apply(Math::rem, {a, b});
+  Tensor correction = rounded_up(remainder, b).to(a.dtype());
+  if (!is_float(a.dtype())) return a / b - correction;
+  // floor(a / b) would be one too high when the quotient rounds up to a whole number.
+  Tensor quotient = (a - remainder) / b - correction;
+  Tensor whole = apply(Math::floor, {quotient});
+  whole = where(quotient - whole > 0.5, whole + 1, whole);
+  return where(eq(b, 0), a / b, where(eq(quotient, 0), apply(Math::copysign, {0, a / b}), whole));
+}
+
+Tensor division(const Call& c) {
+  if (!c.has(2)) return c(0) / c(1);
+  if (c.text(2) == "floor") return floor_division(c(0), divisor(c));
+  Tensor quotient = c(0) / divisor(c);
+  return is_float(quotient.dtype()) ? apply(Math::trunc, {quotient.to(c.out().dtype)}) : quotient;
+}
+
+Tensor power(const Call& c) {
+  Tensor x = c(0);
+  bool real = is_float(x.dtype());
+  if (auto known = constant_of(c(1).value())) {
+    double exponent = std::get<double>(convert(*known, DType::f64));
+    if (exponent == 0) return x.number(1.0);
+    if (exponent == 1) return x;
+    if (exponent == 2) return x * x;
+    if (exponent == 3) return x * x * x;
+    if (real && exponent == 0.5) return sqrt(x);
+    if (real && exponent == -0.5) return rsqrt(x);
+    if (real && exponent == -1) return 1 / x;
+    if (real && exponent == -2) return 1 / (x * x);
+  }
+  if (!real) refuse("an integer power is a loop");
+  return apply(Math::pow, {x, c(1)});
+}
+
+Decomposition comparison(Math math, bool swapped) {
+  return [=](const Call& c) {
+    DType dtype = c.common(0, 1);
+    Tensor a = c.as(0, dtype);
+    Tensor b = c.as(1, dtype);
+    return swapped ? apply(math, {b, a}) : apply(math, {a, b});
+  };
+}
+
+void add_functions(OperatorTable& t) {
+  for (Math math : {Math::sqrt,  Math::rsqrt, Math::exp,   Math::exp2,  Math::expm1, Math::log,
+                    Math::log2,  Math::log10, Math::log1p, Math::sin,   Math::cos,   Math::tan,
+                    Math::asin,  Math::acos,  Math::atan,  Math::sinh,  Math::cosh,  Math::tanh,
+                    Math::asinh, Math::acosh, Math::atanh, Math::erf,   Math::erfc,  Math::lgamma,
+                    Math::neg,   Math::abs}) {
+    t.add(info(math).name, [=](const Call& c) { return apply(math, {c(0)}); });
+  }
+  for (Math math : {Math::atan2, Math::hypot, Math::copysign}) {
+    t.add(info(math).name, [=](const Call& c) { return apply(math, {c(0), c(1)}); });
+  }
+  for (auto [name, math] : {std::pair{"floor", Math::floor}, {"ceil", Math::ceil},
+                            {"trunc", Math::trunc}, {"round.default", Math::rint}}) {
+    t.add(name, [math = math](const Call& c) { return is_float(c.compute()) ? apply(math, {c(0)}) : c(0); });
+  }
+  t.add("nextafter", [](const Call& c) {
+    if (is_half(c.out().dtype)) refuse("its steps are those of the 16-bit format");
+    return apply(Math::nextafter, {c(0), c(1)});
+  });
+  t.add("reciprocal", [](const Call& c) { return 1 / c(0); });
+  t.add("frac", [](const Call& c) { return c(0) - apply(Math::trunc, {c(0)}); });
+  t.add("sign sgn", [](const Call& c) { return (c(0) > 0).to(c.compute()) - (c(0) < 0).to(c.compute()); });
+  t.add("deg2rad", [](const Call& c) { return c(0) * (std::numbers::pi / 180); });
+  t.add("rad2deg", [](const Call& c) { return c(0) * (180 / std::numbers::pi); });
+  t.add("xlogy", [](const Call& c) { return where(eq(c(0), 0) & !is_nan(c(1)), 0, c(0) * log(c(1))); });
+  t.add("logaddexp", [](const Call& c) {
+    Tensor same_infinity = eq(c(0), c(1)) & eq(abs(c(0)), INFINITY);
+    return where(same_infinity, c(0), maximum(c(0), c(1)) + log1p(exp(-abs(c(0) - c(1)))));
+  });
+}
+
+void add_arithmetic(OperatorTable& t) {
+  t.add("add", [](const Call& c) { return c(0) + c(1) * c(2); });
+  t.add("sub", [](const Call& c) { return c(0) - c(1) * c(2); });
+  t.add("rsub", [](const Call& c) { return c(1) - c(0) * c(2); });
+  t.add("mul", [](const Call& c) { return c(0) * c(1); });
+  t.add("div", division);
+  t.add("floor_divide", [](const Call& c) { return floor_division(c(0), divisor(c)); });
+  t.add("fmod", [](const Call& c) { return apply(Math::rem, {c(0), divisor(c)}); });
+  t.add("remainder", [](const Call& c) {
+    Tensor remainder = apply(Math::rem, {c(0), divisor(c)});
+    return where(rounded_up(remainder, c(1)), remainder + c(1), remainder);
+  });
+  t.add("pow", power);
+  t.add("addcmul", [](const Call& c) { return c(0) + c(3) * c(1) * c(2); });
+  t.add("addcdiv", [](const Call& c) { return c(0) + c(3) * c(1) / c(2); });
+  t.add("lerp", [](const Call& c) {
+    Tensor gap = c(1) - c(0); // Exact at both ends.
+    return where(abs(c(2)) < 0.5, c(0) + c(2) * gap, c(1) - gap * (1 - c(2)));
+  });
+  t.add("maximum clamp_min", [](const Call& c) { return maximum(c(0), c(1)); });
+  t.add("minimum clamp_max", [](const Call& c) { return minimum(c(0), c(1)); });
+  t.add("fmax", [](const Call& c) { return where(is_nan(c(1)) | (c(0) > c(1)), c(0), c(1)); });
+  t.add("fmin", [](const Call& c) { return where(is_nan(c(1)) | (c(0) < c(1)), c(0), c(1)); });
+  t.add("clamp hardtanh", [](const Call& c) {
+    Tensor x = c.has(1) ? maximum(c(0), c(1)) : c(0);
+    return c.has(2) ? minimum(x, c(2)) : x;
+  });
+}
+
+void add_logic(OperatorTable& t) {
+  t.add("eq", comparison(Math::eq, false));
+  t.add("ne", comparison(Math::ne, false));
+  t.add("lt", comparison(Math::lt, false));
+  t.add("le", comparison(Math::le, false));
+  t.add("gt", comparison(Math::lt, true));
+  t.add("ge", comparison(Math::le, true));
+  t.add("isnan", [](const Call& c) { return is_nan(c.tensor(0)); });
+  t.add("isinf", [](const Call& c) { return eq(abs(c.as(0, DType::f64)), INFINITY); });
+  t.add("signbit", [](const Call& c) { return apply(Math::copysign, {1, c.as(0, DType::f64)}) < 0; });
+
+  for (auto [name, math] : {std::pair{"and", Math::bit_and}, {"or", Math::bit_or}, {"xor", Math::bit_xor}}) {
+    t.add(str("bitwise_", name, " logical_", name), [math = math](const Call& c) {
+      return apply(math, {c.as(0, c.out().dtype), c.as(1, c.out().dtype)});
+    });
+  }
+  t.add("logical_not", [](const Call& c) { return !c.tensor(0); });
+  t.add("bitwise_not", [](const Call& c) { return c.tensor(0) ^ -1; });
+
+  // A shift by more than the width, or by less than nothing, shifts every bit out.
+  auto too_far = [](Tensor by) { return (by < 0) | (by >= 8 * size_of(by.dtype())); };
+  t.add("bitwise_left_shift __lshift__", [=](const Call& c) {
+    if (is_float(c.compute())) refuse("it shifts a float");
+    return where(too_far(c(1)), 0, apply(Math::shift_left, {c(0), where(too_far(c(1)), 0, c(1))}));
+  });
+  t.add("bitwise_right_shift __rshift__", [=](const Call& c) {
+    if (is_float(c.compute())) refuse("it shifts a float");
+    Tensor shifted = apply(Math::shift_right, {c(0), where(too_far(c(1)), 0, c(1))});
+    return where(too_far(c(1)), -(c(0) < 0).to(c.compute()), shifted);
+  });
+
+  t.add("where.self", [](const Call& c) {
+    return where(c.tensor(0), c.as(1, c.out().dtype), c.as(2, c.out().dtype));
+  });
+  t.add("masked_fill", [](const Call& c) { return where(c.tensor(1), c.as(2, c.out().dtype), c.tensor(0)); });
+}
+
+} // namespace
+
+void add_pointwise(OperatorTable& table) {
+  add_functions(table);
+  add_arithmetic(table);
+  add_logic(table);
+}
+
+} // namespace hotpass

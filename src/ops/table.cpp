@@ -1,0 +1,52 @@
+#include "ops/table.h"
+
+namespace hotpass {
+
+void OperatorTable::insert(std::string_view names, const Rule& rule) {
+  while (!names.empty()) {
+    std::string_view name = names.substr(0, names.find(' '));
+    names.remove_prefix(std::min(name.size() + 1, names.size()));
+    std::string full = name.starts_with("hotpass.") || name.starts_with("prims.") ? str(name) : str("aten.", name);
+    HOTPASS_ASSERT(rules_.emplace(full, rule).second, full, " has two rules");
+  }
+}
+
+const Rule* OperatorTable::find(std::string_view name) const {
+  auto found = rules_.find(name);
+  if (found == rules_.end()) found = rules_.find(name.substr(0, name.rfind('.')));
+  return found == rules_.end() ? nullptr : &found->second;
+}
+
+const OperatorTable& operators() {
+  static const OperatorTable table = [] {
+    OperatorTable all;
+    for (auto* add : {add_pointwise, add_activations, add_creation, add_views, add_assembly,
+                      add_indexing, add_reductions, add_normalization, add_losses, add_products}) {
+      add(all);
+    }
+    return all;
+  }();
+  return table;
+}
+
+Results decompose(const Rule& rule, const Call& call) {
+  for (const Value& result : call.node.results) {
+    if (!result.type.has_elements() && result.type.kind != Type::none) refuse("it gives no plain tensor");
+  }
+  Results results = rule.decompose(call);
+  if (results.size() != call.node.results.size()) refuse("it has other results than its rule");
+  for (size_t k = 0; k < results.size(); ++k) {
+    const Type& type = call.out(k);
+    Tensor& result = results[k];
+    if (!call.wants(k)) {
+      result = {};
+      continue;
+    }
+    if (!result || result.device() != type.device) refuse("its rule does not give that result");
+    result = result.to(type.dtype);
+    result = result.rank() > type.rank() ? result.reshape(type.sizes) : result.broadcast(type.sizes);
+  }
+  return results;
+}
+
+} // namespace hotpass

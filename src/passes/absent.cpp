@@ -1,0 +1,54 @@
+#include "ir/rewriter.h"
+#include "passes/passes.h"
+
+namespace hotpass {
+namespace {
+
+/// What a value has to do with the tangents. A node is in the greatest state of its operands.
+enum class Flow : uint8_t { independent, absent, live };
+
+Value* zeros_like(Builder& out, const Value* old) {
+  const Type& type = old->type;
+  HOTPASS_CHECK(type.has_elements(), "a gradient that is not a plain tensor is missing");
+  Value* zeros = out.constant(int64_t{0}, type.dtype, type.sizes, type.device);
+  return has_layout(old->node->op) ? out.buffer(zeros, type) : zeros;
+}
+
+} // namespace
+
+Graph drop_absent(const Graph& graph, const std::vector<bool>& missing) {
+  PerValue<Flow> flow(graph);
+  size_t tangents = 0;
+  return rewrite(graph, [&](Rewriter& out, const Node& node) {
+    Flow state = node.op == Op::absent ? Flow::absent : Flow::independent;
+    for (const Value* operand : node.operands) state = std::max(state, flow[operand]);
+    if (node.op == Op::parameter && node.marks.backward) {
+      state = tangents < missing.size() && missing[tangents] ? Flow::absent : Flow::live;
+      ++tangents;
+    }
+    for (const Value& result : node.results) flow[&result] = state;
+
+    if (node.op == Op::finish) {
+      Node finish{.op = Op::finish, .arguments = node.arguments};
+      for_each_leaf(finish.arguments, [&](Argument& item) {
+        if (const Value* old = node.value(item)) item = finish.refer(flow[old] == Flow::absent ? nullptr : out[old]);
+      });
+      out.add(std::move(finish), {});
+      return true;
+    }
+    if (state == Flow::absent) return true;
+    std::vector<Value*> operands = out.operands_of(node);
+    for (size_t k = 0; k < operands.size(); ++k) {
+      if (flow[node.operands[k]] != Flow::absent) continue;
+      if (node.op == Op::pointwise && node.math == Math::add) {
+        out.replace(node, {out[node.operands[1 - k]]});
+        return true;
+      }
+      operands[k] = zeros_like(out, node.operands[k]);
+    }
+    out.replace(node, out.copy(node, operands));
+    return true;
+  });
+}
+
+} // namespace hotpass

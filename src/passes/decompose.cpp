@@ -1,0 +1,147 @@
+#include <unordered_set>
+
+#include "ops/table.h"
+#include "passes/passes.h"
+
+namespace hotpass {
+namespace {
+
+class Pass {
+public:
+  Pass(const Graph& from, Graph& to, const Options& options) : out_(from, to, options) {}
+
+  void visit(const Node& node) {
+    out_.continue_from(node);
+    bool binds = introduces_symbol(node);
+    if (node.op == Op::finish) return finish(node);
+    if (node.op != Op::call) return out_.keep(node);
+    if (!binds && (assign(node) || apply_rule(node))) return;
+
+    std::vector<Value*> operands;
+    for (const Value* operand : node.operands) operands.push_back(out_.placed(operand));
+    Node call{node.op, node.math, node.name, operands, node.arguments, node.inplace, node.marks, node.origin, {}};
+    call.marks.effect |= binds; // Sizes further on depend on it.
+    rebase_offset(node, call);
+    std::vector<Type> types;
+    for (const Value& result : node.results) {
+      types.push_back(result.type);
+      if (result.type.has_elements()) types.back().offset = 0;
+    }
+    Node& added = out_.add(std::move(call), std::move(types));
+    for (size_t k = 0; k < node.results.size(); ++k) out_[&node.results[k]] = &added.results[k];
+  }
+
+private:
+  bool introduces_symbol(const Node& node) {
+    bool found = false;
+    for_each_expr(node, [&](Expr e) {
+      if (!seen_.insert(e).second) return;
+      for_each_atom(e, [&](const Atom& atom) {
+        if (atom.kind == Atom::symbol) found |= symbols_.insert(&atom).second;
+      });
+    });
+    return found;
+  }
+
+  /// A parameter may lie anywhere in its storage, so an explicit storage offset is passed on as a
+  /// distance from the tensor that it comes with.
+  static void rebase_offset(const Node& old, Node& call) {
+    if (!old.name.starts_with("aten.as_strided") || old.arguments.back().get<Expr>() == nullptr) return;
+    call.name.replace(0, std::string_view("aten").size(), "relative");
+    call.arguments.back() = old.arguments.back().as<Expr>() - old.value(0)->type.offset;
+  }
+
+  bool apply_rule(const Node& node) {
+    const Rule* rule = operators().find(node.name);
+    if (rule == nullptr || !node.inplace.empty()) return false;
+    Results results;
+    try {
+      results = decompose(*rule, Call(out_, node));
+    } catch (const Error&) {
+      return false;
+    }
+    for (size_t k = 0; k < results.size(); ++k) {
+      out_[&node.results[k]] = results[k].value();
+      if (rule->is_view) out_.root(&node.results[k]) = out_.root(node.value(0));
+      if (node.marks.save && results[k]) window_of(results[k].value()).source->node->marks.save = true;
+    }
+    return true;
+  }
+
+  /// A `copy_` into a parameter.
+  bool assign(const Node& node) {
+    if (node.name != "aten.copy_.default" || node.arguments.size() < 2) return false;
+    const Value* target = node.value(0);
+    const Value* source = node.value(1);
+    if (target == nullptr || source == nullptr || out_.root(target)->node->op != Op::parameter ||
+        target->type.kind != Type::tensor || source->type.kind != Type::tensor ||
+        source->type.device != target->type.device) {
+      return false;
+    }
+    Value* value = Tensor(out_, out_[source]).to(target->type.dtype).broadcast(target->type.sizes).value();
+    out_.add({.op = Op::assign, .operands = {out_.placed(target), value}}, {});
+    for (const Value& result : node.results) {
+      out_[&result] = value;
+      assigned_[&result] = target;
+    }
+    return true;
+  }
+
+  /// Results that share memory in eager share it here, and no others do.
+  Value* result(const Value* old) {
+    if (auto found = assigned_.find(old); found != assigned_.end()) old = found->second;
+    const Value* owner = out_.root(old);
+    const Node& maker = *owner->node;
+    if (old->type.kind != Type::tensor || maker.op == Op::parameter || maker.op == Op::held ||
+        (maker.marks.aliases && out_[owner]->node->op == Op::call)) {
+      return out_.placed(old);
+    }
+    Value*& memory = outputs_[owner];
+    Type whole = owner->type;
+    whole.offset = 0;
+    if (memory == nullptr) memory = output(owner, whole);
+    Type type = old->type;
+    type.offset = type.offset - owner->type.offset;
+    return out_.alias(memory, type);
+  }
+
+  /// Autograd may keep a gradient as `.grad` and add to it, so each gets dense memory of its own.
+  Value* gradient(const Value* old) {
+    return old->type.kind == Type::tensor ? output(old, dense(old->type, order_of(old->type))) : out_.placed(old);
+  }
+
+  Value* output(const Value* old, const Type& type) {
+    out_.continue_from(*old->node);
+    return out_.single({.op = Op::output, .operands = {out_[old]}}, type);
+  }
+
+  void finish(const Node& node) {
+    Node finish{.op = Op::finish, .arguments = node.arguments};
+    for (size_t list = 0; list < finish.arguments.size(); ++list) {
+      for (Argument& item : std::get<Argument::List>(finish.arguments[list].value)) {
+        const Value* old = node.value(item);
+        if (old == nullptr) continue;
+        item = finish.refer(old->type.kind == Type::none ? nullptr : list == 0 ? result(old) : gradient(old));
+      }
+    }
+    out_.continue_from(node);
+    out_.add(std::move(finish), {});
+  }
+
+  Decomposer out_;
+  std::unordered_set<Expr> seen_;
+  std::unordered_set<const Atom*> symbols_;
+  std::unordered_map<const Value*, Value*> outputs_;
+  std::unordered_map<const Value*, const Value*> assigned_;
+};
+
+} // namespace
+
+Graph decompose(const Graph& graph, const Options& options) {
+  Graph result(graph.name);
+  Pass pass(graph, result, options);
+  for (const auto& node : graph.nodes()) pass.visit(*node);
+  return result;
+}
+
+} // namespace hotpass

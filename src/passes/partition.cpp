@@ -1,0 +1,249 @@
+#include "passes/partition.h"
+
+#include <utility>
+
+#include "ir/rewriter.h"
+#include "passes/storage.h"
+#include "support/min_cut.h"
+
+namespace hotpass {
+namespace {
+
+constexpr int64_t kNever = MinCut::kInfinite;
+constexpr int64_t kMostBytes = int64_t{1} << 40;
+constexpr int64_t kCheckpointPenalty = 1024; // Saving what the user asked to have recomputed.
+
+class Partitioner {
+public:
+  explicit Partitioner(const Graph& joint)
+      : joint_(joint), forward_(forward_nodes(joint)), stored_(choose_stored(joint, &forward_)),
+        needs_copy_(find_unsafe_parameters()), saved_(joint) {}
+
+  Partition run() {
+    cut();
+    Partition result;
+    std::vector<const Value*> saved;
+    std::vector<const Node*> order = backward_order(saved);
+    Shape symbols = symbols_for(order, saved);
+    build_backward(result.backward, order, saved, symbols, build_forward(result.forward, saved, symbols));
+    result.saved_tensors = saved.size();
+    result.saved_sizes = symbols.size();
+    return result;
+  }
+
+private:
+  bool in_forward(const Node& node) const { return forward_.contains(&node); }
+
+  /// Parameters that may hold something else by the time backward runs: those that forward writes,
+  /// and those that eager does not save, which the user is therefore free to change.
+  PerValue<bool> find_unsafe_parameters() const {
+    PerValue<bool> unsafe(joint_, true);
+    auto owner = [](Value* value) { return storage_of(window_of(value).source); };
+    for (const auto& node : joint_.nodes()) {
+      if (in_forward(*node) || node->op == Op::finish) continue;
+      for (Value* operand : node->operands) {
+        // Backward's own cast of a saved tensor may have been merged with one in forward.
+        bool is_cast = operand->node->op == Op::pointwise && operand->node->math == Math::convert;
+        unsafe[owner(is_cast ? operand->node->operands[0] : operand)] = false;
+      }
+    }
+    for (const Node* node : forward_) {
+      if (node->op == Op::assign) unsafe[owner(node->operands[0])] = true;
+    }
+    for (const auto& node : joint_.nodes()) {
+      for (const Value& value : node->results) unsafe[&value] &= node->op == Op::parameter && value.type.kind == Type::tensor;
+    }
+    return unsafe;
+  }
+
+  static int64_t bytes(const Value& value) { return std::clamp<int64_t>(value.type.bytes_hint(), 1, kMostBytes); }
+
+  /// In bytes moved: a read, and a write too unless forward stores the value anyway.
+  int64_t saving_cost(const Value& value) const {
+    const Node& node = *value.node;
+    if (node.op == Op::alias || node.op == Op::upload || node.op == Op::constant || node.op == Op::index) return kNever;
+    int64_t passes = needs_copy_[&value] ? 3 : stored_[&value] ? 1 : 2;
+    return bytes(value) * passes * (node.marks.recompute && !node.marks.save ? kCheckpointPenalty : 1);
+  }
+
+  int64_t recomputing_cost(const Value& value) const {
+    const Node& node = *value.node;
+    if (node.op == Op::parameter || node.op == Op::output || !node.is_pure()) return kNever;
+    if (node.op == Op::alias || node.op == Op::held || node.operands.empty()) return 0;
+    if (node.marks.save && node.op != Op::view && node.op != Op::upload) return kNever;
+    if (node.marks.recompute) return 0;
+    bool is_heavy = is_external(node.op) || node.op == Op::scatter || node.op == Op::scan ||
+                    (node.op == Op::reduce && !is_unrolled(node));
+    if (is_heavy) return kNever;
+    return stored_[&value] ? 2 * bytes(value) : 0;
+  }
+
+  /// Each value is an edge from "computed" to "available". The sink's side is backward.
+  void cut() {
+    auto computed = [](const Value* value) { return 2 + 2 * value->id; };
+    auto available = [](const Value* value) { return 3 + 2 * value->id; };
+    MinCut network(2 + 2 * joint_.value_count());
+    auto needed = [&](const Value* value) {
+      if (value != nullptr && in_forward(*value->node)) network.add_edge(available(value), MinCut::kSink, kNever);
+    };
+    for (const Argument& gradient : joint_.gradients()) needed(joint_.finish().value(gradient));
+    for (const auto& node : joint_.nodes()) {
+      if (node->op == Op::finish) continue;
+      if (!in_forward(*node)) {
+        for (const Value* operand : node->operands) needed(operand);
+        continue;
+      }
+      for (const Value& value : node->results) {
+        network.add_edge(MinCut::kSource, computed(&value), recomputing_cost(value));
+        network.add_edge(computed(&value), available(&value), saving_cost(value));
+        for (const Value* operand : node->operands) network.add_edge(available(operand), computed(&value), kNever);
+      }
+    }
+    std::vector<bool> stays = network.solve();
+    for (const Node* node : forward_) {
+      for (const Value& value : node->results) saved_[&value] = stays[computed(&value)];
+    }
+  }
+
+  /// The nodes of backward. Whatever does not wait for a tangent comes just before its first user,
+  /// so that it is alive no longer than it must be.
+  std::vector<const Node*> backward_order(std::vector<const Value*>& saved) const {
+    std::vector<const Node*> order;
+    NodeSet placed;
+    PerValue<bool> listed(joint_);
+    PerValue<bool> waits(joint_);
+    auto need = [&](const Value* wanted) {
+      for (std::vector<const Value*> stack{wanted}; !stack.empty();) {
+        const Value* value = stack.back();
+        const Node* node = value->node;
+        if (saved_[value] && !std::exchange(listed[value], true)) saved.push_back(value);
+        if (saved_[value] || placed.contains(node)) {
+          stack.pop_back();
+          continue;
+        }
+        size_t before = stack.size();
+        for (auto it = node->operands.rbegin(); it != node->operands.rend(); ++it) {
+          if (saved_[*it] ? !listed[*it] : !placed.contains((*it)->node)) stack.push_back(*it);
+        }
+        if (stack.size() == before && placed.insert(node).second) order.push_back(node);
+      }
+    };
+    for (const auto& node : joint_.nodes()) {
+      if (in_forward(*node) || node->op == Op::finish) continue;
+      bool is_due = node->op == Op::parameter || !node->is_pure() ||
+                    std::any_of(node->operands.begin(), node->operands.end(), [&](Value* v) { return waits[v]; });
+      if (!is_due) continue;
+      for (const Value& value : node->results) waits[&value] = true;
+      for (const Value* operand : node->operands) need(operand);
+      placed.insert(node.get());
+      order.push_back(node.get());
+    }
+    for (const Argument& gradient : joint_.gradients()) {
+      if (const Value* value = joint_.finish().value(gradient)) need(value);
+    }
+    return order;
+  }
+
+  /// The symbols that backward uses and forward knows.
+  Shape symbols_for(const std::vector<const Node*>& backward, const std::vector<const Value*>& saved) const {
+    auto collect = [](const auto& nodes, const auto& note) {
+      std::unordered_set<Expr> seen;
+      for (const Node* node : nodes) {
+        for_each_expr(*node, [&](Expr e) {
+          if (!seen.insert(e).second) return;
+          for_each_atom(e, [&](const Atom& atom) {
+            if (atom.kind == Atom::symbol) note(Expr(atom));
+          });
+        });
+      }
+    };
+    std::unordered_set<Expr> known;
+    collect(forward_, [&](Expr symbol) { known.insert(symbol); });
+    std::vector<const Node*> nodes = backward;
+    for (const Value* value : saved) nodes.push_back(value->node);
+    Shape symbols;
+    collect(nodes, [&](Expr symbol) {
+      if (known.erase(symbol) != 0) symbols.push_back(symbol);
+    });
+    return symbols;
+  }
+
+  /// Returns the types in which the values are saved.
+  std::vector<Type> build_forward(Graph& graph, const std::vector<const Value*>& saved, const Shape& symbols) const {
+    Rewriter out(joint_, graph);
+    PerValue<bool> wanted(joint_);
+    for (const Value* value : saved) wanted[value] = true;
+    PerValue<Value*> kept(joint_);
+    auto keep = [&](const Value& old) {
+      Value* value = out[&old];
+      Type type = has_layout(value->node->op) && !needs_copy_[&old] ? value->type : dense(value->type, value->order());
+      if (type.kind == Type::real) type.kind = Type::tensor;
+      kept[&old] = needs_copy_[&old] ? out.single({.op = Op::output, .operands = {value}}, type) : out.buffer(value, type);
+    };
+    std::vector<const Value*> pending; // Parameters come first, so their copies wait.
+    for (const auto& node : joint_.nodes()) {
+      if (node->op != Op::parameter) {
+        for (const Value* value : std::exchange(pending, {})) keep(*value);
+      }
+      if (!in_forward(*node)) continue;
+      out.keep(*node);
+      for (const Value& value : node->results) {
+        if (wanted[&value]) pending.push_back(&value);
+      }
+    }
+    Node finish{.op = Op::finish};
+    Argument::List results = carry(finish, joint_.outputs(), out);
+    std::vector<Type> types;
+    for (const Value* value : saved) {
+      results.push_back(finish.refer(kept[value]));
+      types.push_back(kept[value]->type);
+    }
+    results.insert(results.end(), symbols.begin(), symbols.end());
+    finish.arguments.emplace_back(std::move(results));
+    out.add(std::move(finish), {});
+    return types;
+  }
+
+  void build_backward(Graph& graph, const std::vector<const Node*>& order, const std::vector<const Value*>& saved,
+                      const Shape& symbols, const std::vector<Type>& types) const {
+    Rewriter out(joint_, graph);
+    for (Expr symbol : symbols) out.single({.op = Op::parameter}, {.kind = Type::integer, .offset = symbol});
+    for (size_t k = 0; k < saved.size(); ++k) out[saved[k]] = out.single({.op = Op::parameter}, types[k]);
+    for (const Node* node : order) {
+      if (node->op == Op::parameter) out.keep(*node);
+    }
+    for (const Value* value : saved) {
+      if (value->type.kind == Type::real) out[value] = out.alias(out[value], value->type);
+    }
+    for (const Node* node : order) {
+      if (node->op == Op::parameter) continue;
+      std::vector<Value*> results = out.copy(*node, out.operands_of(*node));
+      for (size_t k = 0; k < results.size(); ++k) {
+        if (out[&node->results[k]] == nullptr) out[&node->results[k]] = results[k];
+      }
+    }
+    Node finish{.op = Op::finish};
+    finish.arguments.emplace_back(carry(finish, joint_.gradients(), out));
+    out.add(std::move(finish), {});
+  }
+
+  /// A list of the joint graph's results, as arguments of another `finish`.
+  Argument::List carry(Node& finish, Argument::List items, Rewriter& out) const {
+    for (Argument& item : items) {
+      if (const Value* old = joint_.finish().value(item)) item = finish.refer(out[old]);
+    }
+    return items;
+  }
+
+  const Graph& joint_;
+  NodeSet forward_;
+  PerValue<bool> stored_;
+  PerValue<bool> needs_copy_;
+  PerValue<bool> saved_; ///< Whether backward, if it needs the value, gets it from forward.
+};
+
+} // namespace
+
+Partition partition(const Graph& joint) { return Partitioner(joint).run(); }
+
+} // namespace hotpass

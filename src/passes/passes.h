@@ -1,0 +1,41 @@
+#pragma once
+
+#include "ir/graph.h"
+#include "ir/target.h"
+
+// The passes over a whole graph. Each gives a new graph and leaves its argument alone.
+// pipeline.cpp has their order.
+namespace hotpass {
+
+/// Gives @main with each `call_forward` and `call_backward` replaced by that part of its function,
+/// so that proofs and fusion see across the blocks that were traced apart.
+Graph inline_calls(const Module& module);
+
+/// Rewrites torch operators over primitives. One that has no rule, or whose rule refuses, stays a
+/// call, and gets its operands with eager's strides. Results get eager's strides and aliasing.
+Graph decompose(const Graph& graph, const Options& options);
+
+/// Drops the nodes that nothing needs, and simplifies the rest.
+Graph prune(const Graph& graph);
+
+/// Drops the work on gradients that autograd did not supply: `absent` nodes, and the tangents for
+/// which `missing` is true. Zeros would not do: they cost time, and times infinity they are NaN.
+/// A gradient that only those reach becomes none.
+Graph drop_absent(const Graph& graph, const std::vector<bool>& missing = {});
+
+/// Reads the structure of each attention mask from its index expressions, and hands attention to
+/// the fastest executor that can use it.
+Graph lower_attention(const Graph& graph, const Options& options);
+
+/// Lets a weight gradient under autocast leave its product in f32, with no cast after it.
+Graph widen_products(const Graph& graph);
+
+/// Gives each operand of a library node a place in memory that the library accepts, with no copy
+/// where strides can express it.
+Graph place_operands(const Graph& graph);
+
+/// Moves each `buffer` and `output` up to the value that it holds, and has that value's other
+/// users read it, so that backward does not save one value twice.
+Graph share_buffers(const Graph& graph);
+
+} // namespace hotpass

@@ -1,0 +1,142 @@
+#include "passes/placement.h"
+
+#include "ir/rewriter.h"
+#include "ops/products.h"
+#include "passes/liveness.h"
+#include "passes/passes.h"
+
+namespace hotpass {
+namespace {
+
+/// The strides and offset with which `window` reads a source of these strides, if it has any.
+std::optional<Type> as_strided(const Window& window, Type type, const Shape& source_strides) {
+  if (window.valid != 1) return std::nullopt;
+  Expr position = dot(window.map, source_strides);
+  Shape unit(type.rank(), 0);
+  type.offset = Substitution(unit)(position);
+  type.strides.clear();
+  for (Expr& step : unit) {
+    step = 1;
+    type.strides.push_back(Substitution(unit)(position) - type.offset);
+    step = 0;
+    if (!proves_nonneg(type.strides.back())) return std::nullopt;
+  }
+  bool is_affine = position == type.offset + dot(coordinates(type.sizes), type.strides);
+  return is_affine ? std::optional(type) : std::nullopt;
+}
+
+/// Whether each run along `inner` starts on a 16-byte boundary.
+bool has_aligned_rows(const Type& type, int inner) {
+  Expr elements = 16 / size_of(type.dtype);
+  for (int k = 0; k < type.rank(); ++k) {
+    if (k != inner && type.sizes[k] != 1 && !proves_multiple(type.strides[k], elements)) return false;
+  }
+  return proves_multiple(type.offset, elements);
+}
+
+bool is_blas_matrix(const Type& type) {
+  int last = type.rank() - 1;
+  auto runs_along = [&](int inner, int outer) {
+    return (type.sizes[inner] == 1 || type.strides[inner] == 1) &&
+           (type.sizes[outer] == 1 || proves_nonneg(type.strides[outer] - type.sizes[inner])) &&
+           (!wants_aligned_rows(type) || type.sizes[inner] == 1 || has_aligned_rows(type, inner));
+  };
+  return runs_along(last, last - 1) || runs_along(last - 1, last);
+}
+
+Value* place_matrix(Builder& builder, Value* value) {
+  Order order = row_major(value->type.rank());
+  int last = order.back();
+  int64_t across_rows = value->steps[last - 1];
+  if (across_rows != 0 && across_rows < value->steps[last]) std::swap(order[last - 1], order[last]);
+  return place(builder, value, is_blas_matrix, order);
+}
+
+} // namespace
+
+Value* place(Builder& builder, Value* value, const Accepts& accepts, const Order& order) {
+  auto over = [&](const Window& window, const Type& layout) -> Value* {
+    auto type = as_strided(window, value->type, layout.strides);
+    return type && accepts(*type) ? builder.alias(builder.buffer(window.source, layout), *type) : nullptr;
+  };
+  auto over_new_buffer = [&](const Window& window, const Order& axes) {
+    Value* placed = over(window, dense(window.source->type, axes));
+    return placed != nullptr || axes.empty() ? placed : over(window, padded(window.source->type, axes));
+  };
+  Window window = window_of(value);
+  Value* source = window.source;
+  Value* placed = nullptr;
+  if (has_layout(source->node->op)) {
+    placed = over(window, source->type);
+  } else if (source->type.numel().hint() <= value->type.numel().hint()) {
+    placed = over_new_buffer(window, source->order());
+  }
+  if (placed != nullptr) return placed;
+
+  // Copy with the axes in memory order, so that a matrix and its transpose share one copy.
+  Value* ordered = Tensor(builder, value).permute(order).value();
+  Window back{ordered, pick(coordinates(value->type.sizes), order), 1};
+  placed = over_new_buffer(back, row_major(value->type.rank()));
+  return placed != nullptr ? placed : builder.buffer(value, dense(value->type, order));
+}
+
+Value* place_dense(Builder& builder, Value* value) {
+  auto is_row_major = [](const Type& type) { return same_layout(type, dense(type)); };
+  return place(builder, value, is_row_major, row_major(value->type.rank()));
+}
+
+Value* place_heads(Builder& builder, Value* value) {
+  auto accepts = [](const Type& type) {
+    for (int k = 0; k < 3; ++k) {
+      if (type.sizes[k] != 1 && type.strides[k] == 0) return false;
+    }
+    return type.strides[3] == 1 && (!type.device.is_cuda() || has_aligned_rows(type, 3));
+  };
+  return place(builder, value, accepts, {0, 2, 1, 3});
+}
+
+Graph place_operands(const Graph& graph) {
+  using A = AttentionArgument;
+  return rewrite(graph, [](Rewriter& out, const Node& node) {
+    if (node.op != Op::matmul && node.op != Op::attention && node.op != Op::attention_backward) return false;
+    std::vector<Value*> operands = out.operands_of(node);
+    for (size_t k = 0; k < node.arguments.size(); ++k) {
+      const auto* reference = node.arguments[k].get<Argument::Operand>();
+      if (reference == nullptr) continue;
+      Value*& operand = operands[reference->index];
+      if (node.op == Op::matmul) {
+        operand = k < 2 ? place_matrix(out, operand) : place_dense(out, operand);
+      } else {
+        bool is_heads = k <= A::v || k == A::gradient || k == A::out;
+        operand = is_heads ? place_heads(out, operand) : place_dense(out, operand);
+      }
+    }
+    out.replace(node, out.copy(node, operands));
+    return true;
+  });
+}
+
+Graph share_buffers(const Graph& graph) {
+  NodeSet forward = forward_nodes(graph);
+  auto users = users_of(graph);
+  NodeSet moved;
+  return rewrite(graph, [&](Rewriter& out, const Node& node) {
+    if (moved.contains(&node)) return true;
+    out.keep(node);
+    if (node.op == Op::parameter) return true;
+    bool is_computed = node.op == Op::pointwise || (node.op >= Op::gather && node.op <= Op::require);
+    for (const Value& result : node.results) {
+      for (const Node* user : users[&result]) {
+        bool shares = is_computed && user->op == Op::buffer && user->type().kind == Type::tensor;
+        if ((!shares && user->op != Op::output) || forward.contains(user) != forward.contains(&node)) continue;
+        out.keep(*user);
+        moved.insert(user);
+        if (is_computed) out[&result] = out[&user->results[0]];
+        is_computed = false;
+      }
+    }
+    return true;
+  });
+}
+
+} // namespace hotpass

@@ -1,0 +1,106 @@
+#include "passes/storage.h"
+
+#include "ir/builder.h"
+
+namespace hotpass {
+namespace {
+
+constexpr int64_t kLongestUnrolled = 8;
+constexpr int64_t kCostToRepeat = 64;    // In a few kernels.
+constexpr int64_t kCostToBroadcast = 12; // For each of many elements.
+constexpr int64_t kCostOfKernel = 400;   // Bounds the size of a kernel, and the depth of recursion.
+constexpr size_t kMostReads = 24;
+
+/// What it takes to compute a value from stored ones.
+struct Recipe {
+  std::vector<const Value*> reads;
+  int64_t cost = 0;
+};
+
+int64_t own_cost(const Node& node) {
+  switch (node.op) {
+  case Op::pointwise: return info(node.math).cost;
+  case Op::random: return 24;
+  case Op::constant: return 0;
+  default: return 1;
+  }
+}
+
+int64_t reduced_extent(const Node& node) {
+  Expr extent = 1;
+  for (Expr axis : node.arguments[0].shape()) extent = extent * node.operands[0]->type.sizes[axis.hint()];
+  return extent.constant().value_or(kUnbounded);
+}
+
+/// For each value, whether it is needed at more than one place or position. Uses that meet again
+/// in one pointwise formula count as one.
+PerValue<bool> find_shared(const Graph& graph, const PerValue<std::vector<Node*>>& users) {
+  PerValue<bool> shared(graph);
+  PerValue<const Node*> formula(graph); // The node at which the value's formula ends.
+  for (auto it = graph.nodes().rbegin(); it != graph.nodes().rend(); ++it) {
+    for (const Value& value : (*it)->results) {
+      for (Node* user : users[&value]) {
+        const Node* end = user->op == Op::pointwise ? formula[user->result()] : user;
+        shared[&value] |= (formula[&value] != nullptr && formula[&value] != end) ||
+                          (user->op == Op::view && shared[user->result()]);
+        formula[&value] = end;
+      }
+      if (shared[&value]) formula[&value] = value.node;
+    }
+  }
+  return shared;
+}
+
+bool is_broadcast(const Value& value, const std::vector<Node*>& users) {
+  return std::any_of(users.begin(), users.end(), [&](Node* user) {
+    return (user->op == Op::view || user->op == Op::gather) && window_of(user->result()).valid == 1 &&
+           user->type().numel().hint() / 4 >= value.type.numel().hint();
+  });
+}
+
+bool reads_more_than_it_holds(const Value& value, const Recipe& recipe) {
+  double elements = static_cast<double>(value.type.numel().hint());
+  double bytes = 0;
+  for (const Value* read : recipe.reads) {
+    bytes += std::min(static_cast<double>(read->type.numel().hint()), elements) * size_of(read->type.dtype);
+  }
+  return bytes > 1.4 * elements * size_of(value.type.dtype);
+}
+
+} // namespace
+
+bool is_unrolled(const Node& node) { return node.op == Op::reduce && reduced_extent(node) <= kLongestUnrolled; }
+
+PerValue<bool> choose_stored(const Graph& graph, const NodeSet* only) {
+  PerValue<std::vector<Node*>> users(graph);
+  for (const auto& node : graph.nodes()) {
+    if (only != nullptr && !only->contains(node.get())) continue;
+    for (const Value* operand : node->operands) users[operand].push_back(node.get());
+  }
+  PerValue<bool> shared = find_shared(graph, users);
+  PerValue<bool> stored(graph);
+  PerValue<Recipe> recipes(graph);
+  for (const auto& node : graph.nodes()) {
+    bool must = has_layout(node->op) || node->op == Op::scan || (node->op == Op::reduce && !is_unrolled(*node));
+    for (const Value& value : node->results) {
+      Recipe recipe;
+      for (const Value* operand : must ? std::span<Value*>() : node->operands) {
+        const Recipe& part = recipes[operand];
+        recipe.cost += part.cost;
+        for (const Value* read : part.reads) {
+          if (std::find(recipe.reads.begin(), recipe.reads.end(), read) == recipe.reads.end()) recipe.reads.push_back(read);
+        }
+      }
+      recipe.cost = (recipe.cost + own_cost(*node)) * (is_unrolled(*node) ? reduced_extent(*node) : 1);
+      bool is_free = node->operands.empty() || node->op == Op::view || node->op == Op::upload;
+      bool pays = recipe.cost > kCostOfKernel || recipe.reads.size() > kMostReads ||
+                  (shared[&value] && (recipe.cost > kCostToRepeat || reads_more_than_it_holds(value, recipe))) ||
+                  (recipe.cost > kCostToBroadcast && is_broadcast(value, users[&value]));
+      stored[&value] = must || (pays && !is_free);
+      recipes[&value] = stored[&value] ? Recipe{{&value}, 0} : std::move(recipe);
+    }
+  }
+  return stored;
+}
+
+} // namespace hotpass

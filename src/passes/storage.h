@@ -1,0 +1,17 @@
+#pragma once
+
+#include "passes/liveness.h"
+
+namespace hotpass {
+
+/// Whether a reduction is so short that it is written out inside each kernel that reads it.
+bool is_unrolled(const Node& node);
+
+/// Decides which values are computed once and stored. The others are computed again inside each
+/// kernel that needs them, which is free until it means reading more bytes or long arithmetic.
+/// Fusion may still keep a stored value in registers, if all its readers join its kernel.
+///
+/// With `only`, the users outside that set do not count.
+PerValue<bool> choose_stored(const Graph& graph, const NodeSet* only = nullptr);
+
+} // namespace hotpass

@@ -1,0 +1,29 @@
+#include "runtime/compilation.h"
+
+#include "ir/text.h"
+#include "ir/verify.h"
+#include "passes/passes.h"
+
+namespace hotpass {
+
+Compilation::Compilation(std::string_view text, Options options, const Observer& observe) : options_(std::move(options)) {
+  Graph graph = optimize(parse_module(text), options_, observe);
+  if (!graph.is_joint()) {
+    halves_.forward = std::move(graph);
+    return;
+  }
+  halves_ = partition(graph);
+  for (const Graph* half : {&halves_.forward, &halves_.backward}) {
+    if (options_.verify) verify(*half);
+    if (observe) observe(half->name, *half);
+  }
+}
+
+Program Compilation::forward() const { return make_program(prune(halves_.forward), options_); }
+
+Program Compilation::backward(const std::vector<bool>& missing) const {
+  HOTPASS_CHECK(!halves_.backward.nodes().empty(), "the graph has no backward");
+  return make_program(prune(drop_absent(halves_.backward, missing)), options_);
+}
+
+} // namespace hotpass

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "passes/partition.h"
+#include "passes/pipeline.h"
+#include "runtime/program.h"
+
+namespace hotpass {
+
+/// The compiler from end to end: the front end's text in, programs out.
+class Compilation {
+public:
+  /// Optimises and partitions. Code is only generated when a program is asked for.
+  Compilation(std::string_view text, Options options, const Observer& observe = {});
+
+  size_t saved_tensors() const { return halves_.saved_tensors; }
+  size_t saved_sizes() const { return halves_.saved_sizes; }
+  const Options& options() const { return options_; }
+
+  Program forward() const;
+  /// Backward for when the tangents marked in `missing` do not arrive. It does not take those.
+  Program backward(const std::vector<bool>& missing) const;
+
+private:
+  Options options_;
+  Partition halves_;
+};
+
+} // namespace hotpass

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <map>
+
+#include "ir/type.h"
+
+namespace hotpass {
+
+/// A position in the array of a run's sizes.
+using SizeSlot = int;
+
+/// Every size that a program needs, each worked out once a run.
+///
+/// Symbols become known in epochs: the parameters give most, and each call whose result depends on
+/// data gives more. An expression is evaluated in the epoch in which it was added.
+class SizeTable {
+public:
+  /// Throws if `e` has a symbol that is not bound yet.
+  SizeSlot add(Expr e) { return add(Shape{e}); }
+  /// The first of adjacent slots.
+  SizeSlot add(const Shape& shape);
+  void expect_bound(Expr e) const;
+
+  /// If `e` is a symbol that has no value yet, the slot that must be given one.
+  std::optional<SizeSlot> bind(Expr e);
+  /// Later additions belong to a new epoch, whose number this gives.
+  size_t start_epoch();
+
+  /// The array for a new run, with the constants filled in.
+  std::vector<int64_t> start_run() const { return constants_; }
+  void evaluate_epoch(size_t epoch, std::vector<int64_t>& values) const;
+  int64_t evaluate(Expr e, const std::vector<int64_t>& values) const;
+
+private:
+  struct ShapeHash {
+    size_t operator()(const Shape& shape) const;
+  };
+  std::vector<int64_t> constants_;
+  std::unordered_map<const Atom*, SizeSlot> symbols_;
+  std::unordered_map<Shape, SizeSlot, ShapeHash> shapes_;
+  std::vector<std::vector<std::pair<SizeSlot, Expr>>> epochs_{1};
+};
+
+} // namespace hotpass

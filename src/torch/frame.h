@@ -1,0 +1,66 @@
+#pragma once
+
+#include "runtime/program.h"
+#include "torch/host.h"
+
+namespace hotpass::torch {
+
+/// The state of one run of a program: its sizes, its buffers, and the GPU that it is on.
+class Frame {
+public:
+  Frame(const Program& program, Host& host);
+  ~Frame();
+  Frame(const Frame&) = delete;
+  Frame& operator=(const Frame&) = delete;
+
+  int64_t size(SizeSlot slot) const { return sizes_[slot]; }
+  const int64_t* sizes(SizeSlot first) const { return sizes_.data() + first; }
+  int64_t evaluate(Expr e) const { return program_.sizes.evaluate(e, sizes_); }
+
+  void* data(int buffer) const { return slots_[buffer].data; }
+  /// Null for a view that names no buffer.
+  void* data(const View& view) const;
+
+  /// Takes values from outside. One that generated code will address is checked, and is copied if
+  /// its strides are not the expected ones. `source` names where they come from, for errors.
+  void receive(const Arrivals& arrivals, std::vector<Item> items, std::string_view source);
+  void allocate(const Allocation& allocation);
+  void release(int buffer);
+
+  /// The value that torch or the user gets for `view`.
+  Item item(const View& view) const;
+  /// A tensor over the view's memory that does not keep it alive.
+  Tensor borrow(const View& view) const;
+  /// A tensor like `view` with memory of its own. Throws what torch does if there is no room.
+  Tensor empty(const View& view) const;
+  /// Calls an operator through Python. Integers in `arguments` must be constants.
+  std::vector<Item> call(const std::string& name, const std::vector<Argument>& arguments, const std::vector<Item>& operands = {}) const;
+  Argument list(SizeSlot first, int count) const;
+
+  /// Makes `device` current until the run ends, and gives torch's current stream on it.
+  cuda::Stream use(Device device);
+  /// Scratch memory on the current GPU, valid until the next request.
+  void* scratch(size_t bytes);
+
+private:
+  struct Slot {
+    Item item;
+    void* data = nullptr;
+    void (*free)(void*) = nullptr; ///< For bare memory.
+  };
+
+  void place(const Arrival& arrival, std::string_view source);
+  void hold(int buffer, Tensor tensor);
+  bool acquire(Slot& slot, Device device, size_t bytes);
+
+  const Program& program_;
+  Host& host_;
+  std::vector<int64_t> sizes_;
+  std::vector<Slot> slots_; ///< One for each buffer, and a last one for scratch memory.
+  size_t scratch_bytes_ = 0;
+  Handle guard_ = nullptr;
+  Device device_;
+  cuda::Stream stream_ = nullptr;
+};
+
+} // namespace hotpass::torch
