@@ -192,6 +192,30 @@ def test_layer_that_reads_one_particular_sibling():
     torch.testing.assert_close(hotpass.compile(net)(x), expected)
 
 
+class Options:
+    def __init__(self, scale):
+        self.scale = scale
+
+
+DEFAULT = Options(2)
+
+
+def test_layer_without_the_global_that_the_others_share():
+    class Configured(Layer):
+        def __init__(self):
+            super().__init__()
+            self.options = DEFAULT
+
+        def forward(self, x):
+            return super().forward(x) * self.options.scale
+
+    net = Loop(Configured, lambda model, index, layer, x: layer(x / DEFAULT.scale))
+    net.layers[3].options = Options(5)
+    x = batch()
+    expected = net(x)
+    torch.testing.assert_close(hotpass.compile(net)(x), expected)
+
+
 def test_layers_with_side_effects_keep_them():
     class Recording(Layer):
         def forward(self, x, losses):

@@ -100,6 +100,8 @@ class _Handover:
 
     def forward(self, stub: GraphModule, inputs: Any) -> Any:
         self.metadata = TracingContext.get().fw_metadata
+        # The core's outputs are not views. Rewrapping one would lose its version counter.
+        self.metadata.unsafe_view_out_indices, self.metadata.num_unsafe_view_outputs = [], 0
         return _boxed(self.compiled.forward)
 
     def backward(self, stub: GraphModule, inputs: Any) -> Any:
@@ -164,7 +166,6 @@ def _layout(traced: Traced, metadata: Any, input_count: int) -> Layout | None:
         differentiable=tuple(
             i for i, info in enumerate(outputs) if info.requires_grad and traced.returns is not None
         ),
-        views=tuple(metadata.unsafe_view_out_indices),
         mutated=tuple(metadata.mutated_graph_handled_indices_seen_by_autograd),
         unreached=tuple(
             i for i, g in enumerate(gradients) if g is None and metadata.input_info[i].requires_grad

@@ -17,7 +17,6 @@ class Layout:
 
     outputs: int
     differentiable: tuple[int, ...]  # the outputs that have a tangent
-    views: tuple[int, ...]  # the outputs that are views of a tensor which nobody else sees
     mutated: tuple[int, ...]  # the inputs that forward writes into
     unreached: tuple[int, ...]  # the inputs that require a gradient and get none
     repeatable: bool  # whether running forward again gives the same outputs
@@ -37,7 +36,7 @@ class Step:
             torch.autograd.graph.increment_version([args[i] for i in layout.mutated])
         if not layout.differentiable:
             with torch.no_grad(), _DisableAutocast():
-                return _outputs(self.executable.forward(list(args)), layout)
+                return self.executable.forward(list(args))[: layout.outputs]
         inputs = list(args)
         for i in layout.unreached:
             inputs[i] = inputs[i].detach()
@@ -59,7 +58,7 @@ class HotpassGraph(torch.autograd.Function):
         ctx.save_for_backward(*results[layout.outputs : sizes_start])
         ctx.sizes, ctx.step = results[sizes_start:], step
 
-        outputs = _outputs(results, layout)
+        outputs = results[: layout.outputs]
         constant = (o for i, o in enumerate(outputs) if i not in layout.differentiable)
         ctx.mark_non_differentiable(*(o for o in constant if isinstance(o, torch.Tensor)))
         ctx.set_materialize_grads(False)
@@ -80,10 +79,3 @@ class HotpassGraph(torch.autograd.Function):
         with torch.no_grad(), _DisableAutocast():
             results = step.executable.backward(args)
         return (None, *(refuse_second_derivative(results) if creates_graph else results))
-
-
-def _outputs(results: list[Any], layout: Layout) -> list[Any]:
-    outputs = results[: layout.outputs]
-    for i in layout.views:  # autograd forbids writing into a view that a Function returns
-        outputs[i] = torch.ops.aten._unsafe_view.default(outputs[i], outputs[i].shape)
-    return outputs

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import sympy
 import torch
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
@@ -71,7 +72,8 @@ class TraceCache:
             return None
         with unset_fake_temporarily():
             trace, conditions = pickle.loads(data)
-        if not all(condition.xreplace(self._shapes.backed_var_to_val) for condition in conditions):
+        sizes = self._shapes.backed_var_to_val
+        if any(condition.xreplace(sizes) != sympy.true for condition in conditions):
             return None
         for condition in conditions:
             self._shapes.evaluate_expr(condition)

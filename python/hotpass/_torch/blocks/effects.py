@@ -10,12 +10,21 @@ from torch._dynamo.variables.base import (
 )
 
 
+def output_of(side_effects: Any) -> Any:
+    return side_effects.output_graph_weakref()
+
+
+def note_write(side_effects: Any, variable: VariableTracker) -> None:
+    """Is told of each write to a Python object that Dynamo traces."""
+    Effects(output_of(side_effects)).writes.append(variable)
+
+
 class Effects:
-    """Every write that Dynamo has traced in a frame, since the frame's first block."""
+    """What Dynamo has traced of side effects, in the frame whose graph is `output`."""
 
     def __init__(self, output: Any) -> None:
         self._output = output
-        self.writes: list[VariableTracker] = []
+        self.writes: list[VariableTracker] = vars(output).setdefault("hotpass_writes", [])
 
     def are_visible(self, since: int, arguments: Iterable[VariableTracker]) -> bool:
         """Whether a write after the first `since` went to something that a call can reach.

@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from torch._dynamo.guards import _get_closure_vars, install_guard
+from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard, make_dupe_guard
 from torch._dynamo.source import AttrSource, TypeSource
 from torch._guards import ChainedSource, Guard, Source
 
@@ -49,6 +49,15 @@ class Likeness:
 
 def are_alike(first: Reading, second: Reading) -> bool:
     return first.values == second.values and all(map(operator.is_, first.objects, second.objects))
+
+
+def guard_alias(builder: Any, value: object) -> None:
+    """Fills a gap in Dynamo's guards: a part of a layer that was first met as a global has none."""
+    effects = builder.tx.output.side_effects
+    if value in effects and "._modules[" in builder.source.name:
+        known_as = effects[value].source
+        if known_as != builder.source and not make_dupe_guard(builder.source, known_as):
+            builder.install_guards(GuardBuilder.ID_MATCH)
 
 
 class Lookalikes:

@@ -7,7 +7,7 @@ the template is confirmed. From then on a layer that looks like it is not traced
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -72,29 +72,18 @@ class _Template:
         return [operands[i] if isinstance(i, int) else i for i in self.inputs]
 
 
-@dataclass
-class _Frame:
-    effects: Effects
-    stacks: dict[str, list[_Template]] = field(default_factory=dict)
-
-
-def note_write(output: Any, variable: Any) -> None:
-    """Is told of each write to a Python object that Dynamo traces."""
-    if (frame := getattr(output, "hotpass_blocks", None)) is not None:
-        frame.effects.writes.append(variable)
-
-
 def call_module(original: Callable[..., Any], module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """Takes the place of Dynamo's tracing of a module's call."""
     call = _as_layer_call(module, tx, args, kwargs)
     if call is None:
         return original(module, tx, args, kwargs)
-    frame = vars(tx.output).setdefault("hotpass_blocks", _Frame(Effects(tx.output)))
-    templates = frame.stacks.setdefault(call.container.name, [])
+    effects = Effects(tx.output)
+    stacks: dict[str, list[_Template]] = vars(tx.output).setdefault("hotpass_stacks", {})
+    templates = stacks.setdefault(call.container.name, [])
 
     candidates = []
     for template in templates:
-        operands = _match(template, call, frame.effects)
+        operands = _match(template, call, effects)
         if operands is None:
             continue
         if template.shared is None:
@@ -105,7 +94,7 @@ def call_module(original: Callable[..., Any], module: Any, tx: Any, args: Any, k
     if len(templates) >= _MOST_TEMPLATES and not candidates:
         return original(module, tx, args, kwargs)
 
-    result, traced = _trace(call, frame.effects, lambda: original(module, tx, args, kwargs))
+    result, traced = _trace(call, effects, lambda: original(module, tx, args, kwargs))
     if traced is None:
         return result
     for template, operands in candidates:

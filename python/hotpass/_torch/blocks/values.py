@@ -44,7 +44,7 @@ class Arguments:
             self.pattern.append((type(value), len(value.items)))
             for item in value.items:
                 self._add(item)
-        elif type(value) is variables.ConstantVariable:
+        elif issubclass(type(value), variables.ConstantVariable):
             self.pattern.append(("constant", repr(value.value)))
         else:
             self.pattern.append(("object", id(value)))
@@ -60,7 +60,7 @@ def take_apart(result: Any, nodes: list[Node]) -> Any:
         return nodes.index(result.proxy.node)
     if type(result) in _SEQUENCES and result.source is None:
         return (type(result), [take_apart(item, nodes) for item in result.items])
-    if type(result) is variables.ConstantVariable:
+    if issubclass(type(result), variables.ConstantVariable):
         return (variables.ConstantVariable, result.value)
     raise NotABlock("it returns something other than tensors and constants")
 

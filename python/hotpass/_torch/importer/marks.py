@@ -1,5 +1,8 @@
 """The marks that come from a node's place in the program, whatever its operator."""
 
+import operator
+from collections.abc import Iterator
+
 from torch.fx import Node
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -32,6 +35,11 @@ def _ends_region(node: Node) -> bool:
     region = node.meta.get("ac_graph_id")
     return any(
         user.op == "output" or user.meta.get("ac_graph_id", region) != region
-        for user in node.users
+        for user in _users(node)
         if user.op == "output" or not is_backward(user)
     )
+
+
+def _users(node: Node) -> Iterator[Node]:
+    for user in node.users:
+        yield from _users(user) if user.target is operator.getitem else [user]

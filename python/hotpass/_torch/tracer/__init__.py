@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.variables import builder, misc, nn_module
 
-from hotpass._torch.blocks import stacks
+from hotpass._torch.blocks import effects, likeness, stacks
 from hotpass._torch.tracer import breaks, logs, sizes
 from hotpass._torch.tracer.logs import LOGGING_FUNCTIONS
 
@@ -30,7 +30,8 @@ def extend_for(backend: Backend) -> Backend:
         _wrap(misc.LoggingLoggerVariable, "call_method", logs.call_method)
         _wrap(nn_module.UnspecializedNNModuleVariable, "call_function", stacks.call_module)
         _wrap(nn_module.UnspecializedNNModuleVariable, "call_function", breaks.call_module)
-        _watch_writes()
+        _precede(builder.VariableBuilder, "__call__", lambda b: b.tx.output, likeness.guard_alias)
+        _precede(SideEffects, "check_allowed_side_effect", effects.output_of, effects.note_write)
     _backends.append(backend)
     return backend
 
@@ -48,15 +49,19 @@ def _wrap(owner: object, name: str, extension: Callable[..., Any]) -> None:
     setattr(owner, name, wrapper)
 
 
-def _watch_writes() -> None:
-    original = SideEffects.check_allowed_side_effect  # called before every write that is traced
+def _precede(
+    owner: type, name: str, output_of: Callable[..., Any], hook: Callable[..., None]
+) -> None:
+    """Calls `hook` before a method. `output_of` finds the frame's graph from its `self`."""
+    original = getattr(owner, name)
 
     @functools.wraps(original)
-    def wrapper(effects: SideEffects, variable: Any, *args: Any, **kwargs: Any) -> Any:
-        stacks.note_write(effects.output_graph_weakref(), variable)
-        return original(effects, variable, *args, **kwargs)
+    def wrapper(self: Any, subject: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_ours(getattr(output_of(self), "compiler_fn", None)):
+            hook(self, subject)
+        return original(self, subject, *args, **kwargs)
 
-    SideEffects.check_allowed_side_effect = wrapper  # type: ignore[assignment, method-assign]
+    setattr(owner, name, wrapper)
 
 
 def _is_ours(backend: Any) -> bool:
