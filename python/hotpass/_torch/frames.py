@@ -18,10 +18,9 @@ from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrate
 
 from hotpass._errors import CompileError, Line, fall_back, summarize
 from hotpass._options import Settings
-from hotpass._progress import progress
 from hotpass._torch import tracer
 from hotpass._torch.entry import entry_for
-from hotpass._torch.graphs import compile_graph
+from hotpass._torch.graphs import compile_graph, compiling
 from hotpass._torch.lines import line_of_error
 from hotpass._torch.recompiles import RecompileWatch
 from hotpass._torch.tracer import breaks
@@ -192,7 +191,7 @@ def _tracing() -> Iterator[None]:
         with (
             config.patch({**_DYNAMO_SETTINGS, "reorderable_logging_functions": deferred}),
             warnings.catch_warnings(),
-            progress(),
+            compiling(),
         ):
             warnings.filterwarnings("ignore", module=r"torch\._dynamo\.")
             yield

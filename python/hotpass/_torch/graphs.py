@@ -1,7 +1,9 @@
 """Takes one Dynamo graph to something that runs."""
 
+import contextlib
 import dataclasses
 import functools
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -27,7 +29,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """Compiles `graph`. If that fails, returns it as it is, to run eagerly."""
     try:
-        with progress():
+        with compiling():
             for part in _parts(graph):
                 _inline_regions(part)
                 substitute_attention(part)
@@ -37,6 +39,23 @@ def compile_graph(
     except Exception as error:
         fall_back(line_of_graph(graph), error)
         return graph.forward
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Shows progress, and pauses the garbage collector.
+
+    Tracing makes millions of objects that stay alive, and a seventh of its time would go to
+    looking through them.
+    """
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with progress():
+            yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _compile(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
