@@ -2,10 +2,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 class Target:
-    def __init__(self, cuda: bool, capability: int = 0, processors: int = 1, vector_bytes: int = 16) -> None: ...
+    def __init__(
+        self, cuda: bool, capability: int = 0, processors: int = 1, vector_bytes: int = 16
+    ) -> None: ...
 
 class Options:
-    def __init__(self, targets: Mapping[int, Target], deterministic: bool = False, verify: bool = False) -> None: ...
+    def __init__(
+        self, targets: Mapping[int, Target], deterministic: bool = False, verify: bool = False
+    ) -> None: ...
 
 class Program:
     @property
@@ -17,7 +21,9 @@ class Program:
     def sources(self, general: bool = False) -> dict[str, str]: ...
 
 class Compilation:
-    def __init__(self, text: str, options: Options, dump: Callable[[str, str], None] | None = None) -> None: ...
+    def __init__(
+        self, text: str, options: Options, dump: Callable[[str, str], None] | None = None
+    ) -> None: ...
     @property
     def saved_tensors(self) -> int: ...
     @property

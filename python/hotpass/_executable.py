@@ -31,7 +31,9 @@ class Executable:
             verify=bool(self._dump_folder or os.environ.get("HOTPASS_VERIFY")),
         )
         self._dump("input", text)
-        self._compilation = _core.Compilation(text, options, self._dump if self._dump_folder else None)
+        self._compilation = _core.Compilation(
+            text, options, self._dump if self._dump_folder else None
+        )
         self.saved_tensors = self._compilation.saved_tensors
         self.saved_sizes = self._compilation.saved_sizes
         self._forward: _core.Runner | None = None

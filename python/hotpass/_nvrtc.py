@@ -41,7 +41,9 @@ def choose_architecture(capability: int, known: list[int]) -> str:
     """Machine code where NVRTC knows the card, and else PTX that the driver finishes."""
     if forced := os.environ.get("HOTPASS_CUDA_TARGET"):
         if not re.fullmatch(r"(sm|compute)_\d+", forced):
-            raise ValueError(f"HOTPASS_CUDA_TARGET is {forced!r}; it should be like sm_75 or compute_61")
+            raise ValueError(
+                f"HOTPASS_CUDA_TARGET is {forced!r}; it should be like sm_75 or compute_61"
+            )
         return forced
     if capability in known:
         return f"sm_{capability}"

@@ -49,50 +49,76 @@ private:
 
 void bind_compiler(nb::module_& m) {
   nb::class_<Target>(m, "Target")
-      .def(nb::init<bool, int, int, int>(), "cuda"_a, "capability"_a = 0, "processors"_a = 1, "vector_bytes"_a = 16);
+      .def(nb::init<bool, int, int, int>(), "cuda"_a, "capability"_a = 0, "processors"_a = 1,
+           "vector_bytes"_a = 16);
   nb::class_<Options>(m, "Options")
-      .def(nb::init<std::map<int, Target>, bool, bool>(), "targets"_a, "deterministic"_a = false, "verify"_a = false);
+      .def(nb::init<std::map<int, Target>, bool, bool>(), "targets"_a, "deterministic"_a = false,
+           "verify"_a = false);
 
   nb::class_<Program>(m, "Program")
       .def_ro("listing", &Program::listing)
-      .def_prop_ro("calls", [](const Program& program) {
-        std::vector<std::string> names;
-        for (const Program::Action& action : program.actions) {
-          if (const auto* call = std::get_if<Invoke>(&action.work)) names.push_back(call->node->name);
-        }
-        return names;
-      })
-      .def_prop_ro("launches", [](const Program& program) {
-        std::vector<std::string> names;
-        for (const Program::Action& action : program.actions) {
-          if (const auto* launch = std::get_if<Launch>(&action.work)) names.push_back(program.routines[launch->routine].spec.name);
-        }
-        return names;
-      })
-      .def("sources", [](const Program& program, bool general) {
-        std::map<std::string, std::string> sources;
-        for (const Routine& routine : program.routines) {
-          sources[routine.spec.name] = general && routine.is_cuda ? cuda::generate(routine.spec, true).text : routine.source.text;
-        }
-        return sources;
-      }, "general"_a = false);
+      .def_prop_ro("calls",
+                   [](const Program& program) {
+                     std::vector<std::string> names;
+                     for (const Program::Action& action : program.actions) {
+                       if (const auto* call = std::get_if<Invoke>(&action.work))
+                         names.push_back(call->node->name);
+                     }
+                     return names;
+                   })
+      .def_prop_ro("launches",
+                   [](const Program& program) {
+                     std::vector<std::string> names;
+                     for (const Program::Action& action : program.actions) {
+                       if (const auto* launch = std::get_if<Launch>(&action.work))
+                         names.push_back(program.routines[launch->routine].spec.name);
+                     }
+                     return names;
+                   })
+      .def(
+          "sources",
+          [](const Program& program, bool general) {
+            std::map<std::string, std::string> sources;
+            for (const Routine& routine : program.routines) {
+              sources[routine.spec.name] = general && routine.is_cuda
+                                               ? cuda::generate(routine.spec, true).text
+                                               : routine.source.text;
+            }
+            return sources;
+          },
+          "general"_a = false);
 
   nb::class_<Compilation>(m, "Compilation")
-      .def("__init__", [](Compilation* self, const std::string& text, const Options& options, const std::optional<Dump>& dump) {
-        Observer observe = [&](std::string_view stage, const Graph& graph) { (*dump)(stage, to_string(graph)); };
-        new (self) Compilation(text, options, dump ? observe : nullptr);
-      }, "text"_a, "options"_a, "dump"_a = nb::none(), Unlocked())
+      .def(
+          "__init__",
+          [](Compilation* self, const std::string& text, const Options& options,
+             const std::optional<Dump>& dump) {
+            Observer observe = [&](std::string_view stage, const Graph& graph) {
+              (*dump)(stage, to_string(graph));
+            };
+            new (self) Compilation(text, options, dump ? observe : nullptr);
+          },
+          "text"_a, "options"_a, "dump"_a = nb::none(), Unlocked())
       .def_prop_ro("saved_tensors", &Compilation::saved_tensors)
       .def_prop_ro("saved_sizes", &Compilation::saved_sizes)
-      .def("forward", [](const Compilation& self) { return std::make_unique<Program>(self.forward()); }, Unlocked())
-      .def("backward", [](const Compilation& self, const std::vector<bool>& missing) {
-        return std::make_unique<Program>(self.backward(missing));
-      }, Unlocked());
+      .def(
+          "forward",
+          [](const Compilation& self) { return std::make_unique<Program>(self.forward()); },
+          Unlocked())
+      .def(
+          "backward",
+          [](const Compilation& self, const std::vector<bool>& missing) {
+            return std::make_unique<Program>(self.backward(missing));
+          },
+          Unlocked());
 
   nb::class_<Callable>(m, "Runner")
-      .def("__init__", [](Callable* self, Program& program, const nb::object& host, bool may_tune) {
-        new (self) Callable(std::move(program), host, may_tune);
-      }, "program"_a, "host"_a, "may_tune"_a)
+      .def(
+          "__init__",
+          [](Callable* self, Program& program, const nb::object& host, bool may_tune) {
+            new (self) Callable(std::move(program), host, may_tune);
+          },
+          "program"_a, "host"_a, "may_tune"_a)
       .def("run", &Callable::run);
 
   m.def("has_rule", [](std::string_view name) { return operators().find(name) != nullptr; });
@@ -103,8 +129,8 @@ void bind_cuda(nb::module_& m) {
       .def(nb::init<const std::string&>())
       .def("version", &cuda::Nvrtc::version)
       .def("architectures", &cuda::Nvrtc::architectures)
-      .def("compile", [](const cuda::Nvrtc& self, const std::string& source, const std::string& architecture,
-                         const std::vector<std::string>& options) {
+      .def("compile", [](const cuda::Nvrtc& self, const std::string& source,
+                         const std::string& architecture, const std::vector<std::string>& options) {
         std::string image;
         {
           nb::gil_scoped_release unlocked;

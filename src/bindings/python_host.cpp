@@ -5,7 +5,8 @@
 namespace hotpass {
 
 PythonHost::PythonHost(const nb::object& host)
-    : python_(new Objects{host, host.attr("tensor_type"), host.attr("to_capsule"), host.attr("from_capsule")}) {}
+    : python_(new Objects{host, host.attr("tensor_type"), host.attr("to_capsule"),
+                          host.attr("from_capsule")}) {}
 
 PythonHost::~PythonHost() {
   nb::gil_scoped_acquire gil;
@@ -14,7 +15,8 @@ PythonHost::~PythonHost() {
 
 torch::Item PythonHost::to_item(nb::handle value) const {
   if (value.is_none()) return {};
-  if (PyType_IsSubtype(Py_TYPE(value.ptr()), reinterpret_cast<PyTypeObject*>(python_->tensor_type.ptr())) != 0) {
+  if (PyType_IsSubtype(Py_TYPE(value.ptr()),
+                       reinterpret_cast<PyTypeObject*>(python_->tensor_type.ptr())) != 0) {
     nb::object capsule = python_->to_capsule(value);
     return torch::Tensor(static_cast<torch::Handle>(nb::borrow<nb::capsule>(capsule).data()));
   }
@@ -33,24 +35,32 @@ nb::object PythonHost::to_python(torch::Item item) const {
   }
   if (const auto* whole = std::get_if<int64_t>(&item)) return nb::int_(*whole);
   if (const auto* real = std::get_if<double>(&item)) return nb::float_(*real);
-  if (const auto* object = std::get_if<torch::Object>(&item)) return nb::borrow(static_cast<PyObject*>(object->get()));
+  if (const auto* object = std::get_if<torch::Object>(&item))
+    return nb::borrow(static_cast<PyObject*>(object->get()));
   return nb::none();
 }
 
-nb::object PythonHost::to_python(const Argument& argument, const torch::Arguments& arguments) const {
-  auto named = [&](const std::string& kind, const std::string& name) { return python_->host.attr("named")(kind, name); };
-  if (const auto* operand = argument.get<Argument::Operand>()) return to_python(torch::share(arguments.operands[operand->index]));
+nb::object PythonHost::to_python(const Argument& argument,
+                                 const torch::Arguments& arguments) const {
+  auto named = [&](const std::string& kind, const std::string& name) {
+    return python_->host.attr("named")(kind, name);
+  };
+  if (const auto* operand = argument.get<Argument::Operand>())
+    return to_python(torch::share(arguments.operands[operand->index]));
   if (const auto* e = argument.get<Expr>()) return nb::int_(arguments.evaluate(*e));
   if (const auto* real = argument.get<double>()) return nb::float_(*real);
   if (const auto* truth = argument.get<bool>()) return nb::bool_(*truth);
   if (const auto* text = argument.get<std::string>()) return nb::cast(*text);
   if (const auto* dtype = argument.get<DType>()) return named("dtype", to_string(*dtype));
   if (const auto* device = argument.get<Device>()) return named("device", to_string(*device));
-  if (const auto* keyword = argument.get<Argument::Keyword>()) return named(keyword->kind, keyword->name);
-  if (const auto* object = argument.get<Argument::Object>()) return python_->host.attr("objects")[object->index];
+  if (const auto* keyword = argument.get<Argument::Keyword>())
+    return named(keyword->kind, keyword->name);
+  if (const auto* object = argument.get<Argument::Object>())
+    return python_->host.attr("objects")[object->index];
   if (argument.is_none()) return nb::none();
   nb::list items;
-  for (const Argument& item : argument.as<Argument::List>()) items.append(to_python(item, arguments));
+  for (const Argument& item : argument.as<Argument::List>())
+    items.append(to_python(item, arguments));
   return items;
 }
 
@@ -66,10 +76,12 @@ std::vector<void*> PythonHost::load(const std::vector<Source>& sources) {
   nb::gil_scoped_acquire gil;
   nb::list requests;
   for (const Source& source : sources) {
-    requests.append(nb::make_tuple(source.name, source.text, source.device.cuda, source.needs_hopper));
+    requests.append(
+        nb::make_tuple(source.name, source.text, source.device.cuda, source.needs_hopper));
   }
   std::vector<void*> loaded;
-  for (nb::handle address : python_->host.attr("load")(requests)) loaded.push_back(PyLong_AsVoidPtr(address.ptr()));
+  for (nb::handle address : python_->host.attr("load")(requests))
+    loaded.push_back(PyLong_AsVoidPtr(address.ptr()));
   return loaded;
 }
 
@@ -78,7 +90,8 @@ std::string PythonHost::schema(const std::string& name) {
   return nb::cast<std::string>(python_->host.attr("schema")(name));
 }
 
-std::vector<torch::Item> PythonHost::call(const std::string& name, const torch::Arguments& arguments) {
+std::vector<torch::Item> PythonHost::call(const std::string& name,
+                                          const torch::Arguments& arguments) {
   nb::gil_scoped_acquire gil;
   nb::list values;
   for (const Argument& argument : arguments.list) values.append(to_python(argument, arguments));

@@ -16,7 +16,8 @@ public:
 
   std::vector<void*> load(const std::vector<Source>& sources) override;
   std::string schema(const std::string& name) override;
-  std::vector<torch::Item> call(const std::string& name, const torch::Arguments& arguments) override;
+  std::vector<torch::Item> call(const std::string& name,
+                                const torch::Arguments& arguments) override;
   torch::Item object(int index) override;
 
   torch::Item to_item(nb::handle value) const;

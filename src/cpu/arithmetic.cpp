@@ -6,7 +6,8 @@ namespace {
 /// The nearest bf16, as the upper half of an i32.
 Register round_to_bf16(Function& f, const Register& x) {
   Register bits = f.cast("bitcast", x, DType::i32);
-  Register odd = f.binary("and", f.binary("lshr", bits, constant_like(bits, 16)), constant_like(bits, 1));
+  Register odd =
+      f.binary("and", f.binary("lshr", bits, constant_like(bits, 16)), constant_like(bits, 1));
   Register rounded = f.binary("add", f.binary("add", bits, constant_like(bits, 0x7fff)), odd);
   return f.select(f.compare("fcmp uno", x, x), constant_like(bits, 0x7fc00000), rounded);
 }
@@ -17,7 +18,8 @@ Register conversion(Function& f, Register x, DType to) {
   DType from = widened(x.dtype);
   x.dtype = from;
   if (from == to) return x;
-  if (to == DType::boolean) return f.compare(is_float(from) ? "fcmp une" : "icmp ne", x, constant_like(x, 0));
+  if (to == DType::boolean)
+    return f.compare(is_float(from) ? "fcmp une" : "icmp ne", x, constant_like(x, 0));
   if (to == DType::bf16) {
     Register bits = round_to_bf16(f, conversion(f, x, DType::f32));
     return f.cast("bitcast", f.binary("and", bits, constant_like(bits, -0x10000)), to);
@@ -26,13 +28,17 @@ Register conversion(Function& f, Register x, DType to) {
   if (is_float(from) && is_float(to)) return f.cast(to == DType::f64 ? "fpext" : "fptrunc", x, to);
   if (is_float(to)) return f.cast(is_signed_integer(from) ? "sitofp" : "uitofp", x, to);
   if (is_float(from)) {
-    // Out of range, LLVM's result is poison; frozen, it is whatever the processor gives, as in torch.
+    // Out of range, LLVM's result is poison; frozen, it is whatever the processor gives, as in
+    // torch.
     Register whole = f.cast("fptosi", x, to == DType::i32 ? to : DType::i64);
     whole.text = f.assign("freeze ", typed(whole));
     return conversion(f, whole, to);
   }
   if (from != DType::boolean && size_of(from) == size_of(to)) return {x.text, to, x.lanes};
-  return f.cast(size_of(to) < size_of(from) ? "trunc" : is_signed_integer(from) ? "sext" : "zext", x, to);
+  return f.cast(size_of(to) < size_of(from) ? "trunc"
+                : is_signed_integer(from)   ? "sext"
+                                            : "zext",
+                x, to);
 }
 
 /// A processor traps on a divisor of 0, and on the least integer over -1.
@@ -42,7 +48,8 @@ Register integer_division(Function& f, Math math, const Register& a, const Regis
   if (is_signed) traps = f.binary("or", traps, f.compare("icmp eq", b, constant_like(b, -1)));
   Register safe = f.select(traps, constant_like(b, 1), b);
   if (math == Math::rem) return f.binary(is_signed ? "srem" : "urem", a, safe);
-  return f.select(traps, f.binary("sub", constant_like(a, 0), a), f.binary(is_signed ? "sdiv" : "udiv", a, safe));
+  return f.select(traps, f.binary("sub", constant_like(a, 0), a),
+                  f.binary(is_signed ? "sdiv" : "udiv", a, safe));
 }
 
 Register on_integers(Function& f, Math math, const Register& a, const Register& b) {
@@ -87,7 +94,8 @@ Register on_floats(Function& f, Math math, const std::vector<Register>& x) {
   case Math::abs: return f.intrinsic("fabs", x);
   case Math::min:
   case Math::max: {
-    Register unless_nan = f.select(f.compare(math == Math::min ? "fcmp olt" : "fcmp ogt", a, b), a, b);
+    Register unless_nan =
+        f.select(f.compare(math == Math::min ? "fcmp olt" : "fcmp ogt", a, b), a, b);
     return f.select(f.compare("fcmp uno", a, a), a, unless_nan);
   }
   case Math::recip: return f.binary("fdiv", constant_like(a, 1), a);
@@ -112,10 +120,13 @@ Register apply(Function& f, Math math, DType dtype, const std::vector<Register>&
   if (math == Math::bitcast) return f.cast("bitcast", operands[0], dtype);
   if (math == Math::where) return f.select(operands[0], operands[1], operands[2]);
   if (math == Math::second) return operands[1];
-  return is_float(operands[0].dtype) ? on_floats(f, math, operands) : on_integers(f, math, operands.front(), operands.back());
+  return is_float(operands[0].dtype) ? on_floats(f, math, operands)
+                                     : on_integers(f, math, operands.front(), operands.back());
 }
 
-DType memory_type(DType dtype) { return dtype == DType::boolean ? DType::u8 : is_half(dtype) ? DType::i16 : dtype; }
+DType memory_type(DType dtype) {
+  return dtype == DType::boolean ? DType::u8 : is_half(dtype) ? DType::i16 : dtype;
+}
 
 Register from_memory(Function& f, const Register& bits, DType dtype) {
   if (dtype == DType::boolean) return conversion(f, bits, dtype);
@@ -125,7 +136,9 @@ Register from_memory(Function& f, const Register& bits, DType dtype) {
   }
   if (dtype != DType::f16) return bits;
   std::string half = f.assign("bitcast ", typed(bits), " to ", half_type(bits.lanes));
-  return {f.assign("fpext ", half_type(bits.lanes), ' ', half, " to ", type_name(dtype, bits.lanes)), dtype, bits.lanes};
+  return {
+      f.assign("fpext ", half_type(bits.lanes), ' ', half, " to ", type_name(dtype, bits.lanes)),
+      dtype, bits.lanes};
 }
 
 Register to_memory(Function& f, const Register& value, DType dtype) {
@@ -136,22 +149,28 @@ Register to_memory(Function& f, const Register& value, DType dtype) {
   }
   if (dtype != DType::f16) return value;
   std::string half = f.assign("fptrunc ", typed(value), " to ", half_type(value.lanes));
-  return {f.assign("bitcast ", half_type(value.lanes), ' ', half, " to ", type_name(DType::i16, value.lanes)), DType::i16, value.lanes};
+  return {f.assign("bitcast ", half_type(value.lanes), ' ', half, " to ",
+                   type_name(DType::i16, value.lanes)),
+          DType::i16, value.lanes};
 }
 
-Register scalar_function(Function& f, std::string_view name, const std::vector<Register>& operands) {
+Register scalar_function(Function& f, std::string_view name,
+                         const std::vector<Register>& operands) {
   Register result{"poison", operands[0].dtype, operands[0].lanes};
   for (int k = 0; k < std::max(result.lanes, 1); ++k) {
     std::vector<Register> scalars;
     scalars.reserve(operands.size());
     for (const Register& operand : operands) scalars.push_back(f.lane(operand, k));
     Register one = f.call(str(name, result.dtype == DType::f32 ? "f" : ""), scalars);
-    result.text = result.lanes == 0 ? one.text : f.assign("insertelement ", typed(result), ", ", typed(one), ", i32 ", k);
+    result.text = result.lanes == 0
+                      ? one.text
+                      : f.assign("insertelement ", typed(result), ", ", typed(one), ", i32 ", k);
   }
   return result;
 }
 
-Register uniform(Function& f, const Register& seed, int stream, const Register& counter, const Register& word) {
+Register uniform(Function& f, const Register& seed, int stream, const Register& counter,
+                 const Register& word) {
   // Each 32-bit word is kept in the lower half of 64 bits, which is what the multipliers want.
   auto low = [&](const Register& x) { return f.binary("and", x, constant_like(x, 0xffffffff)); };
   auto high = [&](const Register& x) { return f.binary("lshr", x, constant_like(x, 32)); };
@@ -172,8 +191,10 @@ Register uniform(Function& f, const Register& seed, int stream, const Register& 
     d = first;
   }
   auto is = [&](double k) { return f.compare("icmp eq", word, constant_like(word, k)); };
-  Register bits = f.cast("trunc", f.select(is(0), a, f.select(is(1), b, f.select(is(2), c, d))), DType::i32);
-  bits = f.binary("or", f.binary("lshr", bits, constant_like(bits, 9)), constant_like(bits, 0x3f800000));
+  Register bits =
+      f.cast("trunc", f.select(is(0), a, f.select(is(1), b, f.select(is(2), c, d))), DType::i32);
+  bits = f.binary("or", f.binary("lshr", bits, constant_like(bits, 9)),
+                  constant_like(bits, 0x3f800000));
   Register above_one = f.cast("bitcast", bits, DType::f32);
   return f.binary("fsub", above_one, constant_like(above_one, 1));
 }

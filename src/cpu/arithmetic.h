@@ -13,12 +13,14 @@ Register from_memory(Function& f, const Register& bits, DType dtype);
 /// Rounds an f32, if `dtype` is a 16-bit float.
 Register to_memory(Function& f, const Register& value, DType dtype);
 
-/// A vector form of an f32 library function, if there is one, good to a few units in the last place.
+/// A vector form of an f32 library function, if there is one, good to a few units in the last
+/// place.
 std::optional<Register> vector_function(Function& f, Math math, const Register& x);
 /// Calls the C library for each lane.
 Register scalar_function(Function& f, std::string_view name, const std::vector<Register>& operands);
 
 /// The same numbers as `uniform` in cuda/prelude.cuh.
-Register uniform(Function& f, const Register& seed, int stream, const Register& counter, const Register& word);
+Register uniform(Function& f, const Register& seed, int stream, const Register& counter,
+                 const Register& word);
 
 } // namespace hotpass::cpu

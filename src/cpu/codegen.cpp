@@ -12,7 +12,8 @@ class Generator {
 public:
   explicit Generator(const KernelSpec& spec)
       : spec_(spec), lanes_(spec.tiling.lanes), kernel_(lower(spec.kernel, lanes_, DType::i64)),
-        schedule_(make_schedule(kernel_, false)), values_(kernel_.code.size()), memory_(kernel_.code.size()) {}
+        schedule_(make_schedule(kernel_, false)), values_(kernel_.code.size()),
+        memory_(kernel_.code.size()) {}
 
   KernelSource run() {
     read_arguments();
@@ -40,25 +41,33 @@ public:
         for (Id id : schedule_.epilogue) write(id, at(id));
       });
     }
-    source_.text = f_.finish(str('@', spec_.name, "(ptr %buffers, ptr %sizes, i64 %x, i64 %y, i64 %xs, i64 %ys)"));
+    source_.text = f_.finish(
+        str('@', spec_.name, "(ptr %buffers, ptr %sizes, i64 %x, i64 %y, i64 %xs, i64 %ys)"));
     source_.sizes = kernel_.sizes;
     return std::move(source_);
   }
 
 private:
   const Operation& at(Id id) const { return kernel_.code[id]; }
-  Register start_of(const Operation& op) const { return constant(identity(op.math, op.dtype), op.dtype, lanes_); }
+  Register start_of(const Operation& op) const {
+    return constant(identity(op.math, op.dtype), op.dtype, lanes_);
+  }
   Register vector(Id id) { return f_.splat(values_[id], lanes_); }
-  Register combine(const Operation& op, const Register& a, const Register& b) { return apply(f_, op.math, op.dtype, {a, b}); }
+  Register combine(const Operation& op, const Register& a, const Register& b) {
+    return apply(f_, op.math, op.dtype, {a, b});
+  }
 
   void read_arguments() {
     for (size_t k = 0; k < spec_.parameters.size(); ++k) {
-      buffers_.push_back(f_.assign("load ptr, ptr ", f_.assign("getelementptr ptr, ptr %buffers, i64 ", k)));
+      buffers_.push_back(
+          f_.assign("load ptr, ptr ", f_.assign("getelementptr ptr, ptr %buffers, i64 ", k)));
     }
     for (Id id = 0; id < std::ssize(kernel_.code); ++id) {
       const Operation& op = at(id);
       if (op.code == Code::constant) values_[id] = constant(op.number, op.dtype);
-      if (op.code == Code::size) values_[id] = f_.read(f_.assign("getelementptr i64, ptr %sizes, i64 ", op.buffer), DType::i64, 0);
+      if (op.code == Code::size)
+        values_[id] =
+            f_.read(f_.assign("getelementptr i64, ptr %sizes, i64 ", op.buffer), DType::i64, 0);
     }
   }
 
@@ -67,14 +76,16 @@ private:
     const Expr& blocks = axis == "x" ? spec_.tiling.grid_across : spec_.tiling.grid_down;
     if (blocks == 1) return {integer(0), total};
     Register divisor = f_.binary("mul", {str('%', axis, 's')}, integer(unit));
-    Register units = f_.binary("udiv", f_.binary("add", total, f_.binary("sub", divisor, integer(1))), divisor);
+    Register units =
+        f_.binary("udiv", f_.binary("add", total, f_.binary("sub", divisor, integer(1))), divisor);
     Register width = f_.binary("mul", units, integer(unit));
     Register begin = f_.binary("mul", width, {str('%', axis)});
     return {begin, f_.intrinsic("smin", {f_.binary("add", begin, width), total})};
   }
 
   Register lane_numbers() const {
-    return {str('<', join(row_major(lanes_), ", ", [](int k) { return str("i64 ", k); }), '>'), DType::i64, lanes_};
+    return {str('<', join(row_major(lanes_), ", ", [](int k) { return str("i64 ", k); }), '>'),
+            DType::i64, lanes_};
   }
 
   /// Runs `body` for each chunk of this block's columns: the whole ones, then a short one.
@@ -88,14 +99,16 @@ private:
     if (!kernel_.has_tail) return;
     Register start = f_.intrinsic("smax", {whole, left_});
     f_.when(f_.compare("icmp slt", start, right_), [&] {
-      tail_ = f_.compare("icmp slt", lane_numbers(), f_.splat(f_.binary("sub", right_, start), lanes_));
+      tail_ =
+          f_.compare("icmp slt", lane_numbers(), f_.splat(f_.binary("sub", right_, start), lanes_));
       run(start);
       tail_.reset();
     });
   }
 
   std::string column_sum(Id id) {
-    return f_.assign("getelementptr ", type_name(at(id).dtype, 0), ", ptr ", memory_[id], ", ", typed(f_.binary("sub", column_, left_)));
+    return f_.assign("getelementptr ", type_name(at(id).dtype, 0), ", ptr ", memory_[id], ", ",
+                     typed(f_.binary("sub", column_, left_)));
   }
 
   void write_phase(const Schedule::Phase& phase) {
@@ -107,7 +120,8 @@ private:
     }
     if (phase.sweep.empty()) return;
     sweep([&] {
-      for (Id id : phase.sweep) at(id).code == Code::reduce_column ? accumulate(column_sum(id), at(id)) : write(id, at(id));
+      for (Id id : phase.sweep)
+        at(id).code == Code::reduce_column ? accumulate(column_sum(id), at(id)) : write(id, at(id));
     });
     for (Id id : phase.sweep) {
       if (at(id).code != Code::reduce_row) continue;
@@ -133,7 +147,9 @@ private:
   Register scan(Id id, const Operation& op) {
     Register value = term(op);
     for (int gap = 1; gap < lanes_; gap *= 2) {
-      value = combine(op, f_.shuffle(value, start_of(op), [&](int k) { return k >= gap ? k - gap : lanes_; }), value);
+      value = combine(
+          op, f_.shuffle(value, start_of(op), [&](int k) { return k >= gap ? k - gap : lanes_; }),
+          value);
     }
     value = combine(op, f_.read(memory_[id], op.dtype, lanes_), value);
     f_.write(memory_[id], f_.shuffle(value, value, [&](int) { return lanes_ - 1; }));
@@ -142,9 +158,11 @@ private:
 
   void write(Id id, const Operation& op) {
     std::vector<Register> x;
-    bool takes_operands_alike = op.code == Code::math || op.code >= Code::quotient || op.code == Code::require;
+    bool takes_operands_alike =
+        op.code == Code::math || op.code >= Code::quotient || op.code == Code::require;
     for (Id operand : op.operands) {
-      if (operand != kNone && takes_operands_alike) x.push_back(op.by_lane ? vector(operand) : values_[operand]);
+      if (operand != kNone && takes_operands_alike)
+        x.push_back(op.by_lane ? vector(operand) : values_[operand]);
     }
     Register& result = values_[id];
     switch (op.code) {
@@ -157,13 +175,15 @@ private:
     case Code::remainder: result = f_.binary("urem", x[0], x[1]); break;
     case Code::random: {
       Register counter = op.by_lane ? vector(op.operands[1]) : values_[op.operands[1]];
-      result = uniform(f_, values_[op.operands[0]], op.buffer, counter, f_.splat(values_[op.operands[2]], counter.lanes));
+      result = uniform(f_, values_[op.operands[0]], op.buffer, counter,
+                       f_.splat(values_[op.operands[2]], counter.lanes));
       break;
     }
     case Code::require: {
       Register fails = f_.binary("xor", x[0], constant_like(x[0], 1));
       source_.failures.push_back(op.message);
-      f_.fail_if(f_.any(tail_ && op.by_lane ? f_.binary("and", fails, *tail_) : fails), static_cast<int>(source_.failures.size()));
+      f_.fail_if(f_.any(tail_ && op.by_lane ? f_.binary("and", fails, *tail_) : fails),
+                 static_cast<int>(source_.failures.size()));
       result = x[1];
       break;
     }
@@ -180,18 +200,24 @@ private:
     bool each = op.access == Access::scattered;
     Register position = each ? vector(op.operands[0]) : values_[op.operands[0]];
     return {each ? str('<', lanes_, " x ptr>") : "ptr",
-            f_.assign("getelementptr ", type_name(memory_type(op.dtype), 0), ", ptr ", buffers_[op.buffer], ", ", typed(position))};
+            f_.assign("getelementptr ", type_name(memory_type(op.dtype), 0), ", ptr ",
+                      buffers_[op.buffer], ", ", typed(position))};
   }
 
   /// The lanes that an access touches, unless that is all of them.
   std::optional<Register> mask(const Operation& op, Id guard) {
-    if (guard == kNone) return op.access == Access::scattered ? tail_.value_or(constant(int64_t{1}, DType::boolean, lanes_)) : tail_;
+    if (guard == kNone)
+      return op.access == Access::scattered
+                 ? tail_.value_or(constant(int64_t{1}, DType::boolean, lanes_))
+                 : tail_;
     return tail_ ? f_.binary("and", vector(guard), *tail_) : vector(guard);
   }
 
-  std::string masked(const Operation& op, std::string_view side_by_side, std::string_view each) const {
+  std::string masked(const Operation& op, std::string_view side_by_side,
+                     std::string_view each) const {
     bool scattered = op.access == Access::scattered;
-    return str("llvm.masked.", scattered ? each : side_by_side, '.', mangled(memory_type(op.dtype), lanes_), scattered ? str(".v", lanes_, "p0") : ".p0");
+    return str("llvm.masked.", scattered ? each : side_by_side, '.',
+               mangled(memory_type(op.dtype), lanes_), scattered ? str(".v", lanes_, "p0") : ".p0");
   }
 
   Register load(const Operation& op, Id guard) {
@@ -200,19 +226,24 @@ private:
     if (op.code == Code::load && op.access == Access::uniform) {
       if (guard == kNone) return f_.read(pointer.second, dtype, 0);
       // Where the guard is false, read something harmless and drop it.
-      std::string safe = f_.assign("select ", typed(values_[guard]), ", ptr ", pointer.second, ", ptr %buffers");
+      std::string safe =
+          f_.assign("select ", typed(values_[guard]), ", ptr ", pointer.second, ", ptr %buffers");
       return f_.select(values_[guard], f_.read(safe, dtype, 0), constant(int64_t{0}, dtype));
     }
     auto active = mask(op, guard);
     if (!active) return f_.read(pointer.second, dtype, lanes_);
     std::string type = type_name(dtype, lanes_);
     return {f_.call(type, masked(op, "load", "gather"),
-                    {pointer, {"i32", "1"}, {type_name(DType::boolean, lanes_), active->text}, {type, "zeroinitializer"}}),
+                    {pointer,
+                     {"i32", "1"},
+                     {type_name(DType::boolean, lanes_), active->text},
+                     {type, "zeroinitializer"}}),
             dtype, lanes_};
   }
 
   void store(const Operation& op) {
-    if (op.level == Level::row) return f_.write(address(op).second, to_memory(f_, values_[op.operands[1]], op.dtype));
+    if (op.level == Level::row)
+      return f_.write(address(op).second, to_memory(f_, values_[op.operands[1]], op.dtype));
     // No other task writes these positions, and the tiling keeps lanes apart, so nothing is atomic.
     Register value = vector(op.operands[1]);
     if (op.math != Math::second) value = combine(op, load(op, kNone), value);
@@ -220,7 +251,10 @@ private:
     auto active = mask(op, kNone);
     if (!active) return f_.write(address(op).second, value);
     f_.call("void", masked(op, "store", "scatter"),
-            {{type_name(value.dtype, lanes_), value.text}, address(op), {"i32", "1"}, {type_name(DType::boolean, lanes_), active->text}});
+            {{type_name(value.dtype, lanes_), value.text},
+             address(op),
+             {"i32", "1"},
+             {type_name(DType::boolean, lanes_), active->text}});
   }
 
   const KernelSpec& spec_;

@@ -5,12 +5,16 @@
 namespace hotpass::cpu {
 
 std::string type_name(DType dtype, int lanes) {
-  std::string element = dtype == DType::boolean ? "i1" : dtype == DType::f64 ? "double" : is_float(dtype) ? "float" : str('i', 8 * size_of(dtype));
+  std::string element = dtype == DType::boolean ? "i1"
+                        : dtype == DType::f64   ? "double"
+                        : is_float(dtype)       ? "float"
+                                                : str('i', 8 * size_of(dtype));
   return lanes == 0 ? element : str('<', lanes, " x ", element, '>');
 }
 
 std::string mangled(DType dtype, int lanes) {
-  return str(lanes == 0 ? "" : str('v', lanes), is_float(dtype) ? str(widened(dtype)) : type_name(dtype, 0));
+  return str(lanes == 0 ? "" : str('v', lanes),
+             is_float(dtype) ? str(widened(dtype)) : type_name(dtype, 0));
 }
 
 Register constant(Scalar number, DType dtype, int lanes) {
@@ -18,7 +22,9 @@ Register constant(Scalar number, DType dtype, int lanes) {
   std::string text = to_string(number);
   if (const auto* real = std::get_if<double>(&number)) {
     char digits[16];
-    text.assign(digits, std::to_chars(digits, digits + sizeof digits, std::bit_cast<uint64_t>(*real), 16).ptr);
+    text.assign(
+        digits,
+        std::to_chars(digits, digits + sizeof digits, std::bit_cast<uint64_t>(*real), 16).ptr);
     text = str("0x", std::string(16 - text.size(), '0'), text);
   }
   return {lanes == 0 ? text : str("splat (", type_name(dtype, 0), ' ', text, ')'), dtype, lanes};
@@ -26,7 +32,8 @@ Register constant(Scalar number, DType dtype, int lanes) {
 
 std::string Function::allocate(const std::string& type, int64_t count) {
   std::string name = str("%t", next_++);
-  allocations_ += str("  ", name, " = alloca ", count == 1 ? type : str('[', count, " x ", type, ']'), ", align 64\n");
+  allocations_ += str("  ", name, " = alloca ",
+                      count == 1 ? type : str('[', count, " x ", type, ']'), ", align 64\n");
   return name;
 }
 
@@ -57,13 +64,18 @@ Register Function::cast(std::string_view instruction, const Register& x, DType d
 Register Function::splat(const Register& x, int lanes) {
   if (x.lanes == lanes) return x;
   if (x.text[0] != '%') return {str("splat (", typed(x), ')'), x.dtype, lanes};
-  Register first{assign("insertelement ", type_name(x.dtype, lanes), " poison, ", typed(x), ", i32 0"), x.dtype, lanes};
+  Register first{
+      assign("insertelement ", type_name(x.dtype, lanes), " poison, ", typed(x), ", i32 0"),
+      x.dtype, lanes};
   return shuffle(first, first, [](int) { return 0; });
 }
 
-Register Function::shuffle(const Register& a, const Register& b, const std::function<int(int)>& pick) {
+Register Function::shuffle(const Register& a, const Register& b,
+                           const std::function<int(int)>& pick) {
   std::string mask = join(row_major(a.lanes), ", ", [&](int k) { return str("i32 ", pick(k)); });
-  return {assign("shufflevector ", typed(a), ", ", typed(b), ", <", a.lanes, " x i32> <", mask, '>'), a.dtype, a.lanes};
+  return {
+      assign("shufflevector ", typed(a), ", ", typed(b), ", <", a.lanes, " x i32> <", mask, '>'),
+      a.dtype, a.lanes};
 }
 
 Register Function::lane(const Register& x, int k) {
@@ -78,8 +90,11 @@ Register Function::any(const Register& x) {
 
 std::string Function::call(const std::string& result, const std::string& callee,
                            const std::vector<std::pair<std::string, std::string>>& arguments) {
-  declarations_.insert(str("declare ", result, " @", callee, '(', join(arguments, ", ", [](auto& a) { return a.first; }), ')'));
-  std::string text = str("call ", result, " @", callee, '(', join(arguments, ", ", [](auto& a) { return str(a.first, ' ', a.second); }), ')');
+  declarations_.insert(str("declare ", result, " @", callee, '(',
+                           join(arguments, ", ", [](auto& a) { return a.first; }), ')'));
+  std::string text =
+      str("call ", result, " @", callee, '(',
+          join(arguments, ", ", [](auto& a) { return str(a.first, ' ', a.second); }), ')');
   if (result != "void") return assign(text);
   line(text);
   return "";
@@ -113,7 +128,8 @@ void Function::fail_if(const Register& condition, int status) {
   });
 }
 
-void Function::loop(const Register& begin, const Register& end, int step, const std::function<void(const Register&)>& body) {
+void Function::loop(const Register& begin, const Register& end, int step,
+                    const std::function<void(const Register&)>& body) {
   std::string counter = allocate("i64");
   write(counter, begin);
   when(compare("icmp slt", begin, end), [&] {
@@ -131,7 +147,8 @@ void Function::loop(const Register& begin, const Register& end, int step, const 
 }
 
 std::string Function::finish(const std::string& signature) const {
-  return str("define i32 ", signature, " nounwind {\n", allocations_, body_, "  ret i32 0\n}\n", join(declarations_, "\n"), '\n');
+  return str("define i32 ", signature, " nounwind {\n", allocations_, body_, "  ret i32 0\n}\n",
+             join(declarations_, "\n"), '\n');
 }
 
 } // namespace hotpass::cpu

@@ -18,10 +18,14 @@ struct Register {
 std::string type_name(DType dtype, int lanes);
 /// The suffix of an overloaded intrinsic, such as "v16f32".
 std::string mangled(DType dtype, int lanes);
-inline std::string typed(const Register& x) { return str(type_name(x.dtype, x.lanes), ' ', x.text); }
+inline std::string typed(const Register& x) {
+  return str(type_name(x.dtype, x.lanes), ' ', x.text);
+}
 
 Register constant(Scalar number, DType dtype, int lanes = 0);
-inline Register constant_like(const Register& x, double number) { return constant(number, x.dtype, x.lanes); }
+inline Register constant_like(const Register& x, double number) {
+  return constant(number, x.dtype, x.lanes);
+}
 
 class Function {
 public:
@@ -60,7 +64,8 @@ public:
   void when(const Register& condition, const std::function<void()>& body);
   void fail_if(const Register& condition, int status);
   /// Runs `body` for `begin`, `begin + step`, ... below `end`.
-  void loop(const Register& begin, const Register& end, int step, const std::function<void(const Register&)>& body);
+  void loop(const Register& begin, const Register& end, int step,
+            const std::function<void(const Register&)>& body);
 
   /// The whole module. The function returns 0 unless it fails.
   std::string finish(const std::string& signature) const;

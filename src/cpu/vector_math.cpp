@@ -18,22 +18,31 @@ struct Real {
   Real operator()(double number) const { return {f, constant_like(r, number)}; }
   Real with(const Register& other) const { return {f, other}; }
   Real apply(std::string_view intrinsic) const { return with(f.intrinsic(intrinsic, {r})); }
-  Register is(std::string_view relation, double number) const { return f.compare(str("fcmp ", relation), r, constant_like(r, number)); }
+  Register is(std::string_view relation, double number) const {
+    return f.compare(str("fcmp ", relation), r, constant_like(r, number));
+  }
 };
 
 Real operator+(const Real& a, const Real& b) { return a.with(a.f.binary("fadd", a.r, b.r)); }
 Real operator-(const Real& a, const Real& b) { return a.with(a.f.binary("fsub", a.r, b.r)); }
 Real operator*(const Real& a, const Real& b) { return a.with(a.f.binary("fmul", a.r, b.r)); }
 Real operator/(const Real& a, const Real& b) { return a.with(a.f.binary("fdiv", a.r, b.r)); }
-Real fma(const Real& a, const Real& b, const Real& c) { return a.with(a.f.intrinsic("fmuladd", {a.r, b.r, c.r})); }
-Real select(const Register& condition, const Real& a, const Real& b) { return a.with(a.f.select(condition, a.r, b.r)); }
-Real with_sign_of(const Real& size, const Real& x) { return x.with(x.f.intrinsic("copysign", {size.r, x.r})); }
+Real fma(const Real& a, const Real& b, const Real& c) {
+  return a.with(a.f.intrinsic("fmuladd", {a.r, b.r, c.r}));
+}
+Real select(const Register& condition, const Real& a, const Real& b) {
+  return a.with(a.f.select(condition, a.r, b.r));
+}
+Real with_sign_of(const Real& size, const Real& x) {
+  return x.with(x.f.intrinsic("copysign", {size.r, x.r}));
+}
 Real at_most(const Real& x, double limit) { return select(x.is("ogt", limit), x(limit), x); }
 
 /// The coefficients start with the highest power.
 Real polynomial(const Real& x, std::initializer_list<double> coefficients) {
   Register sum = x(*coefficients.begin()).r;
-  for (double coefficient : std::span(coefficients).subspan(1)) sum = fma(x.with(sum), x, x(coefficient)).r;
+  for (double coefficient : std::span(coefficients).subspan(1))
+    sum = fma(x.with(sum), x, x(coefficient)).r;
   return x.with(sum);
 }
 
@@ -58,8 +67,10 @@ Exponential exponential(const Real& x) {
   Real n = rounded - x(kRounder);
   Real r = fma(n, x(kLn2High - std::numbers::ln2), fma(n, x(-kLn2High), x));
   // Fitted to (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2.
-  Real rest = polynomial(r, {0.000198992857, 0.00139336509, 0.00833329838, 0.0416664667, 0.166666672, 0.5});
-  return {shifted(x.f, "sub", x.f.cast("bitcast", rounded.r, DType::i32), 0x4b400000), fma(r * r, rest, r)};
+  Real rest =
+      polynomial(r, {0.000198992857, 0.00139336509, 0.00833329838, 0.0416664667, 0.166666672, 0.5});
+  return {shifted(x.f, "sub", x.f.cast("bitcast", rounded.r, DType::i32), 0x4b400000),
+          fma(r * r, rest, r)};
 }
 
 Real exp(const Real& x) {
@@ -68,7 +79,9 @@ Real exp(const Real& x) {
   auto [n, fraction] = exponential(select(vanishes, x(0), at_most(x, 89)));
   // In two factors, so that each is a normal number.
   Register half = shifted(x.f, "ashr", n, 1);
-  return select(vanishes, x(0), (fraction + x(1)) * power_of_two(x.f, half) * power_of_two(x.f, x.f.binary("sub", n, half)));
+  return select(vanishes, x(0),
+                (fraction + x(1)) * power_of_two(x.f, half) *
+                    power_of_two(x.f, x.f.binary("sub", n, half)));
 }
 
 /// For |x| below 80.
@@ -92,28 +105,35 @@ Real log(const Real& x) {
   constexpr int kRootHalf = 0x3f3504f3;
   Register is_tiny = x.is("olt", 0x1p-126);
   // x = 2^n * m, with m from sqrt(1/2) to sqrt(2).
-  Register bits = shifted(f, "sub", f.cast("bitcast", select(is_tiny, x * x(0x1p24), x).r, DType::i32), kRootHalf);
-  Real n = x.with(f.cast("sitofp", shifted(f, "ashr", bits, 23), DType::f32)) - select(is_tiny, x(24), x(0));
-  Real m = x.with(f.cast("bitcast", shifted(f, "add", shifted(f, "and", bits, 0x7fffff), kRootHalf), DType::f32));
+  Register bits = shifted(
+      f, "sub", f.cast("bitcast", select(is_tiny, x * x(0x1p24), x).r, DType::i32), kRootHalf);
+  Real n = x.with(f.cast("sitofp", shifted(f, "ashr", bits, 23), DType::f32)) -
+           select(is_tiny, x(24), x(0));
+  Real m = x.with(f.cast("bitcast", shifted(f, "add", shifted(f, "and", bits, 0x7fffff), kRootHalf),
+                         DType::f32));
   // The series of log(m) = 2 atanh(s).
   Real s = (m - x(1)) / (m + x(1));
-  Real result = fma(n, x(std::numbers::ln2), fma(s * s * s, polynomial(s * s, {2. / 9, 2. / 7, 2. / 5, 2. / 3}), s + s));
-  return select(x.is("ult", 0), x(NAN), select(x.is("oeq", 0), x(-INFINITY), select(x.is("oeq", INFINITY), x, result)));
+  Real result = fma(n, x(std::numbers::ln2),
+                    fma(s * s * s, polynomial(s * s, {2. / 9, 2. / 7, 2. / 5, 2. / 3}), s + s));
+  return select(x.is("ult", 0), x(NAN),
+                select(x.is("oeq", 0), x(-INFINITY), select(x.is("oeq", INFINITY), x, result)));
 }
 
 Real log1p(const Real& x) {
   // The second factor makes up for the rounding of 1 + x.
   Real u = x + x(1);
-  return select(x.f.binary("or", u.is("oeq", 1), u.is("oeq", INFINITY)), x, log(u) * (x / (u - x(1))));
+  return select(x.f.binary("or", u.is("oeq", 1), u.is("oeq", INFINITY)), x,
+                log(u) * (x / (u - x(1))));
 }
 
 Real erf(const Real& x) {
   Real size = at_most(x.apply("fabs"), 4);
   // Fitted to erf(x) / x in x^2 up to 1, and to log(erfc(x)) from there to 4.
-  Real near = size * polynomial(size * size, {7.88249745e-05, -0.000801885501, 0.00518931216, -0.0268543288,
-                                              0.112835974, -0.37612626, 1.12837911});
-  Real far = modest_expm1(polynomial(size, {0.000167904422, -0.00277249399, 0.0211605094, -0.101737127,
-                                            -0.639672041, -1.1261977, -0.000554553117}));
+  Real near = size * polynomial(size * size, {7.88249745e-05, -0.000801885501, 0.00518931216,
+                                              -0.0268543288, 0.112835974, -0.37612626, 1.12837911});
+  Real far =
+      modest_expm1(polynomial(size, {0.000167904422, -0.00277249399, 0.0211605094, -0.101737127,
+                                     -0.639672041, -1.1261977, -0.000554553117}));
   return with_sign_of(select(size.is("olt", 1), near, far), x);
 }
 
@@ -125,9 +145,14 @@ Real sine(const Real& x, bool cosine) {
   Real k = rounded - wide(0x1.8p52);
   constexpr double kHalfPiHigh = 0x1.921fb544p0;
   constexpr double kHalfPiLow = 6.077100506506192e-11;
-  Real r = x.with(f.cast("fptrunc", fma(k, wide(-kHalfPiLow), fma(k, wide(-kHalfPiHigh), wide)).r, DType::f32));
-  Register quadrant = shifted(f, "add", f.cast("trunc", f.cast("bitcast", rounded.r, DType::i64), DType::i32), cosine ? 1 : 0);
-  auto has_bit = [&](int bit) { return f.compare("icmp ne", shifted(f, "and", quadrant, bit), constant_like(quadrant, 0)); };
+  Real r = x.with(
+      f.cast("fptrunc", fma(k, wide(-kHalfPiLow), fma(k, wide(-kHalfPiHigh), wide)).r, DType::f32));
+  Register quadrant =
+      shifted(f, "add", f.cast("trunc", f.cast("bitcast", rounded.r, DType::i64), DType::i32),
+              cosine ? 1 : 0);
+  auto has_bit = [&](int bit) {
+    return f.compare("icmp ne", shifted(f, "and", quadrant, bit), constant_like(quadrant, 0));
+  };
   Real square = r * r;
   Real odd = r * polynomial(square, {1. / 362880, -1. / 5040, 1. / 120, -1. / 6, 1});
   Real even = polynomial(square, {-1. / 3628800, 1. / 40320, -1. / 720, 1. / 24, -0.5, 1});
@@ -135,7 +160,8 @@ Real sine(const Real& x, bool cosine) {
 
   std::string result = f.allocate(type_name(DType::f32, x.r.lanes));
   f.write(result, select(has_bit(2), value * x(-1), value).r);
-  f.when(f.any(x.apply("fabs").is("ogt", 1e6)), [&] { f.write(result, scalar_function(f, cosine ? "cos" : "sin", {x.r})); });
+  f.when(f.any(x.apply("fabs").is("ogt", 1e6)),
+         [&] { f.write(result, scalar_function(f, cosine ? "cos" : "sin", {x.r})); });
   return x.with(f.read(result, DType::f32, x.r.lanes));
 }
 

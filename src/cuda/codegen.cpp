@@ -31,8 +31,8 @@ public:
         schedule_(make_schedule(kernel_, !tiling_.loops)) {}
 
   KernelSource run() {
-    out_.line("constexpr int kAcross = ", tiling_.across, ", kDown = ", tiling_.down, ", kUnroll = ",
-              tiling_.unroll, ", kLanes = ", tiling_.lanes, ';');
+    out_.line("constexpr int kAcross = ", tiling_.across, ", kDown = ", tiling_.down,
+              ", kUnroll = ", tiling_.unroll, ", kLanes = ", tiling_.lanes, ';');
     out_.line("#define kName ", quoted(spec_.name));
     out_.text += kPrelude;
     out_.line("\nusing Index = ", kernel_.index_type, ";\n");
@@ -41,7 +41,8 @@ public:
       declare(id);
       out_.line("EACH(k, kUnroll) EACH(l, kLanes) ", name(id), " = ", start_of(op), ';');
     });
-    if (spec_.kernel.has(Code::reduce_column) && !spec_.kernel.is_rowwise()) out_.line("#pragma unroll 2");
+    if (spec_.kernel.has(Code::reduce_column) && !spec_.kernel.is_rowwise())
+      out_.line("#pragma unroll 2");
     out_.open("for (Index top = Index(blockIdx.y) * kDown; top < rows; top += gridDim.y * kDown)");
     out_.line("const bool row_live = top + Index(threadIdx.y) < rows;");
     out_.line("const Index row = minimum<Index>(top + threadIdx.y, rows - 1);");
@@ -61,7 +62,9 @@ private:
 
   const Operation& at(Id id) const { return kernel_.code[id]; }
   bool exchanges() const { return tiling_.across > 32 && spec_.kernel.has(Code::reduce_row); }
-  static std::string start_of(const Operation& op) { return literal(identity(op.math, op.dtype), op.dtype); }
+  static std::string start_of(const Operation& op) {
+    return literal(identity(op.math, op.dtype), op.dtype);
+  }
 
   template <class Visit> void for_each(Code code, const Visit& visit) {
     for (Id id = 0; id < std::ssize(kernel_.code); ++id) {
@@ -69,7 +72,9 @@ private:
     }
   }
 
-  Depth depth_of(Id id) const { return at(id).by_lane ? each_lane : at(id).by_column ? each_chunk : once; }
+  Depth depth_of(Id id) const {
+    return at(id).by_lane ? each_lane : at(id).by_column ? each_chunk : once;
+  }
 
   /// The value as seen from inside the loops over k and l.
   std::string name(Id id) const {
@@ -81,40 +86,50 @@ private:
     case Code::row: return "row";
     case Code::chunk: return "chunk[k]";
     case Code::lane: return "Index(l)";
-    case Code::part: return tiling_.split == Code::reduce_row ? "Index(blockIdx.x)" : "Index(blockIdx.y)";
+    case Code::part:
+      return tiling_.split == Code::reduce_row ? "Index(blockIdx.x)" : "Index(blockIdx.y)";
     default: return str('v', id, op.by_lane ? "[k][l]" : op.by_column ? "[k]" : "");
     }
   }
 
   void declare(Id id) {
-    out_.line(register_type(at(id).dtype), " v", id, at(id).by_lane ? "[kUnroll][kLanes];" : "[kUnroll];");
+    out_.line(register_type(at(id).dtype), " v", id,
+              at(id).by_lane ? "[kUnroll][kLanes];" : "[kUnroll];");
   }
 
   /// Opens and closes loops, so that neighbouring statements share them.
   void enter(Depth depth) {
     for (; depth_ > depth; --depth_) out_.close();
-    for (; depth_ < depth; ++depth_) out_.open(depth_ == once ? "EACH(k, kUnroll)" : "EACH(l, kLanes)");
+    for (; depth_ < depth; ++depth_)
+      out_.open(depth_ == once ? "EACH(k, kUnroll)" : "EACH(l, kLanes)");
   }
 
   std::string in_row() const { return kernel_.has_tail ? "l < width[k]" : "true"; }
   std::string is_live(Depth depth) const {
-    return depth == once ? "row_live" : depth == each_lane && kernel_.has_tail ? "row_live && live[k] && l < width[k]" : "row_live && live[k]";
+    return depth == once                            ? "row_live"
+           : depth == each_lane && kernel_.has_tail ? "row_live && live[k] && l < width[k]"
+                                                    : "row_live && live[k]";
   }
 
   void open_function() {
     std::vector<std::string> parameters;
     for (const KernelSpec::Parameter& p : spec_.parameters) {
-      parameters.push_back(str(p.is_written ? "" : "const ", p.dtype, p.is_on_host ? " p" : "* __restrict__ p", parameters.size()));
+      parameters.push_back(str(p.is_written ? "" : "const ", p.dtype,
+                               p.is_on_host ? " p" : "* __restrict__ p", parameters.size()));
     }
     for (size_t k = 0; k < kernel_.sizes.size(); ++k) parameters.push_back(str("Index s", k));
-    std::string resident = tiling_.blocks_per_processor > 0 && !general_ ? str(", ", tiling_.blocks_per_processor) : "";
+    std::string resident = tiling_.blocks_per_processor > 0 && !general_
+                               ? str(", ", tiling_.blocks_per_processor)
+                               : "";
     out_.line("extern \"C\" __global__ void __launch_bounds__(kAcross * kDown", resident, ')');
     out_.open(spec_.name, '(', join(parameters), ')');
-    out_.line("const Index rows = ", name(kernel_.rows), ", columns = ", name(kernel_.columns), ';');
+    out_.line("const Index rows = ", name(kernel_.rows), ", columns = ", name(kernel_.columns),
+              ';');
     out_.line("const Index chunks = (columns + kLanes - 1) / kLanes;");
     for (Id id = 0; id < std::ssize(kernel_.code); ++id) {
       bool reduces = at(id).code == Code::reduce_row || at(id).code == Code::sum_exp;
-      if (at(id).code == Code::scan || (reduces && exchanges())) out_.line("__shared__ Exchange<", at(id).dtype, "> exchange", id, ';');
+      if (at(id).code == Code::scan || (reduces && exchanges()))
+        out_.line("__shared__ Exchange<", at(id).dtype, "> exchange", id, ';');
     }
     if (exchanges()) out_.line("int turn = 0;");
     if (tiling_.loops) return;
@@ -139,10 +154,12 @@ private:
     std::vector<Id> reductions;
     for (Id id : phase.sweep) {
       const Operation& op = at(id);
-      if (op.code == Code::scan) out_.line(op.dtype, " carry", id, '_', sweeps_, " = ", start_of(op), ';');
+      if (op.code == Code::scan)
+        out_.line(op.dtype, " carry", id, '_', sweeps_, " = ", start_of(op), ';');
       if (op.code != Code::reduce_row && op.code != Code::sum_exp) continue;
       out_.line(op.dtype, ' ', name(id), " = ", start_of(op), ';');
-      if (op.code == Code::sum_exp) out_.line(op.dtype, " shift", id, " = ", start_of(at(op.operands[1])), ';');
+      if (op.code == Code::sum_exp)
+        out_.line(op.dtype, " shift", id, " = ", start_of(at(op.operands[1])), ';');
       reductions.push_back(id);
     }
     if (tiling_.loops && !phase.sweep.empty()) {
@@ -154,7 +171,8 @@ private:
     if (tiling_.loops && !phase.sweep.empty()) out_.close();
     ++sweeps_;
 
-    auto sums = std::stable_partition(reductions.begin(), reductions.end(), [&](Id id) { return at(id).code != Code::sum_exp; });
+    auto sums = std::stable_partition(reductions.begin(), reductions.end(),
+                                      [&](Id id) { return at(id).code != Code::sum_exp; });
     finish_rows({reductions.begin(), sums});
     for (Id id : std::span(sums, reductions.end())) {
       out_.line(name(id), " *= ", exp_of(id), "(shift", id, " - ", name(at(id).operands[1]), ");");
@@ -167,13 +185,15 @@ private:
       if (exchanges()) {
         out_.line("exchange", id, ".post<", combiner(at(id).math), ">(turn, ", name(id), ");");
       } else {
-        out_.line(name(id), " = across_lanes<", combiner(at(id).math), ", kAcross>(", name(id), ");");
+        out_.line(name(id), " = across_lanes<", combiner(at(id).math), ", kAcross>(", name(id),
+                  ");");
       }
     }
     if (!exchanges() || reductions.empty()) return;
     out_.line("__syncthreads();");
     for (Id id : reductions) {
-      out_.line(name(id), " = exchange", id, ".collect<", combiner(at(id).math), ">(turn, ", start_of(at(id)), ");");
+      out_.line(name(id), " = exchange", id, ".collect<", combiner(at(id).math), ">(turn, ",
+                start_of(at(id)), ");");
     }
   }
 
@@ -181,7 +201,8 @@ private:
     if (schedule_.epilogue.empty()) return;
     if (tiling_.down > 1) {
       int widest = 0;
-      for_each(Code::reduce_column, [&](Id, const Operation& op) { widest = std::max(widest, size_of(op.dtype)); });
+      for_each(Code::reduce_column,
+               [&](Id, const Operation& op) { widest = std::max(widest, size_of(op.dtype)); });
       out_.line("__shared__ ", widest == 8 ? "u64" : "u32", " sums[kLanes * kDown * kAcross];");
       for_each(Code::reduce_column, [&](Id id, const Operation& op) {
         out_.line("EACH(k, kUnroll) down_block<", combiner(op.math), ">(v", id, "[k], sums);");
@@ -194,11 +215,13 @@ private:
   void write_all(const std::vector<Id>& ids) {
     for (Id id : ids) {
       Code code = at(id).code;
-      bool is_named = code == Code::store || code == Code::reduce_column || code == Code::chunk || code == Code::lane;
+      bool is_named = code == Code::store || code == Code::reduce_column || code == Code::chunk ||
+                      code == Code::lane;
       if (at(id).by_column && !is_named) declare(id);
     }
     // All of a thread's loads are issued before any of its arithmetic.
-    auto last_load = std::find_if(ids.rbegin(), ids.rend(), [&](Id id) { return at(id).code == Code::load; });
+    auto last_load =
+        std::find_if(ids.rbegin(), ids.rend(), [&](Id id) { return at(id).code == Code::load; });
     for (Id id : ids) {
       write(id, at(id));
       if (last_load != ids.rend() && id == *last_load) enter(once);
@@ -208,7 +231,8 @@ private:
 
   void define(Id id, const std::string& value) {
     enter(depth_of(id));
-    out_.line(at(id).by_column ? "" : str("const ", register_type(at(id).dtype), ' '), name(id), " = ", value, ';');
+    out_.line(at(id).by_column ? "" : str("const ", register_type(at(id).dtype), ' '), name(id),
+              " = ", value, ';');
   }
 
   std::string exp_of(Id id) const { return at(id).dtype == DType::f32 ? "expf" : "exp"; }
@@ -218,8 +242,10 @@ private:
     switch (op.code) {
     case Code::math:
     case Code::quotient:
-    case Code::remainder: return define(id, expression(op, at(op.operands[op.math == Math::where ? 1 : 0]).dtype, x));
-    case Code::random: return define(id, str("uniform(", x[0], ", ", op.buffer, ", ", x[1], ", ", x[2], ')'));
+    case Code::remainder:
+      return define(id, expression(op, at(op.operands[op.math == Math::where ? 1 : 0]).dtype, x));
+    case Code::random:
+      return define(id, str("uniform(", x[0], ", ", op.buffer, ", ", x[1], ", ", x[2], ')'));
     case Code::require:
       enter(depth_of(id));
       out_.line("REQUIRE(", x[0], " || !(", is_live(depth_of(id)), "), ", quoted(op.message), ");");
@@ -229,12 +255,14 @@ private:
     case Code::reduce_row:
     case Code::reduce_column:
       enter(each_lane);
-      return out_.line(name(id), " = ", combiner(op.math), "::of(", name(id), ", ", is_live(each_lane), " ? ", x[0], " : ", start_of(op), ");");
+      return out_.line(name(id), " = ", combiner(op.math), "::of(", name(id), ", ",
+                       is_live(each_lane), " ? ", x[0], " : ", start_of(op), ");");
     case Code::sum_exp: return write_sum_exp(id, op);
     case Code::scan:
       define(id, str(is_live(each_lane), " ? ", x[0], " : ", start_of(op)));
       enter(each_chunk);
-      return out_.line("scan_row<", combiner(op.math), ">(v", id, "[k], carry", id, '_', sweeps_, ", exchange", id, ");");
+      return out_.line("scan_row<", combiner(op.math), ">(v", id, "[k], carry", id, '_', sweeps_,
+                       ", exchange", id, ");");
     default: return;
     }
   }
@@ -243,43 +271,58 @@ private:
   void write_sum_exp(Id id, const Operation& op) {
     enter(once);
     std::string peak = name(op.operands[1]);
-    out_.line("const ", op.dtype, " base", id, " = ", peak, " == ", start_of(at(op.operands[1])), " ? 0 : ", peak, ';');
+    out_.line("const ", op.dtype, " base", id, " = ", peak, " == ", start_of(at(op.operands[1])),
+              " ? 0 : ", peak, ';');
     out_.line(name(id), " *= ", exp_of(id), "(shift", id, " - base", id, ");");
     out_.line("shift", id, " = ", peak, ';');
     enter(each_lane);
-    out_.line(name(id), " += ", is_live(each_lane), " ? ", exp_of(id), '(', name(op.operands[0]), " - base", id, ") : 0;");
+    out_.line(name(id), " += ", is_live(each_lane), " ? ", exp_of(id), '(', name(op.operands[0]),
+              " - base", id, ") : 0;");
   }
 
   bool is_wide(const Operation& op) {
     if (op.access != Access::aligned || general_ || tiling_.lanes == 1) return false;
-    if (op.code == Code::load && op.operands[1] != kNone && at(op.operands[1]).by_lane) return false;
-    if (std::find(source_.aligned.begin(), source_.aligned.end(), op.buffer) == source_.aligned.end()) source_.aligned.push_back(op.buffer);
+    if (op.code == Code::load && op.operands[1] != kNone && at(op.operands[1]).by_lane)
+      return false;
+    if (std::find(source_.aligned.begin(), source_.aligned.end(), op.buffer) ==
+        source_.aligned.end())
+      source_.aligned.push_back(op.buffer);
     return true;
   }
 
   std::string address(const Operation& op, bool of_lane) const {
     if (spec_.parameters[op.buffer].is_on_host) return str("&p", op.buffer);
-    return str('p', op.buffer, " + ", name(op.operands[0]), of_lane && op.access >= Access::contiguous ? " + l" : "");
+    return str('p', op.buffer, " + ", name(op.operands[0]),
+               of_lane && op.access >= Access::contiguous ? " + l" : "");
   }
 
   void write_load(Id id, const Operation& op) {
-    auto both = [](const std::string& a, const std::string& b) { return a.empty() ? b : b.empty() ? a : str(a, " && ", b); };
+    auto both = [](const std::string& a, const std::string& b) {
+      return a.empty() ? b : b.empty() ? a : str(a, " && ", b);
+    };
     std::string guard = name(op.operands[1]);
     std::string condition = both(guard, op.by_lane && kernel_.has_tail ? in_row() : "");
     std::string one = str("load(", address(op, true), ')');
-    if (!condition.empty()) one = str(condition, " ? ", one, " : ", literal(convert(int64_t{0}, op.dtype), op.dtype));
+    if (!condition.empty())
+      one = str(condition, " ? ", one, " : ", literal(convert(int64_t{0}, op.dtype), op.dtype));
     if (!is_wide(op)) return define(id, one);
     enter(each_chunk);
     std::string whole = both(guard, kernel_.has_tail ? "width[k] >= kLanes" : "");
-    out_.line(whole.empty() ? "" : str("if (", whole, ") "), "load(v", id, "[k], ", address(op, false), ");");
-    if (!whole.empty()) out_.line("else EACH(l, kLanes) ", name(id), " = ", kernel_.has_tail ? one : "0", ';');
+    out_.line(whole.empty() ? "" : str("if (", whole, ") "), "load(v", id, "[k], ",
+              address(op, false), ");");
+    if (!whole.empty())
+      out_.line("else EACH(l, kLanes) ", name(id), " = ", kernel_.has_tail ? one : "0", ';');
   }
 
   void write_store(const Operation& op) {
-    std::string verb = op.math == Math::second ? "store(" : str("atomic(", combiner(op.math), "(), ");
+    std::string verb =
+        op.math == Math::second ? "store(" : str("atomic(", combiner(op.math), "(), ");
     std::string value = str(register_type(op.dtype), '(', name(op.operands[1]), ')');
-    if (op.level == Level::row) return out_.line("if (row_live && threadIdx.x == 0) ", verb, address(op, false), ", ", value, ");");
-    std::string one = str("if (", is_live(each_lane), ") ", verb, address(op, true), ", ", value, ");");
+    if (op.level == Level::row)
+      return out_.line("if (row_live && threadIdx.x == 0) ", verb, address(op, false), ", ", value,
+                       ");");
+    std::string one =
+        str("if (", is_live(each_lane), ") ", verb, address(op, true), ", ", value, ");");
     if (!is_wide(op)) {
       enter(each_lane);
       return out_.line(one);
@@ -306,6 +349,8 @@ private:
 
 } // namespace
 
-KernelSource generate(const KernelSpec& spec, bool general) { return Generator(spec, general).run(); }
+KernelSource generate(const KernelSpec& spec, bool general) {
+  return Generator(spec, general).run();
+}
 
 } // namespace hotpass::cuda

@@ -43,7 +43,8 @@ std::string literal(Scalar number, DType dtype) {
   }
   double real = std::get<double>(number);
   if (!std::isfinite(real)) {
-    return str(register_type(dtype), "(bit_cast<f32>(", std::bit_cast<uint32_t>(static_cast<float>(real)), "u))");
+    return str(register_type(dtype), "(bit_cast<f32>(",
+               std::bit_cast<uint32_t>(static_cast<float>(real)), "u))");
   }
   std::string text = dtype == DType::f64 ? str(real) : str(static_cast<float>(real));
   if (text.find_first_of(".e") == std::string::npos) text += ".0";
@@ -51,10 +52,13 @@ std::string literal(Scalar number, DType dtype) {
   return std::signbit(real) ? str('(', text, ')') : text;
 }
 
-std::string expression(const Operation& op, DType input, const std::array<std::string, 3>& operands) {
+std::string expression(const Operation& op, DType input,
+                       const std::array<std::string, 3>& operands) {
   const auto& [a, b, c] = operands;
   std::string unsigned_type = size_of(input) == 8 ? "u64" : "u32";
-  auto as_unsigned = [&](const char* symbol) { return str(op.dtype, '(', unsigned_type, '(', a, ')', symbol, b, ')'); };
+  auto as_unsigned = [&](const char* symbol) {
+    return str(op.dtype, '(', unsigned_type, '(', a, ')', symbol, b, ')');
+  };
   if (op.code != Code::math) return as_unsigned(op.code == Code::quotient ? " / " : " % ");
   bool is_real = is_float(input);
   switch (op.math) {
@@ -67,7 +71,8 @@ std::string expression(const Operation& op, DType input, const std::array<std::s
   case Math::recip: return str("recip(", a, ')');
   case Math::neg: return is_real ? '-' + a : str(op.dtype, "(0 - ", unsigned_type, '(', a, "))");
   case Math::abs:
-    if (!is_real) return str(op.dtype, '(', a, " < 0 ? 0 - ", unsigned_type, '(', a, ") : ", a, ')');
+    if (!is_real)
+      return str(op.dtype, '(', a, " < 0 ? 0 - ", unsigned_type, '(', a, ") : ", a, ')');
     break;
   case Math::div:
   case Math::rem:
@@ -83,8 +88,11 @@ std::string expression(const Operation& op, DType input, const std::array<std::s
   default: break;
   }
   if (const char* symbol = operator_of(op.math)) return str(a, symbol, b);
-  std::string name = op.math == Math::abs ? "fabs" : op.math == Math::rem ? "fmod" : to_string(op.math);
-  return str(name, input == DType::f32 ? "f(" : "(", join(std::span(operands).first(info(op.math).arity)), ')');
+  std::string name = op.math == Math::abs   ? "fabs"
+                     : op.math == Math::rem ? "fmod"
+                                            : to_string(op.math);
+  return str(name, input == DType::f32 ? "f(" : "(",
+             join(std::span(operands).first(info(op.math).arity)), ')');
 }
 
 } // namespace hotpass::cuda

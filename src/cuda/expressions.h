@@ -10,6 +10,7 @@ inline std::string register_type(DType dtype) { return to_string(widened(dtype))
 std::string literal(Scalar number, DType dtype);
 
 /// C++ for a `math`, `quotient` or `remainder` operation. `input` is the dtype of its last operand.
-std::string expression(const Operation& op, DType input, const std::array<std::string, 3>& operands);
+std::string expression(const Operation& op, DType input,
+                       const std::array<std::string, 3>& operands);
 
 } // namespace hotpass::cuda

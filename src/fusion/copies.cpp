@@ -13,7 +13,8 @@ struct Uses {
 
 class CopyElision {
 public:
-  explicit CopyElision(Plan& plan) : plan_(plan), uses_(plan.buffers.size()), merged_(plan.buffers.size()) {
+  explicit CopyElision(Plan& plan)
+      : plan_(plan), uses_(plan.buffers.size()), merged_(plan.buffers.size()) {
     std::iota(merged_.begin(), merged_.end(), 0);
     for (size_t k = 0; k < plan.steps.size(); ++k) {
       auto [from, to] = ends(plan.steps[k]);
@@ -35,14 +36,16 @@ public:
       auto [from, to] = ends(step);
       if (!step.is_copy || !elide(merged_[from], to, k)) kept.push_back(std::move(step));
     }
-    for (Step& step : kept) step.for_each_buffer([&](int& buffer, bool) { buffer = merged_[buffer]; });
+    for (Step& step : kept)
+      step.for_each_buffer([&](int& buffer, bool) { buffer = merged_[buffer]; });
     plan_.steps = std::move(kept);
   }
 
 private:
   static std::pair<int, int> ends(Step& copy) {
     std::pair<int, int> found{-1, -1};
-    copy.for_each_buffer([&](int buffer, bool is_written) { (is_written ? found.second : found.first) = buffer; });
+    copy.for_each_buffer(
+        [&](int buffer, bool is_written) { (is_written ? found.second : found.first) = buffer; });
     return found;
   }
 
@@ -61,12 +64,16 @@ private:
     Buffer& source = plan_.buffers[from];
     const Buffer& target = plan_.buffers[to];
     if (from == to) return true;
-    if (target.source != Buffer::allocated || source.is_shared || (source.is_output && target.is_output)) return false;
+    if (target.source != Buffer::allocated || source.is_shared ||
+        (source.is_output && target.is_output))
+      return false;
     bool is_dead = uses_[from].last_use == now;
     bool is_overwritten = uses_[to].last_write > now;
     if (source.source == Buffer::given) {
       // Work in the parameter itself, if its old value is done with and it gets this one anyway.
-      if (target.is_output || target.is_shared || !ends_up_in(to, from) || (is_overwritten && !is_dead)) return false;
+      if (target.is_output || target.is_shared || !ends_up_in(to, from) ||
+          (is_overwritten && !is_dead))
+        return false;
     } else if (is_overwritten ? !is_dead : uses_[from].last_write > now) {
       return false;
     }

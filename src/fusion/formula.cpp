@@ -25,8 +25,10 @@ Id FormulaWriter::read(const Place& place, const Shape& at, Expr guard) {
   return load(place.buffer, place.type.dtype, position_in(place, at), is_safe ? 1 : guard);
 }
 
-Id FormulaWriter::require(const Node& node, Id condition, Id value, Expr guard, std::string_view problem) {
-  if (guard != 1) condition = math(Math::bit_or, DType::boolean, condition, index(1 - guard, DType::boolean));
+Id FormulaWriter::require(const Node& node, Id condition, Id value, Expr guard,
+                          std::string_view problem) {
+  if (guard != 1)
+    condition = math(Math::bit_or, DType::boolean, condition, index(1 - guard, DType::boolean));
   return add({.code = Code::require,
               .dtype = kernel.code[value].dtype,
               .operands = {condition, value, kNone},
@@ -69,8 +71,11 @@ Id FormulaWriter::unrolled(const Node& node, Shape at, Expr guard) {
 
 Id FormulaWriter::compute(const Node& node, const Shape& at, Expr guard) {
   DType dtype = node.type().dtype;
-  auto operand = [&](size_t k) { return k < node.operands.size() ? element(node.operands[k], at, guard) : kNone; };
-  if (node.op != Op::constant && node.op != Op::view && node.op != Op::buffer && node.op != Op::output) {
+  auto operand = [&](size_t k) {
+    return k < node.operands.size() ? element(node.operands[k], at, guard) : kNone;
+  };
+  if (node.op != Op::constant && node.op != Op::view && node.op != Op::buffer &&
+      node.op != Op::output) {
     origins.push_back(node.origin.get());
   }
   switch (node.op) {
@@ -95,10 +100,11 @@ Id FormulaWriter::compute(const Node& node, const Shape& at, Expr guard) {
   case Op::reduce: return unrolled(node, at, guard);
   case Op::random: {
     Expr position = dot(at, dense_strides(node.type().sizes));
-    return add({.code = Code::random,
-                .dtype = dtype,
-                .operands = {element(node.operands[0], {}), index(position / 4), index(position % 4)},
-                .buffer = static_cast<int>(node.arguments[0].integer())});
+    return add(
+        {.code = Code::random,
+         .dtype = dtype,
+         .operands = {element(node.operands[0], {}), index(position / 4), index(position % 4)},
+         .buffer = static_cast<int>(node.arguments[0].integer())});
   }
   case Op::require: {
     Id condition = operand(0);

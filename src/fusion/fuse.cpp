@@ -13,7 +13,8 @@ constexpr size_t kReach = 64;
 class Footprint {
 public:
   void add(const Group& group) {
-    for (const Group::Use& use : group.uses()) (use.is_written ? written_ : read_).insert(use.buffer);
+    for (const Group::Use& use : group.uses())
+      (use.is_written ? written_ : read_).insert(use.buffer);
   }
   /// Whether `group` must stay after them.
   bool holds_back(const Group& group) const {
@@ -44,7 +45,8 @@ public:
     // Views of a shared buffer go by other names, so a write to it could overtake their readers.
     step.for_each_buffer([&](int buffer, bool is_written) {
       const Buffer& b = plan_.buffers[buffer];
-      step.is_barrier |= is_written && b.is_shared && b.source == Buffer::given && step.node == nullptr;
+      step.is_barrier |=
+          is_written && b.is_shared && b.source == Buffer::given && step.node == nullptr;
     });
     bool is_barrier = step.is_barrier;
     groups.push_back(std::make_unique<Group>(std::move(step)));
@@ -64,14 +66,20 @@ private:
     };
     std::vector<Candidate> candidates;
     const Target& target = options_.target(groups[current]->first().device);
-    for (size_t other = groups.size(); other-- > std::max(floor_, current - std::min(current, kReach));) {
-      if (other == current || !groups[other]->is_kernel() || !share_a_buffer(*groups[other], *groups[current])) continue;
+    for (size_t other = groups.size();
+         other-- > std::max(floor_, current - std::min(current, kReach));) {
+      if (other == current || !groups[other]->is_kernel() ||
+          !share_a_buffer(*groups[other], *groups[current]))
+        continue;
       auto [first, second] = std::minmax({other, current});
-      if (auto match = groups[first]->match(*groups[second], plan_, target)) candidates.push_back({first, second, *match});
+      if (auto match = groups[first]->match(*groups[second], plan_, target))
+        candidates.push_back({first, second, *match});
     }
-    std::stable_sort(candidates.begin(), candidates.end(), [](auto& a, auto& b) { return a.match.saving > b.match.saving; });
+    std::stable_sort(candidates.begin(), candidates.end(),
+                     [](auto& a, auto& b) { return a.match.saving > b.match.saving; });
     for (const Candidate& candidate : candidates) {
-      if (auto position = merge(candidate.first, candidate.second, candidate.match.level)) return position;
+      if (auto position = merge(candidate.first, candidate.second, candidate.match.level))
+        return position;
     }
     return std::nullopt;
   }
@@ -94,7 +102,8 @@ private:
     groups[first]->absorb(std::move(*groups[second]), level);
     auto begin = groups.begin() + static_cast<ptrdiff_t>(first);
     auto end = groups.erase(groups.begin() + static_cast<ptrdiff_t>(second));
-    auto behind = std::stable_partition(begin + 1, end, [&](auto& group) { return !follows.contains(group.get()); });
+    auto behind = std::stable_partition(
+        begin + 1, end, [&](auto& group) { return !follows.contains(group.get()); });
     return std::rotate(begin, begin + 1, behind) - groups.begin();
   }
 
@@ -113,8 +122,11 @@ void fuse(Plan& plan, const Options& options) {
   plan.steps.clear();
   std::vector<bool> is_read(plan.buffers.size());
   for (auto group = fusion.groups.rbegin(); group != fusion.groups.rend(); ++group) {
-    Step step = std::move(**group).merge([&](int buffer) { return is_read[buffer] || plan.buffers[buffer].source == Buffer::given; });
-    step.for_each_buffer([&](int buffer, bool is_written) { is_read[buffer] = is_read[buffer] || !is_written; });
+    Step step = std::move(**group).merge([&](int buffer) {
+      return is_read[buffer] || plan.buffers[buffer].source == Buffer::given;
+    });
+    step.for_each_buffer(
+        [&](int buffer, bool is_written) { is_read[buffer] = is_read[buffer] || !is_written; });
     if (step.node != nullptr || !step.kernel.code.empty()) plan.steps.push_back(std::move(step));
   }
   std::reverse(plan.steps.begin(), plan.steps.end());

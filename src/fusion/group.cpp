@@ -25,7 +25,9 @@ Group::Group(Step step)
     if (i.scattered) uses_.push_back({i.buffer, false, position, i.level});
   }
   if (step.node != nullptr) {
-    step.for_each_buffer([&](int buffer, bool is_written) { uses_.push_back({buffer, is_written, 0, Level::element}); });
+    step.for_each_buffer([&](int buffer, bool is_written) {
+      uses_.push_back({buffer, is_written, 0, Level::element});
+    });
     // Calls that draw random numbers all write the generator.
     if (step.node->marks.random) uses_.push_back({-1, true, 0, Level::element});
   }
@@ -50,18 +52,21 @@ std::vector<Group::Use> Group::uses_within(const Group& host, Level level) const
 }
 
 bool Group::can_share_domain(const Group& other, const Target& target) const {
-  if (!is_kernel() || !other.is_kernel() || first().device != other.first().device || scatters_ || other.scatters_ ||
-      uses_.size() + other.uses_.size() > kMostUses || length_ + other.length_ > kLongestKernel) {
+  if (!is_kernel() || !other.is_kernel() || first().device != other.first().device || scatters_ ||
+      other.scatters_ || uses_.size() + other.uses_.size() > kMostUses ||
+      length_ + other.length_ > kLongestKernel) {
     return false;
   }
   if (is_flat() != other.is_flat()) return !in_place_ && !other.in_place_;
   if (rows_ != other.rows_ || columns_ != other.columns_) return false;
   if (scans_ != other.scans_ && splits_rows(rows_, columns_, target)) return false;
   if (!(rowwise_ || other.rowwise_) || !(columnwise_ || other.columnwise_)) return true;
-  return !scans_ && !other.scans_ && columns_ != 0 && columns_.constant().value_or(kUnbounded) <= kLongestResidentRow;
+  return !scans_ && !other.scans_ && columns_ != 0 &&
+         columns_.constant().value_or(kUnbounded) <= kLongestResidentRow;
 }
 
-std::optional<Group::Match> Group::match(const Group& later, const Plan& plan, const Target& target) const {
+std::optional<Group::Match> Group::match(const Group& later, const Plan& plan,
+                                         const Target& target) const {
   if (!can_share_domain(later, target)) return std::nullopt;
   const Group& host = is_flat() ? later : *this;
   const Group& guest = is_flat() ? *this : later;
@@ -77,11 +82,14 @@ std::optional<Group::Match> Group::match(const Group& later, const Plan& plan, c
         const Buffer& buffer = plan.buffers[second.buffer];
         bool coincide = earlier.position == second.position;
         if (second.is_written && !(coincide && host.is_flat() && !buffer.is_shared)) return 0;
-        if (earlier.is_written && !(coincide && is_at_hand(earlier.level, second.level, is_split))) return 0;
+        if (earlier.is_written && !(coincide && is_at_hand(earlier.level, second.level, is_split)))
+          return 0;
         // Sharing the read of something small, such as a weight, is no reason to fuse.
         bool is_large = buffer.type.numel().hint() >= (guest.rows_ * guest.columns_).hint();
         if (coincide && (earlier.is_written || is_large)) {
-          best = std::max(best, (std::max<int64_t>(buffer.type.bytes_hint(), 1) >> 1) * (earlier.is_written ? 2 : 1) + 1);
+          best = std::max(best, (std::max<int64_t>(buffer.type.bytes_hint(), 1) >> 1) *
+                                        (earlier.is_written ? 2 : 1) +
+                                    1);
         }
       }
       saving = saturating_add(saving, best);
@@ -91,8 +99,9 @@ std::optional<Group::Match> Group::match(const Group& later, const Plan& plan, c
 
   for (Level level : {Level::element, Level::row, Level::column}) {
     bool fits = level == Level::element ? guest.rows_ * guest.columns_ == host.rows_ * host.columns_
-                : level == Level::row   ? guest.is_flat() && host.rowwise_ && guest.columns_ == host.rows_
-                                        : guest.is_flat() && host.columnwise_ && guest.columns_ == host.columns_;
+                : level == Level::row
+                    ? guest.is_flat() && host.rowwise_ && guest.columns_ == host.rows_
+                    : guest.is_flat() && host.columnwise_ && guest.columns_ == host.columns_;
     if (int64_t saving = fits ? saving_at(level) : 0; saving > 0) return Match{level, saving};
   }
   return std::nullopt;
@@ -108,7 +117,9 @@ void Group::absorb(Group later, Level level) {
     columns_ = host.columns_;
   }
   for (const Use& use : later.uses_) {
-    in_place_ |= use.is_written && std::any_of(uses_.begin(), uses_.end(), [&](const Use& u) { return u.buffer == use.buffer; });
+    in_place_ |= use.is_written && std::any_of(uses_.begin(), uses_.end(), [&](const Use& u) {
+                   return u.buffer == use.buffer;
+                 });
   }
   in_place_ |= later.in_place_;
   rowwise_ |= later.rowwise_;
@@ -124,12 +135,14 @@ Step Group::merge(const std::function<bool(int)>& needs) && {
   Step merged{.device = first().device};
   KernelBuilder out(rows_, columns_);
   for (const Member& member : members_) {
-    out.splice(member.step.kernel, out.kernel.row(), member.is_flat ? flat_position(member.level) : out.kernel.column(),
+    out.splice(member.step.kernel, out.kernel.row(),
+               member.is_flat ? flat_position(member.level) : out.kernel.column(),
                [&](Id, Instruction& i) -> std::optional<Id> {
                  if (member.is_flat && i.is_sink()) i.level = member.level;
                  return {};
                });
-    merged.origins.insert(merged.origins.end(), member.step.origins.begin(), member.step.origins.end());
+    merged.origins.insert(merged.origins.end(), member.step.origins.begin(),
+                          member.step.origins.end());
   }
   // An instruction that is neither used nor a sink is pruned.
   for (Instruction& i : out.kernel.code) {

@@ -12,9 +12,11 @@ void tile(Plan& plan, const Options& options) {
       step.kernel = overlap_pieces(choose_width(step.kernel));
       step.tiling = choose_tiling(step.kernel, target);
       if (step.tiling.split) {
-        auto [partial, total] = split_reductions(step.kernel, *step.tiling.split, step.tiling.parts(), [&](DType dtype, Expr size) {
-          return plan.add_buffer({dense({.dtype = dtype, .device = step.device, .sizes = {size}})});
-        });
+        auto [partial, total] = split_reductions(
+            step.kernel, *step.tiling.split, step.tiling.parts(), [&](DType dtype, Expr size) {
+              return plan.add_buffer(
+                  {dense({.dtype = dtype, .device = step.device, .sizes = {size}})});
+            });
         step.kernel = std::move(partial);
         steps.push_back(step);
         step.kernel = std::move(total);
@@ -44,9 +46,11 @@ std::string to_string(const Plan& plan) {
       text += to_string(step.kernel);
       continue;
     }
-    text += str(join(step.results, ", ", describe), step.results.empty() ? "" : " = ",
-                step.node->op == Op::call ? step.node->name : str(step.node->op), '(',
-                join(step.operands, ", ", [](const Place& place) { return str('#', place.buffer); }), ")\n");
+    text +=
+        str(join(step.results, ", ", describe), step.results.empty() ? "" : " = ",
+            step.node->op == Op::call ? step.node->name : str(step.node->op), '(',
+            join(step.operands, ", ", [](const Place& place) { return str('#', place.buffer); }),
+            ")\n");
   }
   return text;
 }

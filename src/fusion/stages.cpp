@@ -59,8 +59,9 @@ private:
       const Type& all = plan.buffers[buffer].type;
       return all.numel() == type.numel() && all.device == type.device && is_dense(all);
     };
-    bool is_copy = source.code == Code::load && source.operands[1] == kNone && position == out.kernel.column() &&
-                   out.expr_of(source.operands[0]) == position && is_whole(source.buffer) && is_whole(place.buffer);
+    bool is_copy = source.code == Code::load && source.operands[1] == kNone &&
+                   position == out.kernel.column() && out.expr_of(source.operands[0]) == position &&
+                   is_whole(source.buffer) && is_whole(place.buffer);
     Step step = step_of(out, type.device);
     step.is_copy = is_copy && !step.kernel.has(Code::require);
     return step;
@@ -92,13 +93,20 @@ private:
     Shape columns = unflatten(out.kernel.column(), sizes, across);
     for (int axis : across) at[axis] = columns[axis];
 
-    Code code = node.op == Op::scan ? Code::scan : along_rows ? Code::reduce_row : Code::reduce_column;
-    Id value = out.add({.code = code, .dtype = place.type.dtype, .math = node.math, .operands = {out.element(source, at), kNone, kNone}});
+    Code code = node.op == Op::scan ? Code::scan
+                : along_rows        ? Code::reduce_row
+                                    : Code::reduce_column;
+    Id value = out.add({.code = code,
+                        .dtype = place.type.dtype,
+                        .math = node.math,
+                        .operands = {out.element(source, at), kNone, kNone}});
     if (node.op == Op::reduce) {
       for (int axis : combined) at[axis] = 0;
     }
     out.store(place.buffer, position_in(place, at), value,
-              node.op == Op::scan ? Level::element : along_rows ? Level::row : Level::column);
+              node.op == Op::scan ? Level::element
+              : along_rows        ? Level::row
+                                  : Level::column);
     push(step_of(out, place.type.device));
   }
 
@@ -140,12 +148,15 @@ private:
     size_t first_inplace = node.results.size() - node.inplace.size();
     for (size_t k = 0; k < node.results.size(); ++k) {
       const Type& type = node.results[k].type;
-      Buffer::Source source = node.op == Op::call ? Buffer::returned : is_external(node.op) ? Buffer::allocated : Buffer::given;
+      Buffer::Source source = node.op == Op::call    ? Buffer::returned
+                              : is_external(node.op) ? Buffer::allocated
+                                                     : Buffer::given;
       if (k >= first_inplace) source = Buffer::allocated;
       Place place{plan.add_buffer({type, source, node.marks.aliases && k < first_inplace}), type};
       if (k >= first_inplace) {
         int operand = node.arguments[node.inplace[k - first_inplace]].as<Argument::Operand>().index;
-        HOTPASS_CHECK(type.kind == Type::tensor, node.name, " writes into something that is not a plain tensor");
+        HOTPASS_CHECK(type.kind == Type::tensor, node.name,
+                      " writes into something that is not a plain tensor");
         push(copy(place, node.operands[operand]));
         step.operands[operand] = place;
       }

@@ -46,7 +46,8 @@ struct Argument {
 };
 
 /// Calls `visit` on each argument that is not a list, however deep it lies.
-template <class Arguments, class Visit> void for_each_leaf(Arguments& arguments, const Visit& visit) {
+template <class Arguments, class Visit>
+void for_each_leaf(Arguments& arguments, const Visit& visit) {
   for (auto& argument : arguments) {
     if (auto* list = std::get_if<Argument::List>(&argument.value)) {
       for_each_leaf(*list, visit);

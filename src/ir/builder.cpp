@@ -94,7 +94,8 @@ Node& Builder::add(Node node, std::vector<Type> types) {
   node.marks.recompute |= marks_.recompute;
   if (has_identity(node)) return graph_.append(std::move(node), std::move(types));
 
-  uint64_t key = mix(mix(static_cast<int>(node.op), static_cast<int>(node.math)), hash_text(node.name));
+  uint64_t key =
+      mix(mix(static_cast<int>(node.op), static_cast<int>(node.math)), hash_text(node.name));
   for (const Value* operand : node.operands) key = mix(key, operand->id);
   for (const Argument& argument : node.arguments) key = mix(key, hash(argument));
   for (const Type& type : types) {
@@ -127,7 +128,8 @@ std::vector<Value*> Builder::copy(const Node& model, std::vector<Value*> operand
     case Op::view:
       return view(operands[0], model.type().sizes, arguments[0].shape(), arguments[1].as<Expr>());
     case Op::gather:
-      return gather(operands[0], model.type().sizes, arguments[0].shape(), from(1), arguments[1].shape());
+      return gather(operands[0], model.type().sizes, arguments[0].shape(), from(1),
+                    arguments[1].shape());
     case Op::reduce: return reduce(model.math, operands[0], axes());
     case Op::scan: return scan(model.math, operands[0], axes().at(0));
     case Op::buffer: return buffer(operands[0], model.type());
@@ -141,8 +143,15 @@ std::vector<Value*> Builder::copy(const Node& model, std::vector<Value*> operand
   }
   std::vector<Type> types;
   for (const Value& value : model.results) types.push_back(value.type);
-  Node& node = add({model.op, model.math, model.name, std::move(operands), arguments, model.inplace,
-                    model.marks, model.origin, {}},
+  Node& node = add({model.op,
+                    model.math,
+                    model.name,
+                    std::move(operands),
+                    arguments,
+                    model.inplace,
+                    model.marks,
+                    model.origin,
+                    {}},
                    std::move(types));
   if (node.op == Op::require) node.result()->steps = node.operands[1]->steps;
   std::vector<Value*> results;
@@ -209,8 +218,9 @@ Value* Builder::gather(Value* source, const Shape& sizes, const Shape& map,
   if (operands.empty()) return view(source, sizes, kept_map);
   std::vector<int64_t> steps = steps_through(source, kept_map, sizes, operands);
   operands.insert(operands.begin(), source);
-  Value* value = single({.op = Op::gather, .operands = operands, .arguments = {kept_map, kept_extents}},
-                        plain(source->type.dtype, sizes, source->type.device));
+  Value* value =
+      single({.op = Op::gather, .operands = operands, .arguments = {kept_map, kept_extents}},
+             plain(source->type.dtype, sizes, source->type.device));
   value->steps = std::move(steps);
   return value;
 }
@@ -221,9 +231,11 @@ Value* Builder::scatter(Math math, Value* base, Value* values, const Shape& map,
   auto [kept_map, operands, kept_extents] = std::tuple(map, indices, extents);
   inline_formulas(values->type.sizes, kept_map, operands, kept_extents);
   operands.insert(operands.begin(), {base, values});
-  return single(
-      {.op = Op::scatter, .math = math, .operands = operands, .arguments = {kept_map, kept_extents}},
-      dense(plain(base->type.dtype, base->type.sizes, base->type.device), base->order()));
+  return single({.op = Op::scatter,
+                 .math = math,
+                 .operands = operands,
+                 .arguments = {kept_map, kept_extents}},
+                dense(plain(base->type.dtype, base->type.sizes, base->type.device), base->order()));
 }
 
 Value* Builder::reduce(Math math, Value* source, Order axes) {
@@ -249,7 +261,8 @@ Value* Builder::scan(Math math, Value* source, int axis) {
   if (type.sizes[axis] == 1 || type.numel() == 0) return source;
   auto formula = formula_of(source);
   if (math == Math::add && type.dtype == DType::i64 && formula && !uses_variable(*formula, axis)) {
-    return index(*formula * (coordinates(type.sizes)[axis] + 1), type.dtype, type.sizes, type.device);
+    return index(*formula * (coordinates(type.sizes)[axis] + 1), type.dtype, type.sizes,
+                 type.device);
   }
   return single({.op = Op::scan, .math = math, .operands = {source}, .arguments = {Shape{axis}}},
                 type, source);

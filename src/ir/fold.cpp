@@ -47,7 +47,8 @@ std::optional<Expr> fold_formulas(Math math, const Shape& x, DType input, DType 
 }
 
 bool holds_every_value(DType wide, DType narrow) {
-  return narrow == DType::boolean || (is_float(wide) == is_float(narrow) && promote(wide, narrow) == wide);
+  return narrow == DType::boolean ||
+         (is_float(wide) == is_float(narrow) && promote(wide, narrow) == wide);
 }
 
 bool is(const Value* value, double number) {
@@ -58,7 +59,9 @@ bool is(const Value* value, double number) {
 /// The operand that the result equals, if there is one. Adding 0.0 is not among them: it turns
 /// -0.0 into 0.0.
 Value* surviving_operand(Math math, const std::vector<Value*>& x, DType dtype) {
-  auto unless = [&](double neutral) { return is(x[1], neutral) ? x[0] : is(x[0], neutral) ? x[1] : nullptr; };
+  auto unless = [&](double neutral) {
+    return is(x[1], neutral) ? x[0] : is(x[0], neutral) ? x[1] : nullptr;
+  };
   switch (math) {
   case Math::convert:
   case Math::bitcast: return x[0]->type.dtype == dtype ? x[0] : nullptr;
@@ -88,10 +91,12 @@ Value* Builder::fold_pointwise(Math math, const std::vector<Value*>& operands, D
   Shape formulas;
   for (const Value* operand : operands) {
     if (auto number = constant_of(operand)) numbers.push_back(*number);
-    if (auto formula = formula_of(operand); formula && is_modest(*formula)) formulas.push_back(*formula);
+    if (auto formula = formula_of(operand); formula && is_modest(*formula))
+      formulas.push_back(*formula);
   }
   if (numbers.size() == operands.size()) {
-    if (auto number = fold(math, dtype, numbers)) return constant(*number, dtype, input.sizes, input.device);
+    if (auto number = fold(math, dtype, numbers))
+      return constant(*number, dtype, input.sizes, input.device);
   }
   if (formulas.size() == operands.size()) {
     auto formula = fold_formulas(math, formulas, input.dtype, dtype);

@@ -86,8 +86,9 @@ std::optional<Scalar> fold(Math math, DType result, std::span<const Scalar> oper
   if (math == Math::convert) {
     value = operands[0];
   } else if (operands.size() == 2) {
-    value = std::visit([&](auto a) { return fold_pair(math, a, std::get<decltype(a)>(operands[1])); },
-                       operands[0]);
+    value =
+        std::visit([&](auto a) { return fold_pair(math, a, std::get<decltype(a)>(operands[1])); },
+                   operands[0]);
   }
   return value ? std::optional(convert(*value, result)) : std::nullopt;
 }

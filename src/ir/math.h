@@ -8,10 +8,10 @@ namespace hotpass {
 
 // Operations on single elements, shared by the graph and the kernel IR: name, arity, rough cost.
 //
-// `div` and `rem` truncate, as in C. `min` and `max` pass NaN on. `recip` may be one unit off in the
-// last place. `second` gives its second operand: it is how a scatter says "overwrite". Arithmetic
-// on f16 and bf16 is not legal IR: a decomposition converts to f32 and back, so that every rounding
-// is visible.
+// `div` and `rem` truncate, as in C. `min` and `max` pass NaN on. `recip` may be one unit off in
+// the last place. `second` gives its second operand: it is how a scatter says "overwrite".
+// Arithmetic on f16 and bf16 is not legal IR: a decomposition converts to f32 and back, so that
+// every rounding is visible.
 // clang-format off
 #define HOTPASS_MATH(X)                                                                            \
   X(convert, 1, 1) X(bitcast, 1, 0) X(where, 3, 1) X(second, 2, 0)                                 \

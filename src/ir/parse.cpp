@@ -74,7 +74,8 @@ private:
     for (int length = 0; length < kDeepest; ++length) {
       if (in_.accept("*")) {
         Expr next = leaf();
-        HOTPASS_CHECK(value.terms().size() * next.terms().size() <= kMostTerms, "too large a product");
+        HOTPASS_CHECK(value.terms().size() * next.terms().size() <= kMostTerms,
+                      "too large a product");
         value = value * next;
       } else if (in_.accept("//")) {
         value = value / leaf();
@@ -195,18 +196,27 @@ private:
   void marks(Node& node) {
     Origin origin{node.name, ""};
     while (true) {
-      if (in_.accept_mark("backward")) node.marks.backward = true;
-      else if (in_.accept_mark("effect")) node.marks.effect = true;
-      else if (in_.accept_mark("random")) node.marks.random = true;
-      else if (in_.accept_mark("aliases")) node.marks.aliases = true;
-      else if (in_.accept_mark("recompute")) node.marks.recompute = true;
-      else if (in_.accept_mark("save")) node.marks.save = true;
-      else if (in_.accept_mark("from")) origin.op = in_.string();
-      else if (in_.accept_mark("at")) origin.line = in_.string();
+      if (in_.accept_mark("backward"))
+        node.marks.backward = true;
+      else if (in_.accept_mark("effect"))
+        node.marks.effect = true;
+      else if (in_.accept_mark("random"))
+        node.marks.random = true;
+      else if (in_.accept_mark("aliases"))
+        node.marks.aliases = true;
+      else if (in_.accept_mark("recompute"))
+        node.marks.recompute = true;
+      else if (in_.accept_mark("save"))
+        node.marks.save = true;
+      else if (in_.accept_mark("from"))
+        origin.op = in_.string();
+      else if (in_.accept_mark("at"))
+        origin.line = in_.string();
       else if (in_.accept_mark("inplace")) {
         in_.expect("[");
         in_.list("]", [&] { node.inplace.push_back(static_cast<int>(in_.integer(0, 1 << 30))); });
-      } else break;
+      } else
+        break;
     }
     node.origin = std::make_shared<const Origin>(std::move(origin));
   }

@@ -20,14 +20,18 @@ std::string declaration(const Value& value) { return str(name_of(&value), ": ", 
 struct ArgumentText {
   const Node& node;
 
-  std::string operator()(const Argument& argument) const { return std::visit(*this, argument.value); }
+  std::string operator()(const Argument& argument) const {
+    return std::visit(*this, argument.value);
+  }
   std::string operator()(std::monostate) const { return "none"; }
   std::string operator()(Argument::Operand x) const { return name_of(node.operands[x.index]); }
   std::string operator()(Expr x) const { return x.constant() ? str(x) : str('(', x, ')'); }
   std::string operator()(double x) const { return to_string(Scalar(x)); }
   std::string operator()(bool x) const { return str(x); }
   std::string operator()(const std::string& x) const { return quoted(x); }
-  std::string operator()(const Argument::List& x) const { return str('[', join(x, ", ", *this), ']'); }
+  std::string operator()(const Argument::List& x) const {
+    return str('[', join(x, ", ", *this), ']');
+  }
   std::string operator()(DType x) const { return str("dtype(", x, ')'); }
   std::string operator()(Device x) const { return str("device(", x, ')'); }
   std::string operator()(const Argument::Keyword& x) const { return str(x.kind, '(', x.name, ')'); }
@@ -69,10 +73,12 @@ std::string function_text(const Graph& graph) {
     parameters[value->node->marks.backward ? 1 : 0].push_back(declaration(*value));
   }
   std::string text = str("func @", graph.name, '(', join(parameters[0]), ')');
-  if (graph.is_joint() || !parameters[1].empty()) text += str(" tangents(", join(parameters[1]), ')');
+  if (graph.is_joint() || !parameters[1].empty())
+    text += str(" tangents(", join(parameters[1]), ')');
   text += " {\n";
   for (const auto& node : graph.nodes()) {
-    if (node->op != Op::parameter && node->op != Op::finish) text += str("  ", node_text(*node), '\n');
+    if (node->op != Op::parameter && node->op != Op::finish)
+      text += str("  ", node_text(*node), '\n');
   }
   ArgumentText show{graph.finish()};
   text += str("  return (", join(graph.outputs(), ", ", show), ')');
@@ -86,7 +92,8 @@ std::string module_text(std::span<const Graph> graphs) {
     if (atom.kind == Atom::symbol) symbols[atom.name] = &atom;
   };
   for (const Graph& graph : graphs) {
-    for (const auto& node : graph.nodes()) for_each_expr(*node, [&](Expr e) { for_each_atom(e, note); });
+    for (const auto& node : graph.nodes())
+      for_each_expr(*node, [&](Expr e) { for_each_atom(e, note); });
   }
   std::string text;
   for (const auto& [name, symbol] : symbols) {

@@ -38,7 +38,9 @@ std::optional<DType> dtype_named(std::string_view name) {
   return std::nullopt;
 }
 
-std::string to_string(Device device) { return device.is_cuda() ? str("cuda:", device.cuda) : "cpu"; }
+std::string to_string(Device device) {
+  return device.is_cuda() ? str("cuda:", device.cuda) : "cpu";
+}
 
 std::string to_string(const Type& type) {
   switch (type.kind) {

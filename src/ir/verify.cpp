@@ -33,7 +33,8 @@ void verify_pointwise(const Node& node) {
     EXPECT(node.operands[k]->type.dtype == wanted, "has operands of one dtype");
   }
   if (node.math == Math::convert) return;
-  if (node.math == Math::bitcast) return EXPECT(size_of(input) == size_of(result), "keeps its width");
+  if (node.math == Math::bitcast)
+    return EXPECT(size_of(input) == size_of(result), "keeps its width");
   if (is_comparison(node.math)) return EXPECT(result == DType::boolean, "compares to bool");
   EXPECT(result == input, "has the dtype of its operands");
   EXPECT(node.math == Math::where || !is_half(input), "does no 16-bit arithmetic");
@@ -52,7 +53,8 @@ void verify_indexed(const Node& node, size_t first) {
          "has one extent for each index");
   for (size_t k = first; k < node.operands.size(); ++k) {
     const Type& index = node.operands[k]->type;
-    EXPECT(index.dtype == DType::i64 && index.sizes == domain, "has one i64 index for each element");
+    EXPECT(index.dtype == DType::i64 && index.sizes == domain,
+           "has one i64 index for each element");
   }
 }
 
@@ -108,7 +110,8 @@ void verify(const Node& node) {
                   "holds a number of its dtype");
   case Op::index:
     expect_counts(node, 0, 1);
-    return EXPECT(node.arguments[0].get<Expr>() && !is_float(node.type().dtype), "holds an integer");
+    return EXPECT(node.arguments[0].get<Expr>() && !is_float(node.type().dtype),
+                  "holds an integer");
   case Op::pointwise: return verify_pointwise(node);
   case Op::view:
     expect_counts(node, 1, 2);
@@ -165,7 +168,8 @@ void verify(const Node& node) {
     return;
   case Op::call_forward:
   case Op::call_backward:
-    return EXPECT(!node.arguments.empty() && node.arguments[0].get<std::string>(), "names a function");
+    return EXPECT(!node.arguments.empty() && node.arguments[0].get<std::string>(),
+                  "names a function");
   case Op::absent: return expect_counts(node, 0, 0);
   case Op::parameter: return;
   }
@@ -185,7 +189,8 @@ void verify(const Graph& graph) {
     }
     for (const Value& value : node->results) defined.push_back(&value);
   }
-  HOTPASS_CHECK(!graph.nodes().empty() && graph.finish().op == Op::finish, "a function must return");
+  HOTPASS_CHECK(!graph.nodes().empty() && graph.finish().op == Op::finish,
+                "a function must return");
 }
 
 } // namespace hotpass

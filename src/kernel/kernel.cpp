@@ -12,8 +12,8 @@ uint64_t bits_of(Scalar number) {
 }
 
 auto fields(const Instruction& i) {
-  return std::tuple(i.code, i.dtype, i.math, i.operands, i.buffer, i.expr, bits_of(i.number), i.level,
-                    std::string_view(i.message));
+  return std::tuple(i.code, i.dtype, i.math, i.operands, i.buffer, i.expr, bits_of(i.number),
+                    i.level, std::string_view(i.message));
 }
 
 /// Whether just one of two conditions holds.
@@ -25,7 +25,8 @@ bool are_opposite(Expr a, Expr b) {
 } // namespace
 
 bool Kernel::has(Code wanted) const {
-  return std::any_of(code.begin(), code.end(), [&](const Instruction& i) { return i.code == wanted; });
+  return std::any_of(code.begin(), code.end(),
+                     [&](const Instruction& i) { return i.code == wanted; });
 }
 
 bool Kernel::scatters() const {
@@ -34,8 +35,9 @@ bool Kernel::scatters() const {
 
 std::string to_string(const Kernel& kernel) {
   constexpr std::string_view kCodes[] = {
-      "constant", "index", "math", "load",  "random", "require", "reduce_row", "sum_exp",  "reduce_column",
-      "scan",     "store", "row",  "chunk", "lane",   "part",    "size",       "quotient", "remainder"};
+      "constant",   "index",   "math",          "load", "random",   "require",
+      "reduce_row", "sum_exp", "reduce_column", "scan", "store",    "row",
+      "chunk",      "lane",    "part",          "size", "quotient", "remainder"};
   constexpr std::string_view kLevels[] = {"", " per row", " per column"};
   std::string text = str("kernel [", kernel.rows, ", ", kernel.columns, "]\n");
   for (size_t id = 0; id < kernel.code.size(); ++id) {
@@ -78,7 +80,8 @@ std::optional<Id> KernelBuilder::simplify(Instruction& i) {
       const Instruction& store = kernel.code[*it];
       if (store.buffer != i.buffer || store.operands[0] != a) continue;
       Id stored = store.operands[1];
-      return b == kNone ? stored : math(Math::where, i.dtype, b, stored, constant(int64_t{0}, i.dtype));
+      return b == kNone ? stored
+                        : math(Math::where, i.dtype, b, stored, constant(int64_t{0}, i.dtype));
     }
   }
   if (i.code != Code::math) return std::nullopt;
@@ -94,7 +97,9 @@ std::optional<Id> KernelBuilder::simplify(Instruction& i) {
   if (condition == 1 || b == c) return b;
   if (condition == 0) return c;
   // The pieces of a concatenation arrive masked by the condition that selects them.
-  auto is_where = [&](Id id) { return kernel.code[id].code == Code::math && kernel.code[id].math == Math::where; };
+  auto is_where = [&](Id id) {
+    return kernel.code[id].code == Code::math && kernel.code[id].math == Math::where;
+  };
   if (is_where(b) && kernel.code[b].operands[0] == a) b = kernel.code[b].operands[1];
   if (auto inner = is_where(c) ? expr_of(kernel.code[c].operands[0]) : std::nullopt;
       inner && condition && are_opposite(*condition, *inner)) {
@@ -127,17 +132,20 @@ Id KernelBuilder::constant(Scalar number, DType dtype) {
   return add({.code = Code::constant, .dtype = dtype, .number = convert(number, dtype)});
 }
 
-Id KernelBuilder::index(Expr e, DType dtype) { return add({.code = Code::index, .dtype = dtype, .expr = e}); }
+Id KernelBuilder::index(Expr e, DType dtype) {
+  return add({.code = Code::index, .dtype = dtype, .expr = e});
+}
 
 Id KernelBuilder::math(Math math, DType dtype, Id a, Id b, Id c) {
   return add({.code = Code::math, .dtype = dtype, .math = math, .operands = {a, b, c}});
 }
 
 Id KernelBuilder::load(int buffer, DType dtype, Expr position, Expr guard) {
-  return add({.code = Code::load,
-              .dtype = dtype,
-              .operands = {index(position), guard == 1 ? kNone : index(guard, DType::boolean), kNone},
-              .buffer = buffer});
+  return add(
+      {.code = Code::load,
+       .dtype = dtype,
+       .operands = {index(position), guard == 1 ? kNone : index(guard, DType::boolean), kNone},
+       .buffer = buffer});
 }
 
 void KernelBuilder::store(int buffer, Expr position, Id value, Level level) {
@@ -148,7 +156,8 @@ void KernelBuilder::store(int buffer, Expr position, Id value, Level level) {
        .level = level});
 }
 
-std::vector<Id> KernelBuilder::splice(const Kernel& other, Expr row, Expr column, const Edit& edit) {
+std::vector<Id> KernelBuilder::splice(const Kernel& other, Expr row, Expr column,
+                                      const Edit& edit) {
   std::vector<Id> moved;
   Substitution translate([&](const Atom& atom) -> std::optional<Expr> {
     if (atom.kind != Atom::variable || atom.id == kPart) return std::nullopt;
@@ -158,7 +167,8 @@ std::vector<Id> KernelBuilder::splice(const Kernel& other, Expr row, Expr column
   for (Instruction instruction : other.code) {
     for (Id& operand : instruction.operands) operand = operand == kNone ? kNone : moved[operand];
     // An edit that drops an instruction drops its inputs too, so it comes before their translation.
-    std::optional<Id> replacement = edit ? edit(static_cast<Id>(moved.size()), instruction) : std::nullopt;
+    std::optional<Id> replacement =
+        edit ? edit(static_cast<Id>(moved.size()), instruction) : std::nullopt;
     if (!replacement) instruction.expr = translate(instruction.expr);
     moved.push_back(replacement ? *replacement : add(std::move(instruction)));
   }

@@ -96,7 +96,8 @@ public:
   /// Sees each instruction of a kernel that is being spliced in, with its position there and its
   /// operands already translated. It may change it, or give what stands for it.
   using Edit = std::function<std::optional<Id>(Id, Instruction&)>;
-  /// Appends `other`, with `row` and `column` for its variables. Returns where each instruction went.
+  /// Appends `other`, with `row` and `column` for its variables. Returns where each instruction
+  /// went.
   std::vector<Id> splice(const Kernel& other, Expr row, Expr column, const Edit& edit = {});
 
   /// The expression of an index or integer constant instruction.

@@ -8,7 +8,8 @@ public:
   Lowering(const Kernel& kernel, int lanes, DType index_type)
       : kernel_(kernel), out_(kernel.rows, kernel.columns), type_(index_type), lanes_(lanes),
         lane_(Expr::variable(kLane, lanes)),
-        by_chunks_(kColumn, lanes * Expr::variable(kColumn, ceil_div(kernel.columns, lanes)) + lane_) {}
+        by_chunks_(kColumn,
+                   lanes * Expr::variable(kColumn, ceil_div(kernel.columns, lanes)) + lane_) {}
 
   LoweredKernel run() {
     result_.rows = integer(kernel_.rows);
@@ -36,12 +37,14 @@ private:
         op.by_lane |= result_.code[input].by_lane;
       });
       if (op.code == Code::load || op.code == Code::store) op.access = access;
-      bool spans_lanes = op.access != Access::uniform || op.code == Code::lane || op.code == Code::scan ||
-                         op.code == Code::reduce_column;
+      bool spans_lanes = op.access != Access::uniform || op.code == Code::lane ||
+                         op.code == Code::scan || op.code == Code::reduce_column;
       op.by_row = (op.by_row || op.code == Code::row) && op.code != Code::reduce_column;
       op.by_lane |= spans_lanes;
-      op.by_column |= spans_lanes || op.code == Code::chunk || (op.code == Code::store && op.level != Level::row);
-      if (op.code == Code::reduce_row || op.code == Code::sum_exp) op.by_column = op.by_lane = false;
+      op.by_column |= spans_lanes || op.code == Code::chunk ||
+                      (op.code == Code::store && op.level != Level::row);
+      if (op.code == Code::reduce_row || op.code == Code::sum_exp)
+        op.by_column = op.by_lane = false;
       result_.code.push_back(std::move(op));
     }
     return id;
@@ -54,7 +57,10 @@ private:
 
   Id to(DType dtype, Id value) {
     if (result_.code[value].dtype == dtype) return value;
-    return add({.code = Code::math, .dtype = dtype, .math = Math::convert, .operands = {value, kNone, kNone}});
+    return add({.code = Code::math,
+                .dtype = dtype,
+                .math = Math::convert,
+                .operands = {value, kNone, kNone}});
   }
 
   Id divide(const Atom& atom) {
@@ -63,16 +69,21 @@ private:
     if (atom.b.range().low < 0 || atom.b.has_variables()) {
       Id b = integer(atom.b);
       Id rest = math(Math::rem, a, b);
-      Id wrong = math(Math::bit_and, math(Math::ne, rest, integer(0)), math(Math::lt, math(Math::bit_xor, rest, b), integer(0)));
+      Id wrong = math(Math::bit_and, math(Math::ne, rest, integer(0)),
+                      math(Math::lt, math(Math::bit_xor, rest, b), integer(0)));
       return wants_quotient ? math(Math::sub, math(Math::div, a, b), to(type_, wrong))
                             : math(Math::where, wrong, math(Math::add, rest, b), rest);
     }
     Id b = integer(max(atom.b, 1));
-    auto unsigned_op = [&](Code code, Id x) { return add({.code = code, .dtype = type_, .operands = {x, b, kNone}}); };
-    if (proves_nonneg(atom.a)) return unsigned_op(wants_quotient ? Code::quotient : Code::remainder, a);
+    auto unsigned_op = [&](Code code, Id x) {
+      return add({.code = code, .dtype = type_, .operands = {x, b, kNone}});
+    };
+    if (proves_nonneg(atom.a))
+      return unsigned_op(wants_quotient ? Code::quotient : Code::remainder, a);
     // For a negative a, floor(a / b) is ~(~a / b).
     Id sign = math(Math::shift_right, a, integer(8 * size_of(type_) - 1));
-    Id quotient = math(Math::bit_xor, unsigned_op(Code::quotient, math(Math::bit_xor, a, sign)), sign);
+    Id quotient =
+        math(Math::bit_xor, unsigned_op(Code::quotient, math(Math::bit_xor, a, sign)), sign);
     return wants_quotient ? quotient : math(Math::sub, a, math(Math::mul, quotient, b));
   }
 
@@ -98,7 +109,8 @@ private:
   Id fixed(Expr e) {
     if (auto number = e.constant()) return add({.dtype = type_, .number = convert(*number, type_)});
     result_.sizes.push_back(e);
-    return add({.code = Code::size, .dtype = type_, .buffer = static_cast<int>(result_.sizes.size()) - 1});
+    return add(
+        {.code = Code::size, .dtype = type_, .buffer = static_cast<int>(result_.sizes.size()) - 1});
   }
 
   Id sum(Expr e) {
@@ -112,7 +124,8 @@ private:
         if (!factor->has_variables) {
           scale = scale * Expr(*factor);
         } else {
-          value = value == kNone ? integer(Expr(*factor)) : math(Math::mul, value, integer(Expr(*factor)));
+          value = value == kNone ? integer(Expr(*factor))
+                                 : math(Math::mul, value, integer(Expr(*factor)));
         }
       }
       if (value == kNone) {
@@ -123,7 +136,10 @@ private:
     }
     if (rest != 0) terms.insert(terms.begin(), integer(rest));
     // What varies least is added first, so that the start of the sum leaves the inner loop.
-    auto pace = [&](Id id) { return std::tuple(result_.code[id].by_lane, result_.code[id].by_column, result_.code[id].by_row); };
+    auto pace = [&](Id id) {
+      return std::tuple(result_.code[id].by_lane, result_.code[id].by_column,
+                        result_.code[id].by_row);
+    };
     std::stable_sort(terms.begin(), terms.end(), [&](Id a, Id b) { return pace(a) < pace(b); });
     Id total = terms[0];
     for (size_t k = 1; k < terms.size(); ++k) total = math(Math::add, total, terms[k]);
@@ -133,7 +149,8 @@ private:
   Id condition(Expr e) {
     const Term* term = e.terms().size() == 1 ? e.terms().data() : nullptr;
     if (term == nullptr || term->coefficient != 1 || !e.has_variables() ||
-        std::any_of(term->factors.begin(), term->factors.end(), [](auto* f) { return f->kind != Atom::nonneg; })) {
+        std::any_of(term->factors.begin(), term->factors.end(),
+                    [](auto* f) { return f->kind != Atom::nonneg; })) {
       return to(DType::boolean, integer(e));
     }
     Id all = kNone;
@@ -146,7 +163,8 @@ private:
 
   /// What stands for an instruction of the kernel. An index is lowered when it is first used.
   Id value(Id old) {
-    if (old == kNone || kernel_.code[old].code != Code::index) return old == kNone ? kNone : moved_[old];
+    if (old == kNone || kernel_.code[old].code != Code::index)
+      return old == kNone ? kNone : moved_[old];
     const Instruction& index = kernel_.code[old];
     Expr e = by_chunks_(index.expr);
     return index.dtype == DType::boolean ? condition(e) : to(index.dtype, integer(e));
@@ -169,14 +187,17 @@ private:
       lanes_agree &= !result_.code[moved_[loaded]].by_lane;
     });
     if (lanes_agree && moves && position - first == lane_) {
-      kind = proves_multiple(first, std::min(lanes_, 16 / size_of(i.dtype))) ? Access::aligned : Access::contiguous;
-    } else if (lanes_agree && position == first && (i.operands[1] == kNone || !result_.code[i.operands[1]].by_lane)) {
+      kind = proves_multiple(first, std::min(lanes_, 16 / size_of(i.dtype))) ? Access::aligned
+                                                                             : Access::contiguous;
+    } else if (lanes_agree && position == first &&
+               (i.operands[1] == kNone || !result_.code[i.operands[1]].by_lane)) {
       kind = Access::uniform;
     }
     i.operands[0] = integer(kind == Access::scattered ? position : first);
     // A store rounds by itself.
     if (const Operation* stored = i.code == Code::store ? &result_.code[i.operands[1]] : nullptr;
-        stored != nullptr && stored->code == Code::math && stored->math == Math::convert && is_half(i.dtype)) {
+        stored != nullptr && stored->code == Code::math && stored->math == Math::convert &&
+        is_half(i.dtype)) {
       i.operands[1] = stored->operands[0];
     }
     return add(i, kind);
@@ -185,7 +206,8 @@ private:
   Id translate(Instruction i) {
     if (i.code == Code::load || i.code == Code::store) return access(i);
     if (i.code == Code::random) {
-      i.operands = {value(i.operands[0]), integer(position_of(i.operands[1])), integer(position_of(i.operands[2]))};
+      i.operands = {value(i.operands[0]), integer(position_of(i.operands[1])),
+                    integer(position_of(i.operands[2]))};
     } else {
       for (Id& operand : i.operands) operand = value(operand);
     }
@@ -214,7 +236,8 @@ Expr index_magnitude(const Kernel& kernel) {
   for (const Instruction& i : kernel.code) {
     if (i.code == Code::index) most = max(most, magnitude(i.expr));
     if (i.code != Code::load && i.code != Code::store) continue;
-    if (const Instruction& at = kernel.code[i.operands[0]]; at.code == Code::constant) most = max(most, std::get<int64_t>(at.number));
+    if (const Instruction& at = kernel.code[i.operands[0]]; at.code == Code::constant)
+      most = max(most, std::get<int64_t>(at.number));
   }
   return most;
 }

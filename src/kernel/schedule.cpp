@@ -3,11 +3,14 @@
 namespace hotpass {
 namespace {
 
-bool ends_phase(const Operation& op) { return op.code == Code::reduce_row || op.code == Code::sum_exp; }
+bool ends_phase(const Operation& op) {
+  return op.code == Code::reduce_row || op.code == Code::sum_exp;
+}
 bool accumulates(const Operation& op) { return ends_phase(op) || op.code == Code::reduce_column; }
 
 /// `roots` and what they need that is not `known`, in order. Marks all of it known.
-std::vector<Id> closure(const LoweredKernel& kernel, std::vector<Id> roots, std::vector<bool>& known) {
+std::vector<Id> closure(const LoweredKernel& kernel, std::vector<Id> roots,
+                        std::vector<bool>& known) {
   std::vector<Id> found;
   while (!roots.empty()) {
     Id id = roots.back();
@@ -27,7 +30,8 @@ std::vector<size_t> find_phases(const LoweredKernel& kernel) {
   for (size_t id = 0; id < phase.size(); ++id) {
     const Operation& op = kernel.code[id];
     for_each_input(op, [&](Id input) {
-      bool waits = ends_phase(kernel.code[input]) && !(op.code == Code::sum_exp && input == op.operands[1]);
+      bool waits =
+          ends_phase(kernel.code[input]) && !(op.code == Code::sum_exp && input == op.operands[1]);
       phase[id] = std::max(phase[id], phase[input] + (waits ? 1 : 0));
     });
   }
@@ -64,7 +68,8 @@ Schedule make_schedule(const LoweredKernel& kernel, bool keeps_values) {
     }
     std::vector<bool> scratch = known;
     std::vector<Id> loads = closure(kernel, wanted, scratch);
-    std::erase_if(loads, [&](Id id) { return kernel.code[id].code != Code::load || phase_of[id] > p; });
+    std::erase_if(loads,
+                  [&](Id id) { return kernel.code[id].code != Code::load || phase_of[id] > p; });
     std::vector<Id> order = closure(kernel, loads, known);
     for (Id id : closure(kernel, roots[p], known)) order.push_back(id);
 

@@ -21,7 +21,8 @@ struct Schedule {
   std::vector<Id> epilogue;
 };
 
-/// If `keeps_values`, what one sweep computes is still there in the next. Else it is computed again.
+/// If `keeps_values`, what one sweep computes is still there in the next. Else it is computed
+/// again.
 Schedule make_schedule(const LoweredKernel& kernel, bool keeps_values);
 
 } // namespace hotpass

@@ -16,7 +16,8 @@ int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 /// The power of two at or above `n`, kept within the limits.
 int power_of_two(int64_t n, int least, int most) {
-  return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(n, least, most))));
+  return static_cast<int>(
+      std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(n, least, most))));
 }
 
 Expr between(Expr least, Expr value, Expr most) { return max(least, min(value, most)); }
@@ -35,9 +36,11 @@ std::vector<Operation> element_accesses(const Kernel& kernel, int lanes) {
 int cuda_lanes(const Kernel& kernel, const Target& target) {
   int narrowest = 4;
   for (const Instruction& i : kernel.code) {
-    if (i.code == Code::load || i.code == Code::store) narrowest = std::min(narrowest, size_of(i.dtype));
+    if (i.code == Code::load || i.code == Code::store)
+      narrowest = std::min(narrowest, size_of(i.dtype));
     if (i.scattered && i.math != Math::second) {
-      bool has_vector_atomic = target.capability >= 90 && i.math == Math::add && i.dtype == DType::f32;
+      bool has_vector_atomic =
+          target.capability >= 90 && i.math == Math::add && i.dtype == DType::f32;
       if (!has_vector_atomic) return 1;
     }
   }
@@ -60,7 +63,8 @@ void tile_rows(Tiling& t, const Kernel& kernel, Expr chunks, bool is_split) {
   bool sums_columns = kernel.has(Code::reduce_column);
   int64_t count = std::max<int64_t>(chunks.hint(), 1);
   t.loops = is_split || kernel.has(Code::scan) || kernel.columns == 0 ||
-            kernel.columns.constant().value_or(kUnbounded) > (sums_columns ? kLongestResidentRow : 2 * kLongestResidentRow);
+            kernel.columns.constant().value_or(kUnbounded) >
+                (sums_columns ? kLongestResidentRow : 2 * kLongestResidentRow);
   if (t.loops) {
     t.unroll = kernel.has(Code::scan) ? 1 : t.lanes == 1 ? 8 : 2;
     t.across = power_of_two(count / t.unroll / 2, kWarp, is_split ? kBlock : kLargestBlock);
@@ -82,11 +86,14 @@ void tile_elements(Tiling& t, const Kernel& kernel, Expr chunks, bool may_split)
   t.unroll = t.lanes == 1 && chunks.hint() >= 4 * kWarp && may_split ? 4 : 1;
   int64_t count = divide_up(std::max<int64_t>(chunks.hint(), 1), t.unroll);
   if (kernel.has(Code::reduce_column)) {
-    t.across = power_of_two(count, 1, may_split ? kWarp : 4); // Narrow blocks, so that there are many.
+    t.across =
+        power_of_two(count, 1, may_split ? kWarp : 4); // Narrow blocks, so that there are many.
   } else if (!chunks.constant()) {
     t.across = power_of_two(count, kernel.rows == 1 ? kBlock : kWarp, kBlock);
   } else {
-    t.across = static_cast<int>(count <= kBlock ? count : count % kBlock == 0 ? kBlock : kBlock / 2);
+    t.across = static_cast<int>(count <= kBlock       ? count
+                                : count % kBlock == 0 ? kBlock
+                                                      : kBlock / 2);
   }
   int64_t rows = kernel.rows.constant().value_or(kBlock);
   t.down = static_cast<int>(std::clamp<int64_t>(rows, 1, kBlock / t.across));
@@ -98,10 +105,12 @@ Tiling cuda_tiling(const Kernel& kernel, const Target& target, bool may_split) {
   Expr chunks = ceil_div(kernel.columns, t.lanes);
   if (!kernel.is_rowwise()) {
     tile_elements(t, kernel, chunks, may_split);
-  } else if (may_split && !kernel.has(Code::scan) && splits_rows(kernel.rows, kernel.columns, target)) {
+  } else if (may_split && !kernel.has(Code::scan) &&
+             splits_rows(kernel.rows, kernel.columns, target)) {
     tile_rows(t, kernel, chunks, true);
     t.split = Code::reduce_row;
-    int64_t wanted = divide_up(4 * int64_t{target.processors}, std::max<int64_t>(kernel.rows.hint(), 1));
+    int64_t wanted =
+        divide_up(4 * int64_t{target.processors}, std::max<int64_t>(kernel.rows.hint(), 1));
     t.grid_across = between(1, ceil_div(chunks, t.across * t.unroll), wanted);
   } else {
     tile_rows(t, kernel, chunks, false);
@@ -110,7 +119,8 @@ Tiling cuda_tiling(const Kernel& kernel, const Target& target, bool may_split) {
     t.grid_down = between(1, ceil_div(kernel.rows, t.down), kTallestGrid);
     return t;
   }
-  // Column sums stay in registers, so the grid is one wave of blocks, each of which takes many rows.
+  // Column sums stay in registers, so the grid is one wave of blocks, each of which takes many
+  // rows.
   t.blocks_per_processor = std::max((kernel.is_rowwise() ? 768 : 1024) / (t.across * t.down), 1);
   int64_t wave = int64_t{target.processors} * t.blocks_per_processor / t.grid_across.hint();
   Expr parts = between(1, ceil_div(kernel.rows, t.down * (kernel.is_rowwise() ? 2 : 8)), wave);
@@ -131,7 +141,8 @@ bool keeps_columns_apart(const Kernel& kernel) {
 Tiling cpu_tiling(const Kernel& kernel, const Target& target, bool may_split) {
   constexpr int64_t kGrain = 16384; // Elements that are worth a task.
   constexpr int64_t kMostTasks = 256;
-  Tiling t{.lanes = power_of_two(kernel.columns.constant().value_or(kUnbounded), 1, target.vector_bytes / 4)};
+  Tiling t{.lanes = power_of_two(kernel.columns.constant().value_or(kUnbounded), 1,
+                                 target.vector_bytes / 4)};
   // The grid does not depend on the number of threads, so neither do the results.
   Expr tasks = between(1, kernel.rows * kernel.columns / kGrain, kMostTasks);
   if (kernel.scatters()) {
@@ -148,10 +159,12 @@ Tiling cpu_tiling(const Kernel& kernel, const Target& target, bool may_split) {
     }
   } else {
     t.grid_down = between(1, kernel.rows, tasks);
-    if (may_split && kernel.has(Code::reduce_row) && !kernel.has(Code::scan) && splits_rows(kernel.rows, kernel.columns, target)) {
+    if (may_split && kernel.has(Code::reduce_row) && !kernel.has(Code::scan) &&
+        splits_rows(kernel.rows, kernel.columns, target)) {
       t.split = Code::reduce_row;
     }
-    if (t.split || !kernel.is_rowwise()) t.grid_across = between(1, kernel.columns / kGrain, kMostTasks);
+    if (t.split || !kernel.is_rowwise())
+      t.grid_across = between(1, kernel.columns / kGrain, kMostTasks);
   }
   return t;
 }
@@ -159,11 +172,13 @@ Tiling cpu_tiling(const Kernel& kernel, const Target& target, bool may_split) {
 } // namespace
 
 bool splits_rows(Expr rows, Expr columns, const Target& target) {
-  return columns.hint() > (target.cuda ? 2 : 4) * kLongestResidentRow && rows.hint() < (target.cuda ? 2 * target.processors : 16);
+  return columns.hint() > (target.cuda ? 2 : 4) * kLongestResidentRow &&
+         rows.hint() < (target.cuda ? 2 * target.processors : 16);
 }
 
 Tiling choose_tiling(const Kernel& kernel, const Target& target, bool may_split) {
-  return target.cuda ? cuda_tiling(kernel, target, may_split) : cpu_tiling(kernel, target, may_split);
+  return target.cuda ? cuda_tiling(kernel, target, may_split)
+                     : cpu_tiling(kernel, target, may_split);
 }
 
 } // namespace hotpass

@@ -6,8 +6,8 @@
 namespace hotpass {
 
 /// How a kernel's domain is shared out. A grid of blocks covers it; on a CPU a block is one task.
-/// Within a CUDA block, `down` rows are walked at once, each by `across` threads, and a thread takes
-/// `unroll` chunks of `lanes` adjacent elements at a time.
+/// Within a CUDA block, `down` rows are walked at once, each by `across` threads, and a thread
+/// takes `unroll` chunks of `lanes` adjacent elements at a time.
 ///
 /// Every tiling is right for all sizes. Only its speed depends on the hints that it was chosen by.
 struct Tiling {

@@ -21,8 +21,9 @@ Kernel choose_width(const Kernel& kernel) {
   Expr width = kernel.columns;
   for_each_index_atom(kernel, [&](const Atom& atom) {
     bool divides = atom.kind == Atom::floor_div || atom.kind == Atom::mod;
-    if (divides && atom.a == kernel.column() && !atom.b.has_variables() && atom.b.hint() >= kNarrowestRow &&
-        atom.b.hint() < width.hint() && kernel.columns / atom.b * atom.b == kernel.columns) {
+    if (divides && atom.a == kernel.column() && !atom.b.has_variables() &&
+        atom.b.hint() >= kNarrowestRow && atom.b.hint() < width.hint() &&
+        kernel.columns / atom.b * atom.b == kernel.columns) {
       width = atom.b;
     }
   });
@@ -43,7 +44,8 @@ Kernel overlap_pieces(const Kernel& kernel) {
   });
   if (width == *columns || *columns / width > kMostPieces) return kernel;
   KernelBuilder out(kernel.rows, width);
-  for (int64_t start = 0; start < *columns; start += width) out.splice(kernel, kernel.row(), start + out.kernel.column());
+  for (int64_t start = 0; start < *columns; start += width)
+    out.splice(kernel, kernel.row(), start + out.kernel.column());
   return pruned(out.kernel);
 }
 
@@ -51,11 +53,14 @@ Kernel merge_softmax_walks(const Kernel& kernel) {
   KernelBuilder out(kernel.rows, kernel.columns);
   out.splice(kernel, kernel.row(), kernel.column(), [&](Id, Instruction& sum) -> std::optional<Id> {
     const auto& code = out.kernel.code;
-    if (sum.code != Code::reduce_row || sum.math != Math::add || !is_math(code[sum.operands[0]], Math::exp)) return {};
+    if (sum.code != Code::reduce_row || sum.math != Math::add ||
+        !is_math(code[sum.operands[0]], Math::exp))
+      return {};
     const Instruction& shifted = code[code[sum.operands[0]].operands[0]];
     if (!is_math(shifted, Math::sub)) return {};
     const Instruction& peak = code[shifted.operands[1]];
-    if (peak.code == Code::reduce_row && peak.math == Math::max && peak.operands[0] == shifted.operands[0]) {
+    if (peak.code == Code::reduce_row && peak.math == Math::max &&
+        peak.operands[0] == shifted.operands[0]) {
       sum.code = Code::sum_exp;
       sum.operands = shifted.operands;
     }
@@ -75,25 +80,29 @@ SplitKernel split_reductions(const Kernel& kernel, Code reduction, Expr parts,
 
   KernelBuilder partial(kernel.rows, kernel.columns);
   std::unordered_map<Id, int> buffers;
-  partial.splice(kernel, kernel.row(), kernel.column(), [&](Id id, Instruction& i) -> std::optional<Id> {
-    if (i.code == Code::store && i.level == level) return kNone;
-    if (i.code == Code::require && i.level == level) return i.operands[1];
-    if (i.code != reduction) return {};
-    buffers[id] = new_buffer(i.dtype, kept * parts);
-    Id value = partial.add(i);
-    partial.store(buffers[id], position(kernel, Expr::variable(kPart, parts)), value, level);
-    return value;
-  });
+  partial.splice(
+      kernel, kernel.row(), kernel.column(), [&](Id id, Instruction& i) -> std::optional<Id> {
+        if (i.code == Code::store && i.level == level) return kNone;
+        if (i.code == Code::require && i.level == level) return i.operands[1];
+        if (i.code != reduction) return {};
+        buffers[id] = new_buffer(i.dtype, kept * parts);
+        Id value = partial.add(i);
+        partial.store(buffers[id], position(kernel, Expr::variable(kPart, parts)), value, level);
+        return value;
+      });
 
   KernelBuilder total(by_row ? kept : parts, by_row ? parts : kept);
   Expr row = total.kernel.row();
   Expr column = total.kernel.column();
-  total.splice(kernel, by_row ? row : 0, by_row ? 0 : column, [&](Id id, Instruction& i) -> std::optional<Id> {
-    if (i.code == Code::store && i.level != level) return kNone;
-    if (i.code == Code::require && i.level != level) return i.operands[1];
-    if (i.code == reduction) i.operands[0] = total.load(buffers[id], i.dtype, position(total.kernel, by_row ? column : row));
-    return {};
-  });
+  total.splice(kernel, by_row ? row : 0, by_row ? 0 : column,
+               [&](Id id, Instruction& i) -> std::optional<Id> {
+                 if (i.code == Code::store && i.level != level) return kNone;
+                 if (i.code == Code::require && i.level != level) return i.operands[1];
+                 if (i.code == reduction)
+                   i.operands[0] = total.load(buffers[id], i.dtype,
+                                              position(total.kernel, by_row ? column : row));
+                 return {};
+               });
   return {pruned(partial.kernel), pruned(total.kernel)};
 }
 

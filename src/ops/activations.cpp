@@ -22,7 +22,8 @@ Tensor gelu(const Call& c) {
 
 Tensor gelu_backward(const Call& c) {
   Tensor x = c(1);
-  if (c.text(2) != "tanh") return c(0) * (normal_cdf(x) + x * (exp(-0.5 * x * x) * (inv_sqrtpi / sqrt2)));
+  if (c.text(2) != "tanh")
+    return c(0) * (normal_cdf(x) + x * (exp(-0.5 * x * x) * (inv_sqrtpi / sqrt2)));
   Tensor t = gelu_tanh(x);
   Tensor slope = sqrt2 * inv_sqrtpi * (1 + 3 * kGeluCubic * (x * x));
   return c(0) * (0.5 * (1 + t) + 0.5 * x * (1 - t * t) * slope);
@@ -46,7 +47,8 @@ void add_activations(OperatorTable& t) {
   t.add("threshold_backward", [](const Call& c) { return where(c(1) <= c(2), 0, c(0)); });
   t.add("leaky_relu", [](const Call& c) { return where(c(0) > 0, c(0), c(0) * c(1)); });
   t.add("leaky_relu_backward", [](const Call& c) { return where(c(1) > 0, c(0), c(0) * c(2)); });
-  t.add("hardtanh_backward", [](const Call& c) { return where((c(1) <= c(2)) | (c(1) >= c(3)), 0, c(0)); });
+  t.add("hardtanh_backward",
+        [](const Call& c) { return where((c(1) <= c(2)) | (c(1) >= c(3)), 0, c(0)); });
 
   t.add("sigmoid", [](const Call& c) { return sigmoid(c(0)); });
   t.add("sigmoid_backward", [](const Call& c) { return c(0) * (1 - c(1)) * c(1); });
@@ -59,10 +61,11 @@ void add_activations(OperatorTable& t) {
   t.add("gelu", gelu);
   t.add("gelu_backward", gelu_backward);
 
-  t.add("softplus", [](const Call& c) { return where(c(0) * c(1) > c(2), c(0), softplus(c(0) * c(1)) / c(1)); });
-  t.add("softplus_backward", [](const Call& c) {
-    return where(c(1) * c(2) > c(3), c(0), c(0) * sigmoid(c(1) * c(2)));
+  t.add("softplus", [](const Call& c) {
+    return where(c(0) * c(1) > c(2), c(0), softplus(c(0) * c(1)) / c(1));
   });
+  t.add("softplus_backward",
+        [](const Call& c) { return where(c(1) * c(2) > c(3), c(0), c(0) * sigmoid(c(1) * c(2))); });
   t.add("mish", [](const Call& c) { return c(0) * tanh(softplus(c(0))); });
   t.add("mish_backward", [](const Call& c) {
     Tensor s = tanh(softplus(c(1)));

@@ -13,7 +13,8 @@ Tensor join_pieces(const Call& c, bool stacked) {
   int axis = c.axis(1, c.out().rank());
   std::vector<Tensor> pieces;
   for (Tensor piece : c.tensors(0)) {
-    if (piece.numel() != 0) pieces.push_back((stacked ? piece.unsqueeze(axis) : piece).to(c.out().dtype));
+    if (piece.numel() != 0)
+      pieces.push_back((stacked ? piece.unsqueeze(axis) : piece).to(c.out().dtype));
   }
   if (pieces.size() > kMostPieces) refuse("it has many pieces");
   return pieces.empty() ? c.zeros() : concatenate(pieces, axis);
@@ -31,7 +32,8 @@ Tensor overlay_slice(Tensor base, Tensor part, int axis, Expr start, Expr step) 
   Shape map = coordinates(base.sizes());
   Expr distance = map[axis] - start;
   map[axis] = distance / step;
-  return overlay(base, part, map, within(distance, part.size(axis) * step) * equal(distance % step, 0));
+  return overlay(base, part, map,
+                 within(distance, part.size(axis) * step) * equal(distance % step, 0));
 }
 
 // In these three, the arguments that describe the region start at position 2.
@@ -92,9 +94,13 @@ void add_assembly(OperatorTable& t) {
   t.add("cat.default", [](const Call& c) { return join_pieces(c, false); });
   t.add("stack", [](const Call& c) { return join_pieces(c, true); });
 
-  for (auto [name, into] : {std::pair{"slice", &into_slice}, {"select", &into_selection}, {"diagonal", &into_diagonal}}) {
-    t.add(str(name, "_scatter"), [into = into](const Call& c) { return into(c, c.tensor(0), c.tensor(1)); });
-    t.add(str(name, "_backward"), [into = into](const Call& c) { return into(c, c.zeros(), c.tensor(0)); });
+  for (auto [name, into] : {std::pair{"slice", &into_slice},
+                            {"select", &into_selection},
+                            {"diagonal", &into_diagonal}}) {
+    t.add(str(name, "_scatter"),
+          [into = into](const Call& c) { return into(c, c.tensor(0), c.tensor(1)); });
+    t.add(str(name, "_backward"),
+          [into = into](const Call& c) { return into(c, c.zeros(), c.tensor(0)); });
   }
 
   t.add("constant_pad_nd", constant_pad);

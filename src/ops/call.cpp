@@ -78,7 +78,8 @@ Tensor Call::tensor(const Argument& argument) const {
   if (value->type.device == device()) return {decomposer, value};
   if (value->type.device.is_cuda() || value->type.rank() > 0) refuse("it mixes devices");
   DType dtype = value->type.dtype;
-  if (auto known = constant_of(value)) return {decomposer, decomposer.constant(*known, dtype, {}, device())};
+  if (auto known = constant_of(value))
+    return {decomposer, decomposer.constant(*known, dtype, {}, device())};
   Node upload{.op = Op::upload, .operands = {decomposer.buffer(value, {.dtype = dtype})}};
   return {decomposer, decomposer.single(upload, {.dtype = dtype, .device = device()})};
 }
@@ -112,7 +113,8 @@ DType Call::common(size_t a, size_t b) const {
   auto describe = [&](size_t k) -> std::pair<int, DType> {
     const Argument& argument = (*this)[k];
     const Value* old = node.value(argument);
-    if (old != nullptr && old->type.kind == Type::tensor) return {old->type.rank() > 0 ? 2 : 1, old->type.dtype};
+    if (old != nullptr && old->type.kind == Type::tensor)
+      return {old->type.rank() > 0 ? 2 : 1, old->type.dtype};
     if (argument.get<bool>() != nullptr) return {0, DType::boolean};
     return {0, argument.get<Expr>() != nullptr ? DType::i64 : DType::f32};
   };
@@ -128,8 +130,9 @@ Tensor Call::full(Scalar value, DType dtype) const {
 
 Tensor Call::uniform(const Shape& sizes) const {
   auto [seed, stream] = decomposer.random_stream(device(), node.marks.backward);
-  return {decomposer, decomposer.single({.op = Op::random, .operands = {seed}, .arguments = {stream}},
-                                        {.dtype = DType::f32, .device = device(), .sizes = sizes})};
+  return {decomposer,
+          decomposer.single({.op = Op::random, .operands = {seed}, .arguments = {stream}},
+                            {.dtype = DType::f32, .device = device(), .sizes = sizes})};
 }
 
 std::optional<Call> Call::producer(size_t k, std::string_view name) const {

@@ -3,8 +3,8 @@
 #include <map>
 
 #include "ir/rewriter.h"
-#include "ops/tensor.h"
 #include "ir/target.h"
+#include "ops/tensor.h"
 
 namespace hotpass {
 

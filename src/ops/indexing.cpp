@@ -19,13 +19,15 @@ Tensor Places::gather(Tensor source) const {
 }
 
 Tensor Places::scatter(const Call& c, Math math, Tensor base, Tensor values) const {
-  bool order_matters = math == Math::second || (is_float(base.dtype()) && (math == Math::add || math == Math::mul));
+  bool order_matters =
+      math == Math::second || (is_float(base.dtype()) && (math == Math::add || math == Math::mul));
   if (order_matters && c.decomposer.options.deterministic && base.device().is_cuda()) {
     refuse("ATen has a deterministic kernel for it");
   }
   DType dtype = math == Math::second ? base.dtype() : accumulator(base.dtype());
   values = values.to(base.dtype()).to(dtype).broadcast(domain_);
-  return base.with(base.builder().scatter(math, base.to(dtype).value(), values.value(), map_, indices_, extents_));
+  return base.with(base.builder().scatter(math, base.to(dtype).value(), values.value(), map_,
+                                          indices_, extents_));
 }
 
 Places places_along(Tensor source, int axis, Tensor index) {
@@ -95,11 +97,13 @@ Tensor index_put(const Call& c) {
   Tensor x = c.tensor(0);
   Tensor values = c.tensor(2);
   std::vector<Tensor> indices = c.tensors(1);
-  if (indices.size() == 1 && indices[0] && indices[0].dtype() == DType::boolean && values.numel() == 1) {
+  if (indices.size() == 1 && indices[0] && indices[0].dtype() == DType::boolean &&
+      values.numel() == 1) {
     Shape sizes = indices[0].sizes();
     sizes.resize(x.rank(), 1);
     values = values.reshape({}).to(x.dtype());
-    return where(indices[0].reshape(sizes), c.flag(3) ? (c(0) + values.to(c.compute())).to(x.dtype()) : values, x);
+    return where(indices[0].reshape(sizes),
+                 c.flag(3) ? (c(0) + values.to(c.compute())).to(x.dtype()) : values, x);
   }
   Places places = advanced_places(x, indices);
   auto surplus = std::max<int64_t>(values.rank() - std::ssize(places.domain()), 0); // Of size 1.
@@ -127,23 +131,28 @@ Math combination(const std::string& name) {
 /// `index_add(self, dim, index, source)` and its kin.
 Tensor scatter_slices(const Call& c, Math math, Tensor values, bool wraps = false) {
   Tensor x = c.tensor(0).at_least_1d();
-  return selected_places(x, c.axis(1, x.rank()), c.tensor(2).at_least_1d(), wraps).scatter(c, math, x, values);
+  return selected_places(x, c.axis(1, x.rank()), c.tensor(2).at_least_1d(), wraps)
+      .scatter(c, math, x, values);
 }
 
 Tensor embedding_backward(const Call& c) {
   if (c.flag(4)) refuse("it scales by frequency");
   Tensor ids = c.tensor(1).to(DType::i64);
   Tensor gradient = c.tensor(0);
-  if (c.size(3) != -1) gradient = where(ne(ids, ids.number(c.size(3))).unsqueeze(ids.rank()), gradient, 0);
+  if (c.size(3) != -1)
+    gradient = where(ne(ids, ids.number(c.size(3))).unsqueeze(ids.rank()), gradient, 0);
   return selected_places(c.zeros(), 0, ids).scatter(c, Math::add, c.zeros(), gradient);
 }
 
 } // namespace
 
 void add_indexing(OperatorTable& t) {
-  t.add("index.Tensor _unsafe_index.Tensor",
-        [](const Call& c) { return advanced_places(c.tensor(0), c.tensors(1)).gather(c.tensor(0)); });
-  t.add("embedding", [](const Call& c) { return selected_places(c.tensor(0), 0, c.tensor(1)).gather(c.tensor(0)); });
+  t.add("index.Tensor _unsafe_index.Tensor", [](const Call& c) {
+    return advanced_places(c.tensor(0), c.tensors(1)).gather(c.tensor(0));
+  });
+  t.add("embedding", [](const Call& c) {
+    return selected_places(c.tensor(0), 0, c.tensor(1)).gather(c.tensor(0));
+  });
   t.add("index_select.default", [](const Call& c) {
     Tensor x = c.tensor(0).at_least_1d();
     return selected_places(x, c.axis(1, x.rank()), c.tensor(2).at_least_1d()).gather(x);
@@ -160,16 +169,21 @@ void add_indexing(OperatorTable& t) {
 
   t.add("index_put.default _unsafe_index_put", index_put);
   t.add("embedding_dense_backward", embedding_backward);
-  t.add("scatter.src scatter.value", [](const Call& c) { return scatter_along(c, Math::second, c.tensor(0)); });
-  t.add("scatter_add.default", [](const Call& c) { return scatter_along(c, Math::add, c.tensor(0)); });
+  t.add("scatter.src scatter.value",
+        [](const Call& c) { return scatter_along(c, Math::second, c.tensor(0)); });
+  t.add("scatter_add.default",
+        [](const Call& c) { return scatter_along(c, Math::add, c.tensor(0)); });
   t.add("scatter.reduce scatter.value_reduce scatter_reduce.two", [](const Call& c) {
     if (c.has(5) && !c.flag(5)) refuse("it leaves out the base");
     return scatter_along(c, combination(c.text(4)), c.tensor(0));
   });
-  t.add("index_add.default", [](const Call& c) { return scatter_slices(c, Math::add, c(3) * c(4)); });
-  t.add("index_copy.default", [](const Call& c) { return scatter_slices(c, Math::second, c.tensor(3)); });
-  t.add("index_fill.int_Scalar index_fill.int_Tensor",
-        [](const Call& c) { return scatter_slices(c, Math::second, c.as(3, c.out().dtype), true); });
+  t.add("index_add.default",
+        [](const Call& c) { return scatter_slices(c, Math::add, c(3) * c(4)); });
+  t.add("index_copy.default",
+        [](const Call& c) { return scatter_slices(c, Math::second, c.tensor(3)); });
+  t.add("index_fill.int_Scalar index_fill.int_Tensor", [](const Call& c) {
+    return scatter_slices(c, Math::second, c.as(3, c.out().dtype), true);
+  });
 }
 
 } // namespace hotpass

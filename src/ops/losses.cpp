@@ -14,7 +14,9 @@ Reduction reduction(const Call& c, size_t k) { return static_cast<Reduction>(c[k
 
 Tensor reduced(const Call& c, size_t k, Tensor losses) {
   Order all = row_major(losses.rank());
-  return reduction(c, k) == Reduction::none ? losses : reduction(c, k) == Reduction::mean ? losses.mean(all) : losses.sum(all);
+  return reduction(c, k) == Reduction::none   ? losses
+         : reduction(c, k) == Reduction::mean ? losses.mean(all)
+                                              : losses.sum(all);
 }
 
 /// The gradient for each term of a loss that `reduced` gave.
@@ -41,7 +43,8 @@ struct Likelihood {
 
 Results nll_loss(const Call& c) {
   Likelihood loss(c, 0);
-  Tensor picked = places_along(loss.scores, loss.axis, loss.safe_target.unsqueeze(loss.axis)).gather(c(0));
+  Tensor picked =
+      places_along(loss.scores, loss.axis, loss.safe_target.unsqueeze(loss.axis)).gather(c(0));
   Tensor terms = where(loss.counted, -picked.reshape(loss.target.sizes()) * loss.weight, 0);
   if (reduction(c, 3) == Reduction::none && loss.axis == 1) return {terms, terms.number(0.0)};
   Order all = row_major(terms.rank());
@@ -73,10 +76,12 @@ void add_losses(OperatorTable& t) {
     Tensor gap = abs(c(0) - c(1));
     return reduced(c, 2, where(gap < c(3), 0.5 * gap * gap, c(3) * (gap - 0.5 * c(3))));
   });
-  t.add("huber_loss_backward", [](const Call& c) { return clamp(c(1) - c(2), -c(4), c(4)) * spread(c, 3); });
+  t.add("huber_loss_backward",
+        [](const Call& c) { return clamp(c(1) - c(2), -c(4), c(4)) * spread(c, 3); });
   t.add("binary_cross_entropy_with_logits", [](const Call& c) {
     Tensor log_sigmoid = minimum(c(0), 0) - log1p(exp(-abs(c(0))));
-    Tensor terms = (1 - c(1)) * c(0) - (c.has(3) ? ((c(3) - 1) * c(1) + 1) * log_sigmoid : log_sigmoid);
+    Tensor terms =
+        (1 - c(1)) * c(0) - (c.has(3) ? ((c(3) - 1) * c(1) + 1) * log_sigmoid : log_sigmoid);
     return reduced(c, 4, c.has(2) ? terms * c(2) : terms);
   });
 }

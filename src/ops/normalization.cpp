@@ -18,7 +18,8 @@ Order last_axes(int rank, size_t count) {
 
 Order other_axes(int rank, const Order& axes) {
   Order others = row_major(rank);
-  std::erase_if(others, [&](int k) { return std::find(axes.begin(), axes.end(), k) != axes.end(); });
+  std::erase_if(others,
+                [&](int k) { return std::find(axes.begin(), axes.end(), k) != axes.end(); });
   return others;
 }
 
@@ -44,7 +45,8 @@ Tensor log_softmax_backward(const Call& c) {
 }
 
 /// The gradient of `normal = (x - mean) * scale` for `x`, where mean and scale come from `axes`.
-Tensor normalized_gradient(Tensor gradient, Tensor normal, Tensor scale, const Order& axes, bool centered) {
+Tensor normalized_gradient(Tensor gradient, Tensor normal, Tensor scale, const Order& axes,
+                           bool centered) {
   Tensor rest = centered ? gradient - gradient.mean(axes) : gradient;
   return (rest - normal * (gradient * normal).mean(axes)) * scale;
 }
@@ -69,7 +71,8 @@ Results layer_norm_backward(const Call& c) {
   Order rows = other_axes(gradient.rank(), axes);
   Tensor normal = (wide(c, 1) - wide(c, 3)) * wide(c, 4);
   Tensor weighted = c.has(5) ? gradient * wide(c, 5) : gradient;
-  return {normalized_gradient(weighted, normal, wide(c, 4), axes, true), (gradient * normal).sum(rows), gradient.sum(rows)};
+  return {normalized_gradient(weighted, normal, wide(c, 4), axes, true),
+          (gradient * normal).sum(rows), gradient.sum(rows)};
 }
 
 Results rms_norm(const Call& c) {
@@ -91,7 +94,8 @@ Results rms_norm_backward(const Call& c) {
 /// Group norm works on [batch, group, channel within the group, position]. `k` is the position of
 /// the arguments N, C, HxW and group.
 struct Groups {
-  Groups(const Call& c, size_t k) : sizes{c.size(k), c.size(k + 3), c.size(k + 1) / c.size(k + 3), c.size(k + 2)} {}
+  Groups(const Call& c, size_t k)
+      : sizes{c.size(k), c.size(k + 3), c.size(k + 1) / c.size(k + 3), c.size(k + 2)} {}
   Tensor channels(Tensor v) const { return v.reshape({sizes[1], sizes[2], 1}); }
   Tensor statistics(Tensor v) const { return v.reshape({sizes[0], sizes[1], 1, 1}); }
   Shape sizes;
@@ -113,8 +117,9 @@ Results group_norm_backward(const Call& c) {
   Tensor scale = groups.statistics(wide(c, 3));
   Tensor normal = (wide(c, 1).reshape(groups.sizes) - groups.statistics(wide(c, 2))) * scale;
   Tensor weighted = c.has(4) ? gradient * groups.channels(wide(c, 4)) : gradient;
-  return {normalized_gradient(weighted, normal, scale, groups.axes, true).reshape(c.tensor(1).sizes()),
-          (gradient * normal).sum({0, 3}), gradient.sum({0, 3})};
+  return {
+      normalized_gradient(weighted, normal, scale, groups.axes, true).reshape(c.tensor(1).sizes()),
+      (gradient * normal).sum({0, 3}), gradient.sum({0, 3})};
 }
 
 /// The results of `_native_batch_norm_legit_functional`. The running statistics are arguments 3
@@ -180,9 +185,12 @@ void add_normalization(OperatorTable& t) {
   t.add("_fused_rms_norm_backward", rms_norm_backward);
   t.add("native_group_norm", group_norm);
   t.add("native_group_norm_backward", group_norm_backward);
-  t.add("_native_batch_norm_legit_functional", [](const Call& c) { return batch_norm(c, c.flag(5), true); });
-  t.add("_native_batch_norm_legit_no_training", [](const Call& c) { return batch_norm(c, false, true); });
-  t.add("_native_batch_norm_legit.no_stats", [](const Call& c) { return batch_norm(c, true, false); });
+  t.add("_native_batch_norm_legit_functional",
+        [](const Call& c) { return batch_norm(c, c.flag(5), true); });
+  t.add("_native_batch_norm_legit_no_training",
+        [](const Call& c) { return batch_norm(c, false, true); });
+  t.add("_native_batch_norm_legit.no_stats",
+        [](const Call& c) { return batch_norm(c, true, false); });
   t.add("native_batch_norm_backward", batch_norm_backward);
 }
 

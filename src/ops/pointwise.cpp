@@ -14,7 +14,9 @@ Tensor divisor(const Call& c) {
 }
 
 /// Whether the remainder of a truncating division has the wrong sign for one that rounds down.
-Tensor rounded_up(Tensor remainder, Tensor b) { return ne(remainder, 0) & ((remainder < 0) ^ (b < 0)); }
+Tensor rounded_up(Tensor remainder, Tensor b) {
+  return ne(remainder, 0) & ((remainder < 0) ^ (b < 0));
+}
 
 Tensor floor_division(Tensor a, Tensor b) {
   Tensor remainder = apply(Math::rem, {a, b});
@@ -62,19 +64,23 @@ Decomposition comparison(Math math, bool swapped) {
 }
 
 void add_functions(OperatorTable& t) {
-  for (Math math : {Math::sqrt,  Math::rsqrt, Math::exp,   Math::exp2,  Math::expm1, Math::log,
-                    Math::log2,  Math::log10, Math::log1p, Math::sin,   Math::cos,   Math::tan,
-                    Math::asin,  Math::acos,  Math::atan,  Math::sinh,  Math::cosh,  Math::tanh,
-                    Math::asinh, Math::acosh, Math::atanh, Math::erf,   Math::erfc,  Math::lgamma,
-                    Math::neg,   Math::abs}) {
+  for (Math math :
+       {Math::sqrt,  Math::rsqrt, Math::exp,    Math::exp2, Math::expm1, Math::log,   Math::log2,
+        Math::log10, Math::log1p, Math::sin,    Math::cos,  Math::tan,   Math::asin,  Math::acos,
+        Math::atan,  Math::sinh,  Math::cosh,   Math::tanh, Math::asinh, Math::acosh, Math::atanh,
+        Math::erf,   Math::erfc,  Math::lgamma, Math::neg,  Math::abs}) {
     t.add(info(math).name, [=](const Call& c) { return apply(math, {c(0)}); });
   }
   for (Math math : {Math::atan2, Math::hypot, Math::copysign}) {
     t.add(info(math).name, [=](const Call& c) { return apply(math, {c(0), c(1)}); });
   }
-  for (auto [name, math] : {std::pair{"floor", Math::floor}, {"ceil", Math::ceil},
-                            {"trunc", Math::trunc}, {"round.default", Math::rint}}) {
-    t.add(name, [math = math](const Call& c) { return is_float(c.compute()) ? apply(math, {c(0)}) : c(0); });
+  for (auto [name, math] : {std::pair{"floor", Math::floor},
+                            {"ceil", Math::ceil},
+                            {"trunc", Math::trunc},
+                            {"round.default", Math::rint}}) {
+    t.add(name, [math = math](const Call& c) {
+      return is_float(c.compute()) ? apply(math, {c(0)}) : c(0);
+    });
   }
   t.add("nextafter", [](const Call& c) {
     if (is_half(c.out().dtype)) refuse("its steps are those of the 16-bit format");
@@ -82,10 +88,13 @@ void add_functions(OperatorTable& t) {
   });
   t.add("reciprocal", [](const Call& c) { return 1 / c(0); });
   t.add("frac", [](const Call& c) { return c(0) - apply(Math::trunc, {c(0)}); });
-  t.add("sign sgn", [](const Call& c) { return (c(0) > 0).to(c.compute()) - (c(0) < 0).to(c.compute()); });
+  t.add("sign sgn",
+        [](const Call& c) { return (c(0) > 0).to(c.compute()) - (c(0) < 0).to(c.compute()); });
   t.add("deg2rad", [](const Call& c) { return c(0) * (std::numbers::pi / 180); });
   t.add("rad2deg", [](const Call& c) { return c(0) * (180 / std::numbers::pi); });
-  t.add("xlogy", [](const Call& c) { return where(eq(c(0), 0) & !is_nan(c(1)), 0, c(0) * log(c(1))); });
+  t.add("xlogy", [](const Call& c) {
+    return where(eq(c(0), 0) & logical_not(is_nan(c(1))), 0, c(0) * log(c(1)));
+  });
   t.add("logaddexp", [](const Call& c) {
     Tensor same_infinity = eq(c(0), c(1)) & eq(abs(c(0)), INFINITY);
     return where(same_infinity, c(0), maximum(c(0), c(1)) + log1p(exp(-abs(c(0) - c(1)))));
@@ -130,14 +139,16 @@ void add_logic(OperatorTable& t) {
   t.add("ge", comparison(Math::le, true));
   t.add("isnan", [](const Call& c) { return is_nan(c.tensor(0)); });
   t.add("isinf", [](const Call& c) { return eq(abs(c.as(0, DType::f64)), INFINITY); });
-  t.add("signbit", [](const Call& c) { return apply(Math::copysign, {1, c.as(0, DType::f64)}) < 0; });
+  t.add("signbit",
+        [](const Call& c) { return apply(Math::copysign, {1, c.as(0, DType::f64)}) < 0; });
 
-  for (auto [name, math] : {std::pair{"and", Math::bit_and}, {"or", Math::bit_or}, {"xor", Math::bit_xor}}) {
+  for (auto [name, math] :
+       {std::pair{"and", Math::bit_and}, {"or", Math::bit_or}, {"xor", Math::bit_xor}}) {
     t.add(str("bitwise_", name, " logical_", name), [math = math](const Call& c) {
       return apply(math, {c.as(0, c.out().dtype), c.as(1, c.out().dtype)});
     });
   }
-  t.add("logical_not", [](const Call& c) { return !c.tensor(0); });
+  t.add("logical_not", [](const Call& c) { return logical_not(c.tensor(0)); });
   t.add("bitwise_not", [](const Call& c) { return c.tensor(0) ^ -1; });
 
   // A shift by more than the width, or by less than nothing, shifts every bit out.
@@ -155,7 +166,8 @@ void add_logic(OperatorTable& t) {
   t.add("where.self", [](const Call& c) {
     return where(c.tensor(0), c.as(1, c.out().dtype), c.as(2, c.out().dtype));
   });
-  t.add("masked_fill", [](const Call& c) { return where(c.tensor(1), c.as(2, c.out().dtype), c.tensor(0)); });
+  t.add("masked_fill",
+        [](const Call& c) { return where(c.tensor(1), c.as(2, c.out().dtype), c.tensor(0)); });
 }
 
 } // namespace

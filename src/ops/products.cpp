@@ -20,7 +20,8 @@ Tensor matmul(Tensor a, Tensor b, Tensor bias, DType dtype) {
   bool pads = wants_aligned_rows(a.value()->type) && b.size(-1) != 1;
   Node node{.op = Op::matmul};
   node.arguments = {node.refer(a.value()), node.refer(b.value()), node.refer(bias.value())};
-  return a.with(a.builder().single(node, pads ? padded(type, row_major(type.rank())) : dense(type)));
+  return a.with(
+      a.builder().single(node, pads ? padded(type, row_major(type.rank())) : dense(type)));
 }
 
 namespace {
@@ -29,7 +30,8 @@ Tensor product_of(const Call& c, size_t first, Tensor bias = {}) {
   Tensor a = c.tensor(first);
   Tensor b = c.tensor(first + 1);
   DType dtype = c.out().dtype;
-  if (!is_float(dtype) || a.dtype() != dtype || b.dtype() != dtype) refuse("it is not a float product");
+  if (!is_float(dtype) || a.dtype() != dtype || b.dtype() != dtype)
+    refuse("it is not a float product");
   if (a.size(-1) != 1) return matmul(a, b, bias, dtype);
   Tensor outer = a.widen() * b.widen();
   return bias ? outer + bias.widen() : outer;
@@ -76,9 +78,12 @@ Results attention_backward(const Call& c) {
   Value* lse = c.tensor(6).value();
   const Node& forward = *lse->node;
   if (forward.op != Op::attention) refuse("its forward is in another graph");
-  Node node{.op = Op::attention_backward, .operands = forward.operands, .arguments = forward.arguments};
-  for (Value* more : {c.tensor(0).value(), lse->node->result(), lse}) node.arguments.push_back(node.refer(more));
-  return results_of(c.decomposer, node, {heads_type(c.out(0)), heads_type(c.out(1)), heads_type(c.out(2))});
+  Node node{
+      .op = Op::attention_backward, .operands = forward.operands, .arguments = forward.arguments};
+  for (Value* more : {c.tensor(0).value(), lse->node->result(), lse})
+    node.arguments.push_back(node.refer(more));
+  return results_of(c.decomposer, node,
+                    {heads_type(c.out(0)), heads_type(c.out(1)), heads_type(c.out(2))});
 }
 
 } // namespace

@@ -26,7 +26,8 @@ Decomposition variance(bool root, bool with_mean) {
   return [=](const Call& c) -> Results {
     Tensor x = c(0);
     auto [mean, squares] = moments(x, given_axes(c));
-    Tensor result = squares / maximum(count(x, given_axes(c)) - (c.has(2) ? c(2) : x.number(1.0)), 0);
+    Tensor result =
+        squares / maximum(count(x, given_axes(c)) - (c.has(2) ? c(2) : x.number(1.0)), 0);
     if (root) result = sqrt(result);
     return with_mean ? Results{result, mean} : result;
   };
@@ -53,9 +54,9 @@ Tensor logsumexp(const Call& c) {
 Decomposition quantifier(bool all) {
   return [=](const Call& c) {
     bool no_axes = c.has(1) && c[1] == Argument(Shape{});
-    Tensor x = all ? !c.tensor(0) : c.as(0, DType::boolean);
+    Tensor x = all ? logical_not(c.tensor(0)) : c.as(0, DType::boolean);
     Tensor any = x.to(DType::i32).reduce(Math::max, no_axes ? Order{} : given_axes(c)) > 0;
-    return all ? !any : any;
+    return all ? logical_not(any) : any;
   };
 }
 
@@ -68,17 +69,22 @@ void add_reductions(OperatorTable& t) {
   t.add("mean.dim", [](const Call& c) { return summand(c).mean(given_axes(c)); });
   t.add("prod.default", [](const Call& c) { return summand(c).reduce(Math::mul, all_axes(c)); });
   t.add("prod.dim_int", [](const Call& c) { return summand(c).reduce(Math::mul, given_axes(c)); });
-  t.add("nansum", [](const Call& c) { return where(is_nan(c.tensor(0)), 0, summand(c)).sum(given_axes(c)); });
+  t.add("nansum",
+        [](const Call& c) { return where(is_nan(c.tensor(0)), 0, summand(c)).sum(given_axes(c)); });
   t.add("any.default any.dim any.dims", quantifier(false));
   t.add("all.default all.dim all.dims", quantifier(true));
 
   for (Math math : {Math::min, Math::max}) {
-    t.add(str('a', math, ' ', math, ".default"), [=](const Call& c) { return c.tensor(0).reduce(math, given_axes(c)); });
-    t.add(str(math, ".dim"), [=](const Call& c) { return extreme(math, c.tensor(0), given_axes(c)); });
-    t.add(str("arg", math), [=](const Call& c) { return extreme(math, c.tensor(0), given_axes(c))[1]; });
+    t.add(str('a', math, ' ', math, ".default"),
+          [=](const Call& c) { return c.tensor(0).reduce(math, given_axes(c)); });
+    t.add(str(math, ".dim"),
+          [=](const Call& c) { return extreme(math, c.tensor(0), given_axes(c)); });
+    t.add(str("arg", math),
+          [=](const Call& c) { return extreme(math, c.tensor(0), given_axes(c))[1]; });
   }
   t.add("aminmax", [](const Call& c) -> Results {
-    return {c.tensor(0).reduce(Math::min, given_axes(c)), c.tensor(0).reduce(Math::max, given_axes(c))};
+    return {c.tensor(0).reduce(Math::min, given_axes(c)),
+            c.tensor(0).reduce(Math::max, given_axes(c))};
   });
 
   t.add("var.correction", variance(false, false));
@@ -88,8 +94,11 @@ void add_reductions(OperatorTable& t) {
   t.add("linalg_vector_norm", vector_norm);
   t.add("logsumexp.default", logsumexp);
 
-  for (auto [name, math] : {std::pair{"cumsum.default", Math::add}, {"cumprod.default", Math::mul}}) {
-    t.add(name, [math = math](const Call& c) { return summand(c).at_least_1d().scan(math, c.axis(1, c.out().rank())); });
+  for (auto [name, math] :
+       {std::pair{"cumsum.default", Math::add}, {"cumprod.default", Math::mul}}) {
+    t.add(name, [math = math](const Call& c) {
+      return summand(c).at_least_1d().scan(math, c.axis(1, c.out().rank()));
+    });
   }
 }
 

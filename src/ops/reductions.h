@@ -16,6 +16,8 @@ inline Moments moments(Tensor x, const Order& axes) {
 }
 
 /// The number of elements that a reduction over `axes` takes in, as a 0-d tensor like `x`.
-inline Tensor count(Tensor x, const Order& axes) { return x.number(product(pick(x.sizes(), axes))); }
+inline Tensor count(Tensor x, const Order& axes) {
+  return x.number(product(pick(x.sizes(), axes)));
+}
 
 } // namespace hotpass

@@ -6,7 +6,8 @@ void OperatorTable::insert(std::string_view names, const Rule& rule) {
   while (!names.empty()) {
     std::string_view name = names.substr(0, names.find(' '));
     names.remove_prefix(std::min(name.size() + 1, names.size()));
-    std::string full = name.starts_with("hotpass.") || name.starts_with("prims.") ? str(name) : str("aten.", name);
+    std::string full =
+        name.starts_with("hotpass.") || name.starts_with("prims.") ? str(name) : str("aten.", name);
     HOTPASS_ASSERT(rules_.emplace(full, rule).second, full, " has two rules");
   }
 }
@@ -31,7 +32,8 @@ const OperatorTable& operators() {
 
 Results decompose(const Rule& rule, const Call& call) {
   for (const Value& result : call.node.results) {
-    if (!result.type.has_elements() && result.type.kind != Type::none) refuse("it gives no plain tensor");
+    if (!result.type.has_elements() && result.type.kind != Type::none)
+      refuse("it gives no plain tensor");
   }
   Results results = rule.decompose(call);
   if (results.size() != call.node.results.size()) refuse("it has other results than its rule");
@@ -44,7 +46,8 @@ Results decompose(const Rule& rule, const Call& call) {
     }
     if (!result || result.device() != type.device) refuse("its rule does not give that result");
     result = result.to(type.dtype);
-    result = result.rank() > type.rank() ? result.reshape(type.sizes) : result.broadcast(type.sizes);
+    result =
+        result.rank() > type.rank() ? result.reshape(type.sizes) : result.broadcast(type.sizes);
   }
   return results;
 }

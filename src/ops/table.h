@@ -28,7 +28,9 @@ public:
   /// `names` are ATen operators, separated by spaces. "add" stands for every overload of that
   /// name, and "add.Tensor" for one, which takes precedence.
   void add(std::string_view names, const Decomposition& decompose) { insert(names, {decompose}); }
-  void add_view(std::string_view names, const Decomposition& decompose) { insert(names, {decompose, true}); }
+  void add_view(std::string_view names, const Decomposition& decompose) {
+    insert(names, {decompose, true});
+  }
 
   /// The rule for an operator such as "aten.add.Tensor", or null.
   const Rule* find(std::string_view name) const;

@@ -10,7 +10,9 @@ Tensor Tensor::number(Expr value) const {
   return with(builder_->index(value, DType::i64, {}, device())).to(dtype());
 }
 
-Tensor Tensor::formula(Expr e) const { return with(builder_->index(e, DType::i64, sizes(), device())); }
+Tensor Tensor::formula(Expr e) const {
+  return with(builder_->index(e, DType::i64, sizes(), device()));
+}
 
 Tensor Tensor::condition(Expr e) const {
   return with(builder_->index(e, DType::boolean, sizes(), device()));
@@ -97,8 +99,11 @@ Tensor Tensor::mean(const Order& axes) const {
 
 Tensor Tensor::require(Tensor ok, const std::string& message) const {
   if (auto known = constant_of(ok.value_); known && equals(*known, 1)) return *this;
-  Node node{.op = Op::require, .operands = {ok.broadcast(sizes()).value_, value_}, .arguments = {message}};
-  return with(builder_->single(node, {.dtype = dtype(), .device = device(), .sizes = sizes()}, value_));
+  Node node{.op = Op::require,
+            .operands = {ok.broadcast(sizes()).value_, value_},
+            .arguments = {message}};
+  return with(
+      builder_->single(node, {.dtype = dtype(), .device = device(), .sizes = sizes()}, value_));
 }
 
 Shape broadcast_sizes(const std::vector<Tensor>& tensors) {

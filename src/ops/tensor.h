@@ -107,7 +107,7 @@ HOTPASS_BINARY(maximum, max, a, b)
 #undef HOTPASS_BINARY
 
 inline Tensor operator-(Tensor x) { return apply(Math::neg, {x}); }
-inline Tensor operator!(Tensor x) { return x.to(DType::boolean) ^ 1; }
+inline Tensor logical_not(Tensor x) { return x.to(DType::boolean) ^ 1; }
 inline Tensor abs(Tensor x) { return apply(Math::abs, {x}); }
 inline Tensor exp(Tensor x) { return apply(Math::exp, {x}); }
 inline Tensor log(Tensor x) { return apply(Math::log, {x}); }

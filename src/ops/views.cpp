@@ -38,7 +38,9 @@ Tensor diagonal(const Call& c) {
   Shape map;
   auto next = at.begin();
   for (int k = 0; k < x.rank(); ++k) {
-    map.push_back(k == row ? at.back() + max(-c.size(1), 0) : k == column ? at.back() + max(c.size(1), 0) : *next++);
+    map.push_back(k == row      ? at.back() + max(-c.size(1), 0)
+                  : k == column ? at.back() + max(c.size(1), 0)
+                                : *next++);
   }
   return x.view(c.out().sizes, map);
 }
@@ -98,10 +100,14 @@ void add_views(OperatorTable& t) {
   t.add_view("alias detach lift_fresh expand", [](const Call& c) { return c.tensor(0); });
   t.add_view("view.default _unsafe_view _reshape_alias squeeze unsqueeze",
              [](const Call& c) { return c.tensor(0).reshape(c.out().sizes); });
-  t.add_view("permute", [](const Call& c) { return c.tensor(0).permute(c.axes(1, c.out().rank())); });
-  t.add_view("t", [](const Call& c) { return c.out().rank() < 2 ? c.tensor(0) : c.tensor(0).transpose(0, 1); });
+  t.add_view("permute",
+             [](const Call& c) { return c.tensor(0).permute(c.axes(1, c.out().rank())); });
+  t.add_view("t", [](const Call& c) {
+    return c.out().rank() < 2 ? c.tensor(0) : c.tensor(0).transpose(0, 1);
+  });
   t.add_view("transpose.int", [](const Call& c) {
-    return c.tensor(0).at_least_1d().transpose(c.axis(1, c.out().rank()), c.axis(2, c.out().rank()));
+    return c.tensor(0).at_least_1d().transpose(c.axis(1, c.out().rank()),
+                                               c.axis(2, c.out().rank()));
   });
   t.add_view("slice.Tensor", slice);
   t.add_view("select.int", [](const Call& c) {

@@ -31,7 +31,8 @@ Graph drop_absent(const Graph& graph, const std::vector<bool>& missing) {
     if (node.op == Op::finish) {
       Node finish{.op = Op::finish, .arguments = node.arguments};
       for_each_leaf(finish.arguments, [&](Argument& item) {
-        if (const Value* old = node.value(item)) item = finish.refer(flow[old] == Flow::absent ? nullptr : out[old]);
+        if (const Value* old = node.value(item))
+          item = finish.refer(flow[old] == Flow::absent ? nullptr : out[old]);
       });
       out.add(std::move(finish), {});
       return true;

@@ -33,7 +33,8 @@ Expr repeats_of(Tensor x) {
       if (atom.kind == Atom::floor_div && atom.a == head) group = atom.b;
     });
   }
-  if (std::none_of(window.map.begin(), window.map.end(), [](Expr e) { return uses_variable(e, 1); })) {
+  if (std::none_of(window.map.begin(), window.map.end(),
+                   [](Expr e) { return uses_variable(e, 1); })) {
     group = x.size(1);
   }
   if (!group.constant() || !proves_multiple(x.size(1), group)) return 1;
@@ -46,8 +47,10 @@ Expr repeats_of(Tensor x) {
 bool is_only_summed(const Value* gradient, const PerValue<std::vector<Node*>>& users, Expr group) {
   while (users[gradient].size() == 1) {
     const Node& user = *users[gradient][0];
-    if (user.op == Op::reduce) return user.math == Math::add && user.type().numel() * group == gradient->type.numel();
-    if (user.op != Op::view && (user.op != Op::pointwise || user.math != Math::convert)) return false;
+    if (user.op == Op::reduce)
+      return user.math == Math::add && user.type().numel() * group == gradient->type.numel();
+    if (user.op != Op::view && (user.op != Op::pointwise || user.math != Math::convert))
+      return false;
     gradient = &user.results[0];
   }
   return users[gradient].empty();
@@ -97,7 +100,8 @@ public:
     Value* gradient = out[node.value(A::gradient)];
     std::vector<Type> types;
     for (const Tensor& x : {plan.q, plan.k, plan.v}) {
-      types.push_back(dense({.dtype = x.dtype(), .device = x.device(), .sizes = x.sizes()}, {0, 2, 1, 3}));
+      types.push_back(
+          dense({.dtype = x.dtype(), .device = x.device(), .sizes = x.sizes()}, {0, 2, 1, 3}));
     }
     const Argument& dropout = node.arguments[A::dropout];
     const Argument& scale = node.arguments[A::scale];
@@ -109,18 +113,31 @@ public:
       arguments.insert(arguments.begin(), call.refer(place_heads(out, gradient)));
     }
     switch (plan.executor) {
-    case Executor::hopper: arguments.insert(arguments.end(), {call.refer(gradient), saved(0), saved(1)}); break;
+    case Executor::hopper:
+      arguments.insert(arguments.end(), {call.refer(gradient), saved(0), saved(1)});
+      break;
     case Executor::cpu:
-      arguments.insert(arguments.end(), {saved(0), saved(1), dropout, causal, call.refer(plan.bias), scale});
+      arguments.insert(arguments.end(),
+                       {saved(0), saved(1), dropout, causal, call.refer(plan.bias), scale});
       break;
     case Executor::efficient:
-      arguments.insert(arguments.end(), {call.refer(plan.bias), saved(0), saved(1), saved(2), saved(3), dropout,
-                                         Argument::List{true, true, true, false}, causal, scale});
+      arguments.insert(arguments.end(),
+                       {call.refer(plan.bias), saved(0), saved(1), saved(2), saved(3), dropout,
+                        Argument::List{true, true, true, false}, causal, scale});
       types.push_back({.kind = Type::none});
       break;
     case Executor::flash:
-      arguments.insert(arguments.end(), {saved(0), saved(1), {}, {}, plan.q.size(2), plan.k.size(2), dropout,
-                                         causal, saved(6), saved(7), scale});
+      arguments.insert(arguments.end(), {saved(0),
+                                         saved(1),
+                                         {},
+                                         {},
+                                         plan.q.size(2),
+                                         plan.k.size(2),
+                                         dropout,
+                                         causal,
+                                         saved(6),
+                                         saved(7),
+                                         scale});
       break;
     }
     Node& added = out.add(std::move(call), std::move(types));
@@ -141,19 +158,23 @@ private:
     Tensor q = plan.q;
     if (!q.device().is_cuda()) return Executor::cpu;
     int capability = options_.target(q.device()).capability;
-    if (!is_structured || !is_half(q.dtype()) || capability < 80 || q.size(3) != plan.v.size(3)) return Executor::efficient;
-    if (capability == 90 && (q.size(3) == 64 || q.size(3) == 128) &&
-        !options_.deterministic && node.arguments[A::scale].as<double>() > 0) {
+    if (!is_structured || !is_half(q.dtype()) || capability < 80 || q.size(3) != plan.v.size(3))
+      return Executor::efficient;
+    if (capability == 90 && (q.size(3) == 64 || q.size(3) == 128) && !options_.deterministic &&
+        node.arguments[A::scale].as<double>() > 0) {
       return Executor::hopper;
     }
     const MaskStructure& mask = plan.mask;
     // Flash aligns a causal mask with the last key, and torch with the first.
-    bool is_plain = !mask.window && !mask.keys && !mask.documents && (!mask.causal || q.size(2) == plan.k.size(2));
+    bool is_plain = !mask.window && !mask.keys && !mask.documents &&
+                    (!mask.causal || q.size(2) == plan.k.size(2));
     return is_plain && q.size(3).range().high <= 128 ? Executor::flash : Executor::efficient;
   }
 
   Plan make_plan(Rewriter& out, const Node& node) const {
-    auto operand = [&](size_t k) { return node.value(k) != nullptr ? Tensor(out, out[node.value(k)]) : Tensor(); };
+    auto operand = [&](size_t k) {
+      return node.value(k) != nullptr ? Tensor(out, out[node.value(k)]) : Tensor();
+    };
     Plan plan{.q = operand(A::q), .k = operand(A::k), .v = operand(A::v)};
     Shape scores{plan.q.size(0), plan.q.size(1), plan.q.size(2), plan.k.size(2)};
     Tensor mask = operand(A::mask);
@@ -164,7 +185,9 @@ private:
 
     if (plan.executor != Executor::hopper) {
       bool is_whole = !structure || plan.mask.window || plan.mask.documents;
-      Tensor rest = is_whole ? mask : plan.mask.keys ? plan.mask.keys.reshape({scores[0], 1, 1, scores[3]}) : Tensor();
+      Tensor rest = is_whole         ? mask
+                    : plan.mask.keys ? plan.mask.keys.reshape({scores[0], 1, 1, scores[3]})
+                                     : Tensor();
       if (rest) plan.bias = as_bias(rest, plan.q, scores);
     }
     if (plan.executor != Executor::efficient) share_heads(node, plan);
@@ -175,7 +198,8 @@ private:
     Expr group = repeats_of(plan.k);
     if (group == 1 || repeats_of(plan.v) != group) return;
     for (const Node* backward : users_[&node.results[1]]) {
-      if (backward->op != Op::attention_backward || !is_only_summed(&backward->results[1], users_, group) ||
+      if (backward->op != Op::attention_backward ||
+          !is_only_summed(&backward->results[1], users_, group) ||
           !is_only_summed(&backward->results[2], users_, group)) {
         return;
       }
@@ -210,11 +234,15 @@ private:
     if (!is_ours) return call;
     const MaskStructure& mask = plan.mask;
     Value* seed = node.value(A::seed);
-    call.arguments.insert(call.arguments.end(),
-                          {{}, node.arguments[A::dropout], mask.causal, node.arguments[A::scale],
-                           mask.window ? Argument(*mask.window) : Argument(), call.refer(mask.keys.value()),
-                           call.refer(mask.documents.value()), call.refer(seed != nullptr ? out[seed] : nullptr),
-                           node.arguments[A::stream]});
+    call.arguments.insert(call.arguments.end(), {{},
+                                                 node.arguments[A::dropout],
+                                                 mask.causal,
+                                                 node.arguments[A::scale],
+                                                 mask.window ? Argument(*mask.window) : Argument(),
+                                                 call.refer(mask.keys.value()),
+                                                 call.refer(mask.documents.value()),
+                                                 call.refer(seed != nullptr ? out[seed] : nullptr),
+                                                 node.arguments[A::stream]});
     return call;
   }
 

@@ -19,7 +19,8 @@ public:
 
     std::vector<Value*> operands;
     for (const Value* operand : node.operands) operands.push_back(out_.placed(operand));
-    Node call{node.op, node.math, node.name, operands, node.arguments, node.inplace, node.marks, node.origin, {}};
+    Node call{node.op,      node.math,  node.name,   operands, node.arguments,
+              node.inplace, node.marks, node.origin, {}};
     call.marks.effect |= binds; // Sizes further on depend on it.
     rebase_offset(node, call);
     std::vector<Type> types;
@@ -46,7 +47,8 @@ private:
   /// A parameter may lie anywhere in its storage, so an explicit storage offset is passed on as a
   /// distance from the tensor that it comes with.
   static void rebase_offset(const Node& old, Node& call) {
-    if (!old.name.starts_with("aten.as_strided") || old.arguments.back().get<Expr>() == nullptr) return;
+    if (!old.name.starts_with("aten.as_strided") || old.arguments.back().get<Expr>() == nullptr)
+      return;
     call.name.replace(0, std::string_view("aten").size(), "relative");
     call.arguments.back() = old.arguments.back().as<Expr>() - old.value(0)->type.offset;
   }
@@ -63,7 +65,8 @@ private:
     for (size_t k = 0; k < results.size(); ++k) {
       out_[&node.results[k]] = results[k].value();
       if (rule->is_view) out_.root(&node.results[k]) = out_.root(node.value(0));
-      if (node.marks.save && results[k]) window_of(results[k].value()).source->node->marks.save = true;
+      if (node.marks.save && results[k])
+        window_of(results[k].value()).source->node->marks.save = true;
     }
     return true;
   }
@@ -78,7 +81,8 @@ private:
         source->type.device != target->type.device) {
       return false;
     }
-    Value* value = Tensor(out_, out_[source]).to(target->type.dtype).broadcast(target->type.sizes).value();
+    Value* value =
+        Tensor(out_, out_[source]).to(target->type.dtype).broadcast(target->type.sizes).value();
     out_.add({.op = Op::assign, .operands = {out_.placed(target), value}}, {});
     for (const Value& result : node.results) {
       out_[&result] = value;
@@ -107,7 +111,8 @@ private:
 
   /// Autograd may keep a gradient as `.grad` and add to it, so each gets dense memory of its own.
   Value* gradient(const Value* old) {
-    return old->type.kind == Type::tensor ? output(old, dense(old->type, order_of(old->type))) : out_.placed(old);
+    return old->type.kind == Type::tensor ? output(old, dense(old->type, order_of(old->type)))
+                                          : out_.placed(old);
   }
 
   Value* output(const Value* old, const Type& type) {
@@ -121,7 +126,9 @@ private:
       for (Argument& item : std::get<Argument::List>(finish.arguments[list].value)) {
         const Value* old = node.value(item);
         if (old == nullptr) continue;
-        item = finish.refer(old->type.kind == Type::none ? nullptr : list == 0 ? result(old) : gradient(old));
+        item = finish.refer(old->type.kind == Type::none ? nullptr
+                            : list == 0                  ? result(old)
+                                                         : gradient(old));
       }
     }
     out_.continue_from(node);

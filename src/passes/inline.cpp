@@ -16,7 +16,8 @@ public:
           return symbols_.emplace(&atom, own).first->second;
         }) {}
 
-  /// Copies the nodes of one direction. `arguments` are those of the call, after its name and token.
+  /// Copies the nodes of one direction. `arguments` are those of the call, after its name and
+  /// token.
   std::vector<Argument> run(bool backward, const Node& call, const std::vector<Value*>& operands,
                             std::span<const Argument> arguments, Node& results) {
     std::vector<Value*> parameters = callee_.parameters();
@@ -32,7 +33,8 @@ public:
       if (!parameter->type.has_elements()) continue;
       Type type = substitute(parameter->type);
       Value*& value = values_[parameter];
-      value = value != nullptr ? conform(builder_, value, type) : builder_.single({.op = Op::absent}, type);
+      value = value != nullptr ? conform(builder_, value, type)
+                               : builder_.single({.op = Op::absent}, type);
     }
     PerValue<bool> late = backward_values();
     for (const auto& node : callee_.nodes()) {
@@ -65,14 +67,15 @@ private:
     if (formal.kind == Type::integer) return bind(formal.offset, argument.as<Expr>());
     if (formal.kind != Type::tensor || values_[parameter] == nullptr) return;
     const Type& actual = values_[parameter]->type;
-    HOTPASS_CHECK(actual.rank() == formal.rank(), '@', callee_.name, " gets ", actual, " for ", formal);
+    HOTPASS_CHECK(actual.rank() == formal.rank(), '@', callee_.name, " gets ", actual, " for ",
+                  formal);
     for (int k = 0; k < formal.rank(); ++k) bind(formal.sizes[k], actual.sizes[k]);
     for (size_t k = 0; k < actual.strides.size(); ++k) bind(formal.strides[k], actual.strides[k]);
   }
 
   static bool is_backward(const Node& node, const PerValue<bool>& late) {
-    return node.marks.backward ||
-           std::any_of(node.operands.begin(), node.operands.end(), [&](Value* v) { return late[v]; });
+    return node.marks.backward || std::any_of(node.operands.begin(), node.operands.end(),
+                                              [&](Value* v) { return late[v]; });
   }
 
   /// The values that belong to backward, or that a tangent reaches.
@@ -92,9 +95,11 @@ private:
   }
 
   void copy(const Node& model, const Node& call) {
-    Node node{model.op, model.math, model.name, {}, model.arguments, model.inplace, model.marks, model.origin, {}};
+    Node node{model.op,      model.math,  model.name,   {}, model.arguments,
+              model.inplace, model.marks, model.origin, {}};
     for (const Value* operand : model.operands) {
-      HOTPASS_CHECK(values_[operand], "the forward of @", callee_.name, " uses a value of its backward");
+      HOTPASS_CHECK(values_[operand], "the forward of @", callee_.name,
+                    " uses a value of its backward");
       node.operands.push_back(values_[operand]);
     }
     for_each_leaf(node.arguments, [&](Argument& argument) {
@@ -104,7 +109,8 @@ private:
     for (const Value& value : model.results) types.push_back(substitute(value.type));
     builder_.continue_from(call);
     Node& added = builder_.add(std::move(node), std::move(types));
-    for (size_t k = 0; k < added.results.size(); ++k) values_[&model.results[k]] = &added.results[k];
+    for (size_t k = 0; k < added.results.size(); ++k)
+      values_[&model.results[k]] = &added.results[k];
   }
 
   const Graph& callee_;
@@ -123,17 +129,21 @@ Graph inline_calls(const Module& module) {
     bool backward = call.op == Op::call_backward;
     const Node* forward = &call;
     if (backward) {
-      HOTPASS_CHECK(call.arguments.size() > 1 && call.value(1) && instances.contains(call.value(1)->node),
+      HOTPASS_CHECK(call.arguments.size() > 1 && call.value(1) &&
+                        instances.contains(call.value(1)->node),
                     "call_backward needs the token of a call_forward");
       forward = call.value(1)->node;
     } else {
       const Graph& callee = module.function(call.arguments[0].as<std::string>());
-      instances[forward] = std::make_unique<Instance>(callee, out, static_cast<int>(instances.size()));
+      instances[forward] =
+          std::make_unique<Instance>(callee, out, static_cast<int>(instances.size()));
     }
     Node holder;
-    std::vector<Argument> results = instances[forward]->run(
-        backward, call, out.operands_of(call), std::span(call.arguments).subspan(backward ? 2 : 1), holder);
-    HOTPASS_CHECK(results.size() + (backward ? 0 : 1) == call.results.size(), "a call has the wrong number of results");
+    std::vector<Argument> results =
+        instances[forward]->run(backward, call, out.operands_of(call),
+                                std::span(call.arguments).subspan(backward ? 2 : 1), holder);
+    HOTPASS_CHECK(results.size() + (backward ? 0 : 1) == call.results.size(),
+                  "a call has the wrong number of results");
     for (size_t k = 0; k < results.size(); ++k) {
       const Value& declared = call.results[k];
       if (Value* value = holder.value(results[k])) {

@@ -7,7 +7,8 @@ namespace hotpass {
 namespace {
 
 /// `live`, the nodes for which `is_root` holds, and all that these depend on.
-template <class IsRoot> NodeSet with_dependencies(const Graph& graph, NodeSet live, const IsRoot& is_root) {
+template <class IsRoot>
+NodeSet with_dependencies(const Graph& graph, NodeSet live, const IsRoot& is_root) {
   for (auto it = graph.nodes().rbegin(); it != graph.nodes().rend(); ++it) {
     const Node& node = **it;
     if (is_root(node)) live.insert(&node);

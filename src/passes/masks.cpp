@@ -21,7 +21,8 @@ bool uses(const Shape& map, Axis axis) {
 /// Whether `value` counts, along `axis`, the places where something holds.
 bool never_falls(const Value* value, int axis) {
   const Node& node = *value->node;
-  if (node.op != Op::scan || node.math != Math::add || node.arguments[0].shape()[0] != axis) return false;
+  if (node.op != Op::scan || node.math != Math::add || node.arguments[0].shape()[0] != axis)
+    return false;
   return is_math(node.operands[0], Math::convert) &&
          node.operands[0]->node->operands[0]->type.dtype == DType::boolean;
 }
@@ -41,9 +42,11 @@ public:
       structure.keys = structure.keys ? structure.keys & keys : keys;
       return true;
     }
-    if (is_math(window.source, Math::bit_and)) return add(operand(mask, 0)) && add(operand(mask, 1));
+    if (is_math(window.source, Math::bit_and))
+      return add(operand(mask, 0)) && add(operand(mask, 1));
     return is_math(window.source, Math::eq) && !structure.documents &&
-           (add_documents(operand(mask, 0), operand(mask, 1)) || add_documents(operand(mask, 1), operand(mask, 0)));
+           (add_documents(operand(mask, 0), operand(mask, 1)) ||
+            add_documents(operand(mask, 1), operand(mask, 0)));
   }
 
   MaskStructure structure;
@@ -67,15 +70,19 @@ private:
     Window window = window_of(mask.value());
     if (is_constant(window.source, 0)) return true;
     if (window.valid != 1) return false;
-    if (is_math(window.source, Math::convert) && is_float(operand(mask, 0).dtype())) return add(operand(mask, 0));
+    if (is_math(window.source, Math::convert) && is_float(operand(mask, 0).dtype()))
+      return add(operand(mask, 0));
     if (!is_math(window.source, Math::where)) return false;
     const auto& choice = window.source->node->operands;
-    if (is_constant(choice[1], 0) && is_constant(choice[2], -INFINITY)) return add(operand(mask, 0));
-    return is_constant(choice[2], 0) && is_constant(choice[1], -INFINITY) && add(!operand(mask, 0));
+    if (is_constant(choice[1], 0) && is_constant(choice[2], -INFINITY))
+      return add(operand(mask, 0));
+    return is_constant(choice[2], 0) && is_constant(choice[1], -INFINITY) &&
+           add(logical_not(operand(mask, 0)));
   }
 
   bool add_formula(Expr formula) {
-    if (const Atom* excluded = (1 - formula).atom(); excluded != nullptr && excluded->kind == Atom::nonneg) {
+    if (const Atom* excluded = (1 - formula).atom();
+        excluded != nullptr && excluded->kind == Atom::nonneg) {
       formula = less(excluded->a, 0);
     }
     if (formula.terms().size() != 1 || formula.terms()[0].coefficient != 1) return false;
@@ -84,7 +91,8 @@ private:
       if (condition->kind != Atom::nonneg) return false;
       if (condition->a == distance) {
         structure.causal = true;
-      } else if (Expr window = condition->a + distance + 1; !window.has_variables() && proves_nonneg(window - 1)) {
+      } else if (Expr window = condition->a + distance + 1;
+                 !window.has_variables() && proves_nonneg(window - 1)) {
         structure.window = min(window, structure.window.value_or(window));
       } else {
         return false;
@@ -100,7 +108,8 @@ private:
         scores_[query] != scores_[key] || !never_falls(q.source, 1)) {
       return false;
     }
-    if ((q.map[0] != at_[batch] && q.map[0] != 0) || k.map[0] != q.map[0] || q.map[1] != at_[query] || k.map[1] != at_[key]) {
+    if ((q.map[0] != at_[batch] && q.map[0] != 0) || k.map[0] != q.map[0] ||
+        q.map[1] != at_[query] || k.map[1] != at_[key]) {
       return false;
     }
     structure.documents = pick_axes(of_key, key).to(DType::i32);

@@ -25,7 +25,8 @@ public:
     std::vector<const Value*> saved;
     std::vector<const Node*> order = backward_order(saved);
     Shape symbols = symbols_for(order, saved);
-    build_backward(result.backward, order, saved, symbols, build_forward(result.forward, saved, symbols));
+    build_backward(result.backward, order, saved, symbols,
+                   build_forward(result.forward, saved, symbols));
     result.saved_tensors = saved.size();
     result.saved_sizes = symbols.size();
     return result;
@@ -51,19 +52,25 @@ private:
       if (node->op == Op::assign) unsafe[owner(node->operands[0])] = true;
     }
     for (const auto& node : joint_.nodes()) {
-      for (const Value& value : node->results) unsafe[&value] &= node->op == Op::parameter && value.type.kind == Type::tensor;
+      for (const Value& value : node->results)
+        unsafe[&value] &= node->op == Op::parameter && value.type.kind == Type::tensor;
     }
     return unsafe;
   }
 
-  static int64_t bytes(const Value& value) { return std::clamp<int64_t>(value.type.bytes_hint(), 1, kMostBytes); }
+  static int64_t bytes(const Value& value) {
+    return std::clamp<int64_t>(value.type.bytes_hint(), 1, kMostBytes);
+  }
 
   /// In bytes moved: a read, and a write too unless forward stores the value anyway.
   int64_t saving_cost(const Value& value) const {
     const Node& node = *value.node;
-    if (node.op == Op::alias || node.op == Op::upload || node.op == Op::constant || node.op == Op::index) return kNever;
+    if (node.op == Op::alias || node.op == Op::upload || node.op == Op::constant ||
+        node.op == Op::index)
+      return kNever;
     int64_t passes = needs_copy_[&value] ? 3 : stored_[&value] ? 1 : 2;
-    return bytes(value) * passes * (node.marks.recompute && !node.marks.save ? kCheckpointPenalty : 1);
+    return bytes(value) * passes *
+           (node.marks.recompute && !node.marks.save ? kCheckpointPenalty : 1);
   }
 
   int64_t recomputing_cost(const Value& value) const {
@@ -84,7 +91,8 @@ private:
     auto available = [](const Value* value) { return 3 + 2 * value->id; };
     MinCut network(2 + 2 * joint_.value_count());
     auto needed = [&](const Value* value) {
-      if (value != nullptr && in_forward(*value->node)) network.add_edge(available(value), MinCut::kSink, kNever);
+      if (value != nullptr && in_forward(*value->node))
+        network.add_edge(available(value), MinCut::kSink, kNever);
     };
     for (const Argument& gradient : joint_.gradients()) needed(joint_.finish().value(gradient));
     for (const auto& node : joint_.nodes()) {
@@ -96,7 +104,8 @@ private:
       for (const Value& value : node->results) {
         network.add_edge(MinCut::kSource, computed(&value), recomputing_cost(value));
         network.add_edge(computed(&value), available(&value), saving_cost(value));
-        for (const Value* operand : node->operands) network.add_edge(available(operand), computed(&value), kNever);
+        for (const Value* operand : node->operands)
+          network.add_edge(available(operand), computed(&value), kNever);
       }
     }
     std::vector<bool> stays = network.solve();
@@ -131,7 +140,8 @@ private:
     for (const auto& node : joint_.nodes()) {
       if (in_forward(*node) || node->op == Op::finish) continue;
       bool is_due = node->op == Op::parameter || !node->is_pure() ||
-                    std::any_of(node->operands.begin(), node->operands.end(), [&](Value* v) { return waits[v]; });
+                    std::any_of(node->operands.begin(), node->operands.end(),
+                                [&](Value* v) { return waits[v]; });
       if (!is_due) continue;
       for (const Value& value : node->results) waits[&value] = true;
       for (const Value* operand : node->operands) need(operand);
@@ -145,7 +155,8 @@ private:
   }
 
   /// The symbols that backward uses and forward knows.
-  Shape symbols_for(const std::vector<const Node*>& backward, const std::vector<const Value*>& saved) const {
+  Shape symbols_for(const std::vector<const Node*>& backward,
+                    const std::vector<const Value*>& saved) const {
     auto collect = [](const auto& nodes, const auto& note) {
       std::unordered_set<Expr> seen;
       for (const Node* node : nodes) {
@@ -169,16 +180,20 @@ private:
   }
 
   /// Returns the types in which the values are saved.
-  std::vector<Type> build_forward(Graph& graph, const std::vector<const Value*>& saved, const Shape& symbols) const {
+  std::vector<Type> build_forward(Graph& graph, const std::vector<const Value*>& saved,
+                                  const Shape& symbols) const {
     Rewriter out(joint_, graph);
     PerValue<bool> wanted(joint_);
     for (const Value* value : saved) wanted[value] = true;
     PerValue<Value*> kept(joint_);
     auto keep = [&](const Value& old) {
       Value* value = out[&old];
-      Type type = has_layout(value->node->op) && !needs_copy_[&old] ? value->type : dense(value->type, value->order());
+      Type type = has_layout(value->node->op) && !needs_copy_[&old]
+                      ? value->type
+                      : dense(value->type, value->order());
       if (type.kind == Type::real) type.kind = Type::tensor;
-      kept[&old] = needs_copy_[&old] ? out.single({.op = Op::output, .operands = {value}}, type) : out.buffer(value, type);
+      kept[&old] = needs_copy_[&old] ? out.single({.op = Op::output, .operands = {value}}, type)
+                                     : out.buffer(value, type);
     };
     std::vector<const Value*> pending; // Parameters come first, so their copies wait.
     for (const auto& node : joint_.nodes()) {
@@ -204,11 +219,14 @@ private:
     return types;
   }
 
-  void build_backward(Graph& graph, const std::vector<const Node*>& order, const std::vector<const Value*>& saved,
-                      const Shape& symbols, const std::vector<Type>& types) const {
+  void build_backward(Graph& graph, const std::vector<const Node*>& order,
+                      const std::vector<const Value*>& saved, const Shape& symbols,
+                      const std::vector<Type>& types) const {
     Rewriter out(joint_, graph);
-    for (Expr symbol : symbols) out.single({.op = Op::parameter}, {.kind = Type::integer, .offset = symbol});
-    for (size_t k = 0; k < saved.size(); ++k) out[saved[k]] = out.single({.op = Op::parameter}, types[k]);
+    for (Expr symbol : symbols)
+      out.single({.op = Op::parameter}, {.kind = Type::integer, .offset = symbol});
+    for (size_t k = 0; k < saved.size(); ++k)
+      out[saved[k]] = out.single({.op = Op::parameter}, types[k]);
     for (const Node* node : order) {
       if (node->op == Op::parameter) out.keep(*node);
     }

@@ -11,7 +11,9 @@ struct Pass {
   Graph (*run)(const Graph&, const Options&);
 };
 
-template <Graph (*run)(const Graph&)> Graph plain(const Graph& graph, const Options&) { return run(graph); }
+template <Graph (*run)(const Graph&)> Graph plain(const Graph& graph, const Options&) {
+  return run(graph);
+}
 
 constexpr Pass kPasses[] = {
     {"decompose", decompose},
@@ -50,7 +52,8 @@ Graph run_pass(std::string_view name, const Graph& graph, const Options& options
   for (const Pass& pass : kPasses) {
     if (pass.name == name) return run(pass, graph, options);
   }
-  fail("there is no pass '", name, "'; the passes are ", join(kPasses, ", ", [](const Pass& pass) { return pass.name; }));
+  fail("there is no pass '", name, "'; the passes are ",
+       join(kPasses, ", ", [](const Pass& pass) { return pass.name; }));
 }
 
 } // namespace hotpass

@@ -29,7 +29,8 @@ std::optional<Type> as_strided(const Window& window, Type type, const Shape& sou
 bool has_aligned_rows(const Type& type, int inner) {
   Expr elements = 16 / size_of(type.dtype);
   for (int k = 0; k < type.rank(); ++k) {
-    if (k != inner && type.sizes[k] != 1 && !proves_multiple(type.strides[k], elements)) return false;
+    if (k != inner && type.sizes[k] != 1 && !proves_multiple(type.strides[k], elements))
+      return false;
   }
   return proves_multiple(type.offset, elements);
 }
@@ -57,11 +58,13 @@ Value* place_matrix(Builder& builder, Value* value) {
 Value* place(Builder& builder, Value* value, const Accepts& accepts, const Order& order) {
   auto over = [&](const Window& window, const Type& layout) -> Value* {
     auto type = as_strided(window, value->type, layout.strides);
-    return type && accepts(*type) ? builder.alias(builder.buffer(window.source, layout), *type) : nullptr;
+    return type && accepts(*type) ? builder.alias(builder.buffer(window.source, layout), *type)
+                                  : nullptr;
   };
   auto over_new_buffer = [&](const Window& window, const Order& axes) {
     Value* placed = over(window, dense(window.source->type, axes));
-    return placed != nullptr || axes.empty() ? placed : over(window, padded(window.source->type, axes));
+    return placed != nullptr || axes.empty() ? placed
+                                             : over(window, padded(window.source->type, axes));
   };
   Window window = window_of(value);
   Value* source = window.source;
@@ -98,7 +101,8 @@ Value* place_heads(Builder& builder, Value* value) {
 Graph place_operands(const Graph& graph) {
   using A = AttentionArgument;
   return rewrite(graph, [](Rewriter& out, const Node& node) {
-    if (node.op != Op::matmul && node.op != Op::attention && node.op != Op::attention_backward) return false;
+    if (node.op != Op::matmul && node.op != Op::attention && node.op != Op::attention_backward)
+      return false;
     std::vector<Value*> operands = out.operands_of(node);
     for (size_t k = 0; k < node.arguments.size(); ++k) {
       const auto* reference = node.arguments[k].get<Argument::Operand>();
@@ -124,11 +128,14 @@ Graph share_buffers(const Graph& graph) {
     if (moved.contains(&node)) return true;
     out.keep(node);
     if (node.op == Op::parameter) return true;
-    bool is_computed = node.op == Op::pointwise || (node.op >= Op::gather && node.op <= Op::require);
+    bool is_computed =
+        node.op == Op::pointwise || (node.op >= Op::gather && node.op <= Op::require);
     for (const Value& result : node.results) {
       for (const Node* user : users[&result]) {
         bool shares = is_computed && user->op == Op::buffer && user->type().kind == Type::tensor;
-        if ((!shares && user->op != Op::output) || forward.contains(user) != forward.contains(&node)) continue;
+        if ((!shares && user->op != Op::output) ||
+            forward.contains(user) != forward.contains(&node))
+          continue;
         out.keep(*user);
         moved.insert(user);
         if (is_computed) out[&result] = out[&user->results[0]];

@@ -22,7 +22,8 @@ Graph widen_products(const Graph& graph) {
     // An activation's gradient is read again, and is cheaper to read in 16 bits.
     const auto& readers = users[&node.results[0]];
     if (readers.size() != 1 || readers[0]->op != Op::output) return false;
-    Tensor wide = matmul({out, out[product.value(0)]}, {out, out[product.value(1)]}, {}, DType::f32);
+    Tensor wide =
+        matmul({out, out[product.value(0)]}, {out, out[product.value(1)]}, {}, DType::f32);
     out.replace(node, {wide.view(node.type().sizes, window.map, window.valid).value()});
     return true;
   });

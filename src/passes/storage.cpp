@@ -28,7 +28,8 @@ int64_t own_cost(const Node& node) {
 
 int64_t reduced_extent(const Node& node) {
   Expr extent = 1;
-  for (Expr axis : node.arguments[0].shape()) extent = extent * node.operands[0]->type.sizes[axis.hint()];
+  for (Expr axis : node.arguments[0].shape())
+    extent = extent * node.operands[0]->type.sizes[axis.hint()];
   return extent.constant().value_or(kUnbounded);
 }
 
@@ -53,7 +54,8 @@ PerValue<bool> find_shared(const Graph& graph, const PerValue<std::vector<Node*>
 
 bool is_broadcast(const Value& value, const std::vector<Node*>& users) {
   return std::any_of(users.begin(), users.end(), [&](Node* user) {
-    return (user->op == Op::view || user->op == Op::gather) && window_of(user->result()).valid == 1 &&
+    return (user->op == Op::view || user->op == Op::gather) &&
+           window_of(user->result()).valid == 1 &&
            user->type().numel().hint() / 4 >= value.type.numel().hint();
   });
 }
@@ -62,14 +64,17 @@ bool reads_more_than_it_holds(const Value& value, const Recipe& recipe) {
   double elements = static_cast<double>(value.type.numel().hint());
   double bytes = 0;
   for (const Value* read : recipe.reads) {
-    bytes += std::min(static_cast<double>(read->type.numel().hint()), elements) * size_of(read->type.dtype);
+    bytes += std::min(static_cast<double>(read->type.numel().hint()), elements) *
+             size_of(read->type.dtype);
   }
   return bytes > 1.4 * elements * size_of(value.type.dtype);
 }
 
 } // namespace
 
-bool is_unrolled(const Node& node) { return node.op == Op::reduce && reduced_extent(node) <= kLongestUnrolled; }
+bool is_unrolled(const Node& node) {
+  return node.op == Op::reduce && reduced_extent(node) <= kLongestUnrolled;
+}
 
 PerValue<bool> choose_stored(const Graph& graph, const NodeSet* only) {
   PerValue<std::vector<Node*>> users(graph);
@@ -81,20 +86,24 @@ PerValue<bool> choose_stored(const Graph& graph, const NodeSet* only) {
   PerValue<bool> stored(graph);
   PerValue<Recipe> recipes(graph);
   for (const auto& node : graph.nodes()) {
-    bool must = has_layout(node->op) || node->op == Op::scan || (node->op == Op::reduce && !is_unrolled(*node));
+    bool must = has_layout(node->op) || node->op == Op::scan ||
+                (node->op == Op::reduce && !is_unrolled(*node));
     for (const Value& value : node->results) {
       Recipe recipe;
       for (const Value* operand : must ? std::span<Value*>() : node->operands) {
         const Recipe& part = recipes[operand];
         recipe.cost += part.cost;
         for (const Value* read : part.reads) {
-          if (std::find(recipe.reads.begin(), recipe.reads.end(), read) == recipe.reads.end()) recipe.reads.push_back(read);
+          if (std::find(recipe.reads.begin(), recipe.reads.end(), read) == recipe.reads.end())
+            recipe.reads.push_back(read);
         }
       }
-      recipe.cost = (recipe.cost + own_cost(*node)) * (is_unrolled(*node) ? reduced_extent(*node) : 1);
+      recipe.cost =
+          (recipe.cost + own_cost(*node)) * (is_unrolled(*node) ? reduced_extent(*node) : 1);
       bool is_free = node->operands.empty() || node->op == Op::view || node->op == Op::upload;
       bool pays = recipe.cost > kCostOfKernel || recipe.reads.size() > kMostReads ||
-                  (shared[&value] && (recipe.cost > kCostToRepeat || reads_more_than_it_holds(value, recipe))) ||
+                  (shared[&value] &&
+                   (recipe.cost > kCostToRepeat || reads_more_than_it_holds(value, recipe))) ||
                   (recipe.cost > kCostToBroadcast && is_broadcast(value, users[&value]));
       stored[&value] = must || (pays && !is_free);
       recipes[&value] = stored[&value] ? Recipe{{&value}, 0} : std::move(recipe);

@@ -6,7 +6,8 @@
 
 namespace hotpass {
 
-Compilation::Compilation(std::string_view text, Options options, const Observer& observe) : options_(std::move(options)) {
+Compilation::Compilation(std::string_view text, Options options, const Observer& observe)
+    : options_(std::move(options)) {
   Graph graph = optimize(parse_module(text), options_, observe);
   if (!graph.is_joint()) {
     halves_.forward = std::move(graph);

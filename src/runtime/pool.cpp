@@ -51,7 +51,8 @@ void* large_block(size_t size) {
     pool.idle_bytes -= fit->first;
     pool.idle.erase(fit);
   } else {
-    while (!pool.idle.empty() && pool.used_bytes + pool.idle_bytes + size > pool.peak_bytes * 3 / 2) {
+    while (!pool.idle.empty() &&
+           pool.used_bytes + pool.idle_bytes + size > pool.peak_bytes * 3 / 2) {
       pool.idle_bytes -= pool.idle.begin()->first;
       std::free(pool.idle.extract(pool.idle.begin()).mapped());
     }

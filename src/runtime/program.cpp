@@ -12,7 +12,8 @@ namespace {
 class Linker {
 public:
   Linker(Program& program, Plan& plan, const Options& options)
-      : program_(program), plan_(plan), routines_(plan, options, program.routines), uses_(plan.buffers.size()) {}
+      : program_(program), plan_(plan), routines_(plan, options, program.routines),
+        uses_(plan.buffers.size()) {}
 
   void run() {
     find_uses();
@@ -26,16 +27,19 @@ public:
       std::vector<int> releases;
       step.for_each_buffer([&](int buffer, bool) {
         Use& use = uses_[buffer];
-        if (!use.is_allocated && plan_.buffers[buffer].source == Buffer::allocated) allocations.push_back(allocation(buffer));
+        if (!use.is_allocated && plan_.buffers[buffer].source == Buffer::allocated)
+          allocations.push_back(allocation(buffer));
         use.is_allocated = true;
-        if (use.last == k && std::find(releases.begin(), releases.end(), buffer) == releases.end()) releases.push_back(buffer);
+        if (use.last == k && std::find(releases.begin(), releases.end(), buffer) == releases.end())
+          releases.push_back(buffer);
       });
       if (op == Op::finish) {
         program_.empty_outputs = std::move(allocations);
         program_.outputs = views(step.operands);
         expect_bound(*step.node);
       } else {
-        program_.actions.push_back({std::move(allocations), work_of(step, op), std::move(releases)});
+        program_.actions.push_back(
+            {std::move(allocations), work_of(step, op), std::move(releases)});
       }
     }
   }
@@ -50,7 +54,8 @@ private:
 
   bool is_whole(const Place& place) const {
     const Type& all = plan_.buffers[place.buffer].type;
-    return !all.has_elements() || (place.type.offset == 0 && place.type.sizes == all.sizes && place.type.strides == all.strides);
+    return !all.has_elements() || (place.type.offset == 0 && place.type.sizes == all.sizes &&
+                                   place.type.strides == all.strides);
   }
 
   void find_uses() {
@@ -64,7 +69,8 @@ private:
         uses_[buffer].is_addressed |= !goes_to_torch;
         uses_[buffer].is_tensor |= goes_to_torch;
       });
-      for (const Place& operand : step.operands) uses_[operand.buffer].is_addressed |= !is_whole(operand) || operand.type.kind == Type::real;
+      for (const Place& operand : step.operands)
+        uses_[operand.buffer].is_addressed |= !is_whole(operand) || operand.type.kind == Type::real;
     }
   }
 
@@ -72,8 +78,15 @@ private:
     const Type& type = place.type;
     SizeTable& sizes = program_.sizes;
     if (!type.has_elements()) return {.buffer = place.buffer, .kind = type.kind};
-    return {place.buffer,          type.kind, type.dtype, type.device, type.rank(), sizes.add(type.sizes),
-            sizes.add(type.strides), sizes.add(type.offset), is_whole(place)};
+    return {place.buffer,
+            type.kind,
+            type.dtype,
+            type.device,
+            type.rank(),
+            sizes.add(type.sizes),
+            sizes.add(type.strides),
+            sizes.add(type.offset),
+            is_whole(place)};
   }
 
   View whole(int buffer) { return view({buffer, plan_.buffers[buffer].type}); }
@@ -88,8 +101,11 @@ private:
   Allocation allocation(int index) {
     const Buffer& buffer = plan_.buffers[index];
     Expr span = 1;
-    for (int k = 0; k < buffer.type.rank(); ++k) span = span + (buffer.type.sizes[k] - 1) * buffer.type.strides[k];
-    auto owner = buffer.is_output || buffer.is_shared ? Allocation::user : uses_[index].is_tensor ? Allocation::backward : Allocation::runtime;
+    for (int k = 0; k < buffer.type.rank(); ++k)
+      span = span + (buffer.type.sizes[k] - 1) * buffer.type.strides[k];
+    auto owner = buffer.is_output || buffer.is_shared ? Allocation::user
+                 : uses_[index].is_tensor             ? Allocation::backward
+                                                      : Allocation::runtime;
     return {whole(index), program_.sizes.add(max(span, 0) * size_of(buffer.type.dtype)), owner};
   }
 
@@ -112,7 +128,8 @@ private:
       Arrival& arrival = result.values[k];
       const Type& type = plan_.buffers[buffers[k]].type;
       arrival.is_addressed = uses_[buffers[k]].is_addressed && type.has_elements();
-      arrival.view = arrival.is_addressed ? whole(buffers[k]) : View{.buffer = buffers[k], .kind = type.kind};
+      arrival.view =
+          arrival.is_addressed ? whole(buffers[k]) : View{.buffer = buffers[k], .kind = type.kind};
     }
     return result;
   }
@@ -120,10 +137,12 @@ private:
   void link_inputs() {
     std::vector<int> buffers;
     for (const Step& step : plan_.steps) {
-      if (step.node == nullptr || (step.node->op != Op::parameter && step.node->op != Op::held)) continue;
+      if (step.node == nullptr || (step.node->op != Op::parameter && step.node->op != Op::held))
+        continue;
       buffers.push_back(step.results[0]);
       if (!uses_[step.results[0]].last) program_.unused_inputs.push_back(step.results[0]);
-      if (step.node->op == Op::held) program_.held.push_back(step.node->arguments[0].as<Argument::Object>().index);
+      if (step.node->op == Op::held)
+        program_.held.push_back(step.node->arguments[0].as<Argument::Object>().index);
     }
     program_.inputs = arrivals(buffers);
   }
@@ -143,7 +162,8 @@ private:
     Launch result{};
     result.routine = routines_.find(step, result.buffers);
     const Routine& routine = program_.routines[result.routine];
-    if (result.routine == magnitudes_.size()) magnitudes_.push_back(routine.is_cuda ? index_magnitude(step.kernel) : 0);
+    if (result.routine == magnitudes_.size())
+      magnitudes_.push_back(routine.is_cuda ? index_magnitude(step.kernel) : 0);
     result.sizes = program_.sizes.add(routine.source.sizes);
     result.grid = program_.sizes.add(Shape{step.tiling.grid_across, step.tiling.grid_down});
     result.magnitude = program_.sizes.add(magnitudes_[result.routine]);
@@ -156,23 +176,28 @@ private:
     const Type& q = node.value(A::q)->type;
     auto has = [&](size_t k) { return !node.arguments[k].is_none(); };
     AttentionRoutine routine{{q.dtype == DType::f16 ? cuda::Element::f16 : cuda::Element::bf16,
-                              static_cast<int>(q.sizes[3].hint()), node.arguments[A::causal].as<bool>(),
-                              has(A::window), has(A::key_mask), has(A::documents), has(A::seed)},
+                              static_cast<int>(q.sizes[3].hint()),
+                              node.arguments[A::causal].as<bool>(), has(A::window),
+                              has(A::key_mask), has(A::documents), has(A::seed)},
                              node.op == Op::attention_backward,
                              q.device};
     auto& known = program_.attentions;
-    Attend result{.routine = static_cast<size_t>(std::find(known.begin(), known.end(), routine) - known.begin()),
-                  .node = &node,
-                  .window = program_.sizes.add(has(A::window) ? node.arguments[A::window].as<Expr>() : 0)};
+    Attend result{
+        .routine =
+            static_cast<size_t>(std::find(known.begin(), known.end(), routine) - known.begin()),
+        .node = &node,
+        .window = program_.sizes.add(has(A::window) ? node.arguments[A::window].as<Expr>() : 0)};
     if (result.routine == known.size()) known.push_back(routine);
-    for (size_t k = 0; k < node.arguments.size(); ++k) result.arguments.push_back(argument(step, k));
+    for (size_t k = 0; k < node.arguments.size(); ++k)
+      result.arguments.push_back(argument(step, k));
     for (int buffer : step.results) result.results.push_back(result_view(step, buffer));
     return result;
   }
 
   /// A result as its node lays it out. Its buffer may since have taken the shape of an output.
   View result_view(const Step& step, int buffer) {
-    auto position = std::find(step.results.begin(), step.results.end(), buffer) - step.results.begin();
+    auto position =
+        std::find(step.results.begin(), step.results.end(), buffer) - step.results.begin();
     return view({buffer, step.node->results[position].type});
   }
 
@@ -180,16 +205,21 @@ private:
     if (step.node == nullptr) return launch(step);
     const Node& node = *step.node;
     switch (op) {
-    case Op::matmul: return Product{argument(step, 0), argument(step, 1), argument(step, 2), result_view(step, step.results[0])};
+    case Op::matmul:
+      return Product{argument(step, 0), argument(step, 1), argument(step, 2),
+                     result_view(step, step.results[0])};
     case Op::attention:
     case Op::attention_backward: return attend(step);
     case Op::check:
       return Check{program_.sizes.add(node.arguments[0].as<Expr>()),
-                   str(node.arguments[1].as<std::string>(), node.origin->line.empty() ? "" : " at ", node.origin->line)};
+                   str(node.arguments[1].as<std::string>(), node.origin->line.empty() ? "" : " at ",
+                       node.origin->line)};
     case Op::call: {
       expect_bound(node);
       std::vector<View> operands = views(step.operands);
-      return Invoke{&node, std::move(operands), arrivals(std::span(step.results).first(step.results.size() - node.inplace.size()))};
+      return Invoke{
+          &node, std::move(operands),
+          arrivals(std::span(step.results).first(step.results.size() - node.inplace.size()))};
     }
     default: fail("a ", op, " node cannot run");
     }

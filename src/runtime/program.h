@@ -20,7 +20,7 @@ struct View {
 
 struct Allocation {
   enum Owner : uint8_t {
-    runtime, ///< Only kernels and libraries see it, so bare memory will do.
+    runtime,  ///< Only kernels and libraries see it, so bare memory will do.
     backward, ///< Torch sees it as a tensor, but the user does not.
     user,
   };

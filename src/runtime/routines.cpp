@@ -27,10 +27,12 @@ std::string kernel_name(const Step& step, std::string_view identity) {
   for (const Origin* origin : step.origins) ++counts[short_name(origin->op)];
   counts.erase("");
   std::vector<std::pair<std::string, int>> ranked(counts.begin(), counts.end());
-  std::stable_sort(ranked.begin(), ranked.end(), [](auto& a, auto& b) { return a.second > b.second; });
+  std::stable_sort(ranked.begin(), ranked.end(),
+                   [](auto& a, auto& b) { return a.second > b.second; });
   ranked.resize(std::min(ranked.size(), kOperatorsInName));
-  return str("hotpass_", ranked.empty() ? "copy" : join(ranked, "_", [](auto& entry) { return entry.first; }), '_',
-             hash_text(identity) % 10000);
+  return str("hotpass_",
+             ranked.empty() ? "copy" : join(ranked, "_", [](auto& entry) { return entry.first; }),
+             '_', hash_text(identity) % 10000);
 }
 
 } // namespace
@@ -42,14 +44,17 @@ size_t RoutineTable::find(const Step& step, std::vector<int>& buffers) {
     auto position = std::find(buffers.begin(), buffers.end(), i.buffer) - buffers.begin();
     if (position == std::ssize(buffers)) {
       buffers.push_back(i.buffer);
-      spec.parameters.push_back({.dtype = i.dtype, .is_on_host = plan_.buffers[i.buffer].type.device != step.device});
+      spec.parameters.push_back(
+          {.dtype = i.dtype, .is_on_host = plan_.buffers[i.buffer].type.device != step.device});
     }
     i.buffer = static_cast<int>(position);
     spec.parameters[position].is_written |= i.code == Code::store;
   }
   const Tiling& t = spec.tiling;
-  std::string identity = str(spec.kernel, step.device, join(std::array{t.lanes, t.unroll, t.across, t.down}), ' ', t.grid_across,
-                             ' ', t.grid_down, join(spec.parameters, " ", [](auto& p) { return p.is_on_host; }));
+  std::string identity =
+      str(spec.kernel, step.device, join(std::array{t.lanes, t.unroll, t.across, t.down}), ' ',
+          t.grid_across, ' ', t.grid_down,
+          join(spec.parameters, " ", [](auto& p) { return p.is_on_host; }));
   auto [entry, is_new] = known_.emplace(identity, routines_.size());
   if (is_new) {
     spec.name = kernel_name(step, identity);

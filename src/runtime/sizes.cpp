@@ -12,7 +12,8 @@ size_t SizeTable::ShapeHash::operator()(const Shape& shape) const {
 
 void SizeTable::expect_bound(Expr e) const {
   for_each_atom(e, [&](const Atom& atom) {
-    HOTPASS_CHECK(!atom.is_leaf() || symbols_.contains(&atom), "nothing gives the size ", Expr(atom), " a value");
+    HOTPASS_CHECK(!atom.is_leaf() || symbols_.contains(&atom), "nothing gives the size ",
+                  Expr(atom), " a value");
   });
 }
 
@@ -30,7 +31,8 @@ SizeSlot SizeTable::add(const Shape& shape) {
 std::optional<SizeSlot> SizeTable::bind(Expr e) {
   const Atom* atom = e.atom();
   auto slot = static_cast<SizeSlot>(constants_.size());
-  if (atom == nullptr || atom->kind != Atom::symbol || !symbols_.emplace(atom, slot).second) return std::nullopt;
+  if (atom == nullptr || atom->kind != Atom::symbol || !symbols_.emplace(atom, slot).second)
+    return std::nullopt;
   constants_.push_back(0);
   return slot;
 }

@@ -29,5 +29,5 @@ template <class Kind = Error, class... Parts> [[noreturn]] void fail(const Parts
 
 #define HOTPASS_ASSERT(condition, ...)                                                             \
   ((condition) ? void()                                                                            \
-               : ::hotpass::fail<::hotpass::InternalError>("expected " #condition __VA_OPT__(      \
-                     ": ", __VA_ARGS__)))
+               : ::hotpass::fail<::hotpass::InternalError>(                                        \
+                     "expected " #condition __VA_OPT__(": ", __VA_ARGS__)))

@@ -41,12 +41,14 @@ void MinCut::push_blocking_flow() {
         arcs_[k].room -= flow;
         arcs_[k ^ 1].room += flow;
       }
-      path.erase(std::find_if(path.begin(), path.end(), [&](int k) { return arcs_[k].room == 0; }), path.end());
+      path.erase(std::find_if(path.begin(), path.end(), [&](int k) { return arcs_[k].room == 0; }),
+                 path.end());
     } else if (tried[vertex] == arcs_of_[vertex].size()) {
       if (path.empty()) return;
       level_[vertex] = -1; // A dead end.
       path.pop_back();
-    } else if (int k = arcs_of_[vertex][tried[vertex]]; arcs_[k].room > 0 && level_[arcs_[k].to] == level_[vertex] + 1) {
+    } else if (int k = arcs_of_[vertex][tried[vertex]];
+               arcs_[k].room > 0 && level_[arcs_[k].to] == level_[vertex] + 1) {
       path.push_back(k);
     } else {
       ++tried[vertex];
@@ -57,7 +59,8 @@ void MinCut::push_blocking_flow() {
 std::vector<bool> MinCut::solve() {
   while (measure_levels()) push_blocking_flow();
   std::vector<bool> with_source(level_.size());
-  for (size_t vertex = 0; vertex < level_.size(); ++vertex) with_source[vertex] = level_[vertex] >= 0;
+  for (size_t vertex = 0; vertex < level_.size(); ++vertex)
+    with_source[vertex] = level_[vertex] >= 0;
   return with_source;
 }
 

@@ -85,8 +85,9 @@ std::optional<Radix> find_radix(Expr a, Expr divisor) {
     if (!term.factors.empty()) candidates.push_back(polynomial({common_factor(content, term)}));
   }
   if (auto rest = divide_exactly(divisor, polynomial({content}))) candidates.push_back(*rest);
-  std::stable_sort(candidates.begin(), candidates.end(),
-                   [](Expr x, Expr y) { return x.terms()[0].coefficient > y.terms()[0].coefficient; });
+  std::stable_sort(candidates.begin(), candidates.end(), [](Expr x, Expr y) {
+    return x.terms()[0].coefficient > y.terms()[0].coefficient;
+  });
   for (Expr factor : candidates) {
     if (factor == 1 || factor == divisor || factor.range().low < 0) continue;
     auto cofactor = divide_exactly(divisor, factor);

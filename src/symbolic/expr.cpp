@@ -28,8 +28,8 @@ private:
 
 Expr intern(Atom atom) {
   static auto& pool = *new Pool<Atom>;
-  atom.hash = mix(mix(mix(atom.kind, atom.id), hash_text(atom.name)),
-                  mix(atom.a.hash(), atom.b.hash()));
+  atom.hash =
+      mix(mix(mix(atom.kind, atom.id), hash_text(atom.name)), mix(atom.a.hash(), atom.b.hash()));
   return Expr(*pool.intern(std::move(atom), [](const Atom& x, const Atom& y) {
     return x.kind == y.kind && x.a == y.a && x.b == y.b && x.id == y.id && x.name == y.name &&
            x.range.low == y.range.low && x.hint == y.hint;
@@ -114,7 +114,7 @@ Expr polynomial(std::vector<Term> terms) {
     data.hint = saturating_add(data.hint, hint);
   }
   return Expr(*pool.intern(std::move(data),
-                          [](const auto& x, const auto& y) { return x.terms == y.terms; }));
+                           [](const auto& x, const auto& y) { return x.terms == y.terms; }));
 }
 
 int64_t apply(Atom::Kind kind, int64_t a, int64_t b) {
@@ -164,7 +164,8 @@ std::optional<int64_t> Expr::constant() const {
 }
 
 const Atom* Expr::atom() const {
-  bool single = terms().size() == 1 && terms()[0].coefficient == 1 && terms()[0].factors.size() == 1;
+  bool single =
+      terms().size() == 1 && terms()[0].coefficient == 1 && terms()[0].factors.size() == 1;
   return single ? terms()[0].factors[0] : nullptr;
 }
 

@@ -91,7 +91,8 @@ void for_each_atom(Expr e, const std::function<void(const Atom&)>& visit) {
 bool uses_variable(Expr e, int id) {
   if (!e.has_variables()) return false;
   bool found = false;
-  for_each_atom(e, [&](const Atom& atom) { found |= atom.kind == Atom::variable && atom.id == id; });
+  for_each_atom(e,
+                [&](const Atom& atom) { found |= atom.kind == Atom::variable && atom.id == id; });
   return found;
 }
 

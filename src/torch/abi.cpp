@@ -13,7 +13,8 @@ public:
 
   template <class Function> void find(Function*& function, const std::string& symbol) const {
     function = reinterpret_cast<Function*>(dlsym(handle_, symbol.c_str()));
-    HOTPASS_CHECK(function != nullptr, name_, " has no ", symbol, "; Hotpass needs torch 2.11 or later");
+    HOTPASS_CHECK(function != nullptr, name_, " has no ", symbol,
+                  "; Hotpass needs torch 2.11 or later");
   }
 
   int32_t number(const std::string& name) const {
@@ -65,7 +66,8 @@ Abi load() {
   found.products = library.products("cpu");
 
   int32_t* dtype = found.dtypes;
-  for (const char* name : {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"}) {
+  for (const char* name : {"bool", "uint8", "int8", "int16", "int32", "int64", "float16",
+                           "bfloat16", "float32", "float64"}) {
     *dtype++ = library.number(str("dtype_", name));
   }
   found.cpu = library.number("device_type_cpu");
@@ -112,7 +114,11 @@ Tensor share(const Tensor& tensor) {
   return Tensor(handle);
 }
 
-std::span<const int64_t> sizes_of(const Tensor& tensor) { return per_axis(tensor, abi().get_sizes); }
-std::span<const int64_t> strides_of(const Tensor& tensor) { return per_axis(tensor, abi().get_strides); }
+std::span<const int64_t> sizes_of(const Tensor& tensor) {
+  return per_axis(tensor, abi().get_sizes);
+}
+std::span<const int64_t> strides_of(const Tensor& tensor) {
+  return per_axis(tensor, abi().get_strides);
+}
 
 } // namespace hotpass::torch

@@ -36,13 +36,16 @@ struct Abi {
   Status (*get_device_index)(Handle, int32_t*);
   Status (*empty_strided)(int64_t rank, const int64_t* sizes, const int64_t* strides, int32_t dtype,
                           int32_t device_type, int32_t device_index, Handle*);
-  Status (*reinterpret_tensor)(Handle, int64_t rank, const int64_t* sizes, const int64_t* strides, int64_t offset, Handle*);
-  Status (*from_blob)(void* data, int64_t rank, const int64_t* sizes, const int64_t* strides, int64_t offset,
-                      int32_t dtype, int32_t device_type, int32_t device_index, Handle*, int32_t layout,
-                      const uint8_t* metadata, int64_t metadata_size, void (*deleter)(void*, void*), void* context);
+  Status (*reinterpret_tensor)(Handle, int64_t rank, const int64_t* sizes, const int64_t* strides,
+                               int64_t offset, Handle*);
+  Status (*from_blob)(void* data, int64_t rank, const int64_t* sizes, const int64_t* strides,
+                      int64_t offset, int32_t dtype, int32_t device_type, int32_t device_index,
+                      Handle*, int32_t layout, const uint8_t* metadata, int64_t metadata_size,
+                      void (*deleter)(void*, void*), void* context);
   Status (*copy)(Handle to, Handle from, int32_t non_blocking);
   Status (*scalar_to_tensor_float64)(double, Handle*);
-  Status (*parallel_for)(int64_t begin, int64_t end, int64_t grain, void (*body)(int64_t, int64_t, void*), void* context);
+  Status (*parallel_for)(int64_t begin, int64_t end, int64_t grain,
+                         void (*body)(int64_t, int64_t, void*), void* context);
   Status (*get_num_threads)(uint32_t*);
   Status (*call_dispatcher)(const char* name, const char* overload, Word* stack, uint64_t version);
   Status (*new_list_reserve_size)(size_t, Handle*);
@@ -71,7 +74,9 @@ struct CudaAbi {
 const Abi& abi();
 const CudaAbi& cuda_abi();
 
-inline void check(Status status, const char* action) { HOTPASS_CHECK(status == 0, "torch failed to ", action); }
+inline void check(Status status, const char* action) {
+  HOTPASS_CHECK(status == 0, "torch failed to ", action);
+}
 
 struct DeleteTensor {
   void operator()(Handle handle) const { abi().delete_tensor_object(handle); }

@@ -63,7 +63,8 @@ bool Dispatched::can_carry(const Parameter& parameter, const Argument& argument)
   return argument.get<Device>() != nullptr && type == "Device";
 }
 
-std::optional<Dispatched> Dispatched::plan(std::string_view schema, const std::vector<Argument>& arguments) {
+std::optional<Dispatched> Dispatched::plan(std::string_view schema,
+                                           const std::vector<Argument>& arguments) {
   size_t open = schema.find('(');
   size_t arrow = schema.rfind(") -> ");
   if (open == std::string_view::npos || arrow == std::string_view::npos) return std::nullopt;
@@ -83,8 +84,10 @@ std::optional<Dispatched> Dispatched::plan(std::string_view schema, const std::v
   if (types.size() != arguments.size()) return std::nullopt;
   for (size_t k = 0; k < types.size(); ++k) {
     const std::string& type = types[k];
-    Parameter parameter{type.substr(0, type.find_first_of("?[")), type.find('[') != std::string::npos, type.ends_with('?')};
-    if (type.find("?[") != std::string::npos || !can_carry(parameter, arguments[k])) return std::nullopt;
+    Parameter parameter{type.substr(0, type.find_first_of("?[")),
+                        type.find('[') != std::string::npos, type.ends_with('?')};
+    if (type.find("?[") != std::string::npos || !can_carry(parameter, arguments[k]))
+      return std::nullopt;
     op.parameters_.push_back(std::move(parameter));
   }
   return op;
@@ -93,11 +96,13 @@ std::optional<Dispatched> Dispatched::plan(std::string_view schema, const std::v
 /// The dispatcher takes over whatever the word points to.
 Word Dispatched::encode(Parameter parameter, const Argument& argument, const Arguments& arguments) {
   if (argument.is_none()) return 0;
-  if (std::exchange(parameter.is_optional, false)) return word_of(new Word(encode(parameter, argument, arguments)));
+  if (std::exchange(parameter.is_optional, false))
+    return word_of(new Word(encode(parameter, argument, arguments)));
   Handle handle = nullptr;
   if (const auto* list = argument.get<Argument::List>()) {
     check(abi().new_list_reserve_size(list->size(), &handle), "make a list");
-    for (const Argument& item : *list) check(abi().list_push_back(handle, encode({}, item, arguments)), "make a list");
+    for (const Argument& item : *list)
+      check(abi().list_push_back(handle, encode({}, item, arguments)), "make a list");
     return word_of(handle);
   }
   if (const auto* text = argument.get<std::string>()) {
@@ -121,8 +126,10 @@ std::optional<std::vector<Item>> Dispatched::call(const Arguments& arguments) co
     if (!std::holds_alternative<Tensor>(operand)) return std::nullopt;
   }
   std::vector<Word> stack(std::max(parameters_.size(), results_) + 1);
-  for (size_t k = 0; k < parameters_.size(); ++k) stack[k] = encode(parameters_[k], arguments.list[k], arguments);
-  if (abi().call_dispatcher(name_.c_str(), overload_.c_str(), stack.data(), kVersion) != 0) return std::nullopt;
+  for (size_t k = 0; k < parameters_.size(); ++k)
+    stack[k] = encode(parameters_[k], arguments.list[k], arguments);
+  if (abi().call_dispatcher(name_.c_str(), overload_.c_str(), stack.data(), kVersion) != 0)
+    return std::nullopt;
   std::vector<Item> results(results_);
   for (size_t k = 0; k < results_; ++k) {
     Tensor tensor(std::bit_cast<Handle>(stack[k]));

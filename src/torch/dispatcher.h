@@ -8,7 +8,8 @@ namespace hotpass::torch {
 class Dispatched {
 public:
   /// Nothing if the stable interface cannot carry these arguments or the schema's results.
-  static std::optional<Dispatched> plan(std::string_view schema, const std::vector<Argument>& arguments);
+  static std::optional<Dispatched> plan(std::string_view schema,
+                                        const std::vector<Argument>& arguments);
 
   /// Nothing if an operand is not a tensor or the operator failed. Either way the caller goes
   /// through Python, which gives the right exception.

@@ -5,7 +5,8 @@
 namespace hotpass::torch {
 
 Frame::Frame(const Program& program, Host& host)
-    : program_(program), host_(host), sizes_(program.sizes.start_run()), slots_(program.buffer_count + 1) {}
+    : program_(program), host_(host), sizes_(program.sizes.start_run()),
+      slots_(program.buffer_count + 1) {}
 
 Frame::~Frame() {
   for (size_t buffer = 0; buffer < slots_.size(); ++buffer) release(static_cast<int>(buffer));
@@ -13,7 +14,9 @@ Frame::~Frame() {
 }
 
 void* Frame::data(const View& view) const {
-  return view.buffer < 0 ? nullptr : static_cast<char*>(data(view.buffer)) + size(view.offset) * size_of(view.dtype);
+  return view.buffer < 0
+             ? nullptr
+             : static_cast<char*>(data(view.buffer)) + size(view.offset) * size_of(view.dtype);
 }
 
 void Frame::hold(int buffer, Tensor tensor) {
@@ -28,21 +31,24 @@ void Frame::release(int buffer) {
 }
 
 void Frame::receive(const Arrivals& arrivals, std::vector<Item> items, std::string_view source) {
-  HOTPASS_CHECK(items.size() >= arrivals.values.size(), "expected ", arrivals.values.size(), " values from ", source,
-                " but got ", items.size());
+  HOTPASS_CHECK(items.size() >= arrivals.values.size(), "expected ", arrivals.values.size(),
+                " values from ", source, " but got ", items.size());
   for (size_t k = 0; k < arrivals.values.size(); ++k) {
     const Arrival& arrival = arrivals.values[k];
     Item& item = slots_[arrival.view.buffer].item = std::move(items[k]);
     for (const Arrival::Binding& binding : arrival.bindings) {
       if (binding.source == Arrival::Binding::value) {
-        HOTPASS_CHECK(std::holds_alternative<int64_t>(item), "value ", k, " from ", source, " is not an integer");
+        HOTPASS_CHECK(std::holds_alternative<int64_t>(item), "value ", k, " from ", source,
+                      " is not an integer");
         sizes_[binding.slot] = std::get<int64_t>(item);
         continue;
       }
       const auto* tensor = std::get_if<Tensor>(&item);
-      HOTPASS_CHECK(tensor != nullptr && binding.axis < std::ssize(sizes_of(*tensor)), "value ", k, " from ", source,
-                    " has no axis ", binding.axis);
-      sizes_[binding.slot] = (binding.source == Arrival::Binding::size ? sizes_of(*tensor) : strides_of(*tensor))[binding.axis];
+      HOTPASS_CHECK(tensor != nullptr && binding.axis < std::ssize(sizes_of(*tensor)), "value ", k,
+                    " from ", source, " has no axis ", binding.axis);
+      sizes_[binding.slot] =
+          (binding.source == Arrival::Binding::size ? sizes_of(*tensor)
+                                                    : strides_of(*tensor))[binding.axis];
     }
   }
   if (arrivals.epoch) program_.sizes.evaluate_epoch(*arrivals.epoch, sizes_);
@@ -54,14 +60,18 @@ void Frame::receive(const Arrivals& arrivals, std::vector<Item> items, std::stri
 void Frame::place(const Arrival& arrival, std::string_view source) {
   const View& view = arrival.view;
   Item& item = slots_[view.buffer].item;
-  if (const auto* whole = std::get_if<int64_t>(&item); whole != nullptr && view.kind == Type::real) item = static_cast<double>(*whole);
+  if (const auto* whole = std::get_if<int64_t>(&item); whole != nullptr && view.kind == Type::real)
+    item = static_cast<double>(*whole);
   if (const auto* real = std::get_if<double>(&item)) {
     Handle handle = nullptr;
     check(abi().scalar_to_tensor_float64(*real, &handle), "make a tensor of a number");
     item = Tensor(handle);
   }
   std::span<const int64_t> wanted(sizes(view.sizes), view.rank);
-  auto expected = [&] { return str("a ", view.dtype, " tensor of sizes [", join(wanted), "] on ", view.device, " from ", source); };
+  auto expected = [&] {
+    return str("a ", view.dtype, " tensor of sizes [", join(wanted), "] on ", view.device, " from ",
+               source);
+  };
   HOTPASS_CHECK(std::holds_alternative<Tensor>(item), "expected ", expected());
   Tensor tensor = std::get<Tensor>(std::move(item));
 
@@ -70,40 +80,51 @@ void Frame::place(const Arrival& arrival, std::string_view source) {
   int32_t device_type = 0;
   int32_t device_index = 0;
   check(abi().get_dtype(tensor.get(), &dtype) | abi().get_layout(tensor.get(), &layout) |
-            abi().get_device_type(tensor.get(), &device_type) | abi().get_device_index(tensor.get(), &device_index),
+            abi().get_device_type(tensor.get(), &device_type) |
+            abi().get_device_index(tensor.get(), &device_index),
         "describe a tensor");
   HOTPASS_CHECK(layout == abi().strided, "expected ", expected(), " but it is not dense");
   std::span<const int64_t> actual = sizes_of(tensor);
-  HOTPASS_CHECK(std::equal(wanted.begin(), wanted.end(), actual.begin(), actual.end()), "expected ", expected(),
-                " but its sizes are [", join(actual), ']');
+  HOTPASS_CHECK(std::equal(wanted.begin(), wanted.end(), actual.begin(), actual.end()), "expected ",
+                expected(), " but its sizes are [", join(actual), ']');
   bool fits = dtype == abi().code(view.dtype) && device_type == abi().code(view.device) &&
               (!view.device.is_cuda() || device_index == view.device.cuda);
   bool is_empty = std::find(wanted.begin(), wanted.end(), 0) != wanted.end();
   std::span<const int64_t> strides = strides_of(tensor);
-  for (int k = 0; k < view.rank && !is_empty; ++k) fits &= wanted[k] == 1 || strides[k] == size(view.strides + k);
+  for (int k = 0; k < view.rank && !is_empty; ++k)
+    fits &= wanted[k] == 1 || strides[k] == size(view.strides + k);
   if (!fits) {
     Tensor copy = empty(view);
     check(abi().copy(copy.get(), tensor.get(), 0), "copy a tensor");
     tensor = std::move(copy);
   }
   hold(view.buffer, std::move(tensor));
-  HOTPASS_CHECK(is_empty || data(view.buffer) != nullptr, "expected ", expected(), " but its memory has been freed");
+  HOTPASS_CHECK(is_empty || data(view.buffer) != nullptr, "expected ", expected(),
+                " but its memory has been freed");
 }
 
-Argument Frame::list(SizeSlot first, int count) const { return Shape(sizes(first), sizes(first) + count); }
+Argument Frame::list(SizeSlot first, int count) const {
+  return Shape(sizes(first), sizes(first) + count);
+}
 
-std::vector<Item> Frame::call(const std::string& name, const std::vector<Argument>& arguments, const std::vector<Item>& operands) const {
+std::vector<Item> Frame::call(const std::string& name, const std::vector<Argument>& arguments,
+                              const std::vector<Item>& operands) const {
   return host_.call(name, {arguments, operands, [](Expr e) { return e.hint(); }});
 }
 
 Tensor Frame::empty(const View& view) const {
   Handle handle = nullptr;
-  if (abi().empty_strided(view.rank, sizes(view.sizes), sizes(view.strides), abi().code(view.dtype), abi().code(view.device),
-                          view.device.cuda, &handle) == 0) {
+  if (abi().empty_strided(view.rank, sizes(view.sizes), sizes(view.strides), abi().code(view.dtype),
+                          abi().code(view.device), view.device.cuda, &handle) == 0) {
     return Tensor(handle);
   }
-  return std::get<Tensor>(std::move(
-      call("aten.empty_strided.default", {list(view.sizes, view.rank), list(view.strides, view.rank), view.dtype, {}, view.device, {}})[0]));
+  return std::get<Tensor>(
+      std::move(call("aten.empty_strided.default", {list(view.sizes, view.rank),
+                                                    list(view.strides, view.rank),
+                                                    view.dtype,
+                                                    {},
+                                                    view.device,
+                                                    {}})[0]));
 }
 
 bool Frame::acquire(Slot& slot, Device device, size_t bytes) {
@@ -123,11 +144,14 @@ void Frame::allocate(const Allocation& allocation) {
   Slot& slot = slots_[view.buffer];
   bool is_bare = allocation.owner == Allocation::runtime;
   bool is_pooled = allocation.owner == Allocation::backward && !view.device.is_cuda();
-  if ((!is_bare && !is_pooled) || !acquire(slot, view.device, size(allocation.bytes))) return hold(view.buffer, empty(view));
+  if ((!is_bare && !is_pooled) || !acquire(slot, view.device, size(allocation.bytes)))
+    return hold(view.buffer, empty(view));
   if (is_bare) return;
   Handle handle = nullptr;
-  check(abi().from_blob(slot.data, view.rank, sizes(view.sizes), sizes(view.strides), 0, abi().code(view.dtype), abi().cpu, -1,
-                        &handle, abi().strided, nullptr, 0, [](void*, void* memory) { pool::release(memory); }, slot.data),
+  check(abi().from_blob(
+            slot.data, view.rank, sizes(view.sizes), sizes(view.strides), 0, abi().code(view.dtype),
+            abi().cpu, -1, &handle, abi().strided, nullptr, 0,
+            [](void*, void* memory) { pool::release(memory); }, slot.data),
         "wrap memory in a tensor");
   slot.free = nullptr;
   slot.item = Tensor(handle);
@@ -138,7 +162,8 @@ Item Frame::item(const View& view) const {
   if (view.kind == Type::real) return *static_cast<const double*>(data(view));
   if (view.is_whole) return share(held);
   Handle handle = nullptr;
-  check(abi().reinterpret_tensor(std::get<Tensor>(held).get(), view.rank, sizes(view.sizes), sizes(view.strides), size(view.offset), &handle),
+  check(abi().reinterpret_tensor(std::get<Tensor>(held).get(), view.rank, sizes(view.sizes),
+                                 sizes(view.strides), size(view.offset), &handle),
         "make a view");
   return Tensor(handle);
 }
@@ -146,8 +171,10 @@ Item Frame::item(const View& view) const {
 Tensor Frame::borrow(const View& view) const {
   if (std::holds_alternative<Tensor>(slots_[view.buffer].item)) return std::get<Tensor>(item(view));
   Handle handle = nullptr;
-  check(abi().from_blob(data(view), view.rank, sizes(view.sizes), sizes(view.strides), 0, abi().code(view.dtype),
-                        abi().code(view.device), view.device.cuda, &handle, abi().strided, nullptr, 0, [](void*, void*) {}, nullptr),
+  check(abi().from_blob(
+            data(view), view.rank, sizes(view.sizes), sizes(view.strides), 0,
+            abi().code(view.dtype), abi().code(view.device), view.device.cuda, &handle,
+            abi().strided, nullptr, 0, [](void*, void*) {}, nullptr),
         "wrap memory in a tensor");
   return Tensor(handle);
 }
@@ -155,7 +182,9 @@ Tensor Frame::borrow(const View& view) const {
 cuda::Stream Frame::use(Device device) {
   if (device == device_) return stream_;
   const CudaAbi& cuda = cuda_abi();
-  check(guard_ == nullptr ? cuda.create_cuda_guard(device.cuda, &guard_) : cuda.cuda_guard_set_index(guard_, device.cuda), "select a GPU");
+  check(guard_ == nullptr ? cuda.create_cuda_guard(device.cuda, &guard_)
+                          : cuda.cuda_guard_set_index(guard_, device.cuda),
+        "select a GPU");
   check(cuda.get_current_cuda_stream(device.cuda, &stream_), "give its current stream");
   cuda::make_current(device.cuda);
   device_ = device;
@@ -169,7 +198,9 @@ void* Frame::scratch(size_t bytes) {
     release(buffer);
     if (!acquire(slots_[buffer], device_, bytes)) {
       Shape length{static_cast<int64_t>(bytes)};
-      hold(buffer, std::get<Tensor>(std::move(call("aten.empty_strided.default", {length, Shape{1}, DType::u8, {}, device_, {}})[0])));
+      hold(buffer,
+           std::get<Tensor>(std::move(call("aten.empty_strided.default",
+                                           {length, Shape{1}, DType::u8, {}, device_, {}})[0])));
     }
     scratch_bytes_ = bytes;
   }

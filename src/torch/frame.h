@@ -34,7 +34,8 @@ public:
   /// A tensor like `view` with memory of its own. Throws what torch does if there is no room.
   Tensor empty(const View& view) const;
   /// Calls an operator through Python. Integers in `arguments` must be constants.
-  std::vector<Item> call(const std::string& name, const std::vector<Argument>& arguments, const std::vector<Item>& operands = {}) const;
+  std::vector<Item> call(const std::string& name, const std::vector<Argument>& arguments,
+                         const std::vector<Item>& operands = {}) const;
   Argument list(SizeSlot first, int count) const;
 
   /// Makes `device` current until the run ends, and gives torch's current stream on it.

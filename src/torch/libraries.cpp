@@ -11,9 +11,11 @@ constexpr int64_t kLeastForGemm = 16;
 /// An operand of a product, as a batch of matrices.
 struct Matrices {
   Matrices(const Frame& frame, const View& view)
-      : batch(view.rank == 3 ? frame.size(view.sizes) : 1), rows(frame.size(view.sizes + view.rank - 2)),
+      : batch(view.rank == 3 ? frame.size(view.sizes) : 1),
+        rows(frame.size(view.sizes + view.rank - 2)),
         columns(frame.size(view.sizes + view.rank - 1)),
-        at{frame.data(view), frame.size(view.strides + view.rank - 2), frame.size(view.strides + view.rank - 1),
+        at{frame.data(view), frame.size(view.strides + view.rank - 2),
+           frame.size(view.strides + view.rank - 1),
            view.rank == 3 ? frame.size(view.strides) : 0} {
     // The stride of an axis of size 1 is arbitrary, but libraries check it.
     if (columns == 1) at.column_stride = 1;
@@ -21,14 +23,18 @@ struct Matrices {
     if (columns == 1 && rows != 1) at.row_stride = std::max<int64_t>(at.row_stride, 1);
   }
 
-  cpu::Matrix on_cpu(int64_t k) const { return {static_cast<float*>(at.data) + k * at.batch_stride, at.row_stride, at.column_stride}; }
+  cpu::Matrix on_cpu(int64_t k) const {
+    return {static_cast<float*>(at.data) + k * at.batch_stride, at.row_stride, at.column_stride};
+  }
 
   int64_t batch, rows, columns;
   cuda::Operand at;
 };
 
 cuda::Element element_of(DType dtype) {
-  return dtype == DType::f16 ? cuda::Element::f16 : dtype == DType::bf16 ? cuda::Element::bf16 : cuda::Element::f32;
+  return dtype == DType::f16    ? cuda::Element::f16
+         : dtype == DType::bf16 ? cuda::Element::bf16
+                                : cuda::Element::f32;
 }
 
 void parallel_for(int64_t count, void (*body)(int64_t, int64_t, void*), void* context) {
@@ -41,12 +47,18 @@ void multiply_on_cpu(const Matrices& a, const Matrices& b, const Matrices& c, co
   bool one_each = c.batch >= threads;
   auto run = [&](int64_t begin, int64_t end) {
     for (int64_t k = begin; k < end; ++k) {
-      cpu::gemm({c.rows, c.columns, a.columns, a.on_cpu(k), b.on_cpu(k), c.on_cpu(k), static_cast<const float*>(bias), false},
+      cpu::gemm({c.rows, c.columns, a.columns, a.on_cpu(k), b.on_cpu(k), c.on_cpu(k),
+                 static_cast<const float*>(bias), false},
                 one_each ? 1 : static_cast<int>(threads), parallel_for);
     }
   };
   if (!one_each) return run(0, c.batch);
-  parallel_for(c.batch, [](int64_t begin, int64_t end, void* body) { (*static_cast<decltype(run)*>(body))(begin, end); }, &run);
+  parallel_for(
+      c.batch,
+      [](int64_t begin, int64_t end, void* body) {
+        (*static_cast<decltype(run)*>(body))(begin, end);
+      },
+      &run);
 }
 
 /// ATen honours the user's settings for f32 products, and knows old cards.
@@ -58,8 +70,9 @@ void multiply_with_aten(Frame& frame, const Product& product) {
   auto at = [&](size_t k) { return std::get<Tensor>(operands[k]).get(); };
   const Products& aten = product.out.device.is_cuda() ? cuda_abi().products : abi().products;
   if (product.out.dtype == product.a.dtype) {
-    Status status = product.bias.buffer >= 0 ? aten.addmm_out(at(0), at(3), at(1), at(2), 1, 1)
-                                             : (product.out.rank == 3 ? aten.bmm_out : aten.mm_out)(at(0), at(1), at(2));
+    Status status = product.bias.buffer >= 0
+                        ? aten.addmm_out(at(0), at(3), at(1), at(2), 1, 1)
+                        : (product.out.rank == 3 ? aten.bmm_out : aten.mm_out)(at(0), at(1), at(2));
     if (status == 0) return;
   }
   using Operand = Argument::Operand;
@@ -78,18 +91,20 @@ void multiply(Frame& frame, const Product& product, bool may_tune) {
   if (device.is_cuda()) {
     cuda::Stream stream = frame.use(device);
     if (is_half(product.a.dtype) && a.columns > 0 &&
-        cuda::multiply({element_of(product.a.dtype), element_of(product.out.dtype), c.batch, c.rows, c.columns, a.columns, a.at,
-                        b.at, c.at, bias, nullptr},
+        cuda::multiply({element_of(product.a.dtype), element_of(product.out.dtype), c.batch, c.rows,
+                        c.columns, a.columns, a.at, b.at, c.at, bias, nullptr},
                        device.cuda, stream, frame.scratch(cuda::kBlasWorkspace), may_tune)) {
       return;
     }
-  } else if (product.a.dtype == DType::f32 && std::min(c.rows, c.columns) >= kLeastForGemm && cpu::has_gemm()) {
+  } else if (product.a.dtype == DType::f32 && std::min(c.rows, c.columns) >= kLeastForGemm &&
+             cpu::has_gemm()) {
     return multiply_on_cpu(a, b, c, bias);
   }
   multiply_with_aten(frame, product);
 }
 
-void attend(Frame& frame, const Attend& step, const AttentionRoutine& routine, const cuda::Attention& kernel) {
+void attend(Frame& frame, const Attend& step, const AttentionRoutine& routine,
+            const cuda::Attention& kernel) {
   using A = AttentionArgument;
   const auto& in = step.arguments;
   const auto& literals = step.node->arguments;
@@ -102,7 +117,9 @@ void attend(Frame& frame, const Attend& step, const AttentionRoutine& routine, c
     if (reinterpret_cast<uintptr_t>(data) % 16 != 0) {
       std::vector<Item> source;
       source.emplace_back(frame.borrow(view));
-      copies.push_back(std::move(frame.call("aten.clone.default", {Argument::Operand{0}, Argument::Keyword{"format", "contiguous"}}, source)[0]));
+      copies.push_back(std::move(frame.call(
+          "aten.clone.default", {Argument::Operand{0}, Argument::Keyword{"format", "contiguous"}},
+          source)[0]));
       const Tensor& copy = std::get<Tensor>(copies.back());
       check(abi().get_data_ptr(copy.get(), &data), "give the address of a tensor");
       strides = strides_of(copy).data();
@@ -130,7 +147,8 @@ void attend(Frame& frame, const Attend& step, const AttentionRoutine& routine, c
       .key_mask = static_cast<const uint8_t*>(frame.data(in[A::key_mask])),
       .documents = static_cast<const int32_t*>(frame.data(in[A::documents])),
       .seed = static_cast<const int64_t*>(frame.data(in[A::seed])),
-      .stream_id = routine.variant.dropout ? static_cast<uint32_t>(literals[A::stream].integer()) : 0,
+      .stream_id =
+          routine.variant.dropout ? static_cast<uint32_t>(literals[A::stream].integer()) : 0,
   };
   if (routine.is_backward) {
     arguments.d_out = heads(in[A::gradient]);

@@ -8,6 +8,7 @@ namespace hotpass::torch {
 /// choose its algorithm by timing.
 void multiply(Frame& frame, const Product& product, bool may_tune);
 
-void attend(Frame& frame, const Attend& step, const AttentionRoutine& routine, const cuda::Attention& kernel);
+void attend(Frame& frame, const Attend& step, const AttentionRoutine& routine,
+            const cuda::Attention& kernel);
 
 } // namespace hotpass::torch

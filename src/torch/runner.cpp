@@ -10,15 +10,19 @@ namespace hotpass::torch {
 namespace {
 
 /// Runs a grid on torch's threads, and gives a failure's number if there is one.
-int32_t run_on_cpu(cpu::Entry entry, void* const* buffers, const int64_t* sizes, int64_t across, int64_t down) {
+int32_t run_on_cpu(cpu::Entry entry, void* const* buffers, const int64_t* sizes, int64_t across,
+                   int64_t down) {
   if (across * down == 1) return entry(buffers, sizes, 0, 0, 1, 1);
   std::atomic<int32_t> failure = 0;
   auto run = [&](int64_t begin, int64_t end) {
     for (int64_t block = begin; block < end; ++block) {
-      if (int32_t status = entry(buffers, sizes, block % across, block / across, across, down)) failure = status;
+      if (int32_t status = entry(buffers, sizes, block % across, block / across, across, down))
+        failure = status;
     }
   };
-  auto trampoline = [](int64_t begin, int64_t end, void* body) { (*static_cast<decltype(run)*>(body))(begin, end); };
+  auto trampoline = [](int64_t begin, int64_t end, void* body) {
+    (*static_cast<decltype(run)*>(body))(begin, end);
+  };
   check(abi().parallel_for(0, across * down, 1, trampoline, &run), "run on its threads");
   return failure;
 }
@@ -32,7 +36,9 @@ Runner::Runner(Program program, std::shared_ptr<Host> host, bool may_tune)
   for (const View& output : program_.outputs) ++times_returned_[output.buffer];
   for (const Program::Action& action : program_.actions) {
     const auto* step = std::get_if<Invoke>(&action.work);
-    auto route = step != nullptr ? Dispatched::plan(host_->schema(step->node->name), step->node->arguments) : std::nullopt;
+    auto route = step != nullptr
+                     ? Dispatched::plan(host_->schema(step->node->name), step->node->arguments)
+                     : std::nullopt;
     if (route) dispatched_.emplace(step->node, std::move(*route));
   }
   load();
@@ -42,7 +48,8 @@ void Runner::load() {
   std::vector<Host::Source> sources;
   // Attention first: it takes the longest to compile.
   for (const AttentionRoutine& routine : program_.attentions) {
-    sources.push_back({"attention", cuda::attention_source(routine.variant, routine.is_backward), routine.device, true});
+    sources.push_back({"attention", cuda::attention_source(routine.variant, routine.is_backward),
+                       routine.device, true});
   }
   for (const Routine& routine : program_.routines) {
     sources.push_back({routine.spec.name, routine.source.text, routine.device});
@@ -50,13 +57,16 @@ void Runner::load() {
   std::vector<void*> loaded = host_->load(sources);
   auto next = loaded.begin();
   for (const AttentionRoutine& routine : program_.attentions) {
-    attentions_.emplace_back(routine.variant, routine.is_backward, *static_cast<const cuda::Module*>(*next++));
+    attentions_.emplace_back(routine.variant, routine.is_backward,
+                             *static_cast<const cuda::Module*>(*next++));
   }
   for (const Routine& routine : program_.routines) entries_.push_back(entry_of(routine, *next++));
 }
 
 void* Runner::entry_of(const Routine& routine, void* loaded) const {
-  return routine.device.is_cuda() ? static_cast<const cuda::Module*>(loaded)->function(routine.spec.name) : loaded;
+  return routine.device.is_cuda()
+             ? static_cast<const cuda::Module*>(loaded)->function(routine.spec.name)
+             : loaded;
 }
 
 void* Runner::general_variant(size_t index) {
@@ -71,7 +81,8 @@ void* Runner::general_variant(size_t index) {
 void Runner::perform(Frame& frame, const Launch& launch) {
   const Routine& routine = program_.routines[launch.routine];
   uintptr_t addresses = 0;
-  for (int parameter : routine.source.aligned) addresses |= reinterpret_cast<uintptr_t>(frame.data(launch.buffers[parameter]));
+  for (int parameter : routine.source.aligned)
+    addresses |= reinterpret_cast<uintptr_t>(frame.data(launch.buffers[parameter]));
   bool is_usual = addresses % 16 == 0 && frame.size(launch.magnitude) <= cuda::kLargestNarrowIndex;
   void* entry = is_usual ? entries_[launch.routine] : general_variant(launch.routine);
 
@@ -81,23 +92,31 @@ void Runner::perform(Frame& frame, const Launch& launch) {
   const int64_t* sizes = frame.sizes(launch.sizes);
   const int64_t* grid = frame.sizes(launch.grid);
   if (!routine.device.is_cuda()) {
-    int32_t failure = run_on_cpu(reinterpret_cast<cpu::Entry>(entry), buffers.data(), sizes, grid[0], grid[1]);
+    int32_t failure =
+        run_on_cpu(reinterpret_cast<cpu::Entry>(entry), buffers.data(), sizes, grid[0], grid[1]);
     if (failure == 0) return;
-    std::string message = routine.is_cuda ? "index out of range" : routine.source.failures.at(failure - 1);
+    std::string message =
+        routine.is_cuda ? "index out of range" : routine.source.failures.at(failure - 1);
     message.starts_with("index") ? fail<IndexError>(message) : fail(message);
   }
 
   // The driver copies each argument from its address. A 32-bit size is the low half of its slot.
   thread_local std::vector<void*> arguments;
   arguments.clear();
-  for (size_t k = 0; k < buffers.size(); ++k) arguments.push_back(routine.spec.parameters[k].is_on_host ? buffers[k] : static_cast<void*>(&buffers[k]));
-  for (size_t k = 0; k < routine.source.sizes.size(); ++k) arguments.push_back(const_cast<int64_t*>(sizes + k));
+  for (size_t k = 0; k < buffers.size(); ++k)
+    arguments.push_back(routine.spec.parameters[k].is_on_host ? buffers[k]
+                                                              : static_cast<void*>(&buffers[k]));
+  for (size_t k = 0; k < routine.source.sizes.size(); ++k)
+    arguments.push_back(const_cast<int64_t*>(sizes + k));
   const Tiling& tiling = routine.spec.tiling;
   cuda::launch(entry, {static_cast<unsigned>(grid[0]), static_cast<unsigned>(grid[1])},
-               {static_cast<unsigned>(tiling.across), static_cast<unsigned>(tiling.down)}, 0, frame.use(routine.device), arguments.data());
+               {static_cast<unsigned>(tiling.across), static_cast<unsigned>(tiling.down)}, 0,
+               frame.use(routine.device), arguments.data());
 }
 
-void Runner::perform(Frame& frame, const Product& product) const { multiply(frame, product, may_tune_); }
+void Runner::perform(Frame& frame, const Product& product) const {
+  multiply(frame, product, may_tune_);
+}
 
 void Runner::perform(Frame& frame, const Attend& step) const {
   attend(frame, step, program_.attentions[step.routine], attentions_[step.routine]);
@@ -110,10 +129,14 @@ void Runner::perform(Frame& frame, const Invoke& step) const {
   Arguments arguments{step.node->arguments, operands, [&](Expr e) { return frame.evaluate(e); }};
   auto route = dispatched_.find(step.node);
   auto results = route != dispatched_.end() ? route->second.call(arguments) : std::nullopt;
-  frame.receive(step.results, results ? std::move(*results) : host_->call(step.node->name, arguments), step.node->name);
+  frame.receive(step.results,
+                results ? std::move(*results) : host_->call(step.node->name, arguments),
+                step.node->name);
 }
 
-void Runner::perform(Frame& frame, const Check& step) { HOTPASS_CHECK(frame.size(step.condition) != 0, step.message); }
+void Runner::perform(Frame& frame, const Check& step) {
+  HOTPASS_CHECK(frame.size(step.condition) != 0, step.message);
+}
 
 std::vector<Item> Runner::results(Frame& frame) const {
   std::vector<Item> results;
@@ -122,17 +145,20 @@ std::vector<Item> Runner::results(Frame& frame) const {
     if (const auto* e = result.get<Expr>()) {
       results.emplace_back(frame.evaluate(*e));
     } else if (operand == nullptr) {
-      results.push_back(result.is_none() ? Item() : std::move(frame.call("runtime.literal", {result})[0]));
-    } else if (const View& view = program_.outputs[operand->index]; view.is_whole || view.kind != Type::tensor || times_returned_[view.buffer] == 1) {
+      results.push_back(result.is_none() ? Item()
+                                         : std::move(frame.call("runtime.literal", {result})[0]));
+    } else if (const View& view = program_.outputs[operand->index];
+               view.is_whole || view.kind != Type::tensor || times_returned_[view.buffer] == 1) {
       results.push_back(frame.item(view));
     } else {
       // Autograd must notice a write through one result when it has saved another.
       std::vector<Item> base;
       base.push_back(frame.item({.buffer = view.buffer, .kind = Type::tensor}));
-      results.push_back(std::move(frame.call("runtime.shared_view",
-                                             {Argument::Operand{0}, frame.list(view.sizes, view.rank),
-                                              frame.list(view.strides, view.rank), Expr(frame.size(view.offset))},
-                                             base)[0]));
+      results.push_back(
+          std::move(frame.call("runtime.shared_view",
+                               {Argument::Operand{0}, frame.list(view.sizes, view.rank),
+                                frame.list(view.strides, view.rank), Expr(frame.size(view.offset))},
+                               base)[0]));
     }
   }
   return results;

@@ -46,7 +46,11 @@ def attention(
     q, k, v = map(_autocast, (query, key, value))
     mask = None if attn_mask is None else _autocast(attn_mask)
     is_plain = isinstance(dropout_p, int | float) and isinstance(scale, int | float | None)
-    if not (is_plain and _suits_kernels(q, k, v, dropout_p, enable_gqa) and _suits_mask(mask, q, k, is_causal)):
+    if not (
+        is_plain
+        and _suits_kernels(q, k, v, dropout_p, enable_gqa)
+        and _suits_mask(mask, q, k, is_causal)
+    ):
         return scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
@@ -65,7 +69,9 @@ def _autocast(x: torch.Tensor) -> torch.Tensor:
     return x
 
 
-def _suits_kernels(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float, grouped: bool) -> bool:
+def _suits_kernels(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float, grouped: bool
+) -> bool:
     for x in (q, k, v):
         if not (type(x) is FunctionalTensor and x.dim() == 4 and x.dtype == q.dtype):
             return False
@@ -93,7 +99,12 @@ def _suits_kernels(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: f
 def _suits_mask(mask: torch.Tensor | None, q: torch.Tensor, k: torch.Tensor, causal: bool) -> bool:
     if mask is None:
         return True
-    if causal or mask.requires_grad or mask.dtype not in (torch.bool, q.dtype) or not 2 <= mask.dim() <= 4:
+    if (
+        causal
+        or mask.requires_grad
+        or mask.dtype not in (torch.bool, q.dtype)
+        or not 2 <= mask.dim() <= 4
+    ):
         return False
     scores = (*q.shape[:3], k.size(2))
     return all(
@@ -112,7 +123,9 @@ def _forward_shapes(q: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tenso
     return torch.empty_like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
-def _backward_shapes(grad: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any) -> Any:
+def _backward_shapes(
+    grad: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any
+) -> Any:
     return tuple(map(_like_projection, (q, k, v)))
 
 
@@ -129,4 +142,6 @@ def _differentiate(ctx: Any, grad: torch.Tensor, _: Any) -> tuple[Any, ...]:
 
 torch.library.register_fake("hotpass::attention", _forward_shapes, lib=_library)
 torch.library.register_fake("hotpass::attention_backward", _backward_shapes, lib=_library)
-torch.library.register_autograd("hotpass::attention", _differentiate, setup_context=_save, lib=_library)
+torch.library.register_autograd(
+    "hotpass::attention", _differentiate, setup_context=_save, lib=_library
+)
