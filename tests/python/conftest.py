@@ -3,9 +3,11 @@ import os
 import pytest
 import torch
 import torch._dynamo
+from emulation import emulated_cuda  # noqa: F401
 
 # Set on import, so that it also holds while test modules load and in child processes.
 os.environ["HOTPASS_STRICT"] = "1"
+os.environ["HOTPASS_VERIFY"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,0 +1,58 @@
+"""Runs the CUDA that Hotpass generates on the CPU, with emulated warps."""
+
+import ctypes
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from hotpass import _core, _kernels
+
+HEADER = Path(__file__).with_name("emulated_cuda.h")
+# A wide access at an odd address faults on a GPU, so it must here too.
+FLAGS = ["-std=c++20", "-Og", "-w", "-ffp-contract=off", "-fno-strict-aliasing"]
+FLAGS += ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
+FLAGS += ["-shared", "-fPIC", "-fvisibility=hidden"]
+if "libasan" in os.environ.get("LD_PRELOAD", ""):
+    FLAGS += ["-fsanitize=address", "--param=asan-stack=0"]
+
+
+class Emulator:
+    """Stands in for the CPU's toolchain, and asks for CUDA."""
+
+    target = _core.Target(cuda=True, capability=90, processors=4)
+    identity = " ".join(FLAGS) + HEADER.read_text()
+
+    def __init__(self):
+        self.sources = []
+
+    def compile(self, source):
+        with tempfile.TemporaryDirectory() as folder:
+            library = Path(folder, "kernel.so")
+            subprocess.run(
+                ["g++", *FLAGS, "-include", HEADER, "-x", "c++", "-", "-o", library],
+                input=f"{source.text}\nEMULATE({source.name})\n".encode(),
+                env={**os.environ, "LD_PRELOAD": ""},
+                check=True,
+            )
+            return library.read_bytes()
+
+    def load(self, source, image):
+        self.sources.append(source.text)
+        # The loader knows a library by its path and its inode, so each stays until the end.
+        library = Path(_libraries.name, f"{len(os.listdir(_libraries.name))}.so")
+        library.write_bytes(image)
+        return ctypes.cast(ctypes.CDLL(library).emulated_entry, ctypes.c_void_p).value
+
+
+_libraries = tempfile.TemporaryDirectory()
+
+
+@pytest.fixture
+def emulated_cuda(monkeypatch):
+    """While it lasts, kernels for CPU tensors are generated as CUDA."""
+    emulator = Emulator()
+    monkeypatch.setattr(_kernels, "toolchain", lambda device: emulator)
+    return emulator

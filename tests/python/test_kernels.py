@@ -1,0 +1,101 @@
+"""Generated kernels, on the CPU, on emulated warps and on a GPU if there is one."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from programs import PROGRAMS, Maker, assert_as_accurate_as_eager
+
+import hotpass
+from hotpass import _nvrtc
+
+each_program = pytest.mark.parametrize("program", PROGRAMS)
+OLD_CARDS = ["sm_61", "sm_70"]
+NEW_CARDS = ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
+
+
+@each_program
+def test_program(program, device):
+    assert_as_accurate_as_eager(*program(Maker(device)))
+
+
+def compilers():
+    """NVRTC and the cards that it compiles for. NVRTC 13 has dropped the old ones."""
+    found = [(_nvrtc.library(), card) for card in NEW_CARDS]
+    if path := os.environ.get("HOTPASS_TEST_NVRTC12"):
+        found += [(_nvrtc.open_library(Path(path)), card) for card in OLD_CARDS]
+    return found
+
+
+@each_program
+def test_program_as_cuda(program, emulated_cuda):
+    assert_as_accurate_as_eager(*program(Maker("cpu")))
+    assert emulated_cuda.sources
+    # Each kernel for three cards, and each card for a third of the kernels.
+    for number, source in enumerate(emulated_cuda.sources, PROGRAMS.index(program)):
+        for nvrtc, card in compilers()[number % 3 :: 3]:
+            assert nvrtc.compile(source, card, _nvrtc.OPTIONS).startswith(b"\x7fELF")
+
+
+def test_cuda_kernels_stay_in_bounds():
+    libraries = [subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip() for name in ("libasan.so", "libstdc++.so")]
+    script = """
+import emulation, programs
+from hotpass import _kernels
+emulator = emulation.Emulator()
+_kernels.toolchain = lambda device: emulator
+for program in programs.PROGRAMS:
+    programs.assert_as_accurate_as_eager(*program(programs.Maker("cpu")))
+"""
+    environment = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0"}
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, env=os.environ | environment, check=True)
+
+
+def dropout_facts(device):
+    compiled = hotpass.compile(lambda x: F.dropout(x, 0.25) + F.dropout(x, 0.5) * 16)
+    x = torch.ones(96, 200, device=device, requires_grad=True)
+    torch.manual_seed(3)
+    y = compiled(x)
+    first, second = y % 32 != 0, y >= 32
+    assert abs(first.float().mean() - 0.75) < 0.015
+    assert abs(second.float().mean() - 0.5) < 0.015
+    assert abs((first & second).float().mean() - 0.375) < 0.015
+    assert abs((second & second.roll(1, 1)).float().mean() - 0.25) < 0.015
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y)
+    assert not torch.equal(compiled(x), y)
+    torch.manual_seed(3)
+    assert torch.equal(compiled(x), y)
+    return y
+
+
+def test_dropout(device):
+    dropout_facts(device)
+
+
+def test_both_back_ends_draw_the_same_mask(request):
+    on_cpu = dropout_facts("cpu")
+    torch._dynamo.reset()
+    emulator = request.getfixturevalue("emulated_cuda")
+    assert torch.equal(dropout_facts("cpu"), on_cpu)
+    assert emulator.sources
+
+
+def test_cuda_kernel_refuses_a_bad_index(emulated_cuda):
+    compiled = hotpass.compile(lambda table, ids: table[ids] + 1)
+    with pytest.raises(IndexError):
+        compiled(torch.randn(5, 8), torch.tensor([0, 5]))
+    assert "index out of range in aten.index.Tensor at" in emulated_cuda.sources[0]
+
+
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "sigmoid"])
+def test_elementary_function_is_good_to_a_few_units(name, device):
+    sizes = torch.cat([torch.logspace(-44, 38, 4000, dtype=torch.float64), torch.linspace(0, 110, 20001)])
+    special = torch.tensor([torch.inf, torch.nan])
+    x = torch.cat([sizes, special, -sizes, -special]).float().to(device)
+    got = hotpass.compile(lambda t: getattr(torch, name)(t))(x)
+    want = getattr(torch, name)(x.double()).float()
+    torch.testing.assert_close(got, want, rtol=4 * torch.finfo().eps, atol=2e-38, equal_nan=True)
