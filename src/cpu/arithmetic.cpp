@@ -169,14 +169,13 @@ Register scalar_function(Function& f, std::string_view name,
   return result;
 }
 
-Register uniform(Function& f, const Register& seed, int stream, const Register& counter,
-                 const Register& word) {
+Register uniform(Function& f, const Register& seed, const Register& counter, const Register& word) {
   // Each 32-bit word is kept in the lower half of 64 bits, which is what the multipliers want.
   auto low = [&](const Register& x) { return f.binary("and", x, constant_like(x, 0xffffffff)); };
   auto high = [&](const Register& x) { return f.binary("lshr", x, constant_like(x, 32)); };
   Register a = counter;
   Register b = high(counter);
-  Register c = constant_like(a, stream);
+  Register c = constant_like(a, 0);
   Register d = constant_like(a, 0);
   for (int round = 0; round < 10; ++round) {
     auto keyed = [&](const Register& x, const Register& y, const Register& key, double step) {

@@ -20,7 +20,6 @@ std::optional<Register> vector_function(Function& f, Math math, const Register& 
 Register scalar_function(Function& f, std::string_view name, const std::vector<Register>& operands);
 
 /// The same numbers as `uniform` in cuda/prelude.cuh.
-Register uniform(Function& f, const Register& seed, int stream, const Register& counter,
-                 const Register& word);
+Register uniform(Function& f, const Register& seed, const Register& counter, const Register& word);
 
 } // namespace hotpass::cpu

@@ -175,7 +175,7 @@ private:
     case Code::remainder: result = f_.binary("urem", x[0], x[1]); break;
     case Code::random: {
       Register counter = op.by_lane ? vector(op.operands[1]) : values_[op.operands[1]];
-      result = uniform(f_, values_[op.operands[0]], op.buffer, counter,
+      result = uniform(f_, values_[op.operands[0]], counter,
                        f_.splat(values_[op.operands[2]], counter.lanes));
       break;
     }

@@ -244,8 +244,7 @@ private:
     case Code::quotient:
     case Code::remainder:
       return define(id, expression(op, at(op.operands[op.math == Math::where ? 1 : 0]).dtype, x));
-    case Code::random:
-      return define(id, str("uniform(", x[0], ", ", op.buffer, ", ", x[1], ", ", x[2], ')'));
+    case Code::random: return define(id, str("uniform(", x[0], ", ", x[1], ", ", x[2], ')'));
     case Code::require:
       enter(depth_of(id));
       out_.line("REQUIRE(", x[0], " || !(", is_live(depth_of(id)), "), ", quoted(op.message), ");");

@@ -155,8 +155,8 @@ INLINE f32 recip(f32 x) {
 }
 
 /// Philox 4x32-10. Four adjacent lanes pass the same counter, and the compiler shares their work.
-INLINE f32 uniform(u64 seed, u32 stream, u64 counter, u32 word) {
-  u32 a = counter, b = counter >> 32, c = stream, d = 0, key0 = seed, key1 = seed >> 32;
+INLINE f32 uniform(u64 seed, u64 counter, u32 word) {
+  u32 a = counter, b = counter >> 32, c = 0, d = 0, key0 = seed, key1 = seed >> 32;
   EACH(round, 10) {
     u64 first = u64(0xD2511F53) * a, second = u64(0xCD9E8D57) * c;
     a = u32(second >> 32) ^ b ^ key0;

@@ -100,11 +100,11 @@ Id FormulaWriter::compute(const Node& node, const Shape& at, Expr guard) {
   case Op::reduce: return unrolled(node, at, guard);
   case Op::random: {
     Expr position = dot(at, dense_strides(node.type().sizes));
-    return add(
-        {.code = Code::random,
-         .dtype = dtype,
-         .operands = {element(node.operands[0], {}), index(position / 4), index(position % 4)},
-         .buffer = static_cast<int>(node.arguments[0].integer())});
+    Id stream = add({.code = Code::argument, .expr = node.arguments[0].as<Expr>()});
+    Id key = math(Math::add, DType::i64, element(node.operands[0], {}), stream);
+    return add({.code = Code::random,
+                .dtype = dtype,
+                .operands = {key, index(position / 4), index(position % 4)}});
   }
   case Op::require: {
     Id condition = operand(0);

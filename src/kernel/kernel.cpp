@@ -35,9 +35,9 @@ bool Kernel::scatters() const {
 
 std::string to_string(const Kernel& kernel) {
   constexpr std::string_view kCodes[] = {
-      "constant",   "index",   "math",          "load", "random",   "require",
-      "reduce_row", "sum_exp", "reduce_column", "scan", "store",    "row",
-      "chunk",      "lane",    "part",          "size", "quotient", "remainder"};
+      "constant",   "index",   "argument",      "math",     "load",     "random", "require",
+      "reduce_row", "sum_exp", "reduce_column", "scan",     "store",    "row",    "chunk",
+      "lane",       "part",    "size",          "quotient", "remainder"};
   constexpr std::string_view kLevels[] = {"", " per row", " per column"};
   std::string text = str("kernel [", kernel.rows, ", ", kernel.columns, "]\n");
   for (size_t id = 0; id < kernel.code.size(); ++id) {
@@ -47,7 +47,7 @@ std::string to_string(const Kernel& kernel) {
     if (i.buffer >= 0) text += str(" #", i.buffer);
     for (Id operand : i.operands) text += operand == kNone ? "" : str(" v", operand);
     if (i.code == Code::constant) text += str(' ', i.number);
-    if (i.code == Code::index) text += str(' ', i.expr);
+    if (i.code == Code::index || i.code == Code::argument) text += str(' ', i.expr);
     text += str(kLevels[static_cast<int>(i.level)], i.scattered ? " scattered" : "",
                 i.message.empty() ? "" : " else " + i.message, '\n');
   }

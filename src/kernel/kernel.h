@@ -21,9 +21,10 @@ enum class Level : uint8_t { element, row, column };
 enum class Code : uint8_t {
   constant,
   index,         ///< `expr`.
+  argument,      ///< `expr`, passed at launch, so that kernels that differ in it share their code.
   math,          ///< `math` of the operands.
   load,          ///< (position, guard): the element of `buffer`, or zero if the guard is false.
-  random,        ///< (seed, position / 4, position % 4): uniform in [0, 1), from stream `buffer`.
+  random,        ///< (key, position / 4, position % 4): uniform in [0, 1).
   require,       ///< (condition, value): the value. The kernel fails if the condition is false.
   reduce_row,    ///< (value), combined over the row by `math`.
   sum_exp,       ///< (value, its row's maximum): the row's sum of exp(value - maximum).

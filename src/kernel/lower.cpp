@@ -205,6 +205,7 @@ private:
 
   Id translate(Instruction i) {
     if (i.code == Code::load || i.code == Code::store) return access(i);
+    if (i.code == Code::argument) return to(i.dtype, integer(i.expr));
     if (i.code == Code::random) {
       i.operands = {value(i.operands[0]), integer(position_of(i.operands[1])),
                     integer(position_of(i.operands[2]))};

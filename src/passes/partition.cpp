@@ -11,6 +11,7 @@ namespace {
 
 constexpr int64_t kNever = MinCut::kInfinite;
 constexpr int64_t kMostBytes = int64_t{1} << 40;
+constexpr int64_t kLaunchBytes = 4 << 20;    // What could be moved in the time of a launch.
 constexpr int64_t kCheckpointPenalty = 1024; // Saving what the user asked to have recomputed.
 
 class Partitioner {
@@ -39,14 +40,15 @@ private:
   /// and those that eager does not save, which the user is therefore free to change.
   PerValue<bool> find_unsafe_parameters() const {
     PerValue<bool> unsafe(joint_, true);
-    auto owner = [](Value* value) { return storage_of(window_of(value).source); };
+    // Backward's own views and casts of a saved tensor may have been merged with those of forward.
+    auto owner = [](Value* value) {
+      while (is_disguise(*value->node) || value->node->op == Op::alias)
+        value = value->node->operands[0];
+      return value;
+    };
     for (const auto& node : joint_.nodes()) {
       if (in_forward(*node) || node->op == Op::finish) continue;
-      for (Value* operand : node->operands) {
-        // Backward's own cast of a saved tensor may have been merged with one in forward.
-        bool is_cast = operand->node->op == Op::pointwise && operand->node->math == Math::convert;
-        unsafe[owner(is_cast ? operand->node->operands[0] : operand)] = false;
-      }
+      for (Value* operand : node->operands) unsafe[owner(operand)] = false;
     }
     for (const Node* node : forward_) {
       if (node->op == Op::assign) unsafe[owner(node->operands[0])] = true;
@@ -68,8 +70,8 @@ private:
     if (node.op == Op::alias || node.op == Op::upload || node.op == Op::constant ||
         node.op == Op::index)
       return kNever;
-    int64_t passes = needs_copy_[&value] ? 3 : stored_[&value] ? 1 : 2;
-    return bytes(value) * passes *
+    if (needs_copy_[&value]) return 3 * bytes(value) + kLaunchBytes;
+    return bytes(value) * (stored_[&value] ? 1 : 2) *
            (node.marks.recompute && !node.marks.save ? kCheckpointPenalty : 1);
   }
 

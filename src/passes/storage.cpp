@@ -43,7 +43,7 @@ PerValue<bool> find_shared(const Graph& graph, const PerValue<std::vector<Node*>
       for (Node* user : users[&value]) {
         const Node* end = user->op == Op::pointwise ? formula[user->result()] : user;
         shared[&value] |= (formula[&value] != nullptr && formula[&value] != end) ||
-                          (user->op == Op::view && shared[user->result()]);
+                          (is_disguise(*user) && shared[user->result()]);
         formula[&value] = end;
       }
       if (shared[&value]) formula[&value] = value.node;
@@ -52,11 +52,12 @@ PerValue<bool> find_shared(const Graph& graph, const PerValue<std::vector<Node*>
   return shared;
 }
 
-bool is_broadcast(const Value& value, const std::vector<Node*>& users) {
-  return std::any_of(users.begin(), users.end(), [&](Node* user) {
-    return (user->op == Op::view || user->op == Op::gather) &&
-           window_of(user->result()).valid == 1 &&
-           user->type().numel().hint() / 4 >= value.type.numel().hint();
+bool is_broadcast(const Value& value, const PerValue<std::vector<Node*>>& users) {
+  return std::any_of(users[&value].begin(), users[&value].end(), [&](Node* user) {
+    bool spreads = (user->op == Op::view || user->op == Op::gather) &&
+                   window_of(user->result()).valid == 1 &&
+                   user->type().numel().hint() / 4 >= value.type.numel().hint();
+    return spreads || (is_disguise(*user) && is_broadcast(*user->result(), users));
   });
 }
 
@@ -74,6 +75,12 @@ bool reads_more_than_it_holds(const Value& value, const Recipe& recipe) {
 
 bool is_unrolled(const Node& node) {
   return node.op == Op::reduce && reduced_extent(node) <= kLongestUnrolled;
+}
+
+bool is_disguise(const Node& node) {
+  return node.op == Op::view ||
+         (node.op == Op::pointwise && node.math == Math::convert &&
+          size_of(node.type().dtype) > size_of(node.operands[0]->type.dtype));
 }
 
 PerValue<bool> choose_stored(const Graph& graph, const NodeSet* only) {
@@ -100,11 +107,11 @@ PerValue<bool> choose_stored(const Graph& graph, const NodeSet* only) {
       }
       recipe.cost =
           (recipe.cost + own_cost(*node)) * (is_unrolled(*node) ? reduced_extent(*node) : 1);
-      bool is_free = node->operands.empty() || node->op == Op::view || node->op == Op::upload;
+      bool is_free = node->operands.empty() || is_disguise(*node) || node->op == Op::upload;
       bool pays = recipe.cost > kCostOfKernel || recipe.reads.size() > kMostReads ||
                   (shared[&value] &&
                    (recipe.cost > kCostToRepeat || reads_more_than_it_holds(value, recipe))) ||
-                  (recipe.cost > kCostToBroadcast && is_broadcast(value, users[&value]));
+                  (recipe.cost > kCostToBroadcast && is_broadcast(value, users));
       stored[&value] = must || (pays && !is_free);
       recipes[&value] = stored[&value] ? Recipe{{&value}, 0} : std::move(recipe);
     }

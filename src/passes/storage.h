@@ -7,6 +7,10 @@ namespace hotpass {
 /// Whether a reduction is so short that it is written out inside each kernel that reads it.
 bool is_unrolled(const Node& node);
 
+/// Whether a node only shows its operand another way: a view, or a conversion to a wider dtype.
+/// Storing the operand is never worse than storing the result.
+bool is_disguise(const Node& node);
+
 /// Decides which values are computed once and stored. The others are computed again inside each
 /// kernel that needs them, which is free until it means reading more bytes or long arithmetic.
 /// Fusion may still keep a stored value in registers, if all its readers join its kernel.

@@ -159,12 +159,11 @@ private:
   }
 
   Launch launch(const Step& step) {
-    Launch result{};
-    result.routine = routines_.find(step, result.buffers);
+    RoutineTable::Use use = routines_.find(step);
+    Launch result{use.routine, std::move(use.buffers), program_.sizes.add(use.sizes)};
     const Routine& routine = program_.routines[result.routine];
     if (result.routine == magnitudes_.size())
       magnitudes_.push_back(routine.is_cuda ? index_magnitude(step.kernel) : 0);
-    result.sizes = program_.sizes.add(routine.source.sizes);
     result.grid = program_.sizes.add(Shape{step.tiling.grid_across, step.tiling.grid_down});
     result.magnitude = program_.sizes.add(magnitudes_[result.routine]);
     return result;

@@ -1,5 +1,7 @@
 #include "runtime/routines.h"
 
+#include <utility>
+
 #include "cpu/codegen.h"
 #include "cuda/codegen.h"
 #include "support/hash.h"
@@ -37,9 +39,15 @@ std::string kernel_name(const Step& step, std::string_view identity) {
 
 } // namespace
 
-size_t RoutineTable::find(const Step& step, std::vector<int>& buffers) {
+RoutineTable::Use RoutineTable::find(const Step& step) {
   KernelSpec spec{.kernel = step.kernel, .tiling = step.tiling};
+  std::vector<int> buffers;
+  std::unordered_map<Expr, Expr> arguments;
   for (Instruction& i : spec.kernel.code) {
+    if (i.code == Code::argument) {
+      Expr formal = Expr::symbol(str("argument.", arguments.size()), 0, 0);
+      arguments[formal] = std::exchange(i.expr, formal);
+    }
     if (i.code != Code::load && i.code != Code::store) continue;
     auto position = std::find(buffers.begin(), buffers.end(), i.buffer) - buffers.begin();
     if (position == std::ssize(buffers)) {
@@ -62,7 +70,9 @@ size_t RoutineTable::find(const Step& step, std::vector<int>& buffers) {
     KernelSource source = is_cuda ? cuda::generate(spec, false) : cpu::generate(spec);
     routines_.push_back({std::move(spec), std::move(source), step.device, is_cuda});
   }
-  return entry->second;
+  Shape sizes = routines_[entry->second].source.sizes;
+  for (Expr& size : sizes) size = arguments.contains(size) ? arguments[size] : size;
+  return {entry->second, std::move(buffers), std::move(sizes)};
 }
 
 } // namespace hotpass

@@ -10,8 +10,13 @@ public:
   RoutineTable(const Plan& plan, const Options& options, std::vector<Routine>& routines)
       : plan_(plan), options_(options), routines_(routines) {}
 
-  /// The routine for `step`. `buffers` gets the buffer for each of its parameters.
-  size_t find(const Step& step, std::vector<int>& buffers);
+  /// A routine, and what one step passes to it.
+  struct Use {
+    size_t routine;
+    std::vector<int> buffers;
+    Shape sizes;
+  };
+  Use find(const Step& step);
 
 private:
   const Plan& plan_;

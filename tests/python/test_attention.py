@@ -1,0 +1,100 @@
+"""Attention keeps eager's results whichever executor its mask leads to."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from programs import Maker, assert_as_accurate_as_eager
+
+import hotpass
+
+
+def positions(q):
+    at = torch.arange(q.size(2), device=q.device)
+    return at[:, None], at[None, :]
+
+
+def absent(q, marks):
+    return None
+
+
+def causal(q, marks):
+    query, key = positions(q)
+    return key <= query
+
+
+def additive_causal(q, marks):
+    query, key = positions(q)
+    return q.new_zeros(q.size(2), q.size(2)).masked_fill(key > query, -torch.inf)
+
+
+def sliding_window(q, marks):
+    query, key = positions(q)
+    return (key <= query) & (key > query - 40)
+
+
+def key_padding(q, marks):
+    return (marks > 3)[:, None, None, :].expand(-1, 1, q.size(2), -1)
+
+
+def causal_with_padding(q, marks):
+    return causal(q, marks) & key_padding(q, marks)
+
+
+def packed_documents(q, marks):
+    ids = (marks == 0).cumsum(-1)
+    return causal(q, marks) & (ids[:, None, :, None] == ids[:, None, None, :])
+
+
+def ids_that_come_back(q, marks):
+    return (marks % 3)[:, None, :, None] == (marks % 3)[:, None, None, :]
+
+
+def shifted_causal(q, marks):
+    query, key = positions(q)
+    return key <= query + 1
+
+
+MASKS = [absent, causal, additive_causal, sliding_window, key_padding, causal_with_padding]
+MASKS += [packed_documents, ids_that_come_back, shifted_causal]
+
+
+def check(device, mask, dtype, width, key_heads):
+    def f(q, k, v, marks):
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v, mask(q, marks), enable_gqa=key_heads < 4)
+
+    compiled, new = hotpass.compile(f), Maker(device)
+    for length in (150, 77):
+        marks = new.integers(30, 2, length)
+        marks[:, 0] = 9  # so that every query sees a key
+        heads = [new(2, length, count, width, dtype=dtype) for count in (4, key_heads, key_heads)]
+        assert_as_accurate_as_eager(f, [*heads, marks], compiled)
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_mask_with_grouped_heads(mask, device):
+    check(device, mask, torch.bfloat16 if device == "cuda" else torch.float32, 64, 2)
+
+
+@pytest.mark.parametrize(
+    ("mask", "dtype", "width", "key_heads"),
+    [
+        (causal, torch.float16, 32, 1),
+        (causal_with_padding, torch.float32, 24, 4),
+        (key_padding, torch.float16, 128, 4),
+    ],
+)
+def test_other_dtypes_and_widths(mask, dtype, width, key_heads, device):
+    check(device, mask, dtype, width, key_heads)
+
+
+@pytest.mark.parametrize("width", [32, 64])
+def test_dropout_uses_one_mask_in_both_directions(width, device):
+    compiled = hotpass.compile(lambda q, v: F.scaled_dot_product_attention(q, q, v, dropout_p=0.5))
+    q = torch.zeros(2, 2, width, width, device=device, dtype=torch.bfloat16)
+    # With equal scores and the identity for values, the result is the dropped weights themselves.
+    v = torch.eye(width).to(q).repeat(2, 2, 1, 1).requires_grad_()
+    weights = compiled(q, v)
+    assert abs((weights != 0).float().mean() - 0.5) < 0.04
+    (gradient,) = torch.autograd.grad(weights, v, v.detach())
+    assert torch.equal(gradient.mT, weights)
