@@ -2,6 +2,8 @@
 
 import logging.handlers
 import math
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,6 +28,17 @@ def test_item_and_boolean_mask():
     assert graphs() == 1
 
 
+def test_derivative_that_branches_on_a_count_breaks_the_graph_instead_of_failing():
+    @torch.library.custom_op("test_user_code::damped", mutates_args=())
+    def damped(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    damped.register_fake(torch.empty_like)
+    damped.register_autograd(lambda ctx, gradient: gradient / (2 if len(gradient) > 2 else 1))
+    for count in (2, 4):
+        assert_same_function(lambda x, keep: damped(x[keep]), leaf(5, 4), torch.arange(5) < count)
+
+
 def test_assertion_about_data_is_checked():
     @hotpass.compile(fullgraph=True)
     def function(x, y):
@@ -46,6 +59,19 @@ def test_arithmetic_on_sizes():
 
     for size in (10, 13, 22):
         assert_same_function(function, leaf(size), fullgraph=True)
+
+
+def test_split_by_sizes_in_a_tensor():
+    def function(x, sizes):
+        return torch.cat([part * i for i, part in enumerate(x.split(sizes.tolist()))])
+
+    for sizes in ([3, 4], [7, 0]):
+        assert_same_function(function, leaf(7, 2), torch.tensor(sizes), fullgraph=True)
+
+
+def test_numbers_computed_from_sizes_are_returned():
+    function = hotpass.compile(lambda x: (len(x) > 4, len(x) * 2, len(x) / 2, (x + 1).sum()))
+    assert [function(torch.ones(n)) for n in (3, 5)] == [(False, 6, 1.5, 6), (True, 10, 2.5, 10)]
 
 
 def test_cond():
@@ -187,3 +213,18 @@ def test_logger_keeps_one_graph_through_the_backend(messages):
 
     assert through_backend(function, fullgraph=True)(torch.ones(2)).tolist() == [2, 2]
     assert messages() == ["once a step"]
+
+
+def test_cramming_example_follows_eager(monkeypatch, capsys):
+    script = Path(__file__).parents[2] / "examples" / "cramming_bert.py"
+    small = ["--steps=20", "--depth=3", "--width=32", "--batch=4", "--length=32"]
+
+    def losses(*flags):
+        monkeypatch.setattr("sys.argv", [script.name, *small, *flags])
+        runpy.run_path(str(script), run_name="__main__")
+        return [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
+
+    compiled = losses()
+    assert compiled == pytest.approx(losses("--eager"), abs=0.01)
+    assert compiled[-1] < compiled[0]
+    assert graphs() == 1

@@ -1,13 +1,10 @@
 """Runs a function under Dynamo, and decides what happens to each frame that it meets."""
 
-import contextlib
 import functools
-import logging
 import threading
 import types
-import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -15,34 +12,20 @@ from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo import config, exc
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from hotpass._errors import CompileError, Line, fall_back, summarize
 from hotpass._options import Settings
 from hotpass._torch import tracer
 from hotpass._torch.entry import entry_for
-from hotpass._torch.graphs import compile_graph, compiling
+from hotpass._torch.graphs import compile_graph
 from hotpass._torch.lines import line_of_error
 from hotpass._torch.recompiles import RecompileWatch
+from hotpass._torch.settings import compiling, dynamo_settings
 from hotpass._torch.tracer import breaks
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_DYNAMO_SETTINGS = {
-    "capture_dynamic_output_shape_ops": True,
-    "capture_scalar_outputs": True,
-    "fake_tensor_cache_enabled": False,  # with each block traced once, it costs more than it saves
-    "recompile_limit": 32,  # libraries share one wrapper function among many kinds of layer
-    "skip_nnmodule_hook_guards": False,  # or a hook that is added later never runs
-    "skip_tensor_guards_with_matching_dict_tags": False,  # or an unfrozen weight stays frozen
-    "suppress_errors": False,
-}
-_NOISY_LOGGERS = (
-    "torch._dynamo",
-    "torch._guards",
-    "torch._subclasses.fake_tensor",
-    "torch.fx.experimental.recording",
-    "torch.fx.experimental.symbolic_shapes",
-)
 # What each compiled function was made from, so that compiling it again starts from there.
 _originals: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -100,7 +83,9 @@ def _backend(settings: Settings) -> Callable[..., Any]:
 
     @tracer.extend_for
     def hotpass(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        return compile_graph(graph, inputs, check=settings.check)
+        can_retry = config.capture_scalar_outputs and not settings.fullgraph
+        retry_on = (GuardOnDataDependentSymNode,) if can_retry else ()
+        return compile_graph(graph, inputs, check=settings.check, retry_on=retry_on)
 
     return hotpass
 
@@ -135,8 +120,8 @@ class _FrameCompiler:
     def __call__(self, frame: Any, *args: Any) -> ConvertFrameReturn:
         start = Line(frame.f_code.co_filename, frame.f_code.co_firstlineno)
         try:
-            with compile_lock, _tracing(), breaks.noted_in(self._skipped.modules):
-                result: ConvertFrameReturn = self._torchdynamo_orig_backend(frame, *args)
+            with compile_lock, compiling(), breaks.noted_in(self._skipped.modules):
+                result = self._convert(frame, *args)
                 self._watch.frame_compiled(start)
         except Exception as error:
             cause = getattr(error, "inner_exception", error)
@@ -153,6 +138,18 @@ class _FrameCompiler:
         elif action == FrameAction.SKIP:
             self._skipped.codes.append(frame.f_code)
         return result
+
+    def _convert(self, *args: Any) -> ConvertFrameReturn:
+        convert: Callable[..., ConvertFrameReturn] = self._torchdynamo_orig_backend
+        try:
+            with dynamo_settings(trace_data=True):
+                return convert(*args)
+        except exc.BackendCompilerFailed as error:
+            if not isinstance(error.inner_exception, GuardOnDataDependentSymNode):
+                raise
+        # A derivative branches on a size that depends on data. After a graph break, it is known.
+        with dynamo_settings(trace_data=False):
+            return convert(*args)
 
     @never_a_frame
     def report(self) -> None:
@@ -177,27 +174,6 @@ class _FrameCompiler:
             for code in codes:
                 default = FrameExecStrategy(FrameAction.DEFAULT, FrameAction.DEFAULT)
                 set_code_exec_strategy(code, default)
-
-
-@contextlib.contextmanager
-def _tracing() -> Iterator[None]:
-    """Hotpass's settings of Dynamo, which hold only while it compiles a frame."""
-    loggers = map(logging.getLogger, _NOISY_LOGGERS)
-    unasked = {log: log.level for log in loggers if log.getEffectiveLevel() == logging.WARNING}
-    deferred = {*config.reorderable_logging_functions, *tracer.LOGGING_FUNCTIONS}
-    try:
-        for log in unasked:
-            log.setLevel(logging.CRITICAL)
-        with (
-            config.patch({**_DYNAMO_SETTINGS, "reorderable_logging_functions": deferred}),
-            warnings.catch_warnings(),
-            compiling(),
-        ):
-            warnings.filterwarnings("ignore", module=r"torch\._dynamo\.")
-            yield
-    finally:
-        for log, level in unasked.items():
-            log.setLevel(level)
 
 
 def _is_graph_break(error: Exception) -> bool:

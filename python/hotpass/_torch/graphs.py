@@ -1,10 +1,8 @@
 """Takes one Dynamo graph to something that runs."""
 
-import contextlib
 import dataclasses
 import functools
-import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,50 +10,44 @@ from torch._dynamo.exc import RestartAnalysis
 from torch.fx import GraphModule
 
 from hotpass._errors import fall_back
-from hotpass._progress import progress
 from hotpass._torch import aot
 from hotpass._torch.attention import substitute_attention
 from hotpass._torch.blocks.functions import blocks_in, opaque_blocks
 from hotpass._torch.check import Checked
 from hotpass._torch.core import build, compile_main, shape_env
 from hotpass._torch.importer import Module
+from hotpass._torch.importer.calls import attribute
 from hotpass._torch.lines import line_of_graph
+from hotpass._torch.settings import compiling
 from hotpass._torch.step import Step
 from hotpass._torch.trace_cache import Trace, TraceCache
 
+# The bodies of other higher-order operators, such as `cond`, are kept and run as Python.
+_TRACED_THROUGH = ("autograd_function_apply", "invoke_subgraph", "tag_activation_checkpoint")
+
 
 def compile_graph(
-    graph: GraphModule, inputs: Sequence[Any], *, check: bool = False
+    graph: GraphModule,
+    inputs: Sequence[Any],
+    *,
+    check: bool = False,
+    retry_on: tuple[type[Exception], ...] = (),
 ) -> Callable[..., Any]:
-    """Compiles `graph`. If that fails, returns it as it is, to run eagerly."""
+    """Compiles `graph`. If that fails, returns it as it is, to run eagerly.
+
+    The exceptions in `retry_on` pass instead, for the caller to trace the frame again.
+    """
     try:
         with compiling():
             for part in _parts(graph):
                 _inline_regions(part)
                 substitute_attention(part)
             return _compile_checked(graph, inputs) if check else _compile(graph, inputs)
-    except RestartAnalysis:
-        raise  # Dynamo traces again, with what it has learned
+    except (RestartAnalysis, *retry_on):
+        raise
     except Exception as error:
         fall_back(line_of_graph(graph), error)
         return graph.forward
-
-
-@contextlib.contextmanager
-def compiling() -> Iterator[None]:
-    """Shows progress, and pauses the garbage collector.
-
-    Tracing makes millions of objects that stay alive, and a seventh of its time would go to
-    looking through them.
-    """
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        with progress():
-            yield
-    finally:
-        if was_collecting:
-            gc.enable()
 
 
 def _compile(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -82,11 +74,14 @@ def _compile_checked(graph: GraphModule, inputs: Sequence[Any]) -> Callable[...,
     return Step(lowered.compiled, lowered.layout, graph).run
 
 
-def _parts(graph: GraphModule) -> Iterator[GraphModule]:
-    """A graph, the bodies of its higher-order operators, and its blocks, at any depth."""
-    yield from (module for module in graph.modules() if isinstance(module, GraphModule))
-    for block in blocks_in(graph):
-        yield from _parts(block.graph)
+def _parts(graph: GraphModule) -> list[GraphModule]:
+    """A graph, and the graphs in it that AOTAutograd traces into its own, at any depth."""
+    inner = [block.graph for block in blocks_in(graph)]
+    for node in graph.graph.find_nodes(op="get_attr"):
+        is_traced_through = any(str(user.target) in _TRACED_THROUGH for user in node.users)
+        if is_traced_through and isinstance(body := attribute(node), GraphModule):
+            inner.append(body)
+    return [graph, *(part for body in inner for part in _parts(body))]
 
 
 def _inline_regions(graph: GraphModule) -> None:
