@@ -25,7 +25,8 @@ public:
         uses_[buffer].last_use = k;
         if (is_written) uses_[buffer].last_write = k;
       });
-      if (plan.steps[k].is_copy) copied_from_[to] = from;
+      // Without the write-backs, copies lead only to earlier buffers, and never in a circle.
+      if (plan.steps[k].is_copy && !writes_back) copied_from_[to] = from;
     }
   }
 
