@@ -1,14 +1,46 @@
-#include "ir/rewriter.h"
+// Nodes are appended as they stand, with no builder. Until `decompose` has run, two equal calls
+// are two tensors, which must not come to share memory.
+
 #include "passes/passes.h"
 
 namespace hotpass {
 namespace {
 
+/// `model`, with the values that stand for its operands. It has no results yet.
+Node translated(const Node& model, const PerValue<Value*>& values) {
+  Node node{model.op,      model.math,  model.name,   {}, model.arguments,
+            model.inplace, model.marks, model.origin, {}};
+  for (const Value* operand : model.operands) {
+    HOTPASS_CHECK(values[operand] != nullptr, "a ", model.op,
+                  " node uses a value that its call does not give");
+    node.operands.push_back(values[operand]);
+  }
+  return node;
+}
+
+/// Appends `node` as a part of `call`.
+Node& append_within(Graph& graph, const Node& call, Node node, std::vector<Type> types) {
+  if (!node.origin) node.origin = call.origin;
+  node.marks.backward |= call.marks.backward;
+  node.marks.recompute |= call.marks.recompute;
+  return graph.append(std::move(node), std::move(types));
+}
+
+/// `value`, declared to have the layout of `type`, or an absent gradient if it is null. The clone
+/// costs nothing once decomposed.
+Value* conform(Graph& graph, const Node& call, Value* value, const Type& type) {
+  if (!type.has_elements() || (value != nullptr && value->type == type)) return value;
+  if (value == nullptr) return append_within(graph, call, {.op = Op::absent}, {type}).result();
+  Node clone{.name = "aten.clone.default"};
+  clone.arguments = {clone.refer(value), {}};
+  return append_within(graph, call, std::move(clone), {type}).result();
+}
+
 /// One call of a function: what its values and symbols are in the caller.
 class Instance {
 public:
-  Instance(const Graph& callee, Builder& builder, int number)
-      : callee_(callee), builder_(builder), values_(callee),
+  Instance(const Graph& callee, Graph& caller, int number)
+      : callee_(callee), caller_(caller), values_(callee),
         substitute_([this, number](const Atom& atom) -> std::optional<Expr> {
           if (atom.kind != Atom::symbol) return std::nullopt;
           // A symbol that no argument gives depends on data, and each call has its own.
@@ -16,48 +48,44 @@ public:
           return symbols_.emplace(&atom, own).first->second;
         }) {}
 
-  /// Copies the nodes of one direction. `arguments` are those of the call, after its name and
-  /// token.
-  std::vector<Argument> run(bool backward, const Node& call, const std::vector<Value*>& operands,
-                            std::span<const Argument> arguments, Node& results) {
+  /// Copies the nodes of the direction that `call` names, and gives their results. Those that are
+  /// not values are null.
+  std::vector<Value*> run(const Node& call, const PerValue<Value*>& outer) {
+    bool backward = call.op == Op::call_backward;
+    HOTPASS_CHECK(!backward || callee_.is_joint(), '@', callee_.name, " has no backward");
+    pass_arguments(call, outer, backward);
+    PerValue<bool> late(callee_); // It belongs to backward, or a tangent reaches it.
+    for (const auto& node : callee_.nodes()) {
+      bool is_late = node->marks.backward ||
+                     std::ranges::any_of(node->operands, [&](Value* v) { return late[v]; });
+      for (const Value& value : node->results) late[&value] = is_late;
+      if (is_late == backward && node->op != Op::parameter && node->op != Op::finish)
+        copy(*node, call);
+    }
+    std::vector<Value*> results;
+    for (const Argument& item : backward ? callee_.gradients() : callee_.outputs()) {
+      const Value* value = callee_.finish().value(item);
+      results.push_back(value != nullptr ? values_[value] : nullptr);
+    }
+    return results;
+  }
+
+private:
+  void pass_arguments(const Node& call, const PerValue<Value*>& outer, bool backward) {
+    auto arguments = std::span(call.arguments).subspan(backward ? 2 : 1);
     std::vector<Value*> parameters = callee_.parameters();
     std::erase_if(parameters, [&](const Value* p) { return p->node->marks.backward != backward; });
     HOTPASS_CHECK(parameters.size() == arguments.size(), '@', callee_.name, " takes ",
                   parameters.size(), " arguments but gets ", arguments.size());
     for (size_t k = 0; k < arguments.size(); ++k) {
-      const auto* operand = arguments[k].get<Argument::Operand>();
-      values_[parameters[k]] = operand != nullptr ? operands[operand->index] : nullptr;
+      const Value* operand = call.value(arguments[k]);
+      values_[parameters[k]] = operand != nullptr ? outer[operand] : nullptr;
       if (!backward) bind_symbols(parameters[k], arguments[k]);
     }
-    for (Value* parameter : parameters) {
-      if (!parameter->type.has_elements()) continue;
-      Type type = substitute(parameter->type);
-      Value*& value = values_[parameter];
-      value = value != nullptr ? conform(builder_, value, type)
-                               : builder_.single({.op = Op::absent}, type);
-    }
-    PerValue<bool> late = backward_values();
-    for (const auto& node : callee_.nodes()) {
-      if (node->op == Op::parameter || node->op == Op::finish) continue;
-      if (is_backward(*node, late) == backward) copy(*node, call);
-    }
-    std::vector<Argument> returned;
-    for (const Argument& item : backward ? callee_.gradients() : callee_.outputs()) {
-      const Value* value = callee_.finish().value(item);
-      returned.push_back(value != nullptr ? results.refer(values_[value]) : Argument());
-    }
-    return returned;
+    for (Value* parameter : parameters)
+      values_[parameter] = conform(caller_, call, values_[parameter], substitute(parameter->type));
   }
 
-  /// `value`, declared to have the layout of `type`. The clone costs nothing once decomposed.
-  static Value* conform(Builder& builder, Value* value, const Type& type) {
-    if (value->type == type || !type.has_elements()) return value;
-    Node clone{.name = "aten.clone.default"};
-    clone.arguments = {clone.refer(value), {}};
-    return builder.single(clone, type);
-  }
-
-private:
   void bind_symbols(const Value* parameter, const Argument& argument) {
     auto bind = [&](Expr formal, Expr actual) {
       const Atom* atom = formal.atom();
@@ -73,20 +101,6 @@ private:
     for (size_t k = 0; k < actual.strides.size(); ++k) bind(formal.strides[k], actual.strides[k]);
   }
 
-  static bool is_backward(const Node& node, const PerValue<bool>& late) {
-    return node.marks.backward || std::any_of(node.operands.begin(), node.operands.end(),
-                                              [&](Value* v) { return late[v]; });
-  }
-
-  /// The values that belong to backward, or that a tangent reaches.
-  PerValue<bool> backward_values() const {
-    PerValue<bool> late(callee_);
-    for (const auto& node : callee_.nodes()) {
-      for (const Value& value : node->results) late[&value] = is_backward(*node, late);
-    }
-    return late;
-  }
-
   Type substitute(Type type) {
     for (Expr& size : type.sizes) size = substitute_(size);
     for (Expr& stride : type.strides) stride = substitute_(stride);
@@ -95,67 +109,78 @@ private:
   }
 
   void copy(const Node& model, const Node& call) {
-    Node node{model.op,      model.math,  model.name,   {}, model.arguments,
-              model.inplace, model.marks, model.origin, {}};
-    for (const Value* operand : model.operands) {
-      HOTPASS_CHECK(values_[operand], "the forward of @", callee_.name,
-                    " uses a value of its backward");
-      node.operands.push_back(values_[operand]);
-    }
+    HOTPASS_CHECK(model.op != Op::call_forward && model.op != Op::call_backward, '@', callee_.name,
+                  " calls a function, which only @main may do");
+    Node node = translated(model, values_);
     for_each_leaf(node.arguments, [&](Argument& argument) {
       if (const auto* e = argument.get<Expr>()) argument = substitute_(*e);
     });
     std::vector<Type> types;
+    types.reserve(model.results.size());
     for (const Value& value : model.results) types.push_back(substitute(value.type));
-    builder_.continue_from(call);
-    Node& added = builder_.add(std::move(node), std::move(types));
+    Node& added = append_within(caller_, call, std::move(node), std::move(types));
     for (size_t k = 0; k < added.results.size(); ++k)
       values_[&model.results[k]] = &added.results[k];
   }
 
   const Graph& callee_;
-  Builder& builder_;
+  Graph& caller_;
   PerValue<Value*> values_;
   std::unordered_map<const Atom*, Expr> symbols_;
   Substitution substitute_;
 };
 
+class Inliner {
+public:
+  explicit Inliner(const Module& module) : module_(module), values_(module.function("main")) {}
+
+  void visit(const Node& node) {
+    if (node.op == Op::call_forward || node.op == Op::call_backward) return expand(node);
+    std::vector<Type> types;
+    types.reserve(node.results.size());
+    for (const Value& value : node.results) types.push_back(value.type);
+    Node& added = graph.append(translated(node, values_), std::move(types));
+    for (size_t k = 0; k < added.results.size(); ++k) values_[&node.results[k]] = &added.results[k];
+  }
+
+  Graph graph;
+
+private:
+  Instance& instance_of(const Node& call) {
+    if (call.op == Op::call_forward) {
+      const Graph& callee = module_.function(call.arguments[0].as<std::string>());
+      auto number = static_cast<int>(instances_.size());
+      return instances_.try_emplace(&call, callee, graph, number).first->second;
+    }
+    const Value* token = call.arguments.size() > 1 ? call.value(1) : nullptr;
+    HOTPASS_CHECK(token != nullptr && instances_.contains(token->node),
+                  "call_backward needs the token of a call_forward");
+    return instances_.at(token->node);
+  }
+
+  void expand(const Node& call) {
+    std::vector<Value*> results = instance_of(call).run(call, values_);
+    HOTPASS_CHECK(results.size() + (call.op == Op::call_forward ? 1 : 0) == call.results.size(),
+                  "a call has the wrong number of results");
+    for (size_t k = 0; k < results.size(); ++k) {
+      Value* value = conform(graph, call, results[k], call.results[k].type);
+      // A checkpointed call ends here, whatever the nodes inside it are marked.
+      if (results[k] != nullptr) value->node->marks.save |= call.marks.save;
+      values_[&call.results[k]] = value;
+    }
+  }
+
+  const Module& module_;
+  PerValue<Value*> values_;
+  std::unordered_map<const Node*, Instance> instances_;
+};
+
 } // namespace
 
 Graph inline_calls(const Module& module) {
-  std::unordered_map<const Node*, std::unique_ptr<Instance>> instances;
-  return rewrite(module.function("main"), [&](Rewriter& out, const Node& call) {
-    if (call.op != Op::call_forward && call.op != Op::call_backward) return false;
-    bool backward = call.op == Op::call_backward;
-    const Node* forward = &call;
-    if (backward) {
-      HOTPASS_CHECK(call.arguments.size() > 1 && call.value(1) &&
-                        instances.contains(call.value(1)->node),
-                    "call_backward needs the token of a call_forward");
-      forward = call.value(1)->node;
-    } else {
-      const Graph& callee = module.function(call.arguments[0].as<std::string>());
-      instances[forward] =
-          std::make_unique<Instance>(callee, out, static_cast<int>(instances.size()));
-    }
-    Node holder;
-    std::vector<Argument> results =
-        instances[forward]->run(backward, call, out.operands_of(call),
-                                std::span(call.arguments).subspan(backward ? 2 : 1), holder);
-    HOTPASS_CHECK(results.size() + (backward ? 0 : 1) == call.results.size(),
-                  "a call has the wrong number of results");
-    for (size_t k = 0; k < results.size(); ++k) {
-      const Value& declared = call.results[k];
-      if (Value* value = holder.value(results[k])) {
-        out[&declared] = Instance::conform(out, value, declared.type);
-        // A checkpointed call ends here, whatever the nodes inside it are marked.
-        out[&declared]->node->marks.save |= call.marks.save;
-      } else if (declared.type.has_elements()) {
-        out[&declared] = out.single({.op = Op::absent}, declared.type);
-      }
-    }
-    return true;
-  });
+  Inliner inliner(module);
+  for (const auto& node : module.function("main").nodes()) inliner.visit(*node);
+  return std::move(inliner.graph);
 }
 
 } // namespace hotpass
