@@ -1,6 +1,7 @@
 #include "ir/builder.h"
 
 #include "support/hash.h"
+#include "symbolic/complexity.h"
 
 namespace hotpass {
 namespace {
@@ -15,6 +16,17 @@ bool is_twin(const Node& known, const Node& node, const std::vector<Type>& types
 /// Whether two of these would be told apart by their memory, if not by their elements.
 bool has_identity(const Node& node) {
   return node.op == Op::parameter || node.op == Op::output || !node.is_pure();
+}
+
+/// Whether a view or an index is so long that building on it would cost more than storing it.
+bool is_tangled(const Value* value) {
+  constexpr int64_t kLongest = 200;
+  if (value->node->op != Op::view && value->node->op != Op::index) return false;
+  int64_t length = 0;
+  for_each_leaf(value->node->arguments, [&](const Argument& argument) {
+    length = saturating_add(length, written_length(argument.as<Expr>()));
+  });
+  return length > kLongest;
 }
 
 Type plain(DType dtype, const Shape& sizes, Device device) {
@@ -195,6 +207,12 @@ Value* Builder::view(Value* source, const Shape& sizes, Shape map, Expr valid) {
   if (valid == 1 && sizes == type.sizes && map == coordinates(sizes)) return source;
   if (auto number = constant_of(source); number && (valid == 1 || equals(*number, 0))) {
     return constant(*number, type.dtype, sizes, type.device);
+  }
+  if (is_tangled(source)) {
+    // A plain reordering of axes adds nothing to the tangle, and need not wait for a copy.
+    auto is_plain = [](Expr e) { return written_length(e) <= 1; };
+    if (!std::all_of(map.begin(), map.end(), is_plain))
+      source = buffer(source, dense(type, source->order()));
   }
   if (source->node->op == Op::index) {
     return index(valid * Substitution(map)(*formula_of(source)), type.dtype, sizes, type.device);

@@ -1,16 +1,18 @@
 // The builder's rules for pointwise nodes and concatenation.
 
 #include "ir/builder.h"
+#include "symbolic/complexity.h"
 
 namespace hotpass {
 namespace {
 
 constexpr size_t kMostTerms = 8;
+constexpr int64_t kLongestFormula = 200;
 constexpr int64_t kLargestCoefficient = int64_t{1} << 24;
 
-/// Small enough that arithmetic on it cannot wrap where the tensor's would not.
+/// Small enough that arithmetic on it cannot wrap where the tensor's would not, and is quick.
 bool is_modest(Expr e) {
-  return e.terms().size() <= kMostTerms &&
+  return e.terms().size() <= kMostTerms && written_length(e) <= kLongestFormula &&
          std::all_of(e.terms().begin(), e.terms().end(), [](const Term& term) {
            return term.factors.size() <= 4 && term.coefficient < kLargestCoefficient &&
                   term.coefficient > -kLargestCoefficient;
@@ -51,6 +53,13 @@ bool holds_every_value(DType wide, DType narrow) {
          (is_float(wide) == is_float(narrow) && promote(wide, narrow) == wide);
 }
 
+/// Whether the conversions from `first` to `middle` to `last` are one conversion.
+bool is_detour(DType first, DType middle, DType last) {
+  bool is_direct = first == last || first == DType::f32 || last == DType::f32 ||
+                   (!is_half(first) && !is_half(last));
+  return is_direct && holds_every_value(middle, first);
+}
+
 bool is(const Value* value, double number) {
   auto known = constant_of(value);
   return known && equals(*known, number);
@@ -83,7 +92,7 @@ Value* Builder::fold_pointwise(Math math, const std::vector<Value*>& operands, D
 
   const Node& before = *operands[0]->node;
   if (math == Math::convert && before.op == Op::pointwise && before.math == Math::convert &&
-      holds_every_value(input.dtype, before.operands[0]->type.dtype)) {
+      is_detour(before.operands[0]->type.dtype, input.dtype, dtype)) {
     return pointwise(Math::convert, before.operands, dtype);
   }
 

@@ -3,12 +3,14 @@
 #include "ir/scanner.h"
 #include "ir/text.h"
 #include "ir/verify.h"
+#include "symbolic/complexity.h"
 
 namespace hotpass {
 namespace {
 
 constexpr int kDeepest = 100;         // Keeps hostile nesting off the stack.
 constexpr size_t kMostTerms = 1000;   // A product of sums can grow exponentially.
+constexpr int64_t kLongest = 2000;    // In atoms. It also bounds the depth of divisions.
 constexpr int kMostAxes = 64;         // As in torch.
 constexpr int64_t kDefaultHint = 128; // For sizes that depend on data.
 
@@ -84,6 +86,7 @@ private:
       } else {
         return value;
       }
+      HOTPASS_CHECK(written_length(value) <= kLongest, "too long an expression");
     }
     fail("too long a product");
   }
@@ -223,15 +226,21 @@ private:
 
   /// Gives the variables in a primitive's index expressions their extents.
   static void bind_coordinates(Node& node, const std::vector<Type>& types) {
-    if (refers_to_operands(node.op) || types.empty()) return;
     bool scatters = node.op == Op::scatter && node.operands.size() >= 2;
-    Shape extents = scatters ? node.operands[1]->type.sizes : types[0].sizes;
+    Shape extents;
+    if (!refers_to_operands(node.op) && !types.empty())
+      extents = scatters ? node.operands[1]->type.sizes : types[0].sizes;
     if ((scatters || node.op == Op::gather) && node.arguments.size() == 2) {
       for (Expr extent : node.arguments[1].shape()) extents.push_back(extent);
     }
-    Substitution bind(coordinates(extents));
+    Substitution bind([&](const Atom& atom) -> std::optional<Expr> {
+      if (atom.kind != Atom::variable) return std::nullopt;
+      HOTPASS_CHECK(atom.id < std::ssize(extents), "there is no coordinate i", atom.id, " here");
+      return Expr::variable(atom.id, extents[atom.id]);
+    });
     for_each_leaf(node.arguments, [&](Argument& argument) {
-      if (const auto* e = argument.get<Expr>()) argument = bind(*e);
+      if (const auto* e = argument.get<Expr>(); e != nullptr && e->has_variables())
+        argument = bind(*e);
     });
   }
 

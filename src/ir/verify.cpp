@@ -32,7 +32,10 @@ void verify_pointwise(const Node& node) {
     DType wanted = node.math == Math::where && k == 0 ? DType::boolean : input;
     EXPECT(node.operands[k]->type.dtype == wanted, "has operands of one dtype");
   }
-  if (node.math == Math::convert) return;
+  if (node.math == Math::convert) {
+    return EXPECT(is_half(input) ? result == DType::f32 : !is_half(result) || input == DType::f32,
+                  "converts 16-bit floats only to and from f32");
+  }
   if (node.math == Math::bitcast)
     return EXPECT(size_of(input) == size_of(result), "keeps its width");
   if (is_comparison(node.math)) return EXPECT(result == DType::boolean, "compares to bool");
@@ -93,6 +96,13 @@ void verify(const Node& node) {
     EXPECT(!has_layout(node.op) || value.type.strides.size() == value.type.sizes.size(),
            "gives the strides of its results");
     EXPECT(value.type.has_elements() || node.op > Op::alias, "gives a tensor");
+    for (const Shape* exprs : {&value.type.sizes, &value.type.strides}) {
+      EXPECT(std::ranges::none_of(*exprs, &Expr::has_variables) &&
+                 !value.type.offset.has_variables(),
+             "has no coordinates in its types");
+      EXPECT(std::ranges::none_of(*exprs, [](Expr e) { return e.range().high < 0; }),
+             "has no negative sizes or strides");
+    }
   }
   for (const Value* operand : node.operands) {
     EXPECT(operand->type.has_elements() || refers_to_operands(node.op), "takes tensors");

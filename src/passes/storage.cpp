@@ -10,12 +10,25 @@ constexpr int64_t kCostToRepeat = 64;    // In a few kernels.
 constexpr int64_t kCostToBroadcast = 12; // For each of many elements.
 constexpr int64_t kCostOfKernel = 400;   // Bounds the size of a kernel, and the depth of recursion.
 constexpr size_t kMostReads = 24;
+constexpr int kMostReshuffles = 4;
 
 /// What it takes to compute a value from stored ones.
 struct Recipe {
   std::vector<const Value*> reads;
   int64_t cost = 0;
+  int reshuffles = 0; ///< Views that divide positions, one behind the other.
 };
+
+/// Each such view can double the length of the positions behind it.
+bool reshuffles(const Node& node) {
+  if (node.op != Op::view && node.op != Op::gather) return false;
+  Shape map = node.arguments[0].shape();
+  return std::any_of(map.begin(), map.end(), [](Expr e) {
+    bool divides = false;
+    for_each_atom(e, [&](const Atom& atom) { divides |= atom.has_variables && !atom.is_leaf(); });
+    return divides;
+  });
+}
 
 int64_t own_cost(const Node& node) {
   switch (node.op) {
@@ -100,6 +113,7 @@ PerValue<bool> choose_stored(const Graph& graph, const NodeSet* only) {
       for (const Value* operand : must ? std::span<Value*>() : node->operands) {
         const Recipe& part = recipes[operand];
         recipe.cost += part.cost;
+        recipe.reshuffles = std::max(recipe.reshuffles, part.reshuffles);
         for (const Value* read : part.reads) {
           if (std::find(recipe.reads.begin(), recipe.reads.end(), read) == recipe.reads.end())
             recipe.reads.push_back(read);
@@ -107,8 +121,10 @@ PerValue<bool> choose_stored(const Graph& graph, const NodeSet* only) {
       }
       recipe.cost =
           (recipe.cost + own_cost(*node)) * (is_unrolled(*node) ? reduced_extent(*node) : 1);
+      recipe.reshuffles += reshuffles(*node) ? 1 : 0;
       bool is_free = node->operands.empty() || is_disguise(*node) || node->op == Op::upload;
       bool pays = recipe.cost > kCostOfKernel || recipe.reads.size() > kMostReads ||
+                  recipe.reshuffles > kMostReshuffles ||
                   (shared[&value] &&
                    (recipe.cost > kCostToRepeat || reads_more_than_it_holds(value, recipe))) ||
                   (recipe.cost > kCostToBroadcast && is_broadcast(value, users));

@@ -52,16 +52,20 @@ bool contains_terms(Expr sum, Expr part) {
 Digits take_multiples(Expr a, Expr divisor) {
   std::vector<Term> high;
   Expr low = a;
-  for (const Term& term : a.terms()) {
+  // Long division. Each step trades a term for later ones, so the earlier ones stay as they are.
+  for (size_t k = 0; k < low.terms().size();) {
+    const Term& term = low.terms()[k];
     std::optional<Term> quotient = divide_term(term, divisor.terms()[0]);
     if (term.factors.empty() && divisor.constant()) {
       quotient = Term{floor_divide(term.coefficient, *divisor.constant()), {}};
     }
-    if (!quotient) continue;
-    Expr rest = without(low, polynomial({*quotient}) * divisor);
-    if (rest.terms().size() > low.terms().size()) continue;
-    high.push_back(*quotient);
-    low = rest;
+    Expr rest = quotient ? without(low, polynomial({*quotient}) * divisor) : low;
+    if (rest == low || rest.terms().size() > low.terms().size()) {
+      ++k;
+    } else {
+      high.push_back(*quotient);
+      low = rest;
+    }
   }
   return {polynomial(std::move(high)), low};
 }
