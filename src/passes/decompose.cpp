@@ -15,10 +15,14 @@ public:
     bool binds = introduces_symbol(node);
     if (node.op == Op::finish) return finish(node);
     if (node.op != Op::call) return out_.keep(node);
+    if (node.marks.backward || node.marks.recompute) mark_saved_parameters(node);
     if (!binds && (assign(node) || apply_rule(node))) return;
 
     std::vector<Value*> operands;
-    for (const Value* operand : node.operands) operands.push_back(out_.placed(operand));
+    // The call's results may be its operands, so those must share memory as they do in eager.
+    for (const Value* operand : node.operands)
+      operands.push_back(node.marks.aliases ? result(operand) : out_.placed(operand));
+    out_.continue_from(node);
     Node call{node.op,      node.math,  node.name,   operands, node.arguments,
               node.inplace, node.marks, node.origin, {}};
     call.marks.effect |= binds; // Sizes further on depend on it.
@@ -33,6 +37,14 @@ public:
   }
 
 private:
+  /// Once backward's arithmetic has merged with forward's, nothing else shows what eager saves.
+  void mark_saved_parameters(const Node& reader) {
+    for (const Value* operand : reader.operands) {
+      const Value* owner = out_.root(operand);
+      if (owner->node->op == Op::parameter) out_[owner]->node->marks.save = true;
+    }
+  }
+
   bool introduces_symbol(const Node& node) {
     bool found = false;
     for_each_expr(node, [&](Expr e) {

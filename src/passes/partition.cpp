@@ -47,6 +47,7 @@ private:
       return value;
     };
     for (const auto& node : joint_.nodes()) {
+      if (node->op == Op::parameter && node->marks.save) unsafe[node->result()] = false;
       if (in_forward(*node) || node->op == Op::finish) continue;
       for (Value* operand : node->operands) unsafe[owner(operand)] = false;
     }
