@@ -1,0 +1,1 @@
+"""Seeded random programs, checked against eager. `python -m random_programs` runs many."""

@@ -1,0 +1,157 @@
+"""The operations that random programs are made of.
+
+`{x}` is the main operand and `{y}` and `{z}` are others, which mostly broadcast with it. `{d}` and
+`{e}` are axes of `{x}`, `{k}` is an integer from 1 to 3, `{j}` one from -2 to 2, `{order}` a
+permutation, `{axes}` a list of axes, `{keep}` a bool and `{dtype}` a dtype. `{index}` is a vector
+of positions along `{d}` that depend on data, and `{distinct}` one with no position twice. Eager
+decides which choices are legal.
+"""
+
+# These give exact results on exact operands, and pass on the small errors of others.
+POINTWISE = [
+    "{x} + {y}",
+    "{x} - {y}",
+    "{x} * {y}",
+    "{x} * {j}",
+    "{x} + 0.5",
+    "-{x}",
+    "{x} / 2",
+    "{x} + {x}.shape[{d}]",
+    "{x} + torch.arange({x}.shape[-1])",
+    "torch.add({x}, {y}, alpha={j})",
+    "{x}.clone()",
+    "{x}.contiguous()",
+    "{x}.detach()",
+    "torch.full_like({x}, {k})",
+    "torch.zeros_like({x})",
+    "torch.arange({x}.numel()).view({x}.shape)",
+]
+REDUCTIONS = [
+    "{x}.sum()",
+    "{x}.sum({d}, keepdim={keep})",
+    "{x}.sum({axes}, keepdim={keep})",
+    "{x} - {x}.sum({d}, keepdim=True)",
+    "{x} * {y}.sum({d}, keepdim=True)",
+    "({x} * {y}).sum({d})",
+    "{x}.cumsum({d})",
+    "{x} @ {y}.mT",
+    "{x}.mT @ {y}",
+    "{x} @ {y}",
+    "F.linear({x}, {y}, {y}.sum(1))",
+]
+VIEWS = [
+    "{x}.transpose({d}, {e})",
+    "{x}.permute({order})",
+    "{x}.flatten()",
+    "{x}.flatten({d}, {e})",
+    "{x}.reshape(-1, {k} + 1)",
+    "{x}.reshape({x}.shape[{d}], -1)",
+    "{x}.reshape({x}.shape[::-1])",
+    "{x}.view(-1, {x}.shape[{d}])",
+    "{x}.unflatten({d}, (2, -1))",
+    "{x}.unsqueeze({d})",
+    "{x}.squeeze({d})",
+    "{x}.expand({k}, *{x}.shape)",
+    "{x}.expand_as({y})",
+    "{x}.select({d}, {j})",
+    "{x}.narrow({d}, 1, {k})",
+    "{x}[{j}:]",
+    "{x}[..., :{j}]",
+    "{x}[..., {j}::{k}]",
+    "{x}[:, 1:-1]",
+    "{x}.chunk(2, {d})[{j}]",
+    "{x}.split({k}, {d})[0]",
+    "{x}.diagonal({j}, {d}, {e})",
+    "{x}.unfold({d}, 2, {k})",
+    "{x}.as_strided((2, {k}), (1, 2))",
+    "{x}.detach().view({dtype})",
+]
+ASSEMBLY = [
+    "torch.cat([{x}, {y}], {d})",
+    "torch.cat([{x}, {y}, {z}], {d})",
+    "torch.cat([-{x}[..., {k}:], {x}[..., :{k}]], -1)",
+    "torch.stack([{x}, {y}], {d})",
+    "F.pad({x}, ({j}, {k}))",
+    "F.pad({x}, ({k}, 0, 1, {j}), value=1)",
+    "F.pad({x}, (1, {k}), mode='reflect')",
+    "F.pad({x}, ({k}, 1), mode='replicate')",
+    "{x}.flip({axes})",
+    "{x}.roll({j}, {d})",
+    "{x}.roll({k})",
+    "{x}.tile({k})",
+    "{x}.repeat_interleave(2, {d})",
+    "{x}.tril({j})",
+    "{x}.triu({j})",
+    "{x}.diag_embed({j})",
+]
+INDEXING = [
+    "{x}.index_select({d}, {index})",
+    "{x}.movedim({d}, 0)[{index} - 1]",
+    "{x}.movedim({d}, -1)[..., {index}]",
+    "{x}.index_select({d}, {distinct})",
+    "{x}.index_add({d}, {index}, {y}.index_select({d}, {index}))",
+    "{x}.index_copy({d}, {distinct}, {y})",
+    "{x}.index_fill({d}, {distinct}[:{k}], 2)",
+    "{x}.movedim({d}, 0).index_put(({index},), {y}.sum(), accumulate=True)",
+    "F.embedding({index}, {x})",
+]
+
+# These jump, in value or in gradient, so their operands must be exact.
+JUMPS = [
+    "{x} > {y}",
+    "{x} == {y}",
+    "{x} <= {j}",
+    "{x} & {y}",
+    "{x} | {y}",
+    "~{x}",
+    "{x} // {k}",
+    "{x} % ({k} + 1)",
+    "{x}.abs()",
+    "{x}.relu()",
+    "{x}.clamp(-1, {k})",
+    "{x}.to({dtype})",
+    "{x}.to({dtype}).to({x}.dtype)",
+    "torch.maximum({x}, {y})",
+    "torch.where({x} > 0, {y}, {z})",
+    "{x}.masked_fill({y} < 0, {j})",
+    "{x}.amax({axes}, keepdim={keep})",
+    "{x}.min({d})[0]",
+    "{x}.argmax({d}, keepdim={keep})",
+    "{x}.any({d})",
+    "{x}.sort(stable=True, dim={d})[0]",
+    "{x}.gather({d}, {y}.long() % {x}.shape[{d}])",
+    "{x}.scatter_add({d}, {y}.long() % {x}.shape[{d}], {z})",
+    "{x}.scatter({d}, {y}.long() % {x}.shape[{d}], 3)",
+]
+MUTATIONS = [
+    "{x}.add_({y})",
+    "{x}.add_(1)",
+    "{x}.mul_({j})",
+    "{x}.copy_({y})",
+    "{x}.copy_({y}.flip({d}))",
+    "{x}.zero_()",
+    "{x}.relu_()",
+    "{x}.masked_fill_({y} > 0, {j})",
+    "{x}.select({d}, {j}).fill_({k})",
+    "{x}.narrow({d}, 1, {k}).add_(1)",
+    "{x}[..., ::2].copy_({y}[..., ::2] * 2)",
+    "{x}.transpose({d}, {e}).mul_(2)",
+    "{x}.index_add_({d}, {index}, {y}.index_select({d}, {index}))",
+    "{x}.index_copy_({d}, {distinct}, {y})",
+    "{x}.index_fill_({d}, {distinct}[:{k}], 1)",
+]
+
+# These round, and are only used on float32 and float64.
+SMOOTH = [
+    "{x}.tanh()",
+    "{x}.sigmoid()",
+    "({x} / 64).sin()",
+    "F.gelu({x})",
+    "F.silu({x})",
+    "{x} / ({y} * {y} + 1)",
+    "{x}.mean({axes}, keepdim={keep})",
+    "{x}.tanh().softmax({d})",
+    "{x}.tanh().log_softmax({d})",
+    "{x}.tanh().var({d}, correction=0, keepdim={keep})",
+    "F.layer_norm({x}.tanh(), {x}.shape[-1:], eps=0.5)",
+]
