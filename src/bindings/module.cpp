@@ -29,17 +29,13 @@ public:
 
   /// Empties `arguments`, so that each can be freed after its last use.
   nb::list run(nb::list arguments) {
-    std::vector<torch::Item> items;
-    items.reserve(arguments.size());
-    for (nb::handle argument : arguments) items.push_back(host_->to_item(argument));
+    std::vector<torch::Item> items = host_->to_items(arguments);
     arguments.clear();
     {
       nb::gil_scoped_release unlocked;
       items = runner_.run(std::move(items));
     }
-    nb::list results;
-    for (torch::Item& item : items) results.append(host_->to_python(std::move(item)));
-    return results;
+    return host_->to_python(std::move(items));
   }
 
 private:

@@ -3,23 +3,10 @@
 #include <nanobind/stl/string.h>
 
 namespace hotpass {
+namespace {
 
-PythonHost::PythonHost(const nb::object& host)
-    : python_(new Objects{host, host.attr("tensor_type"), host.attr("to_capsule"),
-                          host.attr("from_capsule")}) {}
-
-PythonHost::~PythonHost() {
-  nb::gil_scoped_acquire gil;
-  python_.reset();
-}
-
-torch::Item PythonHost::to_item(nb::handle value) const {
+torch::Item plain_item(nb::handle value) {
   if (value.is_none()) return {};
-  if (PyType_IsSubtype(Py_TYPE(value.ptr()),
-                       reinterpret_cast<PyTypeObject*>(python_->tensor_type.ptr())) != 0) {
-    nb::object capsule = python_->to_capsule(value);
-    return torch::Tensor(static_cast<torch::Handle>(nb::borrow<nb::capsule>(capsule).data()));
-  }
   if (nb::isinstance<nb::int_>(value)) return nb::cast<int64_t>(value);
   if (nb::isinstance<nb::float_>(value)) return nb::cast<double>(value);
   return torch::Object(value.inc_ref().ptr(), [](PyObject* object) {
@@ -28,25 +15,78 @@ torch::Item PythonHost::to_item(nb::handle value) const {
   });
 }
 
-nb::object PythonHost::to_python(torch::Item item) const {
-  if (auto* tensor = std::get_if<torch::Tensor>(&item)) {
-    // Torch takes the tensor out of the handle, and deletes the handle.
-    return python_->from_capsule(nb::capsule(tensor->release()));
-  }
+nb::object plain_value(const torch::Item& item) {
   if (const auto* whole = std::get_if<int64_t>(&item)) return nb::int_(*whole);
   if (const auto* real = std::get_if<double>(&item)) return nb::float_(*real);
-  if (const auto* object = std::get_if<torch::Object>(&item))
-    return nb::borrow(static_cast<PyObject*>(object->get()));
-  return nb::none();
+  const auto* object = std::get_if<torch::Object>(&item);
+  return object != nullptr ? nb::borrow(static_cast<PyObject*>(object->get())) : nb::none();
 }
 
-nb::object PythonHost::to_python(const Argument& argument,
-                                 const torch::Arguments& arguments) const {
+void flatten(nb::handle value, nb::list& leaves) {
+  if (!nb::isinstance<nb::tuple>(value) && !nb::isinstance<nb::list>(value))
+    return leaves.append(value);
+  for (nb::handle element : value) flatten(element, leaves);
+}
+
+} // namespace
+
+PythonHost::PythonHost(const nb::object& host)
+    : python_(new Objects{host, host.attr("tensor_type"), host.attr("to_capsules"),
+                          host.attr("from_capsules")}) {}
+
+PythonHost::~PythonHost() {
+  nb::gil_scoped_acquire gil;
+  python_.reset();
+}
+
+bool PythonHost::is_tensor(nb::handle value) const {
+  auto* tensor = reinterpret_cast<PyTypeObject*>(python_->tensor_type.ptr());
+  return PyType_IsSubtype(Py_TYPE(value.ptr()), tensor) != 0;
+}
+
+std::vector<torch::Item> PythonHost::to_items(const nb::list& values) const {
+  nb::list tensors;
+  for (nb::handle value : values) {
+    if (is_tensor(value)) tensors.append(value);
+  }
+  nb::object capsules = python_->to_capsules(tensors);
+  std::vector<torch::Item> items;
+  items.reserve(values.size());
+  size_t next = 0;
+  for (nb::handle value : values) {
+    if (is_tensor(value)) {
+      items.emplace_back(torch::Tensor(
+          static_cast<torch::Handle>(nb::borrow<nb::capsule>(capsules[next++]).data())));
+    } else {
+      items.push_back(plain_item(value));
+    }
+  }
+  return items;
+}
+
+nb::list PythonHost::to_python(std::vector<torch::Item> items) const {
+  nb::list capsules;
+  for (torch::Item& item : items) {
+    if (auto* tensor = std::get_if<torch::Tensor>(&item))
+      capsules.append(nb::capsule(tensor->release()));
+  }
+  // This deletes the handles. Its twin for a single tensor, despite its name, does not.
+  nb::object tensors = python_->from_capsules(capsules);
+  nb::list values;
+  size_t next = 0;
+  for (const torch::Item& item : items) {
+    values.append(std::holds_alternative<torch::Tensor>(item) ? nb::object(tensors[next++])
+                                                              : plain_value(item));
+  }
+  return values;
+}
+
+nb::object PythonHost::to_python(const Argument& argument, const torch::Arguments& arguments,
+                                 const nb::list& operands) const {
   auto named = [&](const std::string& kind, const std::string& name) {
     return python_->host.attr("named")(kind, name);
   };
-  if (const auto* operand = argument.get<Argument::Operand>())
-    return to_python(torch::share(arguments.operands[operand->index]));
+  if (const auto* operand = argument.get<Argument::Operand>()) return operands[operand->index];
   if (const auto* e = argument.get<Expr>()) return nb::int_(arguments.evaluate(*e));
   if (const auto* real = argument.get<double>()) return nb::float_(*real);
   if (const auto* truth = argument.get<bool>()) return nb::bool_(*truth);
@@ -60,16 +100,8 @@ nb::object PythonHost::to_python(const Argument& argument,
   if (argument.is_none()) return nb::none();
   nb::list items;
   for (const Argument& item : argument.as<Argument::List>())
-    items.append(to_python(item, arguments));
+    items.append(to_python(item, arguments, operands));
   return items;
-}
-
-void PythonHost::flatten(nb::handle value, std::vector<torch::Item>& items) const {
-  if (nb::isinstance<nb::tuple>(value) || nb::isinstance<nb::list>(value)) {
-    for (nb::handle element : value) flatten(element, items);
-  } else {
-    items.push_back(to_item(value));
-  }
 }
 
 std::vector<void*> PythonHost::load(const std::vector<Source>& sources) {
@@ -93,16 +125,20 @@ std::string PythonHost::schema(const std::string& name) {
 std::vector<torch::Item> PythonHost::call(const std::string& name,
                                           const torch::Arguments& arguments) {
   nb::gil_scoped_acquire gil;
-  nb::list values;
-  for (const Argument& argument : arguments.list) values.append(to_python(argument, arguments));
-  std::vector<torch::Item> results;
+  std::vector<torch::Item> shared;
+  shared.reserve(arguments.operands.size());
+  for (const torch::Item& operand : arguments.operands) shared.push_back(torch::share(operand));
+  nb::object values = to_python(arguments.list, arguments, to_python(std::move(shared)));
+  nb::list results;
   flatten(python_->host.attr("call")(name, values), results);
-  return results;
+  return to_items(results);
 }
 
 torch::Item PythonHost::object(int index) {
   nb::gil_scoped_acquire gil;
-  return to_item(python_->host.attr("objects")[index]);
+  nb::list one;
+  one.append(python_->host.attr("objects")[index]);
+  return std::move(to_items(one)[0]);
 }
 
 } // namespace hotpass

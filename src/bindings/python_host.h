@@ -20,15 +20,16 @@ public:
                                 const torch::Arguments& arguments) override;
   torch::Item object(int index) override;
 
-  torch::Item to_item(nb::handle value) const;
-  nb::object to_python(torch::Item item) const;
+  std::vector<torch::Item> to_items(const nb::list& values) const;
+  nb::list to_python(std::vector<torch::Item> items) const;
 
 private:
-  nb::object to_python(const Argument& argument, const torch::Arguments& arguments) const;
-  void flatten(nb::handle value, std::vector<torch::Item>& items) const;
+  nb::object to_python(const Argument& argument, const torch::Arguments& arguments,
+                       const nb::list& operands) const;
+  bool is_tensor(nb::handle value) const;
 
   struct Objects {
-    nb::object host, tensor_type, to_capsule, from_capsule;
+    nb::object host, tensor_type, to_capsules, from_capsules;
   };
   std::unique_ptr<Objects> python_;
 };

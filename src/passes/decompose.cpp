@@ -12,7 +12,8 @@ public:
 
   void visit(const Node& node) {
     out_.continue_from(node);
-    bool binds = introduces_symbol(node);
+    // A tangent may have a size that only forward will find out.
+    bool binds = !(node.op == Op::parameter && node.marks.backward) && introduces_symbol(node);
     if (node.op == Op::finish) return finish(node);
     if (node.op != Op::call) return out_.keep(node);
     if (node.marks.backward || node.marks.recompute) mark_saved_parameters(node);

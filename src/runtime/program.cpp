@@ -54,8 +54,9 @@ private:
 
   bool is_whole(const Place& place) const {
     const Type& all = plan_.buffers[place.buffer].type;
-    return !all.has_elements() || (place.type.offset == 0 && place.type.sizes == all.sizes &&
-                                   place.type.strides == all.strides);
+    return !all.has_elements() ||
+           (place.type.kind == all.kind && place.type.offset == 0 &&
+            place.type.sizes == all.sizes && place.type.strides == all.strides);
   }
 
   void find_uses() {

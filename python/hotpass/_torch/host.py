@@ -21,8 +21,8 @@ _NAMED: dict[tuple[str, str], object] = {
 
 class Host:
     tensor_type = torch.Tensor
-    to_capsule = staticmethod(torch._C._aoti.unsafe_alloc_void_ptr_from_tensor)
-    from_capsule = staticmethod(torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr)
+    to_capsules = staticmethod(torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors)
+    from_capsules = staticmethod(torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs)
 
     def __init__(self, objects: Sequence[Any]) -> None:
         self.objects = objects

@@ -1,0 +1,35 @@
+"""What passes between torch and a running program."""
+
+import weakref
+
+import torch
+import torch.nn.functional as F
+from programs import Maker, assert_as_accurate_as_eager
+
+import hotpass
+
+
+def test_results_and_operands_of_calls_are_freed(device):
+    x = torch.randn(100, device=device)
+    y = hotpass.compile(lambda t: torch.histc(t, 4) * 2)(x)
+    storages = [weakref.ref(t.untyped_storage()) for t in (x, y)]
+    del x, y
+    assert [storage() for storage in storages] == [None, None]
+
+
+def test_float_made_of_a_size_is_returned():
+    half, _ = hotpass.compile(lambda x: (x.shape[0] / 2, x + 1))(torch.ones(5, 3))
+    assert half == 2.5
+
+
+def test_tangent_whose_size_depends_on_data(device):
+    def f(x, lengths):
+        return torch.cat([part * k for k, part in enumerate(x.split(lengths.tolist()))])
+
+    assert_as_accurate_as_eager(f, [Maker(device)(7, 2), torch.tensor([3, 4])])
+
+
+def test_gradient_of_a_large_table(device):
+    new = Maker(device)
+    inputs = [new(40000, 40, dtype=torch.bfloat16), new.integers(40, 4, 9) * 1025]
+    assert_as_accurate_as_eager(lambda table, ids: F.embedding(ids, table, padding_idx=0), inputs)
