@@ -31,6 +31,15 @@ Tensor gelu_backward(const Call& c) {
 
 Tensor softplus(Tensor x) { return log1p(exp(x)); }
 
+/// The two halves of a gated linear unit's input, which is argument `k`.
+struct Gated {
+  Gated(const Call& c, size_t k)
+      : axis(c.axis(k + 1, c.out().rank())), value(c(k).slice(axis, 0, c(k).size(axis) / 2)),
+        gate(sigmoid(c(k).slice(axis, value.size(axis), value.size(axis)))) {}
+  int axis;
+  Tensor value, gate;
+};
+
 Results dropout(const Call& c) {
   Tensor x = c(0);
   if (c.has(2) && !c.flag(2)) return {x, c.full(int64_t{1}, DType::boolean)};
@@ -79,6 +88,37 @@ void add_activations(OperatorTable& t) {
     Tensor slope = c.flag(4) ? x + c(1) * c(2) : c(1) * c(2) * exp(x * c(3));
     return c(0) * where(x <= 0, c(3) * slope, c(2));
   });
+
+  t.add("celu", [](const Call& c) {
+    return where(c(0) > 0, c(0), apply(Math::expm1, {c(0) / c(1)}) * c(1));
+  });
+  t.add("_prelu_kernel", [](const Call& c) { return where(c(0) > 0, c(0), c(0) * c(1)); });
+  t.add("_prelu_kernel_backward", [](const Call& c) -> Results {
+    return {where(c(1) > 0, c(0), c(0) * c(2)), where(c(1) > 0, 0, c(0) * c(1))};
+  });
+  t.add("log_sigmoid_forward", [](const Call& c) -> Results {
+    Tensor buffer = exp(-abs(c(0))); // ATen's gradient on a CPU reads it. On a GPU it is empty.
+    return {minimum(c(0), 0) - log1p(buffer), c.out(1).numel() == 0 ? c(0).number(0.0) : buffer};
+  });
+  t.add("log_sigmoid_backward", [](const Call& c) { return c(0) * sigmoid(-c(1)); });
+  t.add("glu", [](const Call& c) {
+    Gated unit(c, 0);
+    return unit.value * unit.gate;
+  });
+  t.add("glu_backward", [](const Call& c) {
+    Gated unit(c, 1);
+    Tensor passed = c(0) * unit.gate;
+    return concatenate({passed, passed * unit.value * (1 - unit.gate)}, unit.axis);
+  });
+
+  // The threshold is rounded to the tensor's dtype.
+  auto is_small = [](const Call& c, size_t k) {
+    return abs(c.tensor(k)) <= c.as(k + 1, c.out().dtype);
+  };
+  t.add("hardshrink", [=](const Call& c) { return where(is_small(c, 0), 0, c(0)); });
+  t.add("softshrink", [](const Call& c) { return c(0) - clamp(c(0), -c(1), c(1)); });
+  t.add("hardshrink_backward softshrink_backward",
+        [=](const Call& c) { return where(is_small(c, 1), 0, c(0)); });
 
   t.add("hardsigmoid", [](const Call& c) { return clamp(c(0) + 3, 0, 6) / 6; });
   t.add("hardsigmoid_backward", [](const Call& c) { return where(abs(c(1)) < 3, c(0) / 6, 0); });

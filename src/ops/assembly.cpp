@@ -1,5 +1,6 @@
 // Operators that put a tensor together from regions of others.
 
+#include "ops/indexing.h"
 #include "ops/slices.h"
 #include "ops/table.h"
 
@@ -36,7 +37,7 @@ Tensor overlay_slice(Tensor base, Tensor part, int axis, Expr start, Expr step) 
                  within(distance, part.size(axis) * step) * equal(distance % step, 0));
 }
 
-// In these three, the arguments that describe the region start at position 2.
+// In each `into_` function, the arguments that describe the region start at position 2.
 
 Tensor into_slice(const Call& c, Tensor base, Tensor part) {
   int axis = c.axis(2, base.rank());
@@ -48,36 +49,57 @@ Tensor into_selection(const Call& c, Tensor base, Tensor part) {
   return overlay_slice(base, part.unsqueeze(axis), axis, wrap(c.size(3), base.size(axis)), 1);
 }
 
-Tensor into_diagonal(const Call& c, Tensor base, Tensor part) {
-  int row = c.axis(3, base.rank());
-  int column = c.axis(4, base.rank());
+/// Arguments `first` to `first + 2` are the offset and the two axes.
+Tensor overlay_diagonal(const Call& c, size_t first, Tensor base, Tensor part) {
+  int row = c.axis(first + 1, base.rank());
+  int column = c.axis(first + 2, base.rank());
   Shape at = coordinates(base.sizes());
   Shape map;
   for (int k = 0; k < base.rank(); ++k) {
     if (k != row && k != column) map.push_back(at[k]);
   }
   map.push_back(min(at[row], at[column]));
-  return overlay(base, part, map, equal(at[column] - at[row], c.size(2)));
+  return overlay(base, part, map, equal(at[column] - at[row], c.size(first)));
 }
 
-/// Calls `place(position, size)` for each padded axis, to give the position that it reads.
-template <class Place> Shape padded_map(const Call& c, const Place& place) {
-  Shape amounts = c[1].shape();
-  Shape map = coordinates(c.out().sizes);
+Tensor into_diagonal(const Call& c, Tensor base, Tensor part) {
+  return overlay_diagonal(c, 2, base, part);
+}
+
+/// Gives the position that is read at `position` of an axis of `size` elements.
+using Edge = std::function<Expr(Expr position, Expr size)>;
+
+/// For each element of a padded tensor, its place in argument `source`. The amounts follow that.
+Shape padded_map(const Call& c, size_t source, const Shape& padded, const Edge& place) {
+  Shape amounts = c[source + 1].shape();
+  Shape map = coordinates(padded);
   for (size_t k = 0; k < amounts.size() / 2; ++k) {
     size_t axis = map.size() - 1 - k;
-    map[axis] = place(map[axis] - amounts[2 * k], c.tensor(0).sizes()[axis]);
+    map[axis] = place(map[axis] - amounts[2 * k], c.tensor(source).sizes()[axis]);
   }
   return map;
 }
 
 Tensor constant_pad(const Call& c) {
   Expr inside = 1;
-  Shape map = padded_map(c, [&](Expr at, Expr size) {
+  Shape map = padded_map(c, 0, c.out().sizes, [&](Expr at, Expr size) {
     inside = inside * within(at, size);
     return at;
   });
   return overlay(c.as(2, c.out().dtype).broadcast(c.out().sizes), c.tensor(0), map, inside);
+}
+
+void add_padding(OperatorTable& t, std::string_view kind, const Edge& edge) {
+  for (int axes : {1, 2, 3}) {
+    t.add(str(kind, "_pad", axes, 'd'), [=](const Call& c) {
+      return c.tensor(0).view(c.out().sizes, padded_map(c, 0, c.out().sizes, edge));
+    });
+    t.add(str(kind, "_pad", axes, "d_backward"), [=](const Call& c) {
+      Places places(c.tensor(0).sizes());
+      for (Expr position : padded_map(c, 1, places.domain(), edge)) places.compute(position);
+      return places.scatter(c, Math::add, c.zeros(), c.tensor(0));
+    });
+  }
 }
 
 Decomposition triangle(int sign) {
@@ -103,15 +125,12 @@ void add_assembly(OperatorTable& t) {
           [into = into](const Call& c) { return into(c, c.zeros(), c.tensor(0)); });
   }
 
+  t.add("diag_embed", [](const Call& c) { return overlay_diagonal(c, 1, c.zeros(), c.tensor(0)); });
+
   t.add("constant_pad_nd", constant_pad);
-  t.add("replication_pad1d replication_pad2d replication_pad3d", [](const Call& c) {
-    auto nearest = [](Expr at, Expr size) { return min(max(at, 0), size - 1); };
-    return c.tensor(0).view(c.out().sizes, padded_map(c, nearest));
-  });
-  t.add("reflection_pad1d reflection_pad2d reflection_pad3d", [](const Call& c) {
-    auto mirrored = [](Expr at, Expr size) { return min(max(at, -at), 2 * (size - 1) - at); };
-    return c.tensor(0).view(c.out().sizes, padded_map(c, mirrored));
-  });
+  add_padding(t, "replication", [](Expr at, Expr size) { return min(max(at, 0), size - 1); });
+  add_padding(t, "reflection",
+              [](Expr at, Expr size) { return min(max(at, -at), 2 * (size - 1) - at); });
 
   t.add("triu", triangle(1));
   t.add("tril", triangle(-1));

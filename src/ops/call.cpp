@@ -97,7 +97,7 @@ Tensor Call::as(size_t k, DType dtype) const {
   if (const auto* e = (*this)[k].get<Expr>()) {
     return Tensor(decomposer, decomposer.index(*e, DType::i64, {}, device())).to(dtype);
   }
-  return {decomposer, decomposer.constant(number(k), dtype, {}, device())};
+  return scalar(number(k), dtype);
 }
 
 Tensor Call::operator()(size_t k) const {
@@ -122,6 +122,10 @@ DType Call::common(size_t a, size_t b) const {
   auto [weak, strong] = std::minmax({describe(a), describe(b)});
   if (weak.first == strong.first) return promote(weak.second, strong.second);
   return kind(weak.second) > kind(strong.second) ? weak.second : strong.second;
+}
+
+Tensor Call::scalar(Scalar value, DType dtype) const {
+  return {decomposer, decomposer.constant(value, dtype, {}, device())};
 }
 
 Tensor Call::full(Scalar value, DType dtype) const {

@@ -65,6 +65,8 @@ public:
   /// The dtype in which two arguments are compared: torch's rules of promotion.
   DType common(size_t a, size_t b) const;
 
+  /// A 0-d tensor.
+  Tensor scalar(Scalar value, DType dtype) const;
   /// A tensor of the first result's sizes.
   Tensor full(Scalar value, DType dtype) const;
   Tensor zeros() const { return full(int64_t{0}, out().dtype); }

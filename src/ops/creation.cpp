@@ -23,6 +23,19 @@ Decomposition arange(int start, int step) {
   };
 }
 
+/// Each half counts from its own end, so that both ends are exact.
+Tensor linspace(const Call& c) {
+  if (!is_float(c.compute())) refuse("devices differ in how they round it");
+  Tensor position = c.zeros().position(0);
+  Expr steps = c.out().sizes[0];
+  Tensor start = c.as(0, c.out().dtype).widen();
+  Tensor end = c.as(1, c.out().dtype).widen();
+  Tensor step = (end - start) / start.number(max(steps - 1, 1));
+  return where(position < position.number(max(steps / 2, 1)),
+               start + step * position.to(c.compute()),
+               end - step * (position.number(steps - 1) - position).to(c.compute()));
+}
+
 } // namespace
 
 void add_creation(OperatorTable& t) {
@@ -37,9 +50,10 @@ void add_creation(OperatorTable& t) {
   t.add("arange.default", arange(-1, -1));
   t.add("arange.start", arange(0, -1));
   t.add("arange.start_step", arange(0, 2));
+  t.add("linspace.default", linspace);
   t.add("eye", [](const Call& c) { return eq(c.zeros().position(0), c.zeros().position(1)); });
 
-  t.add("clone _to_copy lift_fresh_copy prims.convert_element_type", [](const Call& c) {
+  t.add("clone _to_copy prims.convert_element_type", [](const Call& c) {
     if (c.node.name == "aten._to_copy.default" && c.flag(4)) refuse("it pins memory");
     return c.tensor(0);
   });

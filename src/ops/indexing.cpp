@@ -111,28 +111,79 @@ Tensor index_put(const Call& c) {
   return places.scatter(c, c.flag(3) ? Math::add : Math::second, x, values);
 }
 
-/// `scatter(self, dim, index, source)` and its kin. The source may be larger than the index.
-Tensor scatter_along(const Call& c, Math math, Tensor base) {
-  Tensor index = c.tensor(2).at_least_1d();
-  if (index.numel() == 0) return base;
-  base = base.at_least_1d();
-  Tensor values = c.as(3, base.dtype());
-  if (values.rank() > 0) values = values.view(index.sizes(), coordinates(index.sizes()));
-  return places_along(base, c.axis(1, base.rank()), index).scatter(c, math, base, values);
+/// Combines values into a base, in the places that it was made for.
+using Combine = std::function<Tensor(Math math, Tensor base, Tensor values)>;
+
+/// For `scatter(self, dim, index, source)` and its kin. The source may be larger than the index.
+Combine along_axis(const Call& c) {
+  return [&c](Math math, Tensor base, Tensor values) {
+    Tensor index = c.tensor(2).at_least_1d();
+    if (index.numel() == 0) return base;
+    base = base.at_least_1d();
+    if (values.rank() > 0) values = values.view(index.sizes(), coordinates(index.sizes()));
+    return places_along(base, c.axis(1, base.rank()), index).scatter(c, math, base, values);
+  };
+}
+
+/// For `index_add(self, dim, index, source)` and its kin.
+Combine by_slices(const Call& c, bool wraps = false) {
+  return [&c, wraps](Math math, Tensor base, Tensor values) {
+    base = base.at_least_1d();
+    return selected_places(base, c.axis(1, base.rank()), c.tensor(2).at_least_1d(), wraps)
+        .scatter(c, math, base, values);
+  };
 }
 
 Math combination(const std::string& name) {
-  if (name == "sum" || name == "add") return Math::add;
   if (name == "prod" || name == "multiply") return Math::mul;
-  if (name != "amin" && name != "amax") refuse("it takes a mean");
-  return name == "amin" ? Math::min : Math::max;
+  return name == "amin" ? Math::min : name == "amax" ? Math::max : Math::add;
 }
 
-/// `index_add(self, dim, index, source)` and its kin.
-Tensor scatter_slices(const Call& c, Math math, Tensor values, bool wraps = false) {
-  Tensor x = c.tensor(0).at_least_1d();
-  return selected_places(x, c.axis(1, x.rank()), c.tensor(2).at_least_1d(), wraps)
-      .scatter(c, math, x, values);
+/// Argument 4 names the reduction, and argument 5 says whether the base takes part in it.
+Tensor reduce_into(const Call& c, const Combine& combine) {
+  DType dtype = c.out().dtype;
+  Math math = combination(c.text(4));
+  bool includes_base = !c.has(5) || c.flag(5);
+  Tensor base = c.tensor(0);
+  if (!includes_base) base = combine(Math::second, base, c.scalar(identity(math, dtype), dtype));
+  Tensor total = combine(math, base, c.as(3, dtype)).widen();
+  if (c.text(4) != "mean") return total;
+
+  Tensor count = combine(Math::add, c.full(int64_t{includes_base}, DType::i64),
+                         c.scalar(int64_t{1}, DType::i64));
+  count = maximum(count, 1).to(total.dtype());
+  if (is_float(dtype)) return total / count;
+  return total / count - (apply(Math::rem, {total, count}) < 0).to(total.dtype());
+}
+
+Tensor flat(Tensor x) { return x.reshape({x.numel()}); }
+
+/// For each set element of a mask, how many before it are set.
+Tensor ranks_in(Tensor mask) { return flat(mask).to(DType::i64).scan(Math::add, 0) - 1; }
+
+Tensor masked_scatter(const Call& c) {
+  Tensor mask = c.tensor(1).broadcast(c.out().sizes);
+  Tensor source = flat(c.tensor(2));
+  Tensor index = where(mask, ranks_in(mask).reshape(mask.sizes()), 0);
+  if (!proves_nonneg(source.numel() - 1)) refuse("its source may be empty");
+  return where(mask, selected_places(source, 0, index).gather(source), c.tensor(0));
+}
+
+Tensor masked_scatter_backward(const Call& c) {
+  Tensor mask = c.tensor(1).broadcast(c.tensor(0).sizes());
+  Expr count = c.out().numel();
+  Tensor index = ranks_in(mask);
+  index = where(flat(mask), index, index.number(count)); // The rest go to a spare element.
+  Tensor base = c.scalar(int64_t{0}, c.out().dtype).broadcast({count + 1});
+  Tensor packed = selected_places(base, 0, index).scatter(c, Math::second, base, flat(c.tensor(0)));
+  return packed.slice(0, 0, count).reshape(c.out().sizes);
+}
+
+Tensor put(const Call& c) {
+  Tensor base = flat(c.tensor(0));
+  return selected_places(base, 0, flat(c.tensor(1)), true)
+      .scatter(c, c.flag(3) ? Math::add : Math::second, base, flat(c.tensor(2)))
+      .reshape(c.out().sizes);
 }
 
 Tensor embedding_backward(const Call& c) {
@@ -163,27 +214,31 @@ void add_indexing(OperatorTable& t) {
     return places_along(x, c.axis(1, x.rank()), c.tensor(2).at_least_1d()).gather(x);
   });
   t.add("take", [](const Call& c) {
-    Tensor flat = c.tensor(0).reshape({c.tensor(0).numel()});
-    return selected_places(flat, 0, c.tensor(1), true).gather(flat);
+    return selected_places(flat(c.tensor(0)), 0, c.tensor(1), true).gather(flat(c.tensor(0)));
   });
 
   t.add("index_put.default _unsafe_index_put", index_put);
+  t.add("put", put);
   t.add("embedding_dense_backward", embedding_backward);
-  t.add("scatter.src scatter.value",
-        [](const Call& c) { return scatter_along(c, Math::second, c.tensor(0)); });
+  t.add("masked_scatter", masked_scatter);
+  t.add("masked_scatter_backward", masked_scatter_backward);
+
+  t.add("scatter.src scatter.value", [](const Call& c) {
+    return along_axis(c)(Math::second, c.tensor(0), c.as(3, c.out().dtype));
+  });
   t.add("scatter_add.default",
-        [](const Call& c) { return scatter_along(c, Math::add, c.tensor(0)); });
-  t.add("scatter.reduce scatter.value_reduce scatter_reduce.two", [](const Call& c) {
-    if (c.has(5) && !c.flag(5)) refuse("it leaves out the base");
-    return scatter_along(c, combination(c.text(4)), c.tensor(0));
+        [](const Call& c) { return along_axis(c)(Math::add, c.tensor(0), c.tensor(3)); });
+  t.add("scatter.reduce scatter.value_reduce scatter_reduce.two",
+        [](const Call& c) { return reduce_into(c, along_axis(c)); });
+
+  t.add("index_copy.default",
+        [](const Call& c) { return by_slices(c)(Math::second, c.tensor(0), c.tensor(3)); });
+  t.add("index_fill.int_Scalar index_fill.int_Tensor", [](const Call& c) {
+    return by_slices(c, true)(Math::second, c.tensor(0), c.as(3, c.out().dtype));
   });
   t.add("index_add.default",
-        [](const Call& c) { return scatter_slices(c, Math::add, c(3) * c(4)); });
-  t.add("index_copy.default",
-        [](const Call& c) { return scatter_slices(c, Math::second, c.tensor(3)); });
-  t.add("index_fill.int_Scalar index_fill.int_Tensor", [](const Call& c) {
-    return scatter_slices(c, Math::second, c.as(3, c.out().dtype), true);
-  });
+        [](const Call& c) { return by_slices(c)(Math::add, c.tensor(0), c(3) * c(4)); });
+  t.add("index_reduce", [](const Call& c) { return reduce_into(c, by_slices(c)); });
 }
 
 } // namespace hotpass

@@ -11,6 +11,8 @@ public:
 
   /// The next axis of the indexed tensor follows this axis of the domain.
   void follow(size_t axis) { map_.push_back(at_[axis]); }
+  /// The next axis is at `position`, an expression of the domain's coordinates.
+  void compute(Expr position) { map_.push_back(position); }
   /// The next axis, of `extent` elements, is read from `index`, which broadcasts to the domain.
   void read(Tensor index, Expr extent);
 

@@ -78,6 +78,31 @@ void add_losses(OperatorTable& t) {
   });
   t.add("huber_loss_backward",
         [](const Call& c) { return clamp(c(1) - c(2), -c(4), c(4)) * spread(c, 3); });
+  t.add("smooth_l1_loss", [](const Call& c) {
+    Tensor gap = abs(c(0) - c(1));
+    return reduced(c, 2, where(gap < c(3), 0.5 * gap * gap / c(3), gap - 0.5 * c(3)));
+  });
+  t.add("smooth_l1_loss_backward", [](const Call& c) {
+    if (c.number(4) == 0) refuse("devices differ where the loss has a corner");
+    return clamp((c(1) - c(2)) / c(4), -1, 1) * spread(c, 3);
+  });
+  t.add("soft_margin_loss", [](const Call& c) { return reduced(c, 2, log1p(exp(-c(0) * c(1)))); });
+  t.add("soft_margin_loss_backward",
+        [](const Call& c) { return -c(2) * sigmoid(-c(1) * c(2)) * spread(c, 3); });
+
+  t.add("binary_cross_entropy", [](const Call& c) {
+    auto probability = [&](size_t k) {
+      return c(k).require((c(k) >= 0) & (c(k) <= 1), "an element is not between 0 and 1");
+    };
+    Tensor p = probability(0);
+    Tensor y = probability(1);
+    Tensor terms = (y - 1) * maximum(log1p(-p), -100) - y * maximum(log(p), -100);
+    return reduced(c, 3, c.has(2) ? terms * c(2) : terms);
+  });
+  t.add("binary_cross_entropy_backward", [](const Call& c) {
+    Tensor slope = (c(1) - c(2)) / maximum((1 - c(1)) * c(1), 1e-12);
+    return (c.has(3) ? slope * c(3) : slope) * spread(c, 4);
+  });
   t.add("binary_cross_entropy_with_logits", [](const Call& c) {
     Tensor log_sigmoid = minimum(c(0), 0) - log1p(exp(-abs(c(0))));
     Tensor terms =

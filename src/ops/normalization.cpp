@@ -91,6 +91,26 @@ Results rms_norm_backward(const Call& c) {
           (gradient * normal).sum(other_axes(gradient.rank(), axes))};
 }
 
+/// The axes of argument `k` but the one that the last argument names.
+Order weight_norm_axes(const Call& c, size_t k) {
+  int rank = c.tensor(k).rank();
+  return other_axes(rank, {c.axis(c.node.arguments.size() - 1, rank)});
+}
+
+Results weight_norm(const Call& c) {
+  Tensor v = wide(c, 0);
+  Tensor norm = sqrt((v * v).sum(weight_norm_axes(c, 0)));
+  return {v * (wide(c, 1).reshape(norm.sizes()) / norm), norm.reshape(c.out(1).sizes)};
+}
+
+Results weight_norm_backward(const Call& c) {
+  Tensor along = (wide(c, 0) * wide(c, 1)).sum(weight_norm_axes(c, 1));
+  Tensor norm = wide(c, 3).reshape(along.sizes());
+  Tensor scale = wide(c, 2).reshape(along.sizes()) / norm;
+  return {scale * (wide(c, 0) - wide(c, 1) * (along / (norm * norm))),
+          (along / norm).reshape(c.out(1).sizes)};
+}
+
 /// Group norm works on [batch, group, channel within the group, position]. `k` is the position of
 /// the arguments N, C, HxW and group.
 struct Groups {
@@ -183,6 +203,8 @@ void add_normalization(OperatorTable& t) {
   t.add("native_layer_norm_backward", layer_norm_backward);
   t.add("_fused_rms_norm", rms_norm);
   t.add("_fused_rms_norm_backward", rms_norm_backward);
+  t.add("_weight_norm_interface", weight_norm);
+  t.add("_weight_norm_interface_backward", weight_norm_backward);
   t.add("native_group_norm", group_norm);
   t.add("native_group_norm_backward", group_norm_backward);
   t.add("_native_batch_norm_legit_functional",
@@ -191,7 +213,13 @@ void add_normalization(OperatorTable& t) {
         [](const Call& c) { return batch_norm(c, false, true); });
   t.add("_native_batch_norm_legit.no_stats",
         [](const Call& c) { return batch_norm(c, true, false); });
-  t.add("native_batch_norm_backward", batch_norm_backward);
+  t.add("_batch_norm_with_update_functional", [](const Call& c) {
+    Results results = batch_norm(c, true, true);
+    results.insert(results.begin() + 3, c.scalar(int64_t{0}, DType::u8)); // Room for cuDNN.
+    results.pop_back();
+    return results;
+  });
+  t.add("native_batch_norm_backward batch_norm_backward", batch_norm_backward);
 }
 
 } // namespace hotpass

@@ -1,5 +1,6 @@
 // Arithmetic, comparisons and logic.
 
+#include <cfloat>
 #include <numbers>
 
 #include "ops/table.h"
@@ -36,6 +37,17 @@ Tensor division(const Call& c) {
   return is_float(quotient.dtype()) ? apply(Math::trunc, {quotient.to(c.out().dtype)}) : quotient;
 }
 
+/// By squaring. A constant exponent folds away all but the products that it needs.
+Tensor integer_power(Tensor base, Tensor exponent) {
+  Tensor result = base.number(1.0);
+  Tensor square = base;
+  for (int bit = 0; bit < 63 && limits(base.dtype()).high >> bit != 0; ++bit) {
+    result = result * where(ne(exponent & base.number(Expr(int64_t{1} << bit)), 0), square, 1);
+    square = square * square;
+  }
+  return where((exponent < 0) & ne(abs(base), 1), 0, result);
+}
+
 Tensor power(const Call& c) {
   Tensor x = c(0);
   bool real = is_float(x.dtype());
@@ -50,8 +62,25 @@ Tensor power(const Call& c) {
     if (real && exponent == -1) return 1 / x;
     if (real && exponent == -2) return 1 / (x * x);
   }
-  if (!real) refuse("an integer power is a loop");
-  return apply(Math::pow, {x, c(1)});
+  if (!real && c.node.value(1) == nullptr && c[1].get<bool>() == nullptr &&
+      !proves_nonneg(c.size(1)))
+    refuse("eager raises if the exponent is a negative number");
+  return real ? apply(Math::pow, {x, c(1)}) : integer_power(x, c(1));
+}
+
+double largest_finite(DType dtype) {
+  if (is_half(dtype)) return dtype == DType::f16 ? 0x1.ffcp15 : 0x1.fep127;
+  return dtype == DType::f32 ? FLT_MAX : DBL_MAX;
+}
+
+Tensor nan_to_number(const Call& c) {
+  Tensor x = c(0);
+  if (!is_float(x.dtype())) return x;
+  auto given = [&](size_t k, double otherwise) { return c.has(k) ? c(k) : x.number(otherwise); };
+  double largest = largest_finite(c.out().dtype);
+  Tensor finite =
+      where(eq(x, INFINITY), given(2, largest), where(eq(x, -INFINITY), given(3, -largest), x));
+  return where(is_nan(x), given(1, 0), finite);
 }
 
 Decomposition comparison(Math math, bool swapped) {
@@ -92,12 +121,47 @@ void add_functions(OperatorTable& t) {
         [](const Call& c) { return (c(0) > 0).to(c.compute()) - (c(0) < 0).to(c.compute()); });
   t.add("deg2rad", [](const Call& c) { return c(0) * (std::numbers::pi / 180); });
   t.add("rad2deg", [](const Call& c) { return c(0) * (180 / std::numbers::pi); });
-  t.add("xlogy", [](const Call& c) {
-    return where(eq(c(0), 0) & logical_not(is_nan(c(1))), 0, c(0) * log(c(1)));
+  t.add("round.decimals", [](const Call& c) {
+    if (!is_float(c.compute())) refuse("it rounds an integer");
+    double scale = std::pow(10, std::abs(c.number(1)));
+    return c.number(1) < 0 ? apply(Math::rint, {c(0) / scale}) * scale
+                           : apply(Math::rint, {c(0) * scale}) / scale;
   });
-  t.add("logaddexp", [](const Call& c) {
-    Tensor same_infinity = eq(c(0), c(1)) & eq(abs(c(0)), INFINITY);
-    return where(same_infinity, c(0), maximum(c(0), c(1)) + log1p(exp(-abs(c(0) - c(1)))));
+  t.add("angle", [](const Call& c) {
+    return where(is_nan(c(0)), c(0), (c(0) < 0).to(c.compute()) * std::numbers::pi);
+  });
+  t.add("sinc", [](const Call& c) {
+    Tensor x = c(0) * std::numbers::pi;
+    return where(eq(x, 0), 1, apply(Math::sin, {x}) / x);
+  });
+}
+
+void add_logarithms(OperatorTable& t) {
+  for (auto [name, math] : {std::pair{"xlogy", Math::log}, {"special_xlog1py", Math::log1p}}) {
+    t.add(name, [math = math](const Call& c) {
+      return where(eq(c(0), 0) & logical_not(is_nan(c(1))), 0, c(0) * apply(math, {c(1)}));
+    });
+  }
+  for (auto [name, unit] : {std::pair{"logaddexp", 1.0}, {"logaddexp2", std::numbers::ln2}}) {
+    t.add(name, [unit = unit](const Call& c) {
+      Tensor same_infinity = eq(c(0), c(1)) & eq(abs(c(0)), INFINITY);
+      Tensor excess = log1p(exp(-abs(c(0) - c(1)) * unit)) / unit;
+      return where(same_infinity, c(0), maximum(c(0), c(1)) + excess);
+    });
+  }
+  t.add("special_entr", [](const Call& c) {
+    return where(c(0) < 0, -INFINITY, where(eq(c(0), 0), 0, -c(0) * log(c(0))));
+  });
+  t.add("logit", [](const Call& c) {
+    Tensor x = c(0);
+    if (c.has(1) && c.number(1) >= 0) x = where(x < c(1), c(1), minimum(x, 1 - c(1)));
+    return log(x / (1 - x));
+  });
+  t.add("logit_backward", [](const Call& c) {
+    bool clamps = c.has(2) && c.number(2) >= 0;
+    Tensor margin = clamps ? c(2) : c(1).number(0.0);
+    return where((c(1) < margin) | (c(1) > 1 - margin), clamps ? 0 : NAN,
+                 c(0) / (c(1) * (1 - c(1))));
   });
 }
 
@@ -124,6 +188,9 @@ void add_arithmetic(OperatorTable& t) {
   t.add("minimum clamp_max", [](const Call& c) { return minimum(c(0), c(1)); });
   t.add("fmax", [](const Call& c) { return where(is_nan(c(1)) | (c(0) > c(1)), c(0), c(1)); });
   t.add("fmin", [](const Call& c) { return where(is_nan(c(1)) | (c(0) < c(1)), c(0), c(1)); });
+  t.add("heaviside",
+        [](const Call& c) { return where(eq(c(0), 0), c(1), (c(0) > 0).to(c.compute())); });
+  t.add("nan_to_num", nan_to_number);
   t.add("clamp hardtanh", [](const Call& c) {
     Tensor x = c.has(1) ? maximum(c(0), c(1)) : c(0);
     return c.has(2) ? minimum(x, c(2)) : x;
@@ -138,9 +205,11 @@ void add_logic(OperatorTable& t) {
   t.add("gt", comparison(Math::lt, true));
   t.add("ge", comparison(Math::le, true));
   t.add("isnan", [](const Call& c) { return is_nan(c.tensor(0)); });
-  t.add("isinf", [](const Call& c) { return eq(abs(c.as(0, DType::f64)), INFINITY); });
-  t.add("signbit",
-        [](const Call& c) { return apply(Math::copysign, {1, c.as(0, DType::f64)}) < 0; });
+  auto real = [](const Call& c) { return c.as(0, promote(c.tensor(0).dtype(), DType::f32)); };
+  t.add("isinf", [=](const Call& c) { return eq(abs(real(c)), INFINITY); });
+  t.add("isposinf", [=](const Call& c) { return eq(real(c), INFINITY); });
+  t.add("isneginf", [=](const Call& c) { return eq(real(c), -INFINITY); });
+  t.add("signbit", [=](const Call& c) { return apply(Math::copysign, {1, real(c)}) < 0; });
 
   for (auto [name, math] :
        {std::pair{"and", Math::bit_and}, {"or", Math::bit_or}, {"xor", Math::bit_xor}}) {
@@ -174,6 +243,7 @@ void add_logic(OperatorTable& t) {
 
 void add_pointwise(OperatorTable& table) {
   add_functions(table);
+  add_logarithms(table);
   add_arithmetic(table);
   add_logic(table);
 }

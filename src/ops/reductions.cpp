@@ -22,6 +22,12 @@ Results extreme(Math math, Tensor x, const Order& axes) {
   return {best, where(found, position, position.number(product(sizes))).reduce(Math::min, axes)};
 }
 
+/// The extreme so far and its position: the last of equals, or the last NaN.
+Results running_extreme(Math math, Tensor x, int axis) {
+  Tensor best = x.scan(math, axis);
+  return {best, where(eq(x, best) | is_nan(x), x.position(axis), 0).scan(Math::max, axis)};
+}
+
 Decomposition variance(bool root, bool with_mean) {
   return [=](const Call& c) -> Results {
     Tensor x = c(0);
@@ -33,14 +39,12 @@ Decomposition variance(bool root, bool with_mean) {
   };
 }
 
-Tensor vector_norm(const Call& c) {
-  Tensor x = abs(c(0));
-  Order axes = given_axes(c, 2);
-  double order = c.number(1);
+Tensor vector_norm(Tensor signed_x, double order, const Order& axes) {
+  Tensor x = abs(signed_x);
   if (std::isinf(order)) return x.reduce(order > 0 ? Math::max : Math::min, axes);
   if (order == 0) return ne(x, 0).to(x.dtype()).sum(axes);
   if (order == 1 || product(pick(x.sizes(), axes)) == 1) return x.sum(axes);
-  if (order == 2) return sqrt((c(0) * c(0)).sum(axes));
+  if (order == 2) return sqrt((signed_x * signed_x).sum(axes));
   return apply(Math::pow, {apply(Math::pow, {x, order}).sum(axes), 1 / order});
 }
 
@@ -79,6 +83,9 @@ void add_reductions(OperatorTable& t) {
           [=](const Call& c) { return c.tensor(0).reduce(math, given_axes(c)); });
     t.add(str(math, ".dim"),
           [=](const Call& c) { return extreme(math, c.tensor(0), given_axes(c)); });
+    t.add(str("cum", math, ".default"), [=](const Call& c) {
+      return running_extreme(math, c.tensor(0).at_least_1d(), c.axis(1, c.out().rank()));
+    });
     t.add(str("arg", math),
           [=](const Call& c) { return extreme(math, c.tensor(0), given_axes(c))[1]; });
   }
@@ -91,7 +98,24 @@ void add_reductions(OperatorTable& t) {
   t.add("std.correction", variance(true, false));
   t.add("var_mean.correction", variance(false, true));
   t.add("std_mean.correction", variance(true, true));
-  t.add("linalg_vector_norm", vector_norm);
+  t.add("linalg_vector_norm",
+        [](const Call& c) { return vector_norm(c(0), c.number(1), given_axes(c, 2)); });
+  t.add("norm.Scalar norm.ScalarOpt_dim norm.ScalarOpt_dtype norm.ScalarOpt_dim_dtype",
+        [](const Call& c) {
+          bool has_axes = c.node.name.find("_dim") != std::string::npos;
+          return vector_norm(c(0), c.has(1) ? c.number(1) : 2,
+                             has_axes ? given_axes(c, 2) : all_axes(c));
+        });
+  t.add("dist", [](const Call& c) {
+    Tensor gap = (c(0) - c(1)).to(c.out().dtype).widen();
+    return vector_norm(gap, c.number(2), row_major(gap.rank()));
+  });
+  t.add("count_nonzero",
+        [](const Call& c) { return c.as(0, DType::boolean).to(DType::i64).sum(given_axes(c)); });
+  t.add("trace", [](const Call& c) {
+    Shape length{min(c.tensor(0).size(0), c.tensor(0).size(1))};
+    return summand(c).view(length, Shape(2, coordinates(length)[0])).sum({0});
+  });
   t.add("logsumexp.default", logsumexp);
 
   for (auto [name, math] :

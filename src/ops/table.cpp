@@ -2,14 +2,20 @@
 
 namespace hotpass {
 
-void OperatorTable::insert(std::string_view names, const Rule& rule) {
+void OperatorTable::insert(std::string_view names, const Rule& rule, std::string_view suffix) {
   while (!names.empty()) {
     std::string_view name = names.substr(0, names.find(' '));
     names.remove_prefix(std::min(name.size() + 1, names.size()));
     std::string full =
         name.starts_with("hotpass.") || name.starts_with("prims.") ? str(name) : str("aten.", name);
+    full.insert(std::min(full.find('.', full.find('.') + 1), full.size()), suffix);
     HOTPASS_ASSERT(rules_.emplace(full, rule).second, full, " has two rules");
   }
+}
+
+void OperatorTable::add_view(std::string_view names, const Decomposition& decompose) {
+  insert(names, {decompose, true});
+  insert(names, {decompose}, "_copy");
 }
 
 const Rule* OperatorTable::find(std::string_view name) const {
@@ -21,8 +27,9 @@ const Rule* OperatorTable::find(std::string_view name) const {
 const OperatorTable& operators() {
   static const OperatorTable table = [] {
     OperatorTable all;
-    for (auto* add : {add_pointwise, add_activations, add_creation, add_views, add_assembly,
-                      add_indexing, add_reductions, add_normalization, add_losses, add_products}) {
+    for (auto* add :
+         {add_pointwise, add_activations, add_creation, add_views, add_assembly, add_indexing,
+          add_windows, add_reductions, add_normalization, add_losses, add_lists, add_products}) {
       add(all);
     }
     return all;

@@ -28,16 +28,15 @@ public:
   /// `names` are ATen operators, separated by spaces. "add" stands for every overload of that
   /// name, and "add.Tensor" for one, which takes precedence.
   void add(std::string_view names, const Decomposition& decompose) { insert(names, {decompose}); }
-  void add_view(std::string_view names, const Decomposition& decompose) {
-    insert(names, {decompose, true});
-  }
+  /// Also adds each one's copying twin, such as "slice_copy.Tensor" for "slice.Tensor".
+  void add_view(std::string_view names, const Decomposition& decompose);
 
   /// The rule for an operator such as "aten.add.Tensor", or null.
   const Rule* find(std::string_view name) const;
   size_t size() const { return rules_.size(); }
 
 private:
-  void insert(std::string_view names, const Rule& rule);
+  void insert(std::string_view names, const Rule& rule, std::string_view suffix = {});
   std::map<std::string, Rule, std::less<>> rules_;
 };
 
@@ -53,9 +52,11 @@ void add_creation(OperatorTable& table);
 void add_views(OperatorTable& table);
 void add_assembly(OperatorTable& table);
 void add_indexing(OperatorTable& table);
+void add_windows(OperatorTable& table);
 void add_reductions(OperatorTable& table);
 void add_normalization(OperatorTable& table);
 void add_losses(OperatorTable& table);
+void add_lists(OperatorTable& table);
 void add_products(OperatorTable& table);
 
 } // namespace hotpass

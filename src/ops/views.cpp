@@ -59,9 +59,11 @@ Tensor unfold(const Call& c) {
 Tensor as_strided(const Call& c) {
   const Value* owner = c.decomposer.root(c.node.value(0));
   Type type = c.out();
+  type.strides = c[2].shape();
+  type.offset = c.has(3) ? c.size(3) : c.node.value(0)->type.offset;
   Expr last = type.offset;
   for (int k = 0; k < type.rank(); ++k) last = last + (type.sizes[k] - 1) * type.strides[k];
-  if (!is_dense(owner->type) || owner->type.offset != 0 ||
+  if (!is_dense(owner->type) || owner->type.offset != 0 || !proves_nonneg(type.offset) ||
       !proves_within(last, owner->type.numel())) {
     refuse("it may reach memory outside its argument");
   }
@@ -94,6 +96,57 @@ Tensor roll(const Call& c) {
   return x.view(x.sizes(), map).reshape(c.out().sizes);
 }
 
+Tensor rotate(const Call& c) {
+  Tensor x = c.tensor(0);
+  Order plane = c.axes(2, x.rank());
+  Shape sizes = c.out().sizes;
+  Shape map = coordinates(sizes);
+  for (int64_t turn = 0; turn < (c[1].integer() & 3); ++turn) {
+    map[plane[0]] = sizes[plane[0]] - 1 - map[plane[0]];
+    std::swap(map[plane[0]], map[plane[1]]);
+    std::swap(sizes[plane[0]], sizes[plane[1]]);
+  }
+  return x.view(c.out().sizes, map);
+}
+
+/// Splits the last axes of the first argument into `parts`, and puts those in `order`.
+Tensor shuffled(const Call& c, int axes, const Shape& parts, const Order& order) {
+  Tensor x = c.tensor(0);
+  Shape sizes(x.sizes().begin(), x.sizes().end() - axes);
+  Order whole = row_major(x.rank() - axes);
+  for (int axis : order) whole.push_back(x.rank() - axes + axis);
+  sizes.insert(sizes.end(), parts.begin(), parts.end());
+  return x.reshape(sizes).permute(whole).reshape(c.out().sizes);
+}
+
+Tensor pixel_shuffle(const Call& c) {
+  Tensor x = c.tensor(0);
+  Expr r = c.size(1);
+  return shuffled(c, 3, {x.size(-3) / (r * r), r, r, x.size(-2), x.size(-1)}, {0, 3, 1, 4, 2});
+}
+
+Tensor pixel_unshuffle(const Call& c) {
+  Tensor x = c.tensor(0);
+  Expr r = c.size(1);
+  return shuffled(c, 3, {x.size(-3), x.size(-2) / r, r, x.size(-1) / r, r}, {0, 2, 4, 1, 3});
+}
+
+Tensor channel_shuffle(const Call& c) {
+  Tensor x = c.tensor(0);
+  Shape map = coordinates(x.sizes());
+  map[1] = map[1] % c.size(1) * (x.size(1) / c.size(1)) + map[1] / c.size(1);
+  return x.view(x.sizes(), map);
+}
+
+Tensor reinterpret(const Call& c) {
+  Tensor x = c.tensor(0);
+  DType dtype = c.out().dtype;
+  // Kernels hold the narrow dtypes in wider registers.
+  if (size_of(dtype) != size_of(x.dtype()) || size_of(dtype) < 4 || !is_dense(c.out()))
+    refuse("it regroups bytes");
+  return x.with(x.builder().pointwise(Math::bitcast, {x.value()}, dtype));
+}
+
 } // namespace
 
 void add_views(OperatorTable& t) {
@@ -124,6 +177,16 @@ void add_views(OperatorTable& t) {
   t.add("repeat", repeat);
   t.add("flip", flip);
   t.add("roll", roll);
+  t.add("rot90", rotate);
+  t.add("pixel_shuffle", pixel_shuffle);
+  t.add("pixel_unshuffle", pixel_unshuffle);
+  t.add("channel_shuffle", channel_shuffle);
+  t.add("narrow_copy", [](const Call& c) {
+    Tensor x = c.tensor(0);
+    int axis = c.axis(1, x.rank());
+    return x.slice(axis, wrap(c.size(2), x.size(axis)), c.size(3));
+  });
+  t.add("view.dtype view_copy.dtype", reinterpret);
 }
 
 } // namespace hotpass

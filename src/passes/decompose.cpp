@@ -6,9 +6,22 @@
 namespace hotpass {
 namespace {
 
+/// The values whose memory can be seen: they, or views of them, are returned or read by stride.
+PerValue<bool> find_exposed(const Graph& graph) {
+  PerValue<bool> exposed(graph);
+  for (auto it = graph.nodes().rbegin(); it != graph.nodes().rend(); ++it) {
+    const Node& node = **it;
+    bool exposes = node.op == Op::finish || node.name.starts_with("aten.as_strided");
+    for (const Value& result : node.results) exposes |= node.marks.aliases && exposed[&result];
+    for (const Value* operand : node.operands) exposed[operand] |= exposes;
+  }
+  return exposed;
+}
+
 class Pass {
 public:
-  Pass(const Graph& from, Graph& to, const Options& options) : out_(from, to, options) {}
+  Pass(const Graph& from, Graph& to, const Options& options)
+      : out_(from, to, options), exposed_(find_exposed(from)) {}
 
   void visit(const Node& node) {
     out_.continue_from(node);
@@ -69,6 +82,8 @@ private:
   bool apply_rule(const Node& node) {
     const Rule* rule = operators().find(node.name);
     if (rule == nullptr || !node.inplace.empty()) return false;
+    // Memory has one dtype, so this view becomes a copy, where that cannot be told.
+    if (node.name == "aten.view.dtype" && exposed_[&node.results[0]]) return false;
     Results results;
     try {
       results = decompose(*rule, Call(out_, node));
@@ -149,6 +164,7 @@ private:
   }
 
   Decomposer out_;
+  PerValue<bool> exposed_;
   std::unordered_set<Expr> seen_;
   std::unordered_set<const Atom*> symbols_;
   std::unordered_map<const Value*, Value*> outputs_;

@@ -24,6 +24,7 @@ from hotpass._torch.core import Compiled, Traced
 from hotpass._torch.importer import is_tangent
 from hotpass._torch.recompute import is_repeatable
 from hotpass._torch.step import Layout
+from hotpass._torch.strides import eager_strides
 
 _SETTINGS = {
     "backward_pass_autocast": "off",  # as in eager, where backward runs outside autocast
@@ -50,7 +51,10 @@ def lower(
     """Traces `graph` down to ATen, with its backward if it has one, and compiles the result."""
     handover: Any = _Handover(compile)
     TracingContext.get().fakify_first_call = False  # DDP asks for this only of torch's backends
-    with config.patch(_SETTINGS):  # type: ignore[attr-defined]
+    with (
+        config.patch(_SETTINGS),  # type: ignore[attr-defined]
+        eager_strides(TracingContext.get().fake_mode),
+    ):
         wrapped = aot_module_simplified(
             graph,
             inputs,

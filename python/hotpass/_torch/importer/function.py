@@ -170,6 +170,8 @@ class _FunctionWriter:
         self._body.append(f"{', '.join(results)} = {text}" if results else text)
         for actual, expected in assumed:
             self._check_assumption(actual, expected, node)
+        if node.meta.get("unbacked_bindings") and _is_plain_tensor(value):
+            self._bind_offset(names, _expression(value.storage_offset()))
         return names
 
     # Storage offsets
@@ -212,6 +214,13 @@ class _FunctionWriter:
                     else:
                         assumed.append((f"aten.size.int({name}, {axis})", size))
         return self._type(value)
+
+    def _bind_offset(self, name: str, offset: Any) -> None:
+        """A view that starts at a place read from data has a new symbol for its offset."""
+        if offset.is_Symbol and has_free_unbacked_symbols(offset) and offset not in self._bound:
+            self._bound.add(offset)
+            symbol = self._module.declare(offset)
+            self._emit(f"int({symbol})", f"aten.storage_offset.default({name}) effect")
 
     def _check_assumption(self, actual: str, expected: Any, node: Node) -> None:
         """Checks a size that torch has replaced by one that the program asserts to be equal."""

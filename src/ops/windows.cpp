@@ -1,0 +1,227 @@
+// Pooling, and the other operators that slide a window. Their gradients gather from the windows
+// that cover each element, so they need no atomics and can fuse.
+
+#include "ops/table.h"
+
+namespace hotpass {
+namespace {
+
+/// The windows along one axis. They start `stride / parts` apart, rounded down.
+struct Track {
+  Expr size;  ///< Of the axis.
+  Expr count; ///< Of windows.
+  Expr stride, parts = 1, padding = 0, dilation = 1;
+  Expr overlap = 0; ///< Of a window with the next.
+  Expr length;      ///< The most elements in a window.
+  Expr depth;       ///< The most windows over an element.
+
+  Expr start(Expr window) const { return window * stride / parts - padding; }
+  Expr end(Expr window) const { return ceil_div((window + 1) * stride, parts) - padding + overlap; }
+  Expr last_window(Expr position) const { return ((position + padding + 1) * parts - 1) / stride; }
+};
+/// For the last axes of a tensor.
+using Tracks = std::vector<Track>;
+
+Track regular(Expr size, Expr count, Expr length, Expr stride, Expr padding, Expr dilation) {
+  Expr span = (length - 1) * dilation + 1;
+  return {size, count, stride, 1, padding, dilation, span - stride, length, ceil_div(span, stride)};
+}
+
+Track adaptive(Expr size, Expr count) {
+  if (size == 0 || count == 0) refuse("it pools nothing");
+  if (proves_multiple(size, count)) return regular(size, count, size / count, size / count, 0, 1);
+  return {size, count, size, count, 0, 1, 0, ceil_div(size, count) + 1, ceil_div(count, size) + 1};
+}
+
+/// Entry `axis` of a setting that may be given once for all axes.
+Expr setting(const Call& c, size_t k, int axis, Expr otherwise = 1) {
+  Shape list = c[k].get<Expr>() != nullptr ? Shape{c.size(k)} : c[k].shape();
+  return list.empty() ? otherwise : list[list.size() == 1 ? 0 : axis];
+}
+
+/// A window's elements, or an element's windows, laid along one new last axis for each track.
+struct Spread {
+  Spread(Shape base, const Tracks& tracks, Expr Track::* extent)
+      : first(base.size() - tracks.size()), rank(base.size()), sizes(std::move(base)) {
+    for (const Track& track : tracks) sizes.push_back(track.*extent);
+    at = coordinates(sizes);
+    map.assign(at.begin(), at.begin() + static_cast<int>(first));
+  }
+  Tensor read(Tensor x) const { return x.view(sizes, map, valid); }
+  /// One axis at a time, because short reductions are unrolled. The new axes stay.
+  Tensor reduce(Math math, Tensor x) const {
+    for (size_t axis = sizes.size(); axis-- > rank;) x = x.reduce(math, {static_cast<int>(axis)});
+    return x;
+  }
+
+  size_t first, rank;
+  Shape sizes, at, map;
+  Expr valid = 1;
+  Expr position = 0; ///< Of the element, row-major among the tracks.
+  Shape offsets;     ///< Of the element within the window.
+};
+
+Spread elements_of_windows(const Shape& pooled, const Tracks& tracks) {
+  Spread s(pooled, tracks, &Track::length);
+  for (size_t k = 0; k < tracks.size(); ++k) {
+    const Track& track = tracks[k];
+    Expr window = s.at[s.first + k];
+    Expr element = track.start(window) + s.at[s.rank + k] * track.dilation;
+    s.map.push_back(element);
+    s.valid = s.valid * within(element, track.size) * less(element, track.end(window));
+    s.position = s.position * track.size + element;
+  }
+  return s;
+}
+
+Spread windows_over_elements(const Shape& whole, const Tracks& tracks) {
+  Spread s(whole, tracks, &Track::depth);
+  for (size_t k = 0; k < tracks.size(); ++k) {
+    const Track& track = tracks[k];
+    Expr element = s.at[s.first + k];
+    Expr window = track.last_window(element) - s.at[s.rank + k];
+    Expr distance = element - track.start(window);
+    s.map.push_back(window);
+    s.offsets.push_back(distance / track.dilation);
+    s.valid = s.valid * within(window, track.count) * less(element, track.end(window)) *
+              equal(distance % track.dilation, 0);
+    s.position = s.position * track.size + element;
+  }
+  return s;
+}
+
+enum class Kind : uint8_t { average, max, adaptive };
+
+/// A call of a pooling operator or of its gradient, whose arguments come one later.
+struct Pool {
+  Pool(const Call& c, int axes, Kind kind, bool is_gradient)
+      : c(c), kind(kind), first(is_gradient ? 1 : 0), whole(c.tensor(first).sizes()),
+        pooled(is_gradient ? c.tensor(0).sizes() : c.out().sizes) {
+    for (int k = 0; k < axes; ++k) {
+      Expr size = whole.end()[k - axes];
+      Expr count = pooled.end()[k - axes];
+      if (kind == Kind::adaptive) {
+        tracks.push_back(adaptive(size, count));
+        continue;
+      }
+      Expr length = setting(c, first + 1, k);
+      tracks.push_back(regular(size, count, length, setting(c, first + 2, k, length),
+                               setting(c, first + 3, k),
+                               kind == Kind::max ? setting(c, first + 4, k) : 1));
+    }
+  }
+
+  /// `sums`, one for each window, divided by what an average counts.
+  Tensor averaged(Tensor sums) const {
+    if (kind == Kind::average && c.has(first + 6)) return sums / sums.number(c.size(first + 6));
+    bool counts_padding = kind == Kind::average && c.flag(first + 5);
+    Shape at = coordinates(pooled);
+    Expr count = 1;
+    auto window = at.end() - std::ssize(tracks);
+    for (const Track& track : tracks) {
+      Expr margin = counts_padding ? track.padding : 0;
+      count = count *
+              (min(track.end(*window), track.size + margin) - max(track.start(*window), -margin));
+      ++window;
+    }
+    return sums / sums.formula(count).to(sums.dtype());
+  }
+
+  const Call& c;
+  Kind kind;
+  size_t first;
+  Shape whole, pooled;
+  Tracks tracks;
+};
+
+Results average(const Pool& pool) {
+  Spread s = elements_of_windows(pool.pooled, pool.tracks);
+  return pool.averaged(s.reduce(Math::add, s.read(pool.c(0))).reshape(pool.pooled));
+}
+
+Results average_backward(const Pool& pool) {
+  Spread s = windows_over_elements(pool.whole, pool.tracks);
+  return s.reduce(Math::add, s.read(pool.averaged(pool.c(0))));
+}
+
+/// The greatest of each window, and its position: the first of equals, or the last NaN.
+Results greatest(const Pool& pool) {
+  Spread s = elements_of_windows(pool.pooled, pool.tracks);
+  Tensor x = s.read(pool.c(0));
+  Tensor inside = x.condition(s.valid);
+  x = where(inside, x, pool.c.scalar(identity(Math::max, x.dtype()), x.dtype()));
+  Tensor best = s.reduce(Math::max, x);
+  Tensor position = x.formula(s.position);
+  Tensor key = where(inside & eq(x, best), position, position.number(product(pool.whole)));
+  key = s.reduce(Math::min, where(is_nan(x), -1 - position, key));
+  return {best, where(key < 0, -1 - key, key)};
+}
+
+Results greatest_backward(const Pool& pool) {
+  Spread s = windows_over_elements(pool.whole, pool.tracks);
+  Tensor chosen = s.read(pool.c.tensor(pool.c.node.arguments.size() - 1));
+  return s.reduce(Math::add, where(eq(chosen, chosen.formula(s.position)), s.read(pool.c(0)), 0));
+}
+
+/// The tracks of `im2col` and `col2im`, whose kernel size is argument `k`.
+Tracks patches(const Call& c, size_t k, const Shape& image) {
+  Tracks tracks;
+  for (int axis : {0, 1}) {
+    Track track = regular(image.end()[axis - 2], 0, setting(c, k, axis), setting(c, k + 3, axis),
+                          setting(c, k + 2, axis), setting(c, k + 1, axis));
+    track.count = (track.size + 2 * track.padding - track.overlap) / track.stride;
+    tracks.push_back(track);
+  }
+  return tracks;
+}
+
+Tensor image_to_columns(const Call& c) {
+  Shape sizes = c.tensor(0).sizes();
+  Tracks tracks = patches(c, 1, sizes);
+  int rank = c.tensor(0).rank();
+  for (int axis : {0, 1}) sizes[rank - 2 + axis] = tracks[axis].count;
+  Tensor windows = elements_of_windows(sizes, tracks).read(c.tensor(0));
+  return windows.transpose(rank - 2, rank).transpose(rank - 1, rank + 1);
+}
+
+Tensor columns_to_image(const Call& c) {
+  Tracks tracks = patches(c, 2, c.out().sizes);
+  Shape sizes(c.out().sizes.begin(), c.out().sizes.end() - 2);
+  sizes.insert(sizes.end(), {tracks[0].length, tracks[1].length, tracks[0].count, tracks[1].count});
+  Spread s = windows_over_elements(c.out().sizes, tracks);
+  s.map.insert(s.map.end() - 2, s.offsets.begin(), s.offsets.end());
+  return s.reduce(Math::add, s.read(c(0).reshape(sizes)));
+}
+
+Tensor unfold_backward(const Call& c) {
+  int last = c.out().rank() - 1;
+  if (last < 0) return c(0).sum(row_major(c(0).rank()));
+  int axis = c.axis(2, c.out().rank());
+  Shape sizes = c.out().sizes;
+  std::swap(sizes[axis], sizes[last]);
+  Spread s = windows_over_elements(
+      sizes, {regular(sizes[last], c(0).size(axis), c.size(3), c.size(4), 0, 1)});
+  s.map.push_back(s.offsets[0]);
+  return s.reduce(Math::add, s.read(c(0).transpose(axis, last))).transpose(axis, last);
+}
+
+} // namespace
+
+void add_windows(OperatorTable& t) {
+  // Torch pools along one axis by adding a second.
+  for (int axes : {2, 3}) {
+    auto add = [&](const std::string& name, Kind kind, auto* forward, auto* backward) {
+      t.add(name, [=](const Call& c) { return forward(Pool(c, axes, kind, false)); });
+      t.add(name + "_backward", [=](const Call& c) { return backward(Pool(c, axes, kind, true)); });
+    };
+    add(str("avg_pool", axes, 'd'), Kind::average, average, average_backward);
+    add(str("_adaptive_avg_pool", axes, 'd'), Kind::adaptive, average, average_backward);
+    add(str("max_pool", axes, "d_with_indices"), Kind::max, greatest, greatest_backward);
+    add(str("adaptive_max_pool", axes, 'd'), Kind::adaptive, greatest, greatest_backward);
+  }
+  t.add("im2col", image_to_columns);
+  t.add("col2im", columns_to_image);
+  t.add("unfold_backward", unfold_backward);
+}
+
+} // namespace hotpass

@@ -1,0 +1,1 @@
+"""Long comparisons with eager. The tests run a slice; `python -m conformance` runs them all."""

@@ -1,0 +1,138 @@
+"""That operators are generated, and are right where OpInfo's samples do not reach."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from conformance.compare import assert_matches, calls_left_to_torch, observe
+
+import hotpass
+
+
+def assert_like_eager(function, *inputs, **settings):
+    """Returns the operators that were left to torch."""
+    with calls_left_to_torch() as calls:
+        got = observe(hotpass.compile(function, fullgraph=True, **settings), inputs)
+    assert_matches(got, observe(function, inputs), lambda: observe(function, inputs, exact=True))
+    return {call for call in calls if call.startswith("aten.")}
+
+
+def assert_generated(function, *inputs, **settings):
+    assert assert_like_eager(function, *inputs, **settings) == set()
+
+
+def with_ties(*sizes, device):
+    return torch.randint(3, sizes, device=device).float().requires_grad_()
+
+
+def channels_last(*sizes, device):
+    x = torch.randn(sizes, device=device).contiguous(memory_format=torch.channels_last)
+    return x.requires_grad_()
+
+
+POOLS = {
+    "max": lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True),
+    "dilated": lambda x: F.max_pool2d(x, (2, 3), 2, 1, 2, ceil_mode=True, return_indices=True),
+    "average": lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
+    "unpadded": lambda x: F.avg_pool2d(x, (3, 2), (1, 3), 1, count_include_pad=False),
+    "adaptive": lambda x: F.adaptive_avg_pool2d(x, (4, 13)),
+    "adaptive max": lambda x: F.adaptive_max_pool2d(x, (3, 4), return_indices=True),
+    "volume": lambda x: (F.avg_pool3d(x, 2), F.max_pool3d(x, 2, 1)),
+    "patches": lambda x: F.fold(F.unfold(x, 3, 2, 1, 2), x.shape[2:], 3, 2, 1, 2),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("pool", POOLS)
+def test_pooling(pool, dynamic, device):
+    assert_generated(POOLS[pool], with_ties(2, 3, 10, 11, device=device), dynamic=dynamic)
+
+
+def test_max_pooling_of_nan_and_infinity(device):
+    x = torch.full((1, 1, 6, 6), -math.inf, device=device)
+    x[0, 0, 3, 3] = x[0, 0, 3, 4] = math.nan
+    assert_generated(POOLS["max"], x.requires_grad_())
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_batch_norm(training, device):
+    def norm(x, mean, variance, weight, bias):
+        return F.batch_norm(x, mean, variance, weight, bias, training)
+
+    statistics = [torch.rand(3, device=device) + 1 for _ in range(2)]
+    parameters = [torch.randn(3, device=device, requires_grad=True) for _ in range(2)]
+    assert_generated(norm, channels_last(4, 3, 5, 6, device=device), *statistics, *parameters)
+
+
+def test_running_extremes(device):
+    x = with_ties(3, 70, device=device).detach()
+    x[1, 20] = x[1, 50] = math.nan
+    assert_generated(lambda x: (x.cummax(1), x.cummin(0)), x.requires_grad_())
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int64])
+def test_integer_powers(dtype, device):
+    base = torch.arange(-3, 4, dtype=dtype, device=device)[:, None]
+    exponent = torch.tensor([-3, -2, 0, 1, 5, 64, 127], dtype=dtype, device=device)
+    assert_generated(lambda a, b: (a**b, a**7), base, exponent)
+
+
+def test_lists_of_tensors(device):
+    def update(weights, moments, gradients):
+        total = torch.stack(torch._foreach_norm(gradients)).norm()
+        gradients = torch._foreach_mul(gradients, 1 / total)
+        torch._foreach_lerp_(moments, gradients, 0.1)
+        scales = torch._foreach_add(torch._foreach_sqrt(torch._foreach_abs(moments)), [1e-3, 1.0])
+        torch._foreach_addcdiv_(weights, moments, scales, -0.5)
+        return torch._foreach_sub(weights, gradients, alpha=2)
+
+    lists = [[torch.randn(size, device=device) for size in ((3, 4), (5,))] for _ in range(3)]
+    assert_generated(update, *lists)
+
+
+def test_bits_of_floats(device):
+    def truncated(x):
+        return ((x * 2).view(torch.int32) & -65536).view(torch.float32) + 1
+
+    assert_generated(truncated, torch.randn(5, 7, device=device))
+
+
+def test_a_returned_view_of_another_dtype_shares_memory(device):
+    def both(x):
+        y = x.clone()
+        return y, y.view(torch.int32)[1:]
+
+    x = torch.ones(4, device=device)
+    y, bits = hotpass.compile(both)(x)
+    bits.zero_()
+    assert (x.tolist(), y.tolist()) == ([1, 1, 1, 1], [1, 0, 0, 0])
+
+
+def test_masked_scatter_with_too_few_values_fails():
+    scatter = hotpass.compile(torch.masked_scatter)
+    with pytest.raises(IndexError, match="masked_scatter"):
+        scatter(torch.zeros(4), torch.ones(4, dtype=torch.bool), torch.ones(3))
+
+
+def test_views_at_places_read_from_data(device):
+    def pieces(x, places):
+        start, end = places.tolist()
+        return (x * 2)[start:end][:, 1:].sin(), x[end] + 1, *x.tensor_split(places)
+
+    assert_like_eager(pieces, with_ties(6, 3, device=device), torch.tensor([1, 4]))
+
+
+@pytest.mark.parametrize(
+    "operator",
+    [
+        lambda x: x.roll((1, 2), (1, 3)),
+        lambda x: F.pad(x, (1, 2, 0, 1), "reflect"),
+        lambda x: F.logsigmoid(x),
+        lambda x: F.channel_shuffle(x, 2),
+        lambda x: torch.logaddexp(x[:, :, :1].contiguous(), x),
+    ],
+    ids=["roll", "pad", "logsigmoid", "shuffle", "logaddexp"],
+)
+def test_strides_that_fake_tensors_get_wrong(operator, device):
+    assert_generated(operator, channels_last(2, 4, 3, 5, device=device))
