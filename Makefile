@@ -6,6 +6,7 @@ BUILD ?= build
 CLANG_FORMAT ?= clang-format-22
 CLANG_TIDY ?= clang-tidy-22
 JOBS ?= $(shell nproc)
+DEVICE ?= cpu
 
 BIN := $(abspath $(VENV))/bin
 INSTALL := scripts/venv $(VENV) install
@@ -14,8 +15,8 @@ CXX_FILES := $(shell find src tests/cpp -name '*.cpp' -o -name '*.h' -o -name '*
 IN_VENV := PATH="$(BIN):$$PATH"
 CMAKE := $(IN_VENV) cmake
 
-.PHONY: demo test test-core test-python test-sanitized test-wheel test-git lint format wheel \
-        compiler googletest
+.PHONY: demo test test-core test-python test-sanitized test-wheel test-git test-opinfo \
+        test-architectures lint format wheel compiler googletest
 
 demo: $(VENV)/.hotpass
 	@$(BIN)/python examples/demo.py
@@ -34,6 +35,9 @@ test-core: $(VENV)/.hotpass | googletest
 
 test-python: $(VENV)/.hotpass $(VENV)/.group-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --quiet -n 2 --dist worksteal $(PYTEST_ARGS)
+
+test-opinfo test-architectures: test-%: $(VENV)/.hotpass $(VENV)/.group-test
+	PYTHONPATH=tests/python $(BIN)/python -m conformance $* --device $(DEVICE) --jobs $(JOBS) $(ARGS)
 
 test-sanitized: $(VENV)/.group-build | googletest
 	$(CMAKE) -G Ninja -B $(BUILD)/sanitized -DHOTPASS_SANITIZE=ON -DHOTPASS_TESTS=ON \
