@@ -90,10 +90,18 @@ INLINE void store(f16* at, f32 x) { at->bits = f16::pack(x, 0.0f); }
 
 // A chunk of N elements, in accesses of up to 16 bytes.
 
-template <int kBytes> struct Word { using type = uint4; };
-template <> struct Word<2> { using type = u16; };
-template <> struct Word<4> { using type = u32; };
-template <> struct Word<8> { using type = uint2; };
+template <int kBytes> struct Word {
+  using type = uint4;
+};
+template <> struct Word<2> {
+  using type = u16;
+};
+template <> struct Word<4> {
+  using type = u32;
+};
+template <> struct Word<8> {
+  using type = uint2;
+};
 
 template <class T, int N> struct Chunk {
   using Access = typename Word<sizeof(T) * N>::type;
@@ -111,16 +119,22 @@ template <class T, int N> struct Chunk {
   }
 };
 
-template <class T, int N> INLINE void load(T (&to)[N], const T* from) { Chunk<T, N>::read(to, from); }
-template <class T, int N> INLINE void store(T* to, const T (&from)[N]) { Chunk<T, N>::write(to, from); }
+template <class T, int N> INLINE void load(T (&to)[N], const T* from) {
+  Chunk<T, N>::read(to, from);
+}
+template <class T, int N> INLINE void store(T* to, const T (&from)[N]) {
+  Chunk<T, N>::write(to, from);
+}
 
-template <class Half, int N, class = decltype(Half::bits)> INLINE void load(f32 (&to)[N], const Half* from) {
+template <class Half, int N, class = decltype(Half::bits)>
+INLINE void load(f32 (&to)[N], const Half* from) {
   u32 pairs[N / 2];
   Chunk<u32, N / 2>::read(pairs, from);
   EACH(k, N) to[k] = k % 2 ? Half::high(pairs[k / 2]) : Half::low(pairs[k / 2]);
 }
 
-template <class Half, int N, class = decltype(Half::bits)> INLINE void store(Half* to, const f32 (&from)[N]) {
+template <class Half, int N, class = decltype(Half::bits)>
+INLINE void store(Half* to, const f32 (&from)[N]) {
   u32 pairs[N / 2];
   EACH(k, N / 2) pairs[k] = Half::pack(from[2 * k], from[2 * k + 1]);
   Chunk<u32, N / 2>::write(to, pairs);
@@ -141,8 +155,12 @@ INLINE f32 maximum(f32 a, f32 b) {
 }
 #endif
 
-template <class T> INLINE T quotient(T a, T b) { return b == 0 ? T(-1) : b == T(-1) && b < 0 ? T(0 - u64(a)) : T(a / b); }
-template <class T> INLINE T residue(T a, T b) { return b == 0 ? a : b == T(-1) && b < 0 ? T(0) : T(a % b); }
+template <class T> INLINE T quotient(T a, T b) {
+  return b == 0 ? T(-1) : b == T(-1) && b < 0 ? T(0 - u64(a)) : T(a / b);
+}
+template <class T> INLINE T residue(T a, T b) {
+  return b == 0 ? a : b == T(-1) && b < 0 ? T(0) : T(a % b);
+}
 
 INLINE f64 recip(f64 x) { return 1 / x; }
 INLINE f32 recip(f32 x) {
@@ -172,22 +190,33 @@ INLINE f32 uniform(u64 seed, u64 counter, u32 word) {
 
 // The ways to combine two values.
 
-struct Add { template <class T> static INLINE T of(T a, T b) { return a + b; } };
-struct Mul { template <class T> static INLINE T of(T a, T b) { return a * b; } };
-struct Min { template <class T> static INLINE T of(T a, T b) { return minimum(a, b); } };
-struct Max { template <class T> static INLINE T of(T a, T b) { return maximum(a, b); } };
+struct Add {
+  template <class T> static INLINE T of(T a, T b) { return a + b; }
+};
+struct Mul {
+  template <class T> static INLINE T of(T a, T b) { return a * b; }
+};
+struct Min {
+  template <class T> static INLINE T of(T a, T b) { return minimum(a, b); }
+};
+struct Max {
+  template <class T> static INLINE T of(T a, T b) { return maximum(a, b); }
+};
 
 template <class Bits, class Op, class T> INLINE void swap_until_combined(T* at, T x) {
   Bits seen = *reinterpret_cast<volatile Bits*>(at), expected;
   do {
     expected = seen;
-    seen = atomicCAS(reinterpret_cast<Bits*>(at), expected, bit_cast<Bits>(Op::of(bit_cast<T>(expected), x)));
+    seen = atomicCAS(reinterpret_cast<Bits*>(at), expected,
+                     bit_cast<Bits>(Op::of(bit_cast<T>(expected), x)));
   } while (seen != expected);
 }
 
 template <class Op, class T> INLINE void atomic(Op, T* at, T x) {
-  if constexpr (sizeof(T) == 4) swap_until_combined<u32, Op>(at, x);
-  else swap_until_combined<u64, Op>(at, x);
+  if constexpr (sizeof(T) == 4)
+    swap_until_combined<u32, Op>(at, x);
+  else
+    swap_until_combined<u64, Op>(at, x);
 }
 INLINE void atomic(Add, f32* at, f32 x) { atomicAdd(at, x); }
 INLINE void atomic(Add, f64* at, f64 x) { atomicAdd(at, x); }
@@ -201,7 +230,9 @@ template <class Op, class T, int N> INLINE void atomic(Op op, T* at, const T (&x
 }
 #if __CUDA_ARCH__ >= 900
 INLINE void atomic(Add, f32* at, const f32 (&x)[4]) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(at), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]) : "memory");
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(at), "f"(x[0]), "f"(x[1]),
+               "f"(x[2]), "f"(x[3])
+               : "memory");
 }
 #endif
 
@@ -226,7 +257,8 @@ template <class T> struct Exchange {
   }
   template <class Op> INLINE T collect(int turn, T identity) const {
     const T* parts = of_warp[turn][threadIdx.y];
-    if constexpr (kWarps > 8) return across_lanes<Op, 32>(threadIdx.x % 32 < kWarps ? parts[threadIdx.x % 32] : identity);
+    if constexpr (kWarps > 8)
+      return across_lanes<Op, 32>(threadIdx.x % 32 < kWarps ? parts[threadIdx.x % 32] : identity);
     T x = parts[0];
     EACH(k, kWarps - 1) x = Op::of(x, parts[k + 1]);
     return x;
@@ -234,7 +266,8 @@ template <class T> struct Exchange {
 };
 
 /// Running totals of one chunk for each thread of a row. `carry` is the total of all before them.
-template <class Op, class T, int N> INLINE void scan_row(T (&x)[N], T& carry, Exchange<T>& exchange) {
+template <class Op, class T, int N>
+INLINE void scan_row(T (&x)[N], T& carry, Exchange<T>& exchange) {
   EACH(l, N - 1) x[l + 1] = Op::of(x[l], x[l + 1]);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   T total = x[N - 1];
@@ -258,7 +291,7 @@ template <class Op, class T, int N> INLINE void scan_row(T (&x)[N], T& carry, Ex
 
 /// Combines what the rows of a block hold for each column. The block's first row gets the result.
 template <class Op, class T, int N> INLINE void down_block(T (&x)[N], void* memory) {
-  auto& held = *static_cast<T (*)[N][kDown][kAcross]>(memory);
+  auto& held = *static_cast<T(*)[N][kDown][kAcross]>(memory);
   EACH(l, N) held[l][threadIdx.y][threadIdx.x] = x[l];
   __syncthreads();
   // Each of the first rows adds up one lane, and hands it to the first.
@@ -273,5 +306,5 @@ template <class Op, class T, int N> INLINE void down_block(T (&x)[N], void* memo
 }
 
 /// Stops the kernel, as a failed check in one of torch's own does.
-#define REQUIRE(condition, message) \
+#define REQUIRE(condition, message)                                                                \
   if (!(condition)) __assertfail(message, "hotpass", 0, kName, 1)

@@ -89,7 +89,8 @@ template <class... Parameters> void run_thread(void (*kernel)(Parameters...)) {
 }
 
 /// Returns whether a thread failed a check.
-inline bool run_block(void (*thread)(), int across, int down, void* const* buffers, const int64_t* sizes) {
+inline bool run_block(void (*thread)(), int across, int down, void* const* buffers,
+                      const int64_t* sizes) {
   int threads = across * down;
   if (threads > kMostThreads || gridDim.y > 65535) abort();
   static thread_local char* stacks = static_cast<char*>(malloc(threads * kStack));
@@ -125,7 +126,8 @@ inline bool run_block(void (*thread)(), int across, int down, void* const* buffe
 /// Blocks run on several of torch's threads.
 template <class T, class Change> T update(T* at, const Change& change) {
   T seen = *at;
-  for (T next = change(seen); !__atomic_compare_exchange(at, &seen, &next, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);) {
+  for (T next = change(seen);
+       !__atomic_compare_exchange(at, &seen, &next, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);) {
     next = change(seen);
   }
   return seen;
@@ -135,18 +137,30 @@ template <class T, class Change> T update(T* at, const Change& change) {
 
 inline void __syncthreads() { emulation::wait(emulation::block->all, emulation::block->threads); }
 
-template <class T> T __shfl_xor_sync(unsigned, T x, int gap) { return emulation::exchange(x, (emulation::block->current % 32) ^ gap); }
-template <class T> T __shfl_up_sync(unsigned, T x, int gap) { return emulation::exchange(x, emulation::block->current % 32 - gap); }
+template <class T> T __shfl_xor_sync(unsigned, T x, int gap) {
+  return emulation::exchange(x, (emulation::block->current % 32) ^ gap);
+}
+template <class T> T __shfl_up_sync(unsigned, T x, int gap) {
+  return emulation::exchange(x, emulation::block->current % 32 - gap);
+}
 
 inline void __assertfail(const char*, const char*, unsigned, const char*, size_t) {
   emulation::block->failed = true;
   emulation::yield();
 }
 
-template <class T> T atomicAdd(T* at, T x) { return emulation::update(at, [=](T old) { return old + x; }); }
-template <class T> T atomicMin(T* at, T x) { return emulation::update(at, [=](T old) { return old < x ? old : x; }); }
-template <class T> T atomicMax(T* at, T x) { return emulation::update(at, [=](T old) { return old > x ? old : x; }); }
-template <class T> T atomicCAS(T* at, T expected, T x) { return emulation::update(at, [=](T old) { return old == expected ? x : old; }); }
+template <class T> T atomicAdd(T* at, T x) {
+  return emulation::update(at, [=](T old) { return old + x; });
+}
+template <class T> T atomicMin(T* at, T x) {
+  return emulation::update(at, [=](T old) { return old < x ? old : x; });
+}
+template <class T> T atomicMax(T* at, T x) {
+  return emulation::update(at, [=](T old) { return old > x ? old : x; });
+}
+template <class T> T atomicCAS(T* at, T expected, T x) {
+  return emulation::update(at, [=](T old) { return old == expected ? x : old; });
+}
 
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 inline double rsqrt(double x) { return 1 / std::sqrt(x); }
@@ -158,5 +172,6 @@ inline double rsqrt(double x) { return 1 / std::sqrt(x); }
       void* const* buffers, const int64_t* sizes, int64_t x, int64_t y, int64_t xs, int64_t ys) {  \
     blockIdx = {unsigned(x), unsigned(y)};                                                         \
     gridDim = {unsigned(xs), unsigned(ys)};                                                        \
-    return emulation::run_block([] { emulation::run_thread(kernel); }, kAcross, kDown, buffers, sizes); \
+    return emulation::run_block([] { emulation::run_thread(kernel); }, kAcross, kDown, buffers,    \
+                                sizes);                                                            \
   }

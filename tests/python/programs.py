@@ -12,7 +12,10 @@ BF16 = torch.bfloat16
 
 
 def ragged_pointwise(new):
-    return lambda x, y: F.gelu(x * y) + x.tanh(), [new(3, 1031, dtype=BF16), new(3, 1031, dtype=BF16)]
+    return lambda x, y: F.gelu(x * y) + x.tanh(), [
+        new(3, 1031, dtype=BF16),
+        new(3, 1031, dtype=BF16),
+    ]
 
 
 def broadcast_and_transpose(new):
@@ -144,13 +147,22 @@ def results_and_gradients(function, inputs):
         return outputs
     # Exact in every dtype, so that all runs get the same.
     generator = torch.Generator().manual_seed(1)
-    tangents = [(torch.randint(1, 17, y.shape, generator=generator) / 8 - 1.0625).to(y) for y in differentiable]
-    return [*outputs, *torch.autograd.grad(differentiable, [x for x in inputs if x.requires_grad], tangents)]
+    tangents = [
+        (torch.randint(1, 17, y.shape, generator=generator) / 8 - 1.0625).to(y)
+        for y in differentiable
+    ]
+    return [
+        *outputs,
+        *torch.autograd.grad(differentiable, [x for x in inputs if x.requires_grad], tangents),
+    ]
 
 
 def assert_as_accurate_as_eager(function, inputs, compiled=None):
     """Against a float64 run, each error is at most twice eager's, plus a few roundings."""
-    exact_inputs = [x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in inputs]
+    exact_inputs = [
+        x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+        for x in inputs
+    ]
     exact = results_and_gradients(function, exact_inputs)
     eager = results_and_gradients(function, inputs)
     got = results_and_gradients(compiled or hotpass.compile(function), inputs)

@@ -42,7 +42,10 @@ def test_program_as_cuda(program, emulated_cuda):
 
 
 def test_cuda_kernels_stay_in_bounds():
-    libraries = [subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip() for name in ("libasan.so", "libstdc++.so")]
+    libraries = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
     script = """
 import emulation, programs
 from hotpass import _kernels
@@ -51,8 +54,16 @@ _kernels.toolchain = lambda device: emulator
 for program in programs.PROGRAMS:
     programs.assert_as_accurate_as_eager(*program(programs.Maker("cpu")))
 """
-    environment = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0"}
-    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, env=os.environ | environment, check=True)
+    environment = {
+        "LD_PRELOAD": " ".join(libraries),
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",
+    }
+    subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=Path(__file__).parent,
+        env=os.environ | environment,
+        check=True,
+    )
 
 
 def dropout_facts(device):
@@ -91,9 +102,13 @@ def test_cuda_kernel_refuses_a_bad_index(emulated_cuda):
     assert "index out of range in aten.index.Tensor at" in emulated_cuda.sources[0]
 
 
-@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "sigmoid"])
+@pytest.mark.parametrize(
+    "name", ["exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "sigmoid"]
+)
 def test_elementary_function_is_good_to_a_few_units(name, device):
-    sizes = torch.cat([torch.logspace(-44, 38, 4000, dtype=torch.float64), torch.linspace(0, 110, 20001)])
+    sizes = torch.cat(
+        [torch.logspace(-44, 38, 4000, dtype=torch.float64), torch.linspace(0, 110, 20001)]
+    )
     special = torch.tensor([torch.inf, torch.nan])
     x = torch.cat([sizes, special, -sizes, -special]).float().to(device)
     got = hotpass.compile(lambda t: getattr(torch, name)(t))(x)
