@@ -69,9 +69,19 @@ def test_split_by_sizes_in_a_tensor():
         assert_same_function(function, leaf(7, 2), torch.tensor(sizes), fullgraph=True)
 
 
+def test_row_chosen_by_a_number_in_a_tensor():
+    def function(x, row):
+        return x[row.item()] * 2
+
+    for row in (2, -1):
+        assert_same_function(function, torch.randn(5, 3), torch.tensor(row), fullgraph=True)
+
+
 def test_numbers_computed_from_sizes_are_returned():
     function = hotpass.compile(lambda x: (len(x) > 4, len(x) * 2, len(x) / 2, (x + 1).sum()))
-    assert [function(torch.ones(n)) for n in (3, 5)] == [(False, 6, 1.5, 6), (True, 10, 2.5, 10)]
+    results = [function(torch.ones(n)) for n in (3, 5)]
+    assert results == [(False, 6, 1.5, 6), (True, 10, 2.5, 10)]
+    assert list(map(type, results[0])) == [bool, int, float, torch.Tensor]
 
 
 def test_cond():

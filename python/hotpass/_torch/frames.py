@@ -101,7 +101,7 @@ class _Skipped(threading.local):
     def __init__(self) -> None:
         self.codes: list[types.CodeType] = []
         self.failures: list[tuple[Line, Exception]] = []
-        self.modules: dict[int, Any] = {}  # those with a graph break in them
+        self.calls: set[Any] = set()  # those with a graph break in them
 
 
 class _FrameCompiler:
@@ -120,7 +120,7 @@ class _FrameCompiler:
     def __call__(self, frame: Any, *args: Any) -> ConvertFrameReturn:
         start = Line(frame.f_code.co_filename, frame.f_code.co_firstlineno)
         try:
-            with compile_lock, compiling(), breaks.noted_in(self._skipped.modules):
+            with compile_lock, compiling(), breaks.noted_in(self._skipped.calls):
                 result = self._convert(frame, *args)
                 self._watch.frame_compiled(start)
         except Exception as error:
@@ -154,7 +154,7 @@ class _FrameCompiler:
     @never_a_frame
     def report(self) -> None:
         """Ends a call that succeeded."""
-        if self._skipped.codes or self._skipped.failures or self._skipped.modules:
+        if self._skipped.codes or self._skipped.failures or self._skipped.calls:
             self._end_call(succeeded=True)
 
     @never_a_frame
@@ -166,7 +166,7 @@ class _FrameCompiler:
     def _end_call(self, succeeded: bool) -> None:
         codes, failures = self._skipped.codes, self._skipped.failures
         self._skipped.codes, self._skipped.failures = [], []
-        self._skipped.modules = {}
+        self._skipped.calls = set()
         if succeeded:
             for line, error in failures:
                 fall_back(line, error)

@@ -37,13 +37,14 @@ def compile_graph(
 
     The exceptions in `retry_on` pass instead, for the caller to trace the frame again.
     """
+    passed_on: tuple[type[Exception], ...] = (RestartAnalysis, *retry_on)
     try:
         with compiling():
             for part in _parts(graph):
                 _inline_regions(part)
                 substitute_attention(part)
             return _compile_checked(graph, inputs) if check else _compile(graph, inputs)
-    except (RestartAnalysis, *retry_on):
+    except passed_on:
         raise
     except Exception as error:
         fall_back(line_of_graph(graph), error)

@@ -27,7 +27,7 @@ def innermost(lines: Iterable[Line]) -> Line | None:
 
 def line_of_node(node: Node) -> Line | None:
     trace = node.meta.get("stack_trace")
-    return _parse(trace) if trace else None
+    return line_of_trace(trace) if trace else None
 
 
 def line_of_graph(graph: GraphModule) -> Line:
@@ -43,5 +43,6 @@ def line_of_error(error: BaseException) -> Line | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _parse(trace: str) -> Line | None:
+def line_of_trace(trace: str) -> Line | None:
+    """The user's line in a formatted call stack."""
     return innermost(Line(file, int(number)) for file, number in _FRAME.findall(trace))

@@ -5,13 +5,14 @@ import re
 from typing import Any
 
 from hotpass._errors import Line, RecompileWarning, warn_once
+from hotpass._torch.lines import line_of_trace
 
 # Training, evaluation and a size of 1 each take a compile of their own. More is a pattern.
 _TOLERATED = 3
 
 _FRAME_ID = re.compile(r"^\d+/\d+(_\d+)?: ")
 _NUMBER = re.compile(r"(?<![\w\[])-?\d[\d.e+-]*|(?<=== )'.*'")
-_LOCATION = re.compile(r'File "([^"]+)", line (\d+)|# (\S+\.py):(\d+) in ')
+_SHORT_LOCATION = re.compile(r"# (\S+):(\d+) in ")
 
 
 class RecompileWatch:
@@ -34,7 +35,7 @@ class RecompileWatch:
         for key, reason in failed.items():
             self._counts[key] += 1
             if self._counts[key] > _TOLERATED:
-                self.last_line = line = _location(reason) or start
+                self.last_line = line = _location(reason, start)
                 warn_once(
                     RecompileWarning,
                     line,
@@ -48,6 +49,11 @@ def _guard(reason: str) -> str:
     return _FRAME_ID.sub("", reason).partition("\n")[0].partition("  #")[0].strip()
 
 
-def _location(reason: str) -> Line | None:
-    found = _LOCATION.search(reason)
-    return Line(found[1] or found[3], int(found[2] or found[4])) if found else None
+def _location(reason: str, start: Line) -> Line:
+    """The line that made the guard. Where Dynamo gives no stack, it cuts the file's path short."""
+    if line := line_of_trace(reason):
+        return line
+    found = _SHORT_LOCATION.search(reason)
+    if found is None:
+        return start
+    return Line(start.file if start.file.endswith(found[1]) else found[1], int(found[2]))

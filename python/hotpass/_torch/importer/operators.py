@@ -32,13 +32,6 @@ ERASED = {
     aten._assert_tensor_metadata.default,
 }
 
-# Their last argument is an offset into the storage of their first.
-TAKE_OFFSET_LAST = {
-    aten.as_strided.default,
-    aten.as_strided_copy.default,
-    aten.as_strided_scatter.default,
-}
-
 _UNDECLARED_VIEWS = {
     "aten::_unsafe_view",
     "aten::unsafe_chunk",

@@ -1,8 +1,8 @@
 """Spares Dynamo from tracing down to the same graph break again and again.
 
 After a break deep in a model, Dynamo traces each function on the way there as a frame of its own,
-and each of those traces runs all the way down to the break. Here the first trace leaves a note on
-every module whose call it was in, and the others stop at the first module that has one.
+and each of those traces runs all the way down to the break. Here the first trace makes a note of
+every call of a module's method that it was in, and the others stop at the first such call.
 """
 
 import contextlib
@@ -11,38 +11,44 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch._dynamo.exc import Unsupported, unimplemented
+from torch._dynamo.variables import UnspecializedNNModuleVariable
 
 
 class _Notes(threading.local):
-    modules: dict[int, Any] | None = None  # by id; None while no notes are being taken
+    calls: set[Any] | None = None  # None while no notes are being taken
 
 
 _notes = _Notes()
 
 
 @contextlib.contextmanager
-def noted_in(modules: dict[int, Any]) -> Iterator[None]:
-    """Takes notes in `modules`. They are good until the call that is being compiled returns."""
-    outer, _notes.modules = _notes.modules, modules
+def noted_in(calls: set[Any]) -> Iterator[None]:
+    """Takes notes in `calls`. They are good until the call that is being compiled returns."""
+    outer, _notes.calls = _notes.calls, calls
     try:
         yield
     finally:
-        _notes.modules = outer
+        _notes.calls = outer
 
 
-def call_module(original: Callable[..., Any], module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    noted = _notes.modules
-    if noted is None or not tx.output.is_root_tracer():
-        return original(module, tx, args, kwargs)
-    if id(module.value) in noted:
+def call_function(
+    original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any
+) -> Any:
+    receiver = next((arg.unwrap() for arg in (*function.self_args(), *args)), None)
+    is_method = issubclass(type(receiver), UnspecializedNNModuleVariable)
+    if _notes.calls is None or not is_method or not tx.output.is_root_tracer():
+        return original(function, tx, args, kwargs)
+    module: Any = getattr(receiver, "value", None)
+    call = (function.get_code(), id(module))
+    if call in _notes.calls:
         unimplemented(
-            gb_type="A module with a graph break in it",
-            context=type(module.value).__qualname__,
+            gb_type="A call with a graph break in it",
+            context=f"{type(module).__qualname__}.{function.get_name()}",
             explanation="An earlier trace of this call did not get through it.",
             hints=[],
         )
     try:
-        return original(module, tx, args, kwargs)
+        return original(function, tx, args, kwargs)
     except Unsupported:
-        noted[id(module.value)] = module.value
+        _notes.calls.add(call)
         raise

@@ -1,0 +1,39 @@
+"""Questions about the example values that a trace leaves on its nodes."""
+
+from typing import Any
+
+import sympy
+import torch
+
+from hotpass._torch.importer.literals import DTYPES
+
+SYMBOLIC = (torch.SymInt, torch.SymBool, torch.SymFloat)
+
+
+def has_tensor_type(value: Any) -> bool:
+    """Whether the IR has a tensor type for `value`. Any other tensor is an `object`."""
+    return (
+        isinstance(value, torch.Tensor)
+        and value.dtype in DTYPES
+        and value.layout == torch.strided
+        and value.device.type in ("cpu", "cuda")
+        and not (value.is_nested or value.is_neg())
+    )
+
+
+def expression_of(number: Any) -> Any:
+    return number.node.expr if isinstance(number, SYMBOLIC) else sympy.sympify(number)
+
+
+def lone_symbols(value: Any) -> list[sympy.Symbol]:
+    """The symbols that the type of `value` gives a value to."""
+    sizes = [*value.shape, *value.stride()] if has_tensor_type(value) else [value]
+    return [s.node.expr for s in sizes if isinstance(s, torch.SymInt) and s.node.expr.is_Symbol]
+
+
+def symbol_of(number: torch.SymInt | torch.SymBool) -> sympy.Symbol | None:
+    """The symbol that `number` is, if any. Torch writes a bool from a tensor as `u == 1`."""
+    expression = expression_of(number)
+    if isinstance(expression, sympy.Eq) and expression.rhs == 1:
+        expression = expression.lhs
+    return expression if expression.is_Symbol else None
