@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -40,9 +41,18 @@ class Executable:
         self._backwards: dict[tuple[bool, ...], _core.Runner] = {}
 
     def prepare(self) -> _core.Runner:
-        """Compiles the kernels of forward, unless that is done."""
+        """Compiles forward, and beside it the likeliest backward, unless that is done."""
         if self._forward is None:
-            self._forward = self._load("forward", self._compilation.forward())
+            likely = self._compilation.likely_missing
+            pool = ThreadPoolExecutor(1, thread_name_prefix="hotpass")
+            try:
+                backward = None if likely is None else pool.submit(self._backward, tuple(likely))
+                forward = self._load("forward", self._compilation.forward())
+                if backward is not None:
+                    backward.result()
+            finally:
+                pool.shutdown(wait=False)
+            self._forward = forward
         return self._forward
 
     def forward(self, args: list[Any]) -> list[Any]:
@@ -59,10 +69,13 @@ class Executable:
         runner = self._backwards.get(missing)
         if runner is None:
             with progress():
-                runner = self._load("backward", self._compilation.backward(missing))
-            self._backwards[missing] = runner
+                runner = self._backward(missing)
         args[first:] = [tangent for tangent in args[first:] if tangent is not None]
         return runner.run(args)
+
+    def _backward(self, missing: tuple[bool, ...]) -> _core.Runner:
+        self._backwards[missing] = self._load("backward", self._compilation.backward(missing))
+        return self._backwards[missing]
 
     def _load(self, name: str, program: _core.Program) -> _core.Runner:
         if self._dump_folder:

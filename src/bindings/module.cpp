@@ -97,6 +97,7 @@ void bind_compiler(nb::module_& m) {
           "text"_a, "options"_a, "dump"_a = nb::none(), Unlocked())
       .def_prop_ro("saved_tensors", &Compilation::saved_tensors)
       .def_prop_ro("saved_sizes", &Compilation::saved_sizes)
+      .def_prop_ro("likely_missing", &Compilation::likely_missing)
       .def(
           "forward",
           [](const Compilation& self) { return std::make_unique<Program>(self.forward()); },

@@ -20,6 +20,17 @@ Compilation::Compilation(std::string_view text, Options options, const Observer&
   }
 }
 
+std::optional<std::vector<bool>> Compilation::likely_missing() const {
+  if (halves_.backward.nodes().empty()) return std::nullopt;
+  std::vector<bool> has_axes;
+  for (const Value* parameter : halves_.backward.parameters()) {
+    if (parameter->node->marks.backward)
+      has_axes.push_back(parameter->type.kind != Type::tensor || parameter->type.rank() > 0);
+  }
+  bool has_loss = std::find(has_axes.begin(), has_axes.end(), false) != has_axes.end();
+  return has_loss ? has_axes : std::vector<bool>(has_axes.size());
+}
+
 Program Compilation::forward() const { return make_program(prune(halves_.forward), options_); }
 
 Program Compilation::backward(const std::vector<bool>& missing) const {

@@ -16,6 +16,10 @@ public:
   size_t saved_sizes() const { return halves_.saved_sizes; }
   const Options& options() const { return options_; }
 
+  /// A guess at which tangents will not arrive: where there is a scalar loss, all the others.
+  /// Nothing if there is no backward.
+  std::optional<std::vector<bool>> likely_missing() const;
+
   Program forward() const;
   /// Backward for when the tangents marked in `missing` do not arrive. It does not take those.
   Program backward(const std::vector<bool>& missing) const;
