@@ -137,6 +137,19 @@ private:
     return out_.alias(memory, type);
   }
 
+  /// A tensor and its detached twin are two objects, so that only one of them has a gradient.
+  Value* distinct_result(const Value* old) {
+    Value* value = result(old);
+    if (returned_.emplace(value, old).first->second == old || old->type.kind != Type::tensor)
+      return value;
+    Node twin{.name = "aten.detach.default", .marks = {.aliases = true}};
+    twin.arguments = {twin.refer(value)};
+    Type type = value->type;
+    type.offset = 0;
+    out_.continue_from(*old->node);
+    return out_.single(std::move(twin), type);
+  }
+
   /// Autograd may keep a gradient as `.grad` and add to it, so each gets dense memory of its own.
   Value* gradient(const Value* old) {
     return old->type.kind == Type::tensor ? output(old, dense(old->type, order_of(old->type)))
@@ -155,7 +168,7 @@ private:
         const Value* old = node.value(item);
         if (old == nullptr) continue;
         item = finish.refer(old->type.kind == Type::none ? nullptr
-                            : list == 0                  ? result(old)
+                            : list == 0                  ? distinct_result(old)
                                                          : gradient(old));
       }
     }
@@ -169,6 +182,7 @@ private:
   std::unordered_set<const Atom*> symbols_;
   std::unordered_map<const Value*, Value*> outputs_;
   std::unordered_map<const Value*, const Value*> assigned_;
+  std::unordered_map<const Value*, const Value*> returned_;
 };
 
 } // namespace
