@@ -33,6 +33,20 @@ Type plain(DType dtype, const Shape& sizes, Device device) {
   return {.dtype = dtype, .device = device, .sizes = sizes};
 }
 
+/// Refuses a map that does not fit its source, or that has variables other than the coordinates of
+/// `sizes` and one for each index. A torch operator with impossible types leads to such a map.
+void check_map(const Value* source, const Shape& map, const Shape& sizes,
+               const std::vector<Value*>& indices = {}) {
+  bool fits = map.size() == source->type.sizes.size() &&
+              std::ranges::all_of(indices, [&](Value* v) { return v->type.sizes == sizes; });
+  for (Expr e : map) {
+    for_each_atom(e, [&](const Atom& atom) {
+      fits &= atom.kind != Atom::variable || atom.id < std::ssize(sizes) + std::ssize(indices);
+    });
+  }
+  HOTPASS_CHECK(fits, "[", join(map), "] is not a place in ", source->type);
+}
+
 /// The steps of `source[map]`, from one move along each axis. An index counts as a move along
 /// each axis that it varies with.
 std::vector<int64_t> steps_through(const Value* source, const Shape& map, const Shape& sizes,
@@ -112,6 +126,7 @@ Node& Builder::add(Node node, std::vector<Type> types) {
   for (const Argument& argument : node.arguments) key = mix(key, hash(argument));
   for (const Type& type : types) {
     for (Expr size : type.sizes) key = mix(key, size.hash());
+    key = mix(key, type.offset.hash());
   }
   for (auto [it, end] = known_.equal_range(key); it != end; ++it) {
     if (is_twin(*it->second, node, types)) return *it->second;
@@ -202,6 +217,7 @@ Value* Builder::pointwise(Math math, std::vector<Value*> operands, DType dtype) 
 }
 
 Value* Builder::view(Value* source, const Shape& sizes, Shape map, Expr valid) {
+  check_map(source, map, sizes);
   const Type& type = source->type;
   if (valid == 0 || type.numel() == 0) return constant(int64_t{0}, type.dtype, sizes, type.device);
   if (valid == 1 && sizes == type.sizes && map == coordinates(sizes)) return source;
@@ -231,6 +247,7 @@ Value* Builder::view(Value* source, const Shape& sizes, Shape map, Expr valid) {
 
 Value* Builder::gather(Value* source, const Shape& sizes, const Shape& map,
                        const std::vector<Value*>& indices, const Shape& extents) {
+  check_map(source, map, sizes, indices);
   auto [kept_map, operands, kept_extents] = std::tuple(map, indices, extents);
   inline_formulas(sizes, kept_map, operands, kept_extents);
   if (operands.empty()) return view(source, sizes, kept_map);
@@ -246,6 +263,7 @@ Value* Builder::gather(Value* source, const Shape& sizes, const Shape& map,
 Value* Builder::scatter(Math math, Value* base, Value* values, const Shape& map,
                         const std::vector<Value*>& indices, const Shape& extents) {
   if (values->type.numel() == 0) return base;
+  check_map(base, map, values->type.sizes, indices);
   auto [kept_map, operands, kept_extents] = std::tuple(map, indices, extents);
   inline_formulas(values->type.sizes, kept_map, operands, kept_extents);
   operands.insert(operands.begin(), {base, values});

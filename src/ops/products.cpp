@@ -15,6 +15,8 @@ Type padded(Type type, const Order& order) {
 }
 
 Tensor matmul(Tensor a, Tensor b, Tensor bias, DType dtype) {
+  HOTPASS_CHECK(a.rank() >= 2 && b.rank() == a.rank() && a.size(-1) == b.size(-2),
+                "the matrices do not fit together");
   Type type{.dtype = dtype, .device = a.device(), .sizes = a.sizes()};
   type.sizes.back() = b.size(-1);
   bool pads = wants_aligned_rows(a.value()->type) && b.size(-1) != 1;
