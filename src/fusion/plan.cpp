@@ -33,6 +33,7 @@ void tile(Plan& plan, const Options& options) {
 Plan make_plan(const Graph& graph, const Options& options) {
   Plan plan = make_stages(graph);
   elide_copies(plan);
+  advance_writes(plan);
   fuse(plan, options);
   tile(plan, options);
   return plan;

@@ -69,13 +69,17 @@ Plan make_stages(const Graph& graph);
 /// mutating call work in place, and a library write straight into an output.
 void elide_copies(Plan& plan);
 
+/// Moves each write into a parameter up to the last use of its old value, so that it can fuse with
+/// the kernel that computes the new one however many parameters there are.
+void advance_writes(Plan& plan);
+
 /// Merges kernels that pass data to each other or read the same data.
 void fuse(Plan& plan, const Options& options);
 
 /// Chooses each kernel's shape and tiling, and splits the reductions that need it.
 void tile(Plan& plan, const Options& options);
 
-/// All four, in that order.
+/// All five, in that order.
 Plan make_plan(const Graph& graph, const Options& options);
 
 std::string to_string(const Plan& plan);

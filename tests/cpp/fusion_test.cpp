@@ -72,6 +72,20 @@ TEST_P(Fusion, AnUpdateOfParametersNeedsNoMemory) {
   EXPECT_EQ(allocations(program), 0U) << program.listing;
 }
 
+TEST_P(Fusion, NorDoesAnUpdateOfHundreds) {
+  std::string parameters = "%g: $X";
+  std::string steps;
+  std::string writes;
+  for (int k = 0; k < 200; ++k) {
+    parameters += str(", %p", k, ": $X");
+    steps += str("%new", k, ": $X = aten.mul.Tensor(%p", k, ", 0.5)");
+    writes += str("%same", k, ": $X = aten.copy_.default(%p", k, ", %new", k, ", false) effect ");
+  }
+  std::string text = with_types(str("func @main(", parameters, ") {", steps, writes, "return () }"),
+                                {{'X', "f32[64]{1}"}}, GetParam());
+  EXPECT_EQ(allocations(Compilation(text, test_options()).forward()), 0U);
+}
+
 TEST_P(Fusion, AnUpdateThatReadsOtherPlacesWaitsInABuffer) {
   Program program = forward(R"(%t: $T = aten.t.default(%a) %s: $X = aten.add.Tensor(%a, %t, 1)
       %1: $X = aten.copy_.default(%a, %s, false) effect return ())");

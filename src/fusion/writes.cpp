@@ -1,0 +1,35 @@
+#include "fusion/plan.h"
+
+namespace hotpass {
+
+void advance_writes(Plan& plan) {
+  std::vector<size_t> last_use(plan.buffers.size());
+  std::vector<size_t> last_write(plan.buffers.size());
+  std::vector<std::pair<size_t, size_t>> order; // The step that each goes after, and itself.
+  size_t last_effect = 0;
+  for (size_t k = 0; k < plan.steps.size(); ++k) {
+    Step& step = plan.steps[k];
+    bool may_move = false;
+    size_t after = 0;
+    step.for_each_buffer([&](int buffer, bool is_written) {
+      const Buffer& b = plan.buffers[buffer];
+      may_move |= is_written && b.source == Buffer::given && step.node == nullptr;
+      // The views of a shared buffer go by other names, so its last use is not known.
+      after = std::max(after, b.is_shared ? k : (is_written ? last_use : last_write)[buffer]);
+    });
+    if (step.node != nullptr && step.node->has_effect()) last_effect = k;
+    size_t place = may_move ? std::max(after, last_effect) : k;
+    step.for_each_buffer([&](int buffer, bool is_written) {
+      last_use[buffer] = std::max(last_use[buffer], place);
+      if (is_written) last_write[buffer] = place;
+    });
+    order.emplace_back(place, k);
+  }
+  std::ranges::sort(order);
+  std::vector<Step> steps;
+  steps.reserve(order.size());
+  for (auto [place, k] : order) steps.push_back(std::move(plan.steps[k]));
+  plan.steps = std::move(steps);
+}
+
+} // namespace hotpass
