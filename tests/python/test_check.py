@@ -23,7 +23,13 @@ def test_right_results_pass_and_the_check_leaves_no_trace(dtype):
 
 
 def test_check_allows_training():
-    eager, net = twins(nn.Sequential(nn.Embedding(9, 4), nn.LayerNorm(4)), check=True)
+    class Attention(nn.Linear):
+        def forward(self, x):
+            q, k, v = super().forward(x).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+            return nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    layers = nn.Embedding(9, 4), nn.LayerNorm(4), Attention(4, 48)
+    eager, net = twins(nn.Sequential(*layers), check=True)
     for length in (3, 5, 4, 7):
         assert_same_step(net, eager, torch.randint(0, 9, (2, length)))
 

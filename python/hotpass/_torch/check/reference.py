@@ -13,6 +13,8 @@ from torch._prims_common import clone_preserve_strides
 from torch.fx import Graph, Interpreter, Node
 from torch.fx.node import map_aggregate, map_arg
 
+from hotpass._torch.check.stand_ins import STAND_INS
+
 _TIMES_EAGER_ERROR = 4
 _ROUNDINGS = 16  # allowed on top of that, for where eager happens to be exact
 
@@ -85,6 +87,9 @@ class _Run(Interpreter):
     def _compute(self, node: Node) -> Any:
         return super().run_node(node)
 
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return STAND_INS.get(str(target), target)(*args, **kwargs)
+
 
 class _WideRun(_Run):
     """The same in float64, wherever an operator has a kernel for it."""
@@ -97,13 +102,14 @@ class _WideRun(_Run):
         if isinstance(target, OpOverload) and not (target._schema.is_mutable or reads_bits):
             args, kwargs = map_aggregate(self.fetch_args_kwargs_from_env(node), _widen)
             with contextlib.suppress(RuntimeError):
-                return target(*args, **kwargs)
+                return self.call_function(target, args, kwargs)
         args, kwargs = map_arg((node.args, node.kwargs), self._as_traced)
-        return target(*args, **kwargs)
+        return self.call_function(target, args, kwargs)
 
     def _as_traced(self, node: Node) -> Any:
         value, example = self.env[node], node.meta.get("val")
-        return value.to(example.dtype) if isinstance(example, torch.Tensor) else value
+        is_tensor = isinstance(value, torch.Tensor) and isinstance(example, torch.Tensor)
+        return value.to(example.dtype) if is_tensor else value  # type: ignore[union-attr]
 
 
 def _widen(value: Any) -> Any:
