@@ -11,14 +11,16 @@ namespace {
 
 constexpr int64_t kNever = MinCut::kInfinite;
 constexpr int64_t kMostBytes = int64_t{1} << 40;
-constexpr int64_t kLaunchBytes = 4 << 20;    // What could be moved in the time of a launch.
+constexpr int64_t kLaunchBytes = 4 << 20; // What could be moved in the time of a launch.
+/// A larger output, such as the logits, is saved as it is. Autograd raises if it is then changed.
+constexpr int64_t kLargestCopiedOutput = 16 << 20;
 constexpr int64_t kCheckpointPenalty = 1024; // Saving what the user asked to have recomputed.
 
 class Partitioner {
 public:
   explicit Partitioner(const Graph& joint)
       : joint_(joint), forward_(forward_nodes(joint)), stored_(choose_stored(joint, &forward_)),
-        needs_copy_(find_unsafe_parameters()), saved_(joint) {}
+        needs_copy_(find_unsafe_values()), saved_(joint) {}
 
   Partition run() {
     cut();
@@ -36,10 +38,19 @@ public:
 private:
   bool in_forward(const Node& node) const { return forward_.contains(&node); }
 
-  /// Parameters that may hold something else by the time backward runs: those that forward writes,
-  /// and those that eager does not save, which the user is therefore free to change.
-  PerValue<bool> find_unsafe_parameters() const {
-    PerValue<bool> unsafe(joint_, true);
+  /// Values that may hold something else by the time backward runs: parameters that forward writes,
+  /// and the parameters and outputs that eager does not save, which the user is free to change.
+  PerValue<bool> find_unsafe_values() const {
+    PerValue<bool> unsafe(joint_);
+    for (const Node* node : forward_) {
+      if (node->op == Op::parameter)
+        unsafe[&node->results[0]] = node->type().kind == Type::tensor && !node->marks.save;
+      if (node->op != Op::output || node->type().bytes_hint() > kLargestCopiedOutput) continue;
+      unsafe[&node->results[0]] = true;
+      // An output takes over the memory of its source where it can.
+      const Value* source = storage_of(window_of(node->operands[0]).source);
+      unsafe[source] |= stored_[source] && source->node->op != Op::parameter;
+    }
     // Backward's own views and casts of a saved tensor may have been merged with those of forward.
     auto owner = [](Value* value) {
       while (is_disguise(*value->node) || value->node->op == Op::alias)
@@ -47,16 +58,11 @@ private:
       return value;
     };
     for (const auto& node : joint_.nodes()) {
-      if (node->op == Op::parameter && node->marks.save) unsafe[node->result()] = false;
       if (in_forward(*node) || node->op == Op::finish) continue;
       for (Value* operand : node->operands) unsafe[owner(operand)] = false;
     }
     for (const Node* node : forward_) {
       if (node->op == Op::assign) unsafe[owner(node->operands[0])] = true;
-    }
-    for (const auto& node : joint_.nodes()) {
-      for (const Value& value : node->results)
-        unsafe[&value] &= node->op == Op::parameter && value.type.kind == Type::tensor;
     }
     return unsafe;
   }

@@ -2,6 +2,7 @@
 
 import weakref
 
+import pytest
 import torch
 import torch.nn.functional as F
 from programs import Maker, assert_as_accurate_as_eager
@@ -33,3 +34,27 @@ def test_gradient_of_a_large_table(device):
     new = Maker(device)
     inputs = [new(40000, 40, dtype=torch.bfloat16), new.integers(40, 4, 9) * 1025]
     assert_as_accurate_as_eager(lambda table, ids: F.embedding(ids, table, padding_idx=0), inputs)
+
+
+@pytest.mark.parametrize("make", [torch.add, torch.matmul])
+def test_output_that_eager_does_not_save_may_be_changed(make):
+    def f(a, b):
+        y = make(a, b)
+        return y, (3 * y).sin().sum()
+
+    a, b = (torch.randn(8, 8, requires_grad=True) for _ in range(2))
+    y, loss = hotpass.compile(f)(a, b)
+    y.add_(1)
+    torch.testing.assert_close(torch.autograd.grad(loss, a), torch.autograd.grad(f(a, b)[1], a))
+
+
+def test_changing_a_large_output_that_is_saved_raises():
+    def f(x, weight, labels):
+        logits = (x @ weight).view(2, 512, -1)
+        return logits, F.cross_entropy(logits.flatten(0, 1), labels)
+
+    weight = torch.randn(4, 4200, requires_grad=True)
+    logits, loss = hotpass.compile(f)(torch.randn(1024, 4), weight, torch.zeros(1024).long())
+    logits.detach().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

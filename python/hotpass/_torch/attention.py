@@ -42,7 +42,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    """`scaled_dot_product_attention`. Run eagerly, or on inputs that no fused kernel takes, it is."""
+    """Is `scaled_dot_product_attention`, except while it is traced on inputs that kernels take."""
     q, k, v = map(_autocast, (query, key, value))
     mask = None if attn_mask is None else _autocast(attn_mask)
     is_plain = isinstance(dropout_p, int | float) and isinstance(scale, int | float | None)

@@ -1,4 +1,4 @@
-"""What a running program asks of Python: code, constants, and the operators it cannot call itself."""
+"""What a running program asks of Python: code, constants, and operators that it cannot call."""
 
 import functools
 from collections.abc import Callable, Sequence
