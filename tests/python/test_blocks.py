@@ -1,5 +1,8 @@
 """Repeated layers are traced once, and layers that only look alike stay right."""
 
+import functools
+import types
+
 import pytest
 import torch
 from frontend import assert_same_step, graphs, through_backend, twins
@@ -99,12 +102,60 @@ CHANGES = [other_shift, frozen, hooked, no_bias, other_class, patched_forward]
 @pytest.mark.parametrize("change", CHANGES)
 def test_layer_that_comes_to_differ(change, traced):
     eager, net = twins(stack())
-    assert_same_step(net, eager, batch())
+    for _ in range(3):  # Dynamo's guards take short cuts once they have passed
+        assert_same_step(net, eager, batch())
     traced.clear()
     change(net[3])
     change(eager[3])
     assert_same_step(net, eager, batch())
     assert traced == ["0", "1", "3"]
+
+
+def closure(scale):
+    return lambda x: x * scale
+
+
+# For each kind of attribute: how to make one from a number, and how a layer uses it.
+ATTRIBUTES = {
+    "closure": (closure, lambda f, x: f(x)),
+    "default": (lambda n: lambda x, scale=n: x * scale, lambda f, x: f(x)),
+    "partial": (lambda n: functools.partial(torch.mul, other=n), lambda f, x: f(x)),
+    "function": (lambda n: torch.sin if n == 2 else torch.cos, lambda f, x: f(x)),
+    "length": (lambda n: [1] * n, lambda items, x: x * len(items)),
+    "tuple": (lambda n: (1, n), lambda items, x: x * sum(items)),
+    "dict": (lambda n: {"scale": n}, lambda items, x: x * items.get("scale", 7)),
+    "keys": (lambda n: {str(n): 1}, lambda items, x: x * (3 if "2" in items else 5)),
+    "set": (lambda n: {n}, lambda items, x: x * (3 if 2 in items else 5)),
+    "string": (lambda n: "a" * n, lambda text, x: x * len(text)),
+    "object": (lambda n: types.SimpleNamespace(scale=n), lambda o, x: x * o.scale),
+    "tensor": (lambda n: torch.full((1,), n), lambda tensor, x: x * tensor),
+    "shape": (torch.ones, lambda tensor, x: x * len(tensor)),
+    "type": (lambda n: n if n == 2 else str(n), lambda v, x: x * (3 if isinstance(v, int) else 5)),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "compile"),
+    [*((kind, hotpass.compile) for kind in ATTRIBUTES), ("default", through_backend)],
+)
+def test_any_kind_of_attribute_tells_layers_apart(kind, compile):
+    make, use = ATTRIBUTES[kind]
+
+    class Configured(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.Tanh())
+            self.attribute = make(2)
+
+        def forward(self, x):
+            return use(self.attribute, self[0](x))
+
+    net, x = stack(Configured), torch.randn(3)
+    net[3].attribute = make(3)
+    compiled = compile(lambda x: net(x))
+    for _ in range(3):
+        torch.testing.assert_close(compiled(x), net(x))
+    net[4].attribute = make(3)
+    torch.testing.assert_close(compiled(x), net(x))
 
 
 def test_alternating_kinds_are_each_traced_once(traced):
@@ -271,6 +322,16 @@ def test_checkpointed_layers(traced):
     eager, net = twins(stack(Checkpointed))
     assert_same_step(net, eager, batch())
     assert traced == ["0", "1"]
+
+
+def test_layers_that_the_loop_checkpoints(traced, texts):
+    def body(model, index, layer, x):
+        return checkpoint(layer, x, use_reentrant=False) if index < 4 else layer(x)
+
+    eager, net = twins(Loop(Layer, body))
+    assert_same_step(net, eager, batch())
+    assert traced == ["0", "1", "4"]
+    assert "recompute" in texts[0]
 
 
 def test_autocast_around_some_layers():

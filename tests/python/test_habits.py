@@ -36,6 +36,25 @@ def test_second_derivative_when_one_input_comes_from_another():
     torch.testing.assert_close(curvature(hotpass.compile(function)), curvature(function))
 
 
+def test_views_are_returned_as_views_and_can_be_differentiated_twice():
+    def function(x):
+        y = x.sin()
+        return y, y[1:, ::2], x.t()[1], x.view(-1), x[0].detach()
+
+    def run(function, start):
+        table = torch.linspace(0, 1, 24).view(6, 4).requires_grad_()
+        outputs = function(table[start : start + 3])
+        loss = sum((output**3).sum() for output in outputs)
+        (slope,) = torch.autograd.grad(loss, table, create_graph=True)
+        starts = [output.data_ptr() - table.data_ptr() for output in outputs[2:]]
+        shared = outputs[1].data_ptr() - outputs[0].data_ptr()
+        return outputs, starts, shared, slope, torch.autograd.grad(slope.sum(), table)
+
+    compiled = hotpass.compile(function)
+    for start in (0, 2, 3):
+        torch.testing.assert_close(run(compiled, start), run(function, start))
+
+
 def test_second_derivative_of_dropout_is_refused_with_a_remedy_that_works():
     net = hotpass.compile(nn.Sequential(nn.Linear(4, 6), nn.Dropout(), nn.Tanh()))
     with pytest.raises(RuntimeError, match="force_eager"):
@@ -63,11 +82,11 @@ def test_inputs_are_released_by_backward():
 
 
 @pytest.mark.parametrize("compile", [hotpass.compile, through_backend])
-def test_unused_output_gives_no_gradient_beside_an_output_that_is_a_view(compile):
+def test_unused_output_gives_no_gradient_beside_outputs_that_overlap(compile):
     a, b = torch.ones(4, requires_grad=True), torch.zeros(4, requires_grad=True)
-    view, used, _ = compile(lambda a, b: (a[1:], a * 2, b.sqrt()))(a, b)
-    (view.sum() + used.sum()).backward()
-    assert (a.grad.tolist(), b.grad) == ([2, 3, 3, 3], None)
+    tail, head, _ = compile(lambda a, b: ((c := a * 2)[1:], c[:2], b.sqrt()))(a, b)
+    (tail.sum() + head.sum()).backward()
+    assert (a.grad.tolist(), b.grad) == ([2, 4, 2, 2], None)
 
 
 def test_output_can_be_written_in_place():

@@ -16,14 +16,15 @@ from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.sym_node import SymNode
 
 from hotpass._torch.core import Compiled, Traced
 from hotpass._torch.importer import is_tangent
+from hotpass._torch.importer.examples import has_tensor_type
 from hotpass._torch.recompute import is_repeatable
-from hotpass._torch.step import Layout
+from hotpass._torch.step import Layout, View
 from hotpass._torch.strides import eager_strides
 
 _SETTINGS = {
@@ -156,7 +157,6 @@ def _layout(traced: Traced, metadata: Any, input_count: int) -> Layout | None:
     outputs = metadata.output_info
     if (
         [node.meta.get("desc") for node in primals] != list(map(PlainAOTInput, range(input_count)))
-        or any(info.output_type not in _OWN_OUTPUTS for info in outputs)
         or len(traced.outputs[: traced.returns]) != len(outputs)
         or _has_subclasses(metadata)
         or metadata.num_mutated_inp_runtime_indices
@@ -164,18 +164,42 @@ def _layout(traced: Traced, metadata: Any, input_count: int) -> Layout | None:
         or metadata.grad_enabled_mutation is not None
     ):
         return None
-    gradients = traced.gradients
+    aliasing = [i for i, info in enumerate(outputs) if info.output_type not in _OWN_OUTPUTS]
+    views = [view for i in aliasing if (view := _view(i, traced, metadata, primals))]
+    if len(views) != len(aliasing):
+        return None
+    trains, gradients = traced.returns is not None, traced.gradients
     return Layout(
         outputs=len(outputs),
         differentiable=tuple(
-            i for i, info in enumerate(outputs) if info.requires_grad and traced.returns is not None
+            i
+            for i, info in enumerate(outputs)
+            if trains and info.requires_grad and i not in aliasing
         ),
+        views=tuple(views),
         mutated=tuple(metadata.mutated_graph_handled_indices_seen_by_autograd),
         unreached=tuple(
             i for i, g in enumerate(gradients) if g is None and metadata.input_info[i].requires_grad
         ),
         repeatable=is_repeatable(traced.graph, traced.outputs[: traced.returns]),
     )
+
+
+def _view(output: int, traced: Traced, metadata: Any, primals: list[Node]) -> View | None:
+    """Describes an output that is a plain view of another one, or of an input that is only read."""
+    info = metadata.output_info[output]
+    if info.output_type == OutputType.alias_of_input:
+        if metadata.input_info[info.base_idx].mutates_data:
+            return None
+        index, base = info.base_idx, primals[info.base_idx]
+    elif info.output_type == OutputType.alias_of_intermediate_base_is_user_output:
+        index, base = len(primals) + info.base_idx, traced.outputs[info.base_idx]
+    else:
+        return None
+    tensors = [node.meta.get("val") for node in (base, traced.outputs[output])]
+    if not all(map(has_tensor_type, tensors)) or tensors[0].dtype != tensors[1].dtype:
+        return None
+    return View(output, index, info.requires_grad)
 
 
 def _has_subclasses(metadata: Any) -> bool:

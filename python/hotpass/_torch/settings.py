@@ -14,6 +14,7 @@ from hotpass._torch.tracer import LOGGING_FUNCTIONS
 _DYNAMO = {
     "fake_tensor_cache_enabled": False,  # with each block traced once, it costs more than it saves
     "recompile_limit": 32,  # libraries share one wrapper function among many kinds of layer
+    "skip_guards_on_constant_func_defaults": False,
     "skip_nnmodule_hook_guards": False,  # or a hook that is added later never runs
     "skip_tensor_guards_with_matching_dict_tags": False,  # or an unfrozen weight stays frozen
     "suppress_errors": False,

@@ -12,11 +12,29 @@ from hotpass._torch.recompute import Recording, refuse_second_derivative
 
 
 @dataclass(frozen=True)
+class View:
+    """An output that is a view. It is made again from its base, so that autograd knows it is."""
+
+    output: int
+    base: int  # counts through the inputs and then the outputs
+    requires_grad: bool
+
+    def of(self, base: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        base = base if self.requires_grad else base.detach()
+        if like.numel() == base.numel() and like.is_contiguous() and base.is_contiguous():
+            reshaped = base.view(like.shape)  # whose backward copies nothing
+            if (reshaped.stride(), base.storage_offset()) == (like.stride(), like.storage_offset()):
+                return reshaped
+        return base.as_strided(like.shape, like.stride(), like.storage_offset())
+
+
+@dataclass(frozen=True)
 class Layout:
     """What autograd has to know about the inputs and outputs of a compiled graph."""
 
     outputs: int
     differentiable: tuple[int, ...]  # the outputs that have a tangent
+    views: tuple[View, ...]
     mutated: tuple[int, ...]  # the inputs that forward writes into
     unreached: tuple[int, ...]  # the inputs that require a gradient and get none
     repeatable: bool  # whether running forward again gives the same outputs
@@ -34,15 +52,22 @@ class Step:
         layout = self.layout
         if layout.mutated:
             torch.autograd.graph.increment_version([args[i] for i in layout.mutated])
-        if not layout.differentiable:
-            with torch.no_grad(), _DisableAutocast():
-                return self.executable.forward(list(args))[: layout.outputs]
+        outputs = self._train(args) if layout.differentiable else self._infer(args)
+        for view in layout.views:
+            base = args[view.base] if view.base < len(args) else outputs[view.base - len(args)]
+            outputs[view.output] = view.of(base, like=outputs[view.output])
+        return outputs
+
+    def _infer(self, args: Sequence[Any]) -> list[Any]:
+        with torch.no_grad(), _DisableAutocast():
+            return self.executable.forward(list(args))[: self.layout.outputs]
+
+    def _train(self, args: Sequence[Any]) -> list[Any]:
         inputs = list(args)
-        for i in layout.unreached:
+        for i in self.layout.unreached:
             inputs[i] = inputs[i].detach()
         with torch.enable_grad():  # the graph itself may be what turns gradients on
-            outputs: Sequence[Any] = HotpassGraph.apply(self, *inputs)
-        return outputs
+            return list(HotpassGraph.apply(self, *inputs))
 
 
 class HotpassGraph(torch.autograd.Function):

@@ -75,7 +75,7 @@ def _lower(block: Block, name: str, module: Module) -> Function | None:
     with block.modes.restored():
         traced, layout = aot.trace(block.graph, inputs)
     writes = traced.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-    if layout is None or writes:
+    if layout is None or layout.views or writes:
         return None
 
     values = [node and node.meta["val"] for node in traced.outputs]

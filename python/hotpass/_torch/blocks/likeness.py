@@ -7,6 +7,7 @@ if it finds the same in both. That is tested while tracing, and again before eve
 
 import dataclasses
 import operator
+import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -70,7 +71,11 @@ class Lookalikes:
 
     def install(self, builder: Any, guard: Guard) -> None:
         description = f"the layers {', '.join(self.keys)} of {guard.name} are alike"
-        builder.get_guard_manager(guard).add_lambda_guard(self.hold, [description], None)
+        # At the root, since Dynamo may skip the guards on a module whose dicts it finds unchanged.
+        scope = {**_get_closure_vars(), "___alike": self.hold}
+        builder.add_python_lambda_leaf_guard_to_root(
+            [f"___alike({guard.name})"], [description], closure_vars=scope
+        )
 
     def hold(self, container: Any) -> bool:
         try:
@@ -122,6 +127,8 @@ class _ReaderWriter:
     def _add_test(self, source: Source, kind: str, test: Any, details: dict[str, Any]) -> None:
         name = self._variable(source)
         value = self._example[name]
+        if isinstance(value, types.FunctionType):  # Dynamo may leave its defaults unguarded
+            self._values[f"{name}.__defaults__, {name}.__kwdefaults__"] = None
         if kind in _BY_LENGTH:
             self._values[f"len({name})"] = None
         elif kind in _BY_MEMBER:

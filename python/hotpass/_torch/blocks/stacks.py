@@ -6,12 +6,14 @@ the template is confirmed. From then on a layer that looks like it is not traced
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch._dynamo.source import DictGetItemSource, NNModuleSource
+from torch._dynamo.variables import UnspecializedNNModuleVariable
 from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
 from torch._guards import Source
 from torch.fx import Node
@@ -38,6 +40,7 @@ class _Call:
     key: str
     args: Sequence[Any]
     kwargs: dict[str, Any]
+    checkpointed: bool
 
     @property
     def arguments(self) -> list[Any]:
@@ -47,7 +50,8 @@ class _Call:
         """The state around the call that decides what it does."""
         modes = self.tx.symbolic_torch_function_state
         switches = modes.torch_function_subclass_enabled, modes.torch_function_mode_enabled
-        return Modes.current(), backend_flags(), switches, list(map(id, modes.mode_stack))
+        stack = list(map(id, modes.mode_stack))
+        return Modes.current(), backend_flags(), switches, stack, self.checkpointed
 
 
 @dataclass
@@ -74,11 +78,23 @@ class _Template:
 
 def call_module(original: Callable[..., Any], module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """Takes the place of Dynamo's tracing of a module's call."""
-    call = _as_layer_call(module, tx, args, kwargs)
-    if call is None:
-        return original(module, tx, args, kwargs)
-    effects = Effects(tx.output)
-    stacks: dict[str, list[_Template]] = vars(tx.output).setdefault("hotpass_stacks", {})
+    run = functools.partial(original, module, tx, args, kwargs)
+    call = _as_layer_call(module, tx, args, kwargs, checkpointed=False)
+    return run() if call is None else _call_layer(call, run)
+
+
+def call_checkpoint(original: Callable[..., Any], hop: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """The same for `checkpoint(module, ...)`, all of which becomes the block."""
+    run = functools.partial(original, hop, tx, args, kwargs)
+    if not args or not isinstance(args[0], UnspecializedNNModuleVariable):
+        return run()
+    call = _as_layer_call(args[0].realize(), tx, args[1:], kwargs, checkpointed=True)
+    return run() if call is None else _call_layer(call, run)
+
+
+def _call_layer(call: _Call, run: Callable[[], Any]) -> Any:
+    effects = Effects(call.tx.output)
+    stacks: dict[str, list[_Template]] = vars(call.tx.output).setdefault("hotpass_stacks", {})
     templates = stacks.setdefault(call.container.name, [])
 
     candidates = []
@@ -92,9 +108,9 @@ def call_module(original: Callable[..., Any], module: Any, tx: Any, args: Any, k
             _guard(template, call)
             return _emit(template, call, operands)
     if len(templates) >= _MOST_TEMPLATES and not candidates:
-        return original(module, tx, args, kwargs)
+        return run()
 
-    result, traced = _trace(call, effects, lambda: original(module, tx, args, kwargs))
+    result, traced = _trace(call, effects, run)
     if traced is None:
         return result
     for template, operands in candidates:
@@ -123,7 +139,9 @@ def _trace(call: _Call, effects: Effects, run: Callable[[], Any]) -> tuple[Any, 
     return result, template
 
 
-def _as_layer_call(module: Any, tx: Any, args: Any, kwargs: Any) -> _Call | None:
+def _as_layer_call(
+    module: Any, tx: Any, args: Any, kwargs: Any, *, checkpointed: bool
+) -> _Call | None:
     """The call, if it is to one of several modules of one class that lie side by side."""
     place: Any = module.source
     while isinstance(place, NNModuleSource):
@@ -146,7 +164,7 @@ def _as_layer_call(module: Any, tx: Any, args: Any, kwargs: Any) -> _Call | None
         return None
     if sum(type(sibling) is type(layer) for sibling in siblings.values()) < 2:
         return None
-    return _Call(tx, layer, module.source, modules.base, place.index, args, kwargs)
+    return _Call(tx, layer, module.source, modules.base, place.index, args, kwargs, checkpointed)
 
 
 def _evaluate(tx: Any, source: Source) -> Mapping[str, Any]:

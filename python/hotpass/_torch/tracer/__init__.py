@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.variables import builder, functions, misc, nn_module
+from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 
 from hotpass._torch.blocks import effects, likeness, stacks
 from hotpass._torch.tracer import breaks, logs, sizes
@@ -29,6 +30,7 @@ def extend_for(backend: Backend) -> Backend:
         _wrap(misc.DebuggingVariable, "call_function", logs.call_function)
         _wrap(misc.LoggingLoggerVariable, "call_method", logs.call_method)
         _wrap(nn_module.UnspecializedNNModuleVariable, "call_function", stacks.call_module)
+        _wrap(CheckpointHigherOrderVariable, "call_function", stacks.call_checkpoint)
         _wrap(functions.BaseUserFunctionVariable, "call_function", breaks.call_function)
         _precede(builder.VariableBuilder, "__call__", lambda b: b.tx.output, likeness.guard_alias)
         _precede(SideEffects, "check_allowed_side_effect", effects.output_of, effects.note_write)
