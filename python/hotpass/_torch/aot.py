@@ -33,6 +33,8 @@ _SETTINGS = {
     "enable_autograd_cache": False,
     "unlift_effect_tokens": False,
 }
+# Traced as it stands, `zero_` makes its tensor contiguous, which eager does not.
+_DECOMPOSITIONS: Any = {torch.ops.aten.zero.default: torch.zeros_like}
 _OWN_OUTPUTS = (OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.custom_function_view)
 
 
@@ -63,6 +65,7 @@ def lower(
             bw_compiler=handover.backward,
             inference_compiler=handover.inference,
             partition_fn=handover.partition,
+            decompositions=_DECOMPOSITIONS,
             keep_inference_input_mutations=True,
         )
     layout = _layout(handover.traced, handover.metadata, len(inputs))
