@@ -27,18 +27,10 @@ private:
   std::unordered_set<int> read_, written_;
 };
 
-bool share_a_buffer(const Group& a, const Group& b) {
-  for (const Group::Use& x : a.uses()) {
-    for (const Group::Use& y : b.uses()) {
-      if (x.buffer == y.buffer) return true;
-    }
-  }
-  return false;
-}
-
 class Fusion {
 public:
-  Fusion(const Plan& plan, const Options& options) : plan_(plan), options_(options) {}
+  Fusion(const Plan& plan, const Options& options)
+      : plan_(plan), options_(options), seen_(plan.buffers.size()) {}
 
   /// Appends a step, and merges it with earlier ones for as long as that saves memory traffic.
   void add(Step step) {
@@ -66,10 +58,13 @@ private:
     };
     std::vector<Candidate> candidates;
     const Target& target = options_.target(groups[current]->first().device);
+    ++search_;
+    for (const Group::Use& use : groups[current]->uses()) seen_[use.buffer] = search_;
+    auto is_shared = [&](const Group::Use& use) { return seen_[use.buffer] == search_; };
     for (size_t other = groups.size();
          other-- > std::max(floor_, current - std::min(current, kReach));) {
       if (other == current || !groups[other]->is_kernel() ||
-          !share_a_buffer(*groups[other], *groups[current]))
+          std::ranges::none_of(groups[other]->uses(), is_shared))
         continue;
       auto [first, second] = std::minmax({other, current});
       if (auto match = groups[first]->match(*groups[second], plan_, target))
@@ -110,6 +105,8 @@ private:
   const Plan& plan_;
   const Options& options_;
   size_t floor_ = 0; ///< The first group after the last barrier.
+  size_t search_ = 0;
+  std::vector<size_t> seen_; ///< For each buffer, the last search whose group uses it.
 };
 
 } // namespace
