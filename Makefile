@@ -16,7 +16,7 @@ IN_VENV := PATH="$(BIN):$$PATH"
 CMAKE := $(IN_VENV) cmake
 
 .PHONY: demo test test-core test-python test-sanitized test-wheel test-git test-opinfo \
-        test-architectures lint format wheel compiler googletest
+        test-architectures test-random lint format wheel compiler googletest
 
 demo: $(VENV)/.hotpass
 	@$(BIN)/python examples/demo.py
@@ -38,6 +38,9 @@ test-python: $(VENV)/.hotpass $(VENV)/.group-test
 
 test-opinfo test-architectures: test-%: $(VENV)/.hotpass $(VENV)/.group-test
 	PYTHONPATH=tests/python $(BIN)/python -m conformance $* --device $(DEVICE) --jobs $(JOBS) $(ARGS)
+
+test-random: $(VENV)/.hotpass $(VENV)/.group-test
+	PYTHONPATH=tests/python $(BIN)/python -m random_programs $(ARGS)
 
 test-sanitized: $(VENV)/.group-build | googletest
 	$(CMAKE) -G Ninja -B $(BUILD)/sanitized -DHOTPASS_SANITIZE=ON -DHOTPASS_TESTS=ON \

@@ -13,6 +13,12 @@ def test_random_program(seed):
     assert not fault(program), f"{difference(small := shrink(program))}\n{small}"
 
 
+@pytest.mark.parametrize("seed", [100, 101])
+def test_random_program_as_cuda(seed, emulated_cuda):
+    assert not fault(generate(seed, statements=6))
+    assert emulated_cuda.sources
+
+
 def test_a_seed_gives_one_program():
     assert generate(7) == generate(7) != generate(8)
 
@@ -79,6 +85,7 @@ HARD = {
         "x2 * 2", "v0.unsqueeze(0)", "v0.detach()", outputs="v1 v2", trains=True
     ),
     "detached_beside_itself": written("x2 * 2", "v0.detach()", outputs="v0 v1", trains=True),
+    "zeroed_through_a_transpose": written("(x0 + 1).mT", "v0.zero_()"),
     "saved_input_is_written": written("x0.clone() * x2", "x0.add_(1)", outputs="v0", trains=True),
     "many_shuffles": written("x0", *map(SHUFFLE.format, range(40))),
     "many_shuffles_with_arithmetic": written("x0", *map(f"-{SHUFFLE}".format, range(40))),

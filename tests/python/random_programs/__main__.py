@@ -5,17 +5,25 @@ import os
 import sys
 import tempfile
 
+from emulation import Emulator
+
+from hotpass import _kernels
+
 from .checker import difference, shrink, through_aot
 from .generator import generate
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m random_programs", description=__doc__)
-    parser.add_argument("first", type=int, help="the first seed")
-    parser.add_argument("count", type=int, help="how many programs to check")
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, default=1000, help="how many programs to check")
     parser.add_argument("--statements", type=int, default=14, help="the length of each")
     parser.add_argument("--no-shrink", action="store_true", help="print faults as they are found")
+    parser.add_argument("--emulate-cuda", action="store_true", help="run CUDA kernels on the CPU")
     args = parser.parse_args()
+    if args.emulate_cuda:
+        emulator = Emulator()
+        _kernels.toolchain = lambda device: emulator
     faults = inherited = 0
     for seed in range(args.first, args.first + args.count):
         print(f"seed {seed}", end="\r", file=sys.stderr, flush=True)

@@ -40,7 +40,7 @@ def _compare(program, got, want):
     for name, wanted in want.items():
         actual = got[name]
         if wanted is None or actual is None:
-            assert wanted is actual, f"{name} is {actual}, and in eager {wanted}"
+            assert wanted is actual, f"{name} is None {'in eager' if wanted is None else 'here'}"
             continue
         is_gradient = name.endswith(".grad")
         tolerance = 0 if name in exact else 3e-2 if is_gradient and has_halves else 2e-4

@@ -147,11 +147,16 @@ def _propose(rng, program, values):
 
 def _may_write(target, source, template):
     """Eager's result is not defined where the target overlaps itself or the source."""
-    strides = sorted(zip(target.stride(), target.shape, strict=True))
-    reach = 0
-    for stride, size in strides:
-        if size > 1 and stride <= reach:
-            return False
-        reach += stride * max(size - 1, 0)
+    if _overlaps_itself(target) or ("{y}.copy_" in template and _overlaps_itself(source)):
+        return False
     shared = target.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
     return not (shared and "{y}" in template)
+
+
+def _overlaps_itself(tensor):
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * max(size - 1, 0)
+    return False
