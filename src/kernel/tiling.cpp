@@ -86,8 +86,8 @@ void tile_elements(Tiling& t, const Kernel& kernel, Expr chunks, bool may_split)
   t.unroll = t.lanes == 1 && chunks.hint() >= 4 * kWarp && may_split ? 4 : 1;
   int64_t count = divide_up(std::max<int64_t>(chunks.hint(), 1), t.unroll);
   if (kernel.has(Code::reduce_column)) {
-    t.across =
-        power_of_two(count, 1, may_split ? kWarp : 4); // Narrow blocks, so that there are many.
+    // Narrow blocks, so that there are many, unless rows are long enough for wide ones.
+    t.across = power_of_two(count, 1, !may_split ? 4 : count >= 4 * kBlock ? kBlock / 2 : kWarp);
   } else if (!chunks.constant()) {
     t.across = power_of_two(count, kernel.rows == 1 ? kBlock : kWarp, kBlock);
   } else {

@@ -12,18 +12,31 @@ using std::numbers::sqrt2;
 
 constexpr double kGeluCubic = 0.044715;
 
-Tensor normal_cdf(Tensor x) { return 0.5 * (1 + apply(Math::erf, {x * (1 / sqrt2)})); }
+Tensor normal_cdf(const Call& c, Tensor x) {
+  if (!c.device().is_cuda() || !is_half(c.out().dtype))
+    return 0.5 * (1 + apply(Math::erf, {x * (1 / sqrt2)}));
+  // With 16-bit data a GPU's erf is slower than its memory. This is a fit to the logarithm of the
+  // tail for |x| up to 6, with a relative error of 4e-6; further out it keeps falling.
+  Tensor exponent = x.number(-1.88962622e-06);
+  for (double coefficient : {6.26813999e-05, -0.000938867917, 0.00853946153, -0.0540206879,
+                             -0.458409786, -1.1512692, -0.999994338}) {
+    exponent = apply(Math::fma, {exponent, abs(x), coefficient});
+  }
+  Tensor tail = apply(Math::exp2, {exponent});
+  return where(x < 0, tail, 1 - tail);
+}
+
 Tensor gelu_tanh(Tensor x) { return tanh(sqrt2 * inv_sqrtpi * (x + kGeluCubic * (x * x * x))); }
 
 Tensor gelu(const Call& c) {
   Tensor x = c(0);
-  return c.text(1) == "tanh" ? 0.5 * x * (1 + gelu_tanh(x)) : x * normal_cdf(x);
+  return c.text(1) == "tanh" ? 0.5 * x * (1 + gelu_tanh(x)) : x * normal_cdf(c, x);
 }
 
 Tensor gelu_backward(const Call& c) {
   Tensor x = c(1);
   if (c.text(2) != "tanh")
-    return c(0) * (normal_cdf(x) + x * (exp(-0.5 * x * x) * (inv_sqrtpi / sqrt2)));
+    return c(0) * (normal_cdf(c, x) + x * (exp(-0.5 * x * x) * (inv_sqrtpi / sqrt2)));
   Tensor t = gelu_tanh(x);
   Tensor slope = sqrt2 * inv_sqrtpi * (1 + 3 * kGeluCubic * (x * x));
   return c(0) * (0.5 * (1 + t) + 0.5 * x * (1 - t * t) * slope);

@@ -38,8 +38,12 @@ Tensor log_softmax_backward(const Call& c) {
   Tensor total = gradient.sum(axes);
   // The gradient of a negative log-likelihood has one entry in each row, so its sum is known, and
   // cross-entropy goes backward in a single pass over the logits.
-  if (auto loss = c.producer(0, "aten.nll_loss_backward.default"); loss && axes == Order{1}) {
-    total = nll_row_gradient(*loss).to(gradient.dtype()).unsqueeze(1);
+  // Autocast may put a cast between the two.
+  auto loss = c.producer(0, "aten._to_copy.default")
+                  .value_or(c)
+                  .producer(0, "aten.nll_loss_backward.default");
+  if (loss && axes == Order{1} && loss->device() == c.device()) {
+    total = nll_row_gradient(*loss).to(c.tensor(0).dtype()).widen().unsqueeze(1);
   }
   return gradient - exp(wide(c, 1)) * total;
 }

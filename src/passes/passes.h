@@ -30,6 +30,10 @@ Graph lower_attention(const Graph& graph, const Options& options);
 /// Lets a weight gradient under autocast leave its product in f32, with no cast after it.
 Graph widen_products(const Graph& graph);
 
+/// Pads the odd sizes of large 16-bit products with zeros. For an odd vocabulary, say, cuBLAS would
+/// otherwise take a kernel that is several times slower; aligned strides alone do not avoid that.
+Graph pad_products(const Graph& graph);
+
 /// Where a few rows are added into a large table of zeros, as in an embedding's gradient, adds them
 /// up in a buffer of their own size. The table is then never filled, updated and read again.
 Graph compact_scatters(const Graph& graph);

@@ -20,6 +20,7 @@ constexpr Pass kPasses[] = {
     {"drop-absent", [](const Graph& graph, const Options&) { return drop_absent(graph); }},
     {"lower-attention", lower_attention},
     {"widen-products", plain<widen_products>},
+    {"pad-products", plain<pad_products>},
     {"compact-scatters", plain<compact_scatters>},
     {"place-operands", plain<place_operands>}, // After all that looks through views for patterns.
     {"share-buffers", plain<share_buffers>},

@@ -53,6 +53,13 @@ def cross_entropy_over_many_classes(new):
     return lambda x, y: F.cross_entropy(x.float(), y), [new(17, 16391, dtype=BF16), labels]
 
 
+def cross_entropy_as_autocast_runs_it(new):
+    def f(x, bias, y):
+        return F.nll_loss((x + bias).log_softmax(1).float(), y)
+
+    return f, [new(40, 8200, dtype=BF16), new(8200, dtype=BF16), new.integers(8200, 40)]
+
+
 def split_sums(new):
     return lambda x: (x.square().sum(), x.amax(0), x.argmin()), [new(700, 96)]
 
@@ -116,6 +123,7 @@ PROGRAMS = [
     narrow_norm_with_a_tail,
     softmax_down_columns,
     cross_entropy_over_many_classes,
+    cross_entropy_as_autocast_runs_it,
     split_sums,
     rotary_embedding,
     gated_unit_with_bias,

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
+from programs import Maker, assert_as_accurate_as_eager
 
 import hotpass
 
@@ -107,15 +109,17 @@ def test_a_smaller_step_works_after_running_out_of_memory():
     assert torch.cuda.memory_allocated() == before
 
 
-def test_bad_index_names_the_operator_and_the_line():
-    result = run_alone("""
+def test_bad_index_names_the_operator_and_the_line(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("""
 import torch, hotpass
 def look_up(table, ids):
     return torch.nn.functional.embedding(ids, table) + 1
 hotpass.compile(look_up)(torch.ones(4, 8, device="cuda"), torch.tensor([1, 4], device="cuda")).cpu()
 """)
+    result = run_alone(f"import runpy; runpy.run_path({str(script)!r})")
     assert result.returncode != 0
-    assert "index out of range in aten.embedding.default at <string>:4" in result.stderr
+    assert f"index out of range in aten.embedding.default at {script}:4" in result.stderr
 
 
 def test_deterministic_runs_have_the_same_bits(monkeypatch):
@@ -135,3 +139,22 @@ def test_number_on_the_cpu_reaches_a_kernel():
     x = torch.randn(33, device="cuda")
     for scale in (torch.tensor(2.5), torch.tensor(-1.0)):
         assert torch.equal(compiled(x, scale), x * scale)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_gelu_of_every_16_bit_value(dtype):
+    x = torch.arange(-(2**15), 2**15, device="cuda").short().view(dtype)
+    x = x[x.isfinite()].requires_grad_()
+    got = hotpass.compile(lambda t: F.gelu(t))(x)
+    exact = x.double() * torch.special.erfc(-x.double() / 2**0.5) / 2
+    for ours, truth in (
+        (got, exact),
+        [torch.autograd.grad(y, x, torch.ones_like(y))[0] for y in (got, exact)],
+    ):
+        torch.testing.assert_close(ours, truth.to(dtype), rtol=torch.finfo(dtype).eps, atol=1e-6)
+
+
+def test_products_with_odd_sizes():
+    new = Maker("cuda")
+    inputs = [new(*sizes, dtype=torch.bfloat16) for sizes in ((3, 171, 203), (1031, 203), (1031,))]
+    assert_as_accurate_as_eager(lambda x, w, b: F.linear(x, w, b).log_softmax(-1), inputs)
