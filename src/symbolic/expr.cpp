@@ -1,5 +1,7 @@
 // Interning, and the ring operations.
 
+#include <pthread.h>
+
 #include <deque>
 
 #include "symbolic/internal.h"
@@ -11,7 +13,7 @@ namespace {
 template <class Item> class Pool {
 public:
   template <class Same> const Item* intern(Item item, const Same& same) {
-    std::lock_guard lock(mutex_);
+    std::lock_guard lock(table_mutex());
     for (auto [it, end] = index_.equal_range(item.hash); it != end; ++it) {
       if (same(*it->second, item)) return it->second;
     }
@@ -21,7 +23,6 @@ public:
   }
 
 private:
-  std::mutex mutex_;
   std::deque<Item> items_;
   std::unordered_multimap<uint64_t, const Item*> index_;
 };
@@ -86,6 +87,17 @@ Interval range_of(Atom::Kind kind, Interval a, Interval b) {
 }
 
 } // namespace
+
+std::mutex& table_mutex() {
+  static std::mutex* const mutex = [] {
+    // A forked child must not inherit the lock from a thread that it does not have.
+    auto unlock = [] { table_mutex().unlock(); };
+    auto* made = new std::mutex;
+    pthread_atfork([] { table_mutex().lock(); }, unlock, unlock);
+    return made;
+  }();
+  return *mutex;
+}
 
 Expr polynomial(std::vector<Term> terms) {
   static auto& pool = *new Pool<Expr::Data>;

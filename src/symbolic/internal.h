@@ -27,16 +27,19 @@ struct Digits {
 };
 std::optional<Digits> split_digits(Expr a, Expr factor);
 
+/// Guards every table of the simplifier. No expression is made while it is held.
+std::mutex& table_mutex();
+
 /// The results of a pure function of two expressions. Layers repeat, so most calls do too.
 template <class Result> class Memo {
 public:
   template <class Compute> Result operator()(Expr a, Expr b, const Compute& compute) {
     {
-      std::lock_guard lock(mutex_);
+      std::lock_guard lock(table_mutex());
       if (auto found = results_.find({a, b}); found != results_.end()) return found->second;
     }
     Result result = compute(); // Unlocked, because it may come back here.
-    std::lock_guard lock(mutex_);
+    std::lock_guard lock(table_mutex());
     return results_.emplace(std::pair(a, b), result).first->second;
   }
 
@@ -46,7 +49,6 @@ private:
       return mix(key.first.hash(), key.second.hash());
     }
   };
-  std::mutex mutex_;
   std::unordered_map<std::pair<Expr, Expr>, Result, Hash> results_;
 };
 
