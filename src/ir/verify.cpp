@@ -96,6 +96,10 @@ void verify(const Node& node) {
     EXPECT(!has_layout(node.op) || value.type.strides.size() == value.type.sizes.size(),
            "gives the strides of its results");
     EXPECT(value.type.has_elements() || node.op > Op::alias, "gives a tensor");
+    int64_t elements = 1;
+    for (Expr size : value.type.sizes)
+      elements = saturating_multiply(elements, std::max<int64_t>(size.hint(), 1));
+    EXPECT(elements < int64_t{1} << 56, "has fewer than 2^56 elements");
     for (const Shape* exprs : {&value.type.sizes, &value.type.strides}) {
       EXPECT(std::ranges::none_of(*exprs, &Expr::has_variables) &&
                  !value.type.offset.has_variables(),

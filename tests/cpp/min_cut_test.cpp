@@ -11,7 +11,7 @@ namespace {
 
 TEST(MinCut, IsTheLeastOfAllCutsAndTheNearestToTheSource) {
   constexpr int kVertices = 9;
-  std::mt19937 random(1); // NOLINT(bugprone-random-generator-seed): tests repeat.
+  std::mt19937 random(1);
   auto below = [&](int end) { return static_cast<int>(random() % end); };
   for (int round = 0; round < 200; ++round) {
     MinCut network(kVertices);
