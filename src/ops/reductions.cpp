@@ -121,7 +121,10 @@ void add_reductions(OperatorTable& t) {
   for (auto [name, math] :
        {std::pair{"cumsum.default", Math::add}, {"cumprod.default", Math::mul}}) {
     t.add(name, [math = math](const Call& c) {
-      return summand(c).at_least_1d().scan(math, c.axis(1, c.out().rank()));
+      // On a CPU, eager keeps the running value of f32 in f64.
+      bool is_doubled = c.out().dtype == DType::f32 && !c.device().is_cuda();
+      Tensor x = is_doubled ? summand(c).to(DType::f64) : summand(c);
+      return x.at_least_1d().scan(math, c.axis(1, c.out().rank()));
     });
   }
 }

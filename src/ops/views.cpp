@@ -70,6 +70,21 @@ Tensor as_strided(const Call& c) {
   return {c.decomposer, c.decomposer.alias(c.decomposer.placed(owner), type)};
 }
 
+/// Only where the new values fill the whole memory, as they do after a change of strides.
+Tensor as_strided_scatter(const Call& c) {
+  const Type& base = c.node.value(0)->type;
+  Tensor values = c.tensor(1).to(base.dtype);
+  Type window{
+      .dtype = base.dtype, .device = base.device, .sizes = values.sizes(), .strides = c[3].shape()};
+  if (values.sizes() != c[2].shape() || window.numel() != base.numel() || !is_dense(window) ||
+      !is_dense(base) || !same_layout(base, c.out()) || base.offset != 0 ||
+      (c.has(4) && c.size(4) != 0)) {
+    refuse("it writes a part of the memory");
+  }
+  Expr position = dot(coordinates(base.sizes), base.strides);
+  return values.view(base.sizes, unflatten(position, window.sizes, order_of(window)));
+}
+
 Tensor repeat(const Call& c) {
   Tensor x = c.tensor(0);
   Shape at = coordinates(c.out().sizes);
@@ -174,6 +189,7 @@ void add_views(OperatorTable& t) {
   t.add_view("unfold", unfold);
   t.add_view("as_strided", as_strided);
 
+  t.add("as_strided_scatter", as_strided_scatter);
   t.add("repeat", repeat);
   t.add("flip", flip);
   t.add("roll", roll);

@@ -1,10 +1,13 @@
 """That operators are generated, and are right where OpInfo's samples do not reach."""
 
 import math
+import re
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from conformance import coverage
 from conformance.compare import assert_matches, calls_left_to_torch, observe
 
 import hotpass
@@ -31,6 +34,13 @@ def channels_last(*sizes, device):
     return x.requires_grad_()
 
 
+def test_core_aten_has_rules_but_for_those_that_the_manual_names():
+    manual = (Path(__file__).parents[2] / "docs/operators.md").read_text()
+    listed = manual.partition("operators without a rule are")[2].partition("Beyond the core")[0]
+    left = {name.split(".")[1] for name in coverage.without_rule(coverage.core_operators())}
+    assert left - {"convolution", "convolution_backward"} <= set(re.findall(r"`(\w+)`", listed))
+
+
 POOLS = {
     "max": lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True),
     "dilated": lambda x: F.max_pool2d(x, (2, 3), 2, 1, 2, ceil_mode=True, return_indices=True),
@@ -38,6 +48,7 @@ POOLS = {
     "unpadded": lambda x: F.avg_pool2d(x, (3, 2), (1, 3), 1, count_include_pad=False),
     "adaptive": lambda x: F.adaptive_avg_pool2d(x, (4, 13)),
     "adaptive max": lambda x: F.adaptive_max_pool2d(x, (3, 4), return_indices=True),
+    "global": lambda x: F.adaptive_avg_pool2d(x.contiguous(memory_format=torch.channels_last), 1),
     "volume": lambda x: (F.avg_pool3d(x, 2), F.max_pool3d(x, 2, 1)),
     "patches": lambda x: F.fold(F.unfold(x, 3, 2, 1, 2), x.shape[2:], 3, 2, 1, 2),
 }
@@ -69,6 +80,10 @@ def test_running_extremes(device):
     x = with_ties(3, 70, device=device).detach()
     x[1, 20] = x[1, 50] = math.nan
     assert_generated(lambda x: (x.cummax(1), x.cummin(0)), x.requires_grad_())
+
+
+def test_a_running_product_passes_through_what_float32_cannot_hold():
+    assert_generated(lambda x: x.cumprod(0), torch.tensor([1e30, 1e30, 1e-30, 1e-30]))
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int64])

@@ -44,7 +44,7 @@ def _for(rule: Rule, names: str) -> dict[object, Rule]:
     return {getattr(aten, name): rule for name in names.split()}
 
 
-_EVERYWHERE = {
+_EVERYWHERE: dict[object, Rule] = {
     **_for(
         _elementwise,
         "copysign div floor_divide heaviside logaddexp logaddexp2 logical_and logical_or "
@@ -52,7 +52,7 @@ _EVERYWHERE = {
     ),
     aten.ldexp: _ldexp,
 }
-_ON_CPU = {
+_ON_CPU: dict[object, Rule] = {
     **_EVERYWHERE,
     **_for(
         _same_format,

@@ -73,7 +73,12 @@ MODELS = {
     "llama": ("LlamaForCausalLM", GROUPED, tokens),
     "qwen3": ("Qwen3ForCausalLM", GROUPED, tokens),
     "gemma2": ("Gemma2ForCausalLM", {**GROUPED, "sliding_window": 4}, tokens),
-    "mixtral": ("MixtralForCausalLM", {**GROUPED, "num_local_experts": 4}, tokens),
+    # In float32, the gradient of its default experts branches on data, and cannot be traced.
+    "mixtral": (
+        "MixtralForCausalLM",
+        {**GROUPED, "num_local_experts": 4, "experts_implementation": "batched_mm"},
+        tokens,
+    ),
     "phi": ("PhiForCausalLM", TEXT, tokens),
     "gpt2": ("GPT2LMHeadModel", TEXT, tokens),
     "gpt_neox": ("GPTNeoXForCausalLM", TEXT, tokens),

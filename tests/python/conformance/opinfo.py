@@ -28,6 +28,8 @@ VARIANTS = {
     "extreme": torch.float32,  # with NaNs, infinities and the like
 }
 _EXTREMES = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 0.5, -3.0, 1e-30, 100.0, -1e30]
+# Eager's vector loop and its scalar tail give different gradients at NaN or at -0.0.
+_NO_EXTREME_GRADIENT = {"logit", "nn.functional.hardtanh", "nn.functional.relu6"}
 _ELEMENTWISE = (database.UnaryUfuncInfo, database.BinaryUfuncInfo, database.ReductionOpInfo)
 
 
@@ -96,6 +98,7 @@ def _choose(entry, variant, device, count, generator):
     """Samples that eager accepts: as they come, with gaps, and with their axes out of order."""
     dtype = VARIANTS[variant]
     differentiable = entry.supports_autograd and dtype in entry.supported_backward_dtypes(device)
+    differentiable &= variant != "extreme" or entry.name not in _NO_EXTREME_GRADIENT
     torch.manual_seed(0)
     samples = list(entry.sample_inputs(device, dtype, differentiable and dtype.is_floating_point))
     generator.shuffle(samples)
