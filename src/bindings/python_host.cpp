@@ -7,6 +7,7 @@ namespace {
 
 torch::Item plain_item(nb::handle value) {
   if (value.is_none()) return {};
+  if (nb::isinstance<nb::bool_>(value)) return nb::cast<bool>(value);
   if (nb::isinstance<nb::int_>(value)) return nb::cast<int64_t>(value);
   if (nb::isinstance<nb::float_>(value)) return nb::cast<double>(value);
   return torch::Object(value.inc_ref().ptr(), [](PyObject* object) {
@@ -18,6 +19,7 @@ torch::Item plain_item(nb::handle value) {
 nb::object plain_value(const torch::Item& item) {
   if (const auto* whole = std::get_if<int64_t>(&item)) return nb::int_(*whole);
   if (const auto* real = std::get_if<double>(&item)) return nb::float_(*real);
+  if (const auto* truth = std::get_if<bool>(&item)) return nb::bool_(*truth);
   const auto* object = std::get_if<torch::Object>(&item);
   return object != nullptr ? nb::borrow(static_cast<PyObject*>(object->get())) : nb::none();
 }

@@ -13,7 +13,7 @@ public:
     if (node.op == Op::finish) {
       for (Step& write : writes_) plan.steps.push_back(std::move(write));
     }
-    if (node.op >= Op::parameter) return external(node);
+    if (is_step(node.op)) return external(node);
     const Value* value = &node.results[0];
     if (node.op == Op::alias) {
       places_[value] = {places_[node.operands[0]].buffer, value->type};

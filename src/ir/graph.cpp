@@ -55,6 +55,10 @@ Argument Node::refer(Value* operand) {
   return Argument::Operand{static_cast<int>(operands.size()) - 1};
 }
 
+Node Node::with(std::vector<Value*> others) const {
+  return {op, math, name, std::move(others), arguments, inplace, marks, origin, {}};
+}
+
 Node& Graph::append(Node node, std::vector<Type> types) {
   static const auto unknown = std::make_shared<const Origin>();
   Node& added = *nodes_.emplace_back(std::make_unique<Node>(std::move(node)));

@@ -43,6 +43,12 @@ std::string to_string(Op op);
 std::optional<Op> op_named(std::string_view name);
 
 constexpr bool has_layout(Op op) { return op >= Op::scatter; }
+/// Whether it is a step of a program as it stands. The others become kernels, or nothing.
+constexpr bool is_step(Op op) { return op >= Op::parameter; }
+/// Whether it works out new elements, as opposed to showing or keeping those of others.
+constexpr bool computes(Op op) {
+  return op == Op::pointwise || (op >= Op::gather && op <= Op::require);
+}
 constexpr bool refers_to_operands(Op op) { return op >= Op::call; }
 /// Whether it is run by a library or by torch, and not by generated code.
 constexpr bool is_external(Op op) { return op >= Op::call && op <= Op::attention_backward; }
@@ -104,6 +110,9 @@ struct Node {
   Value* value(size_t position) const { return value(arguments.at(position)); }
   /// An argument that refers to `operand`, which is added to the operands. None for null.
   Argument refer(Value* operand);
+
+  /// A node like this one with other operands, and no results yet.
+  Node with(std::vector<Value*> others) const;
 
   /// Whether it must run even if nothing uses its results.
   bool has_effect() const { return marks.effect || op == Op::assign || op == Op::check; }

@@ -37,8 +37,7 @@ public:
     for (const Value* operand : node.operands)
       operands.push_back(node.marks.aliases ? result(operand) : out_.placed(operand));
     out_.continue_from(node);
-    Node call{node.op,      node.math,  node.name,   operands, node.arguments,
-              node.inplace, node.marks, node.origin, {}};
+    Node call = node.with(operands);
     call.marks.effect |= binds; // Sizes further on depend on it.
     rebase_offset(node, call);
     std::vector<Type> types;

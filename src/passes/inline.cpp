@@ -8,8 +8,7 @@ namespace {
 
 /// `model`, with the values that stand for its operands. It has no results yet.
 Node translated(const Node& model, const PerValue<Value*>& values) {
-  Node node{model.op,      model.math,  model.name,   {}, model.arguments,
-            model.inplace, model.marks, model.origin, {}};
+  Node node = model.with({});
   for (const Value* operand : model.operands) {
     HOTPASS_CHECK(values[operand] != nullptr, "a ", model.op,
                   " node uses a value that its call does not give");

@@ -25,8 +25,17 @@ NodeSet forward_nodes(const Graph& graph) {
   for (const Argument& output : graph.outputs()) {
     if (const Value* value = graph.finish().value(output)) results.insert(value->node);
   }
-  return with_dependencies(graph, std::move(results), [](const Node& node) {
-    return !node.marks.backward && (!node.is_pure() || node.op == Op::parameter);
+  // Tracing does not mark all of backward, but whatever a tangent reaches belongs to it.
+  NodeSet late;
+  for (const auto& node : graph.nodes()) {
+    bool is_tangent = node->op == Op::parameter && node->marks.backward;
+    auto is_late = [&](const Value* operand) { return late.contains(operand->node); };
+    if (is_tangent || std::any_of(node->operands.begin(), node->operands.end(), is_late))
+      late.insert(node.get());
+  }
+  return with_dependencies(graph, std::move(results), [&](const Node& node) {
+    return !node.marks.backward && !late.contains(&node) &&
+           (!node.is_pure() || node.op == Op::parameter);
   });
 }
 

@@ -128,8 +128,7 @@ Graph share_buffers(const Graph& graph) {
     if (moved.contains(&node)) return true;
     out.keep(node);
     if (node.op == Op::parameter) return true;
-    bool is_computed =
-        node.op == Op::pointwise || (node.op >= Op::gather && node.op <= Op::require);
+    bool is_computed = computes(node.op);
     for (const Value& result : node.results) {
       for (const Node* user : users[&result]) {
         bool shares = is_computed && user->op == Op::buffer && user->type().kind == Type::tensor;

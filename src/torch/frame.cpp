@@ -38,6 +38,7 @@ void Frame::receive(const Arrivals& arrivals, std::vector<Item> items, std::stri
     Item& item = slots_[arrival.view.buffer].item = std::move(items[k]);
     for (const Arrival::Binding& binding : arrival.bindings) {
       if (binding.source == Arrival::Binding::value) {
+        if (const auto* truth = std::get_if<bool>(&item)) item = int64_t{*truth};
         HOTPASS_CHECK(std::holds_alternative<int64_t>(item), "value ", k, " from ", source,
                       " is not an integer");
         sizes_[binding.slot] = std::get<int64_t>(item);

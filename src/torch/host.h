@@ -9,7 +9,7 @@ namespace hotpass::torch {
 using Object = std::shared_ptr<void>;
 
 /// A value that passes between a program and the outside.
-using Item = std::variant<std::monostate, Tensor, int64_t, double, Object>;
+using Item = std::variant<std::monostate, Tensor, int64_t, double, bool, Object>;
 Item share(const Item& item);
 
 /// A generated kernel met an index that is out of range.

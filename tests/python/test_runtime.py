@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from programs import Maker, assert_as_accurate_as_eager
 
 import hotpass
+from hotpass._executable import Executable
 
 
 def test_results_and_operands_of_calls_are_freed(device):
@@ -58,3 +59,15 @@ def test_changing_a_large_output_that_is_saved_raises():
     logits.detach().zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_unmarked_effect_on_a_tangent_runs_in_backward():
+    text = """
+    func @main(%x: f32[2]{1}@cpu) tangents(%g: f32[2]{1}@cpu) {
+      %y: f32[2]{1}@cpu = aten.neg.default(%x)
+      %d: f32[2]{1}@cpu = python.0(%g) effect
+      return (%y) gradients (%d)
+    }"""
+    executable = Executable(text, [torch.neg])
+    assert executable.forward([torch.ones(2)])[0].tolist() == [-1, -1]
+    assert executable.backward([torch.full((2,), 3.0)])[0].tolist() == [-3, -3]

@@ -81,6 +81,7 @@ def test_numbers_computed_from_sizes_are_returned():
     function = hotpass.compile(lambda x: (len(x) > 4, len(x) * 2, len(x) / 2, (x + 1).sum()))
     results = [function(torch.ones(n)) for n in (3, 5)]
     assert results == [(False, 6, 1.5, 6), (True, 10, 2.5, 10)]
+    assert [type(number) for number in results[0][:3]] == [bool, int, float]
 
 
 def test_cond():

@@ -156,7 +156,8 @@ def _conform(tangent: torch.Tensor | None, spec: TensorSpec) -> torch.Tensor | N
 
 
 def _hint(size: Any) -> int:
-    return int(size.node.hint if isinstance(size, torch.SymInt) else size)
+    hint: Any = size.node.hint if isinstance(size, torch.SymInt) else size
+    return int(hint)
 
 
 @torch.library.register_fake(CALL_FORWARD)

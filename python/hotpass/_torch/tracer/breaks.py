@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch._dynamo.exc import Unsupported, unimplemented
-from torch._dynamo.variables import UnspecializedNNModuleVariable
+from torch._dynamo.variables import UnspecializedNNModuleVariable, VariableTracker
 
 
 class _Notes(threading.local):
@@ -34,7 +34,9 @@ def noted_in(calls: set[Any]) -> Iterator[None]:
 def call_function(
     original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any
 ) -> Any:
-    receiver = next((arg.unwrap() for arg in (*function.self_args(), *args)), None)
+    first = next(iter((*function.self_args(), *args)), None)
+    # Dynamo calls a Triton kernel's grid with a plain dict.
+    receiver = first.unwrap() if isinstance(first, VariableTracker) else None
     is_method = issubclass(type(receiver), UnspecializedNNModuleVariable)
     if _notes.calls is None or not is_method or not tx.output.is_root_tracer():
         return original(function, tx, args, kwargs)
