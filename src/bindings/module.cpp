@@ -11,6 +11,7 @@
 #include "cuda/nvrtc.h"
 #include "ir/text.h"
 #include "ops/table.h"
+#include "passes/passes.h"
 #include "runtime/compilation.h"
 #include "torch/runner.h"
 
@@ -42,6 +43,17 @@ private:
   std::shared_ptr<PythonHost> host_;
   torch::Runner runner_;
 };
+
+/// The text after the named passes, or after all of them.
+std::string run_passes(const std::string& text, const Options& options,
+                       const std::optional<std::vector<std::string>>& names) {
+  Module module = parse_module(text);
+  if (module.functions.size() == 1) module.functions[0].name = "main"; // Such as a dumped half.
+  if (!names) return to_string(optimize(module, options));
+  Graph graph = inline_calls(module);
+  for (const std::string& name : *names) graph = run_pass(name, graph, options);
+  return to_string(graph);
+}
 
 void bind_compiler(nb::module_& m) {
   nb::class_<Target>(m, "Target")
@@ -118,6 +130,7 @@ void bind_compiler(nb::module_& m) {
           "program"_a, "host"_a, "may_tune"_a)
       .def("run", &Callable::run);
 
+  m.def("run_passes", run_passes, "text"_a, "options"_a, "names"_a = nb::none(), Unlocked());
   m.def("has_rule", [](std::string_view name) { return operators().find(name) != nullptr; });
 }
 

@@ -1,6 +1,6 @@
 #include <unordered_set>
 
-#include "fusion/group.h"
+#include "fusion/reasons.h"
 
 namespace hotpass {
 namespace {
@@ -114,6 +114,7 @@ private:
 void fuse(Plan& plan, const Options& options) {
   Fusion fusion(plan, options);
   for (Step& step : plan.steps) fusion.add(std::move(step));
+  std::vector<std::string_view> reasons = reasons_apart(fusion.groups, plan, options);
 
   // From the end, so that it is known which buffers a later step reads.
   plan.steps.clear();
@@ -122,6 +123,7 @@ void fuse(Plan& plan, const Options& options) {
     Step step = std::move(**group).merge([&](int buffer) {
       return is_read[buffer] || plan.buffers[buffer].source == Buffer::given;
     });
+    step.apart = reasons[fusion.groups.rend() - group - 1];
     step.for_each_buffer(
         [&](int buffer, bool is_written) { is_read[buffer] = is_read[buffer] || !is_written; });
     if (step.node != nullptr || !step.kernel.code.empty()) plan.steps.push_back(std::move(step));

@@ -51,23 +51,27 @@ std::vector<Group::Use> Group::uses_within(const Group& host, Level level) const
   return uses;
 }
 
-bool Group::can_share_domain(const Group& other, const Target& target) const {
-  if (!is_kernel() || !other.is_kernel() || first().device != other.first().device || scatters_ ||
-      other.scatters_ || uses_.size() + other.uses_.size() > kMostUses ||
-      length_ + other.length_ > kLongestKernel) {
-    return false;
-  }
-  if (is_flat() != other.is_flat()) return !in_place_ && !other.in_place_;
-  if (rows_ != other.rows_ || columns_ != other.columns_) return false;
-  if (scans_ != other.scans_ && splits_rows(rows_, columns_, target)) return false;
-  if (!(rowwise_ || other.rowwise_) || !(columnwise_ || other.columnwise_)) return true;
-  return !scans_ && !other.scans_ && columns_ != 0 &&
-         columns_.constant().value_or(kUnbounded) <= kLongestResidentRow;
+std::string_view Group::obstacle_to(const Group& other, const Target& target) const {
+  if (!is_kernel() || !other.is_kernel()) return "one of them is not generated code";
+  if (first().device != other.first().device) return "they run on different devices";
+  if (scatters_ || other.scatters_) return "one of them writes to places that data decides";
+  if (uses_.size() + other.uses_.size() > kMostUses || length_ + other.length_ > kLongestKernel)
+    return "together they would be too large";
+  if (is_flat() != other.is_flat())
+    return in_place_ || other.in_place_ ? "one of them overwrites what it reads" : "";
+  if (rows_ != other.rows_ || columns_ != other.columns_)
+    return "they run over different rows and columns";
+  if (scans_ != other.scans_ && splits_rows(rows_, columns_, target))
+    return "one of them must walk its long rows in order";
+  if (!(rowwise_ || other.rowwise_) || !(columnwise_ || other.columnwise_)) return "";
+  bool is_resident = !scans_ && !other.scans_ && columns_ != 0 &&
+                     columns_.constant().value_or(kUnbounded) <= kLongestResidentRow;
+  return is_resident ? "" : "one reduces rows and one columns, and a row may not fit in registers";
 }
 
 std::optional<Group::Match> Group::match(const Group& later, const Plan& plan,
                                          const Target& target) const {
-  if (!can_share_domain(later, target)) return std::nullopt;
+  if (!obstacle_to(later, target).empty()) return std::nullopt;
   const Group& host = is_flat() ? later : *this;
   const Group& guest = is_flat() ? *this : later;
   bool is_split = host.rowwise_ && splits_rows(host.rows_, host.columns_, target);

@@ -29,6 +29,8 @@ public:
     int64_t saving;
   };
   std::optional<Match> match(const Group& later, const Plan& plan, const Target& target) const;
+  /// What keeps two kernels apart whatever they read and write. Empty if nothing does.
+  std::string_view obstacle_to(const Group& other, const Target& target) const;
   void absorb(Group later, Level level);
 
   /// The one step that does it all. It leaves out the stores to buffers that nobody else `needs`.
@@ -42,7 +44,6 @@ private:
   };
 
   bool is_flat() const { return !rowwise_ && !columnwise_; }
-  bool can_share_domain(const Group& other, const Target& target) const;
   /// Where a flat kernel is when it runs at `level` of this group.
   Expr flat_position(Level level) const;
   std::vector<Use> uses_within(const Group& host, Level level) const;

@@ -20,6 +20,7 @@ void tile(Plan& plan, const Options& options) {
         step.kernel = std::move(partial);
         steps.push_back(step);
         step.kernel = std::move(total);
+        step.apart = "it combines the partial results of that kernel's threads";
         step.tiling = choose_tiling(step.kernel, target, false);
       } else if (target.cuda && step.tiling.loops) {
         step.kernel = merge_softmax_walks(step.kernel);

@@ -74,6 +74,8 @@ struct Marks {
 struct Origin {
   std::string op;
   std::string line;
+  std::string refusal;  ///< Of a call: why the rule for its operator does not take it.
+  std::string fallback; ///< Of a call: what is called in its place if no rule takes it.
 };
 /// Such as "aten.embedding.default at model.py:12".
 std::string to_string(const Origin& origin);

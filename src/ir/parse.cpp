@@ -215,6 +215,10 @@ private:
         origin.op = in_.string();
       else if (in_.accept_mark("at"))
         origin.line = in_.string();
+      else if (in_.accept_mark("refused"))
+        origin.refusal = in_.string();
+      else if (in_.accept_mark("else"))
+        origin.fallback = in_.string();
       else if (in_.accept_mark("inplace")) {
         in_.expect("[");
         in_.list("]", [&] { node.inplace.push_back(static_cast<int>(in_.integer(0, 1 << 30))); });

@@ -62,8 +62,12 @@ std::string node_text(const Node& node) {
               marks.random ? " random" : "", marks.aliases ? " aliases" : "",
               marks.recompute ? " recompute" : "", marks.save ? " save" : "");
   if (!node.inplace.empty()) text += str(" inplace [", join(node.inplace), ']');
-  if (node.op != Op::call && !node.origin->op.empty()) text += " from " + quoted(node.origin->op);
-  if (!node.origin->line.empty()) text += " at " + quoted(node.origin->line);
+  const Origin& origin = *node.origin;
+  bool is_own_origin = node.op == Op::call && origin.op == node.name;
+  if (is_own_origin && !origin.refusal.empty()) text += " refused " + quoted(origin.refusal);
+  if (is_own_origin && !origin.fallback.empty()) text += " else " + quoted(origin.fallback);
+  if (!is_own_origin && !origin.op.empty()) text += " from " + quoted(origin.op);
+  if (!origin.line.empty()) text += " at " + quoted(origin.line);
   return text;
 }
 

@@ -81,13 +81,16 @@ public:
   std::string string() {
     expect("\"");
     std::string result;
+    int lines = 0;
     for (; at_ < text_.size() && text_[at_] != '"'; ++at_) {
       bool escaped = text_[at_] == '\\' && at_ + 1 < text_.size();
       at_ += escaped ? 1 : 0;
+      lines += text_[at_] == '\n' ? 1 : 0;
       result += escaped && text_[at_] == 'n' ? '\n' : text_[at_];
     }
     if (at_ == text_.size()) fail("a string has no end");
     ++at_;
+    line_ += lines;
     return result;
   }
 

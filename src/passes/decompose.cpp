@@ -30,7 +30,9 @@ public:
     if (node.op == Op::finish) return finish(node);
     if (node.op != Op::call) return out_.keep(node);
     if (node.marks.backward || node.marks.recompute) mark_saved_parameters(node);
-    if (!binds && (assign(node) || apply_rule(node))) return;
+    if (!binds && assign(node)) return;
+    std::optional<std::string> refusal = apply_rule(node, binds);
+    if (!refusal) return;
 
     std::vector<Value*> operands;
     // The call's results may be its operands, so those must share memory as they do in eager.
@@ -39,7 +41,10 @@ public:
     out_.continue_from(node);
     Node call = node.with(operands);
     call.marks.effect |= binds; // Sizes further on depend on it.
+    call.origin =
+        std::make_shared<const Origin>(Origin{node.origin->op, node.origin->line, *refusal});
     rebase_offset(node, call);
+    if (!node.origin->fallback.empty()) call.name = node.origin->fallback;
     std::vector<Type> types;
     for (const Value& result : node.results) {
       types.push_back(result.type);
@@ -78,16 +83,20 @@ private:
     call.arguments.back() = old.arguments.back().as<Expr>() - old.value(0)->type.offset;
   }
 
-  bool apply_rule(const Node& node) {
+  /// Gives nothing if a rule took the call. Else why its rule refused, or "" if it has none.
+  std::optional<std::string> apply_rule(const Node& node, bool binds) {
     const Rule* rule = operators().find(node.name);
-    if (rule == nullptr || !node.inplace.empty()) return false;
+    if (rule == nullptr || !node.origin->refusal.empty()) return node.origin->refusal;
+    if (binds) return "the size of its result depends on data";
+    if (!node.inplace.empty()) return "it writes into an argument";
     // Memory has one dtype, so this view becomes a copy, where that cannot be told.
-    if (node.name == "aten.view.dtype" && exposed_[&node.results[0]]) return false;
+    if (node.name == "aten.view.dtype" && exposed_[&node.results[0]])
+      return "the memory that it shares can be seen";
     Results results;
     try {
       results = decompose(*rule, Call(out_, node));
-    } catch (const Error&) {
-      return false;
+    } catch (const Error& error) {
+      return error.what();
     }
     for (size_t k = 0; k < results.size(); ++k) {
       out_[&node.results[k]] = results[k].value();
@@ -95,7 +104,7 @@ private:
       if (node.marks.save && results[k])
         window_of(results[k].value()).source->node->marks.save = true;
     }
-    return true;
+    return std::nullopt;
   }
 
   /// A `copy_` into a parameter.

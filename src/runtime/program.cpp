@@ -167,6 +167,8 @@ private:
       magnitudes_.push_back(routine.is_cuda ? index_magnitude(step.kernel) : 0);
     result.grid = program_.sizes.add(Shape{step.tiling.grid_across, step.tiling.grid_down});
     result.magnitude = program_.sizes.add(magnitudes_[result.routine]);
+    result.origins = step.origins;
+    result.apart = step.apart;
     return result;
   }
 
@@ -207,7 +209,7 @@ private:
     switch (op) {
     case Op::matmul:
       return Product{argument(step, 0), argument(step, 1), argument(step, 2),
-                     result_view(step, step.results[0])};
+                     result_view(step, step.results[0]), &node};
     case Op::attention:
     case Op::attention_backward: return attend(step);
     case Op::check:

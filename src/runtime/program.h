@@ -69,10 +69,13 @@ struct Launch {
   size_t routine;
   std::vector<int> buffers;
   SizeSlot sizes, grid, magnitude;
+  std::vector<const Origin*> origins;
+  std::string_view apart; ///< As in `Step`.
 };
 
 struct Product {
   View a, b, bias, out;
+  const Node* node;
 };
 
 struct Attend {
