@@ -35,7 +35,8 @@ struct Step {
   Tiling tiling;
   Device device;
   std::vector<const Origin*> origins;
-  std::string_view apart; ///< Why it is not a part of the last step that writes what it reads.
+  /// Why it is not a part of the last step that writes what it reads.
+  std::string_view apart;
   bool is_copy = false; ///< Of one whole buffer to another, element for element.
 
   /// Nothing moves across it or fuses across it.
