@@ -104,6 +104,11 @@ class CompiledForward:
         return type(self.__self__).forward.__get__(self.__self__)
 
     @property
+    def __wrapped__(self) -> Any:
+        """For libraries that take their own decorators off a `forward`, as Accelerate does."""
+        return self._eager()
+
+    @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self._eager())
 
