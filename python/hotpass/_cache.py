@@ -19,6 +19,7 @@ from pathlib import Path
 
 _DEFAULT_LIMIT_MIB = 1024
 _BLOCK = 4096
+_LARGEST_ENTRY = 1 << 30
 _KIND = re.compile(r"[\w-]+", re.ASCII)
 # The tail marks a write in progress, or one whose process died.
 _ENTRY = re.compile(rf"({_KIND.pattern})\.[0-9a-f]{{64}}\.hotpass(\.[0-9a-f]+)?", re.ASCII)
@@ -65,6 +66,10 @@ def load(kind: str, key: str) -> bytes | None:
     """What this build of Hotpass stored under `key`, if it is still there and intact."""
     name = _name(kind, key)
     with _trouble_as_warning(), _open_folder() as root:
+        # Opening a pipe of that name would block, and a damaged length could exhaust memory.
+        status = os.stat(name, dir_fd=root)
+        if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_ENTRY:
+            return None
         with open(os.open(name, os.O_RDONLY, dir_fd=root), "rb") as file:
             if not _is_private(file.fileno()):
                 return None
@@ -82,7 +87,7 @@ def store(kind: str, key: str, data: bytes) -> None:
     name = _name(kind, key)
     content = _checksum(name, data) + data
     blocks, most_blocks = _blocks(len(content)), limit() // _BLOCK
-    if blocks > most_blocks:
+    if blocks > most_blocks or len(content) > _LARGEST_ENTRY:
         return
     with _trouble_as_warning():
         os.makedirs(folder(), mode=0o700, exist_ok=True)

@@ -1,5 +1,6 @@
 import errno
 import os
+import random
 import resource
 import shutil
 import stat
@@ -69,6 +70,32 @@ def test_damaged_entry_misses_and_is_replaced(damage):
     assert _cache.load("kernel", "key") is None
     _cache.store("kernel", "key", b"code")
     assert _cache.load("kernel", "key") == b"code"
+
+
+def test_random_damage_never_gives_other_data(folder):
+    for seed in range(int(os.environ.get("HOTPASS_FUZZ_SEEDS", 300))):
+        dice = random.Random(seed)
+        data = dice.randbytes(dice.choice([0, 1, 40, 5000]))
+        entry = stored_file("key", data)
+        intact = entry.read_bytes()
+        for file in (entry, folder / _cache._TALLY):
+            content = bytearray(file.read_bytes())
+            start = dice.randint(0, len(content))
+            content[start : start + dice.choice([0, 1, 64])] = dice.randbytes(dice.randrange(3))
+            file.write_bytes(content)
+        assert _cache.load("kernel", "key") == (data if entry.read_bytes() == intact else None)
+
+
+@pytest.mark.parametrize("kind", ["pipe", "terabyte", "endless"])
+def test_entry_that_cannot_be_read_to_its_end_misses(kind):
+    file = stored_file("key", b"code")
+    if kind == "terabyte":
+        os.truncate(file, 1 << 40)
+    else:
+        file.unlink()
+        os.mkfifo(file, 0o600) if kind == "pipe" else file.symlink_to("/dev/zero")
+    assert _cache.load("kernel", "key") is None
+    assert stored_file("key", b"code").is_file() and _cache.load("kernel", "key") == b"code"
 
 
 def test_entry_under_the_wrong_name_misses():
