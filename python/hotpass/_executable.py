@@ -35,6 +35,7 @@ class Executable:
         self._compilation = _core.Compilation(
             text, options, self._dump if self._dump_folder else None
         )
+        self.trains = self._compilation.likely_missing is not None
         self.saved_tensors = self._compilation.saved_tensors
         self.saved_sizes = self._compilation.saved_sizes
         self._forward: _core.Runner | None = None
@@ -60,7 +61,11 @@ class Executable:
         return self.prepare().run(args)
 
     def backward(self, args: list[Any]) -> list[Any]:
-        """Takes the saved sizes, the saved tensors and the tangents. Empties `args`.
+        """Takes the saved sizes, the saved tensors and the tangents. Empties `args`."""
+        return self.choose_backward(args).run(args)
+
+    def choose_backward(self, args: list[Any]) -> _core.Runner:
+        """The program for these arguments of `backward`. Leaves in `args` what that takes.
 
         A tangent may be None. Each pattern of those gets a program that skips the work on them.
         """
@@ -71,7 +76,7 @@ class Executable:
             with progress():
                 runner = self._backward(missing)
         args[first:] = [tangent for tangent in args[first:] if tangent is not None]
-        return runner.run(args)
+        return runner
 
     def _backward(self, missing: tuple[bool, ...]) -> _core.Runner:
         self._backwards[missing] = self._load("backward", self._compilation.backward(missing))

@@ -6,14 +6,13 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
-#include "bindings/python_host.h"
+#include "bindings/runs.h"
 #include "cuda/codegen.h"
 #include "cuda/nvrtc.h"
 #include "ir/text.h"
 #include "ops/table.h"
 #include "passes/passes.h"
 #include "runtime/compilation.h"
-#include "torch/runner.h"
 
 namespace hotpass {
 namespace {
@@ -21,28 +20,6 @@ namespace {
 using namespace nb::literals;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 using Dump = std::function<void(std::string_view stage, const std::string& text)>;
-
-/// A program that Python can call.
-class Callable {
-public:
-  Callable(Program program, const nb::object& host, bool may_tune)
-      : host_(std::make_shared<PythonHost>(host)), runner_(std::move(program), host_, may_tune) {}
-
-  /// Empties `arguments`, so that each can be freed after its last use.
-  nb::list run(nb::list arguments) {
-    std::vector<torch::Item> items = host_->to_items(arguments);
-    arguments.clear();
-    {
-      nb::gil_scoped_release unlocked;
-      items = runner_.run(std::move(items));
-    }
-    return host_->to_python(std::move(items));
-  }
-
-private:
-  std::shared_ptr<PythonHost> host_;
-  torch::Runner runner_;
-};
 
 /// The text after the named passes, or after all of them.
 std::string run_passes(const std::string& text, const Options& options,
@@ -121,14 +98,14 @@ void bind_compiler(nb::module_& m) {
           },
           Unlocked());
 
-  nb::class_<Callable>(m, "Runner")
-      .def(
-          "__init__",
-          [](Callable* self, Program& program, const nb::object& host, bool may_tune) {
-            new (self) Callable(std::move(program), host, may_tune);
-          },
-          "program"_a, "host"_a, "may_tune"_a)
-      .def("run", &Callable::run);
+  nb::class_<Callable> runner(m, "Runner");
+  runner.def(
+      "__init__",
+      [](Callable* self, Program& program, const nb::object& host, bool may_tune) {
+        new (self) Callable(std::move(program), host, may_tune);
+      },
+      "program"_a, "host"_a, "may_tune"_a);
+  bind_runs(m, runner);
 
   m.def("run_passes", run_passes, "text"_a, "options"_a, "names"_a = nb::none(), Unlocked());
   m.def("has_rule", [](std::string_view name) { return operators().find(name) != nullptr; });

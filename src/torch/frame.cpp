@@ -10,7 +10,13 @@ Frame::Frame(const Program& program, Host& host)
 
 Frame::~Frame() {
   for (size_t buffer = 0; buffer < slots_.size(); ++buffer) release(static_cast<int>(buffer));
+  leave();
+}
+
+void Frame::leave() {
   if (guard_ != nullptr) cuda_abi().delete_cuda_guard(guard_);
+  guard_ = nullptr;
+  device_ = {};
 }
 
 void* Frame::data(const View& view) const {
@@ -31,6 +37,11 @@ void Frame::release(int buffer) {
 }
 
 void Frame::receive(const Arrivals& arrivals, std::vector<Item> items, std::string_view source) {
+  bind(arrivals, std::move(items), source);
+  for (const Arrival& arrival : arrivals.values) place(arrival, source);
+}
+
+void Frame::bind(const Arrivals& arrivals, std::vector<Item> items, std::string_view source) {
   HOTPASS_CHECK(items.size() >= arrivals.values.size(), "expected ", arrivals.values.size(),
                 " values from ", source, " but got ", items.size());
   for (size_t k = 0; k < arrivals.values.size(); ++k) {
@@ -53,12 +64,10 @@ void Frame::receive(const Arrivals& arrivals, std::vector<Item> items, std::stri
     }
   }
   if (arrivals.epoch) program_.sizes.evaluate_epoch(*arrivals.epoch, sizes_);
-  for (const Arrival& arrival : arrivals.values) {
-    if (arrival.is_addressed) place(arrival, source);
-  }
 }
 
 void Frame::place(const Arrival& arrival, std::string_view source) {
+  if (!arrival.is_addressed) return;
   const View& view = arrival.view;
   Item& item = slots_[view.buffer].item;
   if (const auto* whole = std::get_if<int64_t>(&item); whole != nullptr && view.kind == Type::real)

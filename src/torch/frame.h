@@ -24,6 +24,9 @@ public:
   /// Takes values from outside. One that generated code will address is checked, and is copied if
   /// its strides are not the expected ones. `source` names where they come from, for errors.
   void receive(const Arrivals& arrivals, std::vector<Item> items, std::string_view source);
+  /// The two halves of `receive`. Only the second needs a value to have its memory.
+  void bind(const Arrivals& arrivals, std::vector<Item> items, std::string_view source);
+  void place(const Arrival& arrival, std::string_view source);
   void allocate(const Allocation& allocation);
   void release(int buffer);
 
@@ -38,8 +41,10 @@ public:
                          const std::vector<Item>& operands = {}) const;
   Argument list(SizeSlot first, int count) const;
 
-  /// Makes `device` current until the run ends, and gives torch's current stream on it.
+  /// Makes `device` current until `leave`, and gives torch's current stream on it.
   cuda::Stream use(Device device);
+  /// Gives the thread its own current GPU back.
+  void leave();
   /// Scratch memory on the current GPU, valid until the next request.
   void* scratch(size_t bytes);
 
@@ -50,7 +55,6 @@ private:
     void (*free)(void*) = nullptr; ///< For bare memory.
   };
 
-  void place(const Arrival& arrival, std::string_view source);
   void hold(int buffer, Tensor tensor);
   bool acquire(Slot& slot, Device device, size_t bytes);
 

@@ -1,13 +1,17 @@
 #include "torch/runner.h"
 
 #include <cstring>
+#include <utility>
 
 #include "cpu/codegen.h"
 #include "cuda/codegen.h"
+#include "runtime/stops.h"
 #include "torch/libraries.h"
 
 namespace hotpass::torch {
 namespace {
+
+constexpr std::string_view kCaller = "the caller";
 
 /// Runs a grid on torch's threads, and gives a failure's number if there is one.
 int32_t run_on_cpu(cpu::Entry entry, void* const* buffers, const int64_t* sizes, int64_t across,
@@ -31,7 +35,8 @@ int32_t run_on_cpu(cpu::Entry entry, void* const* buffers, const int64_t* sizes,
 
 Runner::Runner(Program program, std::shared_ptr<Host> host, bool may_tune)
     : program_(std::move(program)), host_(std::move(host)), may_tune_(may_tune),
-      general_entries_(program_.routines.size()), times_returned_(program_.buffer_count) {
+      general_entries_(program_.routines.size()), times_returned_(program_.buffer_count),
+      first_uses_(first_uses(program_)) {
   for (int index : program_.held) held_.push_back(host_->object(index));
   for (const View& output : program_.outputs) ++times_returned_[output.buffer];
   for (const Program::Action& action : program_.actions) {
@@ -138,46 +143,97 @@ void Runner::perform(Frame& frame, const Check& step) {
   HOTPASS_CHECK(frame.size(step.condition) != 0, step.message);
 }
 
-std::vector<Item> Runner::results(Frame& frame) const {
-  std::vector<Item> results;
-  for (const Argument& result : program_.graph->outputs()) {
-    const auto* operand = result.get<Argument::Operand>();
-    if (const auto* e = result.get<Expr>()) {
-      results.emplace_back(frame.evaluate(*e));
-    } else if (operand == nullptr) {
-      results.push_back(result.is_none() ? Item()
-                                         : std::move(frame.call("runtime.literal", {result})[0]));
-    } else if (const View& view = program_.outputs[operand->index];
-               view.is_whole || view.kind != Type::tensor || times_returned_[view.buffer] == 1) {
-      results.push_back(frame.item(view));
-    } else {
-      // Autograd must notice a write through one result when it has saved another.
-      std::vector<Item> base;
-      base.push_back(frame.item({.buffer = view.buffer, .kind = Type::tensor}));
-      results.push_back(
-          std::move(frame.call("runtime.shared_view",
-                               {Argument::Operand{0}, frame.list(view.sizes, view.rank),
-                                frame.list(view.strides, view.rank), Expr(frame.size(view.offset))},
-                               base)[0]));
-    }
-  }
-  return results;
+Item Runner::result(Frame& frame, const Argument& result) const {
+  if (const auto* e = result.get<Expr>()) return frame.evaluate(*e);
+  if (result.is_none()) return {};
+  const auto* operand = result.get<Argument::Operand>();
+  if (operand == nullptr) return std::move(frame.call("runtime.literal", {result})[0]);
+  const View& view = program_.outputs[operand->index];
+  if (view.is_whole || view.kind != Type::tensor || times_returned_[view.buffer] == 1)
+    return frame.item(view);
+  // Autograd must notice a write through one result when it has saved another.
+  std::vector<Item> base;
+  base.push_back(frame.item({.buffer = view.buffer, .kind = Type::tensor}));
+  return std::move(frame.call("runtime.shared_view",
+                              {Argument::Operand{0}, frame.list(view.sizes, view.rank),
+                               frame.list(view.strides, view.rank), Expr(frame.size(view.offset))},
+                              base)[0]);
 }
 
 std::vector<Item> Runner::run(std::vector<Item> inputs) {
-  HOTPASS_CHECK(inputs.size() + held_.size() == program_.inputs.values.size(), "the graph takes ",
-                program_.inputs.values.size() - held_.size(), " inputs but got ", inputs.size());
-  Frame frame(program_, *host_);
-  for (const Item& constant : held_) inputs.push_back(share(constant));
-  frame.receive(program_.inputs, std::move(inputs), "the caller");
-  for (int buffer : program_.unused_inputs) frame.release(buffer);
-  for (const Program::Action& action : program_.actions) {
-    for (const Allocation& allocation : action.allocations) frame.allocate(allocation);
-    std::visit([&](const auto& work) { perform(frame, work); }, action.work);
-    for (int buffer : action.releases) frame.release(buffer);
+  return Run(*this, std::move(inputs)).finish();
+}
+
+Runner::Run::Run(Runner& runner, std::vector<Item> inputs, std::span<const int> late)
+    : runner_(runner), frame_(runner.program_, *runner.host_),
+      taken_(runner.program_.graph->outputs().size()) {
+  const Program& program = runner.program_;
+  const std::vector<Arrival>& arrivals = program.inputs.values;
+  HOTPASS_CHECK(inputs.size() + runner.held_.size() == arrivals.size(), "the graph takes ",
+                arrivals.size() - runner.held_.size(), " inputs but got ", inputs.size());
+  for (const Item& constant : runner.held_) inputs.push_back(share(constant));
+  std::vector<bool> is_late(arrivals.size());
+  for (int position : late) {
+    is_late.at(position) = true;
+    if (auto action = runner.first_uses_[arrivals[position].view.buffer])
+      late_.emplace_back(*action, position);
   }
-  for (const Allocation& allocation : program_.empty_outputs) frame.allocate(allocation);
-  return results(frame);
+  std::ranges::sort(late_, std::greater());
+  frame_.bind(program.inputs, std::move(inputs), kCaller);
+  for (size_t k = 0; k < arrivals.size(); ++k) {
+    if (!is_late[k]) frame_.place(arrivals[k], kCaller);
+  }
+  for (int buffer : program.unused_inputs) frame_.release(buffer);
+}
+
+void Runner::Run::perform_next() {
+  const Program& program = runner_.program_;
+  for (; !late_.empty() && late_.back().first == next_; late_.pop_back())
+    frame_.place(program.inputs.values[late_.back().second], kCaller);
+  const Program::Action& action = program.actions[next_++];
+  for (const Allocation& allocation : action.allocations) frame_.allocate(allocation);
+  std::visit([&](const auto& work) { runner_.perform(frame_, work); }, action.work);
+  for (int buffer : action.releases) frame_.release(buffer);
+}
+
+void Runner::Run::advance(size_t action) {
+  const Program& program = runner_.program_;
+  HOTPASS_CHECK(!is_over_, "the run has ended");
+  HOTPASS_CHECK(action <= program.actions.size(), "the program has no action ", action);
+  is_over_ = true; // In case an action throws.
+  struct Pause {
+    Frame& frame;
+    ~Pause() { frame.leave(); }
+  } pause{frame_};
+  while (next_ < action) perform_next();
+  if (action == program.actions.size() && !std::exchange(has_empty_outputs_, true)) {
+    for (const Allocation& allocation : program.empty_outputs) frame_.allocate(allocation);
+  }
+  is_over_ = false;
+}
+
+Item Runner::Run::take(size_t result) {
+  const Program& program = runner_.program_;
+  HOTPASS_CHECK(!is_over_ && !taken_.at(result), "result ", result, " has been taken");
+  taken_[result] = true;
+  const Argument& argument = program.graph->outputs()[result];
+  Item item = runner_.result(frame_, argument);
+  // Autograd copies a gradient that anything else still refers to.
+  if (const auto* operand = argument.get<Argument::Operand>()) {
+    int buffer = program.outputs[operand->index].buffer;
+    if (runner_.times_returned_[buffer] == 1) frame_.release(buffer);
+  }
+  return item;
+}
+
+std::vector<Item> Runner::Run::finish() {
+  advance(runner_.program_.actions.size());
+  std::vector<Item> results(taken_.size());
+  for (size_t k = 0; k < results.size(); ++k) {
+    if (!taken_[k]) results[k] = take(k);
+  }
+  is_over_ = true;
+  return results;
 }
 
 } // namespace hotpass::torch

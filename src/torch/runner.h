@@ -17,6 +17,31 @@ public:
 
   const Program& program() const { return program_; }
 
+  /// One run, which may pause between actions, and go on in another thread.
+  class Run {
+  public:
+    /// The inputs at the positions in `late` need no memory until an action reads them.
+    Run(Runner& runner, std::vector<Item> inputs, std::span<const int> late = {});
+
+    /// Runs the actions before this one.
+    void advance(size_t action);
+    /// Hands out a result that is ready: see `place_stops`. The run lets go of it.
+    Item take(size_t result);
+    /// Runs the rest. Gives all results, with none in place of those that were taken.
+    std::vector<Item> finish();
+
+  private:
+    void perform_next();
+
+    Runner& runner_;
+    Frame frame_;
+    size_t next_ = 0;
+    bool is_over_ = false; ///< It has finished, or failed.
+    bool has_empty_outputs_ = false;
+    std::vector<std::pair<size_t, int>> late_; ///< By the action that reads each, the last first.
+    std::vector<bool> taken_;
+  };
+
 private:
   void load();
   void* entry_of(const Routine& routine, void* loaded) const;
@@ -27,7 +52,7 @@ private:
   void perform(Frame& frame, const Attend& step) const;
   void perform(Frame& frame, const Invoke& step) const;
   static void perform(Frame& frame, const Check& step);
-  std::vector<Item> results(Frame& frame) const;
+  Item result(Frame& frame, const Argument& result) const;
 
   Program program_;
   std::shared_ptr<Host> host_;
@@ -38,6 +63,7 @@ private:
   std::vector<cuda::Attention> attentions_;
   std::unordered_map<const Node*, Dispatched> dispatched_;
   std::vector<int> times_returned_; ///< For each buffer.
+  std::vector<std::optional<size_t>> first_uses_;
 };
 
 } // namespace hotpass::torch

@@ -1,38 +1,52 @@
-"""Compiled modules under DDP and FSDP2, on two Gloo processes."""
+"""Compiled modules under torch's own kinds of parallelism, on Gloo."""
 
-import copy
+import functools
 
+import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
 from frontend import through_backend
+from ranks.pool import pool  # noqa: F401
+from ranks.training import (
+    WIDTH,
+    Layer,
+    Net,
+    assert_trains_like_one_process,
+    batch,
+    counting_graphs,
+    seeded,
+    train,
+)
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import hotpass
 
-RANKS = 2
-WIDTH = 512
+# ruff: noqa: F811
 
 
-class Layer(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.linear = nn.Linear(WIDTH, WIDTH)
-
-    def forward(self, x):
-        return x + self.linear(x).tanh()
+def replicate(net, **settings):
+    return DistributedDataParallel(net, bucket_cap_mb=0.05, **settings)  # about one for each layer
 
 
-def replicate(net):
-    return DistributedDataParallel(net, bucket_cap_mb=2)  # a bucket for every two layers
+def mesh():
+    return init_device_mesh("cpu", (dist.get_world_size(),))
 
 
-def shard(net):
-    mesh = init_device_mesh("cpu", (RANKS,))
-    for module in (*net, net):
-        fully_shard(module, mesh=mesh)
+def by_block(net, *, reshard=True):
+    for layer in net.layers:
+        fully_shard(layer, mesh=mesh(), reshard_after_forward=reshard)
+    return fully_shard(net, mesh=mesh())
+
+
+def compile_layers(net):
+    for layer in net.layers:
+        hotpass.compile(layer)
     return net
 
 
@@ -40,35 +54,169 @@ WRAPPINGS = {
     "DDP outside": lambda net: replicate(hotpass.compile(net)),
     "DDP inside": lambda net: hotpass.compile(replicate(net)),
     "DDP inside, by backend": lambda net: through_backend(replicate(net)),
-    "FSDP2 inside": lambda net: hotpass.compile(shard(net)),
-    "FSDP2 outside": lambda net: shard(nn.Sequential(*map(hotpass.compile, net))),
+    "FSDP2 outside": lambda net: by_block(compile_layers(net)),
+    "FSDP2 outside, not resharding": lambda net: by_block(compile_layers(net), reshard=False),
+    "FSDP2 inside": lambda net: hotpass.compile(by_block(net)),
 }
 
 
-def train(net, batches):
-    """The weights after a step on each list of inputs."""
-    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
-    for inputs in batches:
-        optimizer.zero_grad()
-        (sum(net(x).square().mean() for x in inputs) / len(inputs)).backward()
-        optimizer.step()
-    return [p.full_tensor() if hasattr(p, "full_tensor") else p for p in net.parameters()]
+def trains_when_wrapped(name):
+    torch._dynamo.reset()
+    with counting_graphs() as graphs:
+        assert_trains_like_one_process(WRAPPINGS[name], parts=2)
+    assert len(graphs) == 1 if "DDP" in name else graphs
 
 
-def run_rank(rank, store):
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=RANKS)
-    torch.manual_seed(0)
-    net = nn.Sequential(*(Layer() for _ in range(6)))
-    batches = [[torch.randn(3 + step + r, WIDTH) for r in range(RANKS)] for step in range(3)]
-    expected = train(copy.deepcopy(net), batches)
-    for name, wrap in WRAPPINGS.items():
+@pytest.mark.parametrize("name", WRAPPINGS)
+def test_two_ranks_with_different_lengths_match_one_process(pool, name):
+    pool.run(2, trains_when_wrapped, name)
+
+
+EVENTS = []
+
+
+@torch.library.custom_op("distributed_test::note", mutates_args=())
+def note(x: torch.Tensor, event: str) -> torch.Tensor:
+    EVENTS.append(event)
+    return x.clone()
+
+
+note.register_fake(lambda x, event: torch.empty_like(x))
+note.register_autograd(lambda ctx, gradient: (note(gradient, "backward ends"), None))
+
+
+class Noting(Net):
+    def __init__(self, *, returns_views=False):
+        super().__init__()
+        self.embedding.register_forward_hook(lambda module, args, x: note(x, "forward"))
+        self.returns_views = returns_views
+
+    def forward(self, ids):
+        x = self.hidden_states(ids)
+        x = self.norm(x) * 2
+        return (
+            (x[0], x[1]) if self.returns_views else (x,)
+        )  # such views need AOTAutograd's wrappers
+
+
+def first_squared(net, ids, rank):
+    return net(ids)[0].square().mean()
+
+
+def overlaps(returns_views):
+    def note_bucket(group, bucket):
+        EVENTS.append("all-reduce")
+        return allreduce_hook(group, bucket)
+
+    def wrap(net):
+        net = replicate(hotpass.compile(net))
+        net.register_comm_hook(None, note_bucket)
+        return net
+
+    make = functools.partial(Noting, returns_views=returns_views)
+    net = assert_trains_like_one_process(wrap, make, loss=first_squared, steps=range(3))
+    EVENTS.clear()
+    first_squared(net, batch(0, 0, 0), 0).backward()
+    assert EVENTS[: EVENTS.index("backward ends")].count("all-reduce") >= 2, EVENTS
+
+
+@pytest.mark.parametrize("returns_views", [False, True])
+def test_ddp_communicates_before_backward_has_ended(pool, returns_views):
+    pool.run(2, overlaps, returns_views)
+
+
+def differentiates_through_relays():
+    def derivatives(net):
+        x = torch.ones(3, WIDTH, dtype=torch.float64, requires_grad=True)
+        weight, loss = net.module[-1].up.weight, net(x).square().sum()
+        (of_weight,) = torch.autograd.grad(loss, weight, retain_graph=True)
+        (of_input,) = torch.autograd.grad(loss, x, create_graph=True)
+        (loss + of_input.square().sum()).backward()
+        return of_weight, of_input, x.grad, [p.grad for p in net.parameters()]
+
+    def make():
+        return nn.Sequential(Layer(), Layer(), Layer()).double()
+
+    expected = derivatives(replicate(seeded(make)))
+    torch.testing.assert_close(derivatives(replicate(hotpass.compile(seeded(make)))), expected)
+
+
+def test_partial_repeated_and_second_derivatives_under_ddp(pool):
+    pool.run(2, differentiates_through_relays)
+
+
+class TwoHeads(Net):
+    def __init__(self):
+        super().__init__(layers=2, spare=True)
+        self.other = Layer().double()
+
+    def forward(self, ids):
+        x = self.norm(self.hidden_states(ids))
+        return x.square().mean(), self.other(x).square().mean()
+
+
+def leaves_parameters_unused():
+    assert_trains_like_one_process(
+        lambda net: replicate(hotpass.compile(net), find_unused_parameters=True),
+        TwoHeads,
+        loss=lambda net, ids, rank: net(ids)[rank % 2],
+    )
+
+
+def test_ddp_finds_parameters_that_one_rank_or_every_rank_leaves_unused(pool):
+    pool.run(2, leaves_parameters_unused)
+
+
+def restarts_from_the_cache():
+    for wrap in (replicate, by_block):
+        prepare = hotpass.compile if wrap is replicate else compile_layers
+        torch._dynamo.reset()
+        wrap(prepare(Net()))(batch(0, 0, 0)).backward()
         torch._dynamo.reset()
         torch._dynamo.utils.counters.clear()
-        weights = train(wrap(copy.deepcopy(net)), [[inputs[rank]] for inputs in batches])
-        torch.testing.assert_close(weights, expected, msg=f"{name}: {{}}".format)
-        assert torch._dynamo.utils.counters["stats"]["unique_graphs"], name
-    dist.destroy_process_group()
+        with counting_graphs() as graphs:
+            wrap(prepare(Net()))(batch(0, 0, 0)).backward()
+        assert len(graphs) == 1
+        assert not torch._dynamo.utils.counters["aot_autograd"]["total"]
 
 
-def test_ranks_with_different_batch_sizes_match_one_process(tmp_path):
-    torch.multiprocessing.spawn(run_rank, (tmp_path / "store",), nprocs=RANKS)
+def test_a_restart_traces_one_graph_and_skips_aot_autograd(pool):
+    pool.run(2, restarts_from_the_cache)
+
+
+def splits_tensors():
+    def same_data(net, ids, rank):
+        return net(batch(ids.shape[1] - 3 * rank, 0, 0))
+
+    make = functools.partial(Net, hidden=96, layers=2)
+    net = seeded(make)
+    for layer in net.layers:
+        parallelize_module(layer, mesh(), {"up": ColwiseParallel(), "down": RowwiseParallel()})
+    optimizer = torch.optim.AdamW(net.parameters(), lr=0.01, weight_decay=0.1, foreach=False)
+    found = train(hotpass.compile(net, fullgraph=True), loss=same_data, optimizer=optimizer)
+    torch.testing.assert_close(found, train(seeded(make), alone=1, loss=same_data))
+
+
+def calls_collectives():
+    def mix(x, w):
+        pending = collectives.all_reduce((x @ w).sum(0), "sum", dist.group.WORLD)
+        rows = collectives.all_gather_tensor_autograd(w.tanh(), 0, dist.group.WORLD)
+        return (x @ rows.T).square().mean() + (x * pending.detach()).mean()
+
+    compiled = hotpass.compile(mix, fullgraph=True)
+    torch.manual_seed(dist.get_rank())
+    w = torch.randn(6, 6, requires_grad=True)
+    for step in range(3):
+        x = torch.randn(4 + step + dist.get_rank(), 6)
+        found, expected = ((y, torch.autograd.grad(y, w)) for y in (compiled(x, w), mix(x, w)))
+        torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("scenario", [splits_tensors, calls_collectives])
+def test_collectives_inside_a_graph(pool, scenario):
+    pool.run(2, scenario)
+
+
+@pytest.mark.parametrize("name", ["DDP outside", "FSDP2 outside"])
+def test_three_ranks_match_one_process(pool, name):
+    pool.run(3, trains_when_wrapped, name)

@@ -26,6 +26,7 @@ from hotpass._torch.importer.examples import has_tensor_type
 from hotpass._torch.recompute import is_repeatable
 from hotpass._torch.step import Layout, View
 from hotpass._torch.strides import eager_strides
+from hotpass._torch.tickets import SavingObjects, has_objects
 
 _SETTINGS = {
     "backward_pass_autocast": "off",  # as in eager, where backward runs outside autocast
@@ -46,6 +47,7 @@ class Lowered:
     compiled: Compiled
     layout: Layout | None  # None if only `wrapped` can present the results as eager does
     wrapped: Callable[..., Any]
+    only_reads_inputs: bool  # those that need a gradient reach the graph as they are, to be read
 
 
 def lower(
@@ -53,7 +55,6 @@ def lower(
 ) -> Lowered:
     """Traces `graph` down to ATen, with its backward if it has one, and compiles the result."""
     handover: Any = _Handover(compile)
-    TracingContext.get().fakify_first_call = False  # DDP asks for this only of torch's backends
     with (
         config.patch(_SETTINGS),  # type: ignore[attr-defined]
         eager_strides(TracingContext.get().fake_mode),
@@ -74,6 +75,7 @@ def lower(
         handover.compiled,
         layout,
         _with_absent_gradients(wrapped, handover.metadata),
+        _only_reads_inputs(handover.traced, handover.metadata, len(inputs)),
     )
 
 
@@ -99,6 +101,8 @@ class _Handover:
     ) -> tuple[GraphModule, GraphModule]:
         self.traced = Traced(joint.graph, num_fwd_outputs)
         self.compiled = self._compile(self.traced)
+        if has_objects(joint.graph):
+            self.compiled = SavingObjects(self.compiled)
         return _forward_stub(self.traced, self.compiled), _backward_stub(self.traced)
 
     def inference(self, graph: GraphModule, inputs: Any) -> Any:
@@ -154,12 +158,29 @@ def _stub(values: list[Any]) -> GraphModule:
     return _LazyGraphModule({}, graph)
 
 
+def _primals(traced: Traced) -> list[Node]:
+    return [node for node in traced.graph.find_nodes(op="placeholder") if not is_tangent(node)]
+
+
+def _takes_plain_inputs(traced: Traced, count: int) -> bool:
+    described = [node.meta.get("desc") for node in _primals(traced)]
+    return described == list(map(PlainAOTInput, range(count)))
+
+
+def _only_reads_inputs(traced: Traced, metadata: Any, count: int) -> bool:
+    if not _takes_plain_inputs(traced, count) or _has_subclasses(metadata):
+        return False
+    shown = (OutputType.alias_of_input, OutputType.is_input)
+    exposed = [info.base_idx for info in metadata.output_info if info.output_type in shown]
+    changed = metadata.mutated_inp_runtime_indices
+    return not any(metadata.input_info[i].requires_grad for i in (*exposed, *changed))
+
+
 def _layout(traced: Traced, metadata: Any, input_count: int) -> Layout | None:
     """Describes a graph whose inputs and outputs are those of the Dynamo graph, one for one."""
-    primals = [n for n in traced.graph.find_nodes(op="placeholder") if not is_tangent(n)]
-    outputs = metadata.output_info
+    primals, outputs = _primals(traced), metadata.output_info
     if (
-        [node.meta.get("desc") for node in primals] != list(map(PlainAOTInput, range(input_count)))
+        not _takes_plain_inputs(traced, input_count)
         or len(traced.outputs[: traced.returns]) != len(outputs)
         or _has_subclasses(metadata)
         or metadata.num_mutated_inp_runtime_indices

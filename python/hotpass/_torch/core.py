@@ -46,13 +46,13 @@ def shape_env() -> Any:
     return fake_mode.shape_env
 
 
-def compile_main(module: Module, traced: Traced) -> Compiled:
+def compile_main(module: Module, traced: Traced) -> Executable:
     """Adds `traced` to `module` as its entry point, and compiles the module."""
     module.functions.append(write_function(module, "main", traced.graph, traced.returns))
     return build(module.text(), module.objects)
 
 
-def build(text: str, objects: Sequence[object]) -> Compiled:
+def build(text: str, objects: Sequence[object]) -> Executable:
     with unset_fake_temporarily(), torch._C._DisablePythonDispatcher():
         executable = Executable(text, objects)
         executable.prepare()  # so that a failure comes while eager can still take over

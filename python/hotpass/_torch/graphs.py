@@ -18,6 +18,7 @@ from hotpass._torch.core import build, compile_main, shape_env
 from hotpass._torch.importer import Module
 from hotpass._torch.importer.calls import attribute
 from hotpass._torch.lines import line_of_graph
+from hotpass._torch.relay import Relays
 from hotpass._torch.settings import compiling
 from hotpass._torch.step import Step
 from hotpass._torch.trace_cache import Trace, TraceCache
@@ -52,19 +53,20 @@ def compile_graph(
 
 
 def _compile(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    cache = TraceCache(graph)
+    cache, relays = TraceCache(graph), Relays(inputs)
     if trace := cache.load():
-        return Step(build(trace.text, trace.objects), trace.layout, graph).run
+        step = Step(relays.adapt(build(trace.text, trace.objects)), trace.layout, graph)
+        return relays.around(step.run, trace.only_reads_inputs)
 
     module = Module(shape_env())
     with opaque_blocks(graph, module) as functions:
-        lowered = aot.lower(graph, inputs, functools.partial(compile_main, module))
+        lowered = aot.lower(graph, inputs, lambda t: relays.adapt(compile_main(module, t)))
     if lowered.layout is None:
-        return lowered.wrapped
+        return relays.around(lowered.wrapped, lowered.only_reads_inputs)
     repeatable = lowered.layout.repeatable and all(f.repeatable for f in functions)
     layout = dataclasses.replace(lowered.layout, repeatable=repeatable)
-    cache.store(Trace(module.text(), module.objects, layout))
-    return Step(lowered.compiled, layout, graph).run
+    cache.store(Trace(module.text(), module.objects, layout, lowered.only_reads_inputs))
+    return relays.around(Step(lowered.compiled, layout, graph).run, lowered.only_reads_inputs)
 
 
 def _compile_checked(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

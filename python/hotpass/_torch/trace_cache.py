@@ -46,6 +46,7 @@ class Trace:
     text: str
     objects: list[object]
     layout: Layout
+    only_reads_inputs: bool
 
 
 class _Unkeyable(Exception):

@@ -8,7 +8,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from torch._dynamo import config
+from torch._dynamo.convert_frame import CatchErrorsWrapper
 from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.utils import get_optimize_ddp_mode
 from torch._dynamo.variables import builder, functions, misc, nn_module
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 
@@ -34,6 +37,7 @@ def extend_for(backend: Backend) -> Backend:
         _wrap(functions.BaseUserFunctionVariable, "call_function", breaks.call_function)
         _precede(builder.VariableBuilder, "__call__", lambda b: b.tx.output, likeness.guard_alias)
         _precede(SideEffects, "check_allowed_side_effect", effects.output_of, effects.note_write)
+        _keep_graphs_whole()
     _backends.append(backend)
     return backend
 
@@ -66,6 +70,20 @@ def _precede(
     setattr(owner, name, wrapper)
 
 
+def _keep_graphs_whole() -> None:
+    """Under DDP, Dynamo would cut a graph at each bucket. Relays give that overlap at no cost."""
+    original = CatchErrorsWrapper.__call__
+
+    @functools.wraps(original)
+    def convert(self: Any, *args: Any) -> Any:
+        if get_optimize_ddp_mode() != "ddp_optimizer" or not _is_ours(self):
+            return original(self, *args)
+        with config.patch(optimize_ddp=False):
+            return original(self, *args)
+
+    CatchErrorsWrapper.__call__ = convert  # type: ignore[method-assign,assignment]
+
+
 def _is_ours(backend: Any) -> bool:
     while backend is not None:
         if any(backend is ours for ours in _backends):
@@ -73,6 +91,5 @@ def _is_ours(backend: Any) -> bool:
         backend = (
             getattr(backend, "_torchdynamo_orig_backend", None)
             or getattr(backend, "compiler_fn", None)  # from torch.compile
-            or getattr(getattr(backend, "__self__", None), "backend_compile_fn", None)  # from DDP
         )
     return False

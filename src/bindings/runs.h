@@ -1,0 +1,25 @@
+#pragma once
+
+#include "bindings/python_host.h"
+#include "runtime/stops.h"
+#include "torch/runner.h"
+
+namespace hotpass {
+
+/// A program that Python can call.
+struct Callable {
+  Callable(Program program, const nb::object& python, bool may_tune)
+      : host(std::make_shared<PythonHost>(python)), runner(std::move(program), host, may_tune) {}
+
+  std::shared_ptr<PythonHost> host;
+  torch::Runner runner;
+};
+
+/// Adds the ways to run a program: at one go, or from stop to stop.
+void bind_runs(nb::module_& m, nb::class_<Callable>& callable);
+
+/// A stop as Python has it: the action, and the groups that are done, ready and needed.
+using StopTuple = std::tuple<size_t, std::vector<int>, std::vector<int>, std::vector<int>>;
+std::vector<StopTuple> to_tuples(const std::vector<Stop>& stops);
+
+} // namespace hotpass
