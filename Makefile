@@ -16,7 +16,7 @@ IN_VENV := PATH="$(BIN):$$PATH"
 CMAKE := $(IN_VENV) cmake
 
 .PHONY: demo test test-core test-python test-sanitized test-wheel test-git test-opinfo \
-        test-architectures test-random test-trainers lint format wheel compiler googletest
+        test-architectures test-random test-trainers test-zero lint format wheel compiler googletest
 
 demo: $(VENV)/.hotpass
 	@$(BIN)/python examples/demo.py
@@ -42,7 +42,7 @@ test-opinfo test-architectures: test-%: $(VENV)/.hotpass $(VENV)/.group-test
 test-random: $(VENV)/.hotpass $(VENV)/.group-test
 	PYTHONPATH=tests/python $(BIN)/python -m random_programs $(ARGS)
 
-test-trainers: test-%: $(VENV)/.hotpass $(VENV)/.group-%
+test-trainers test-zero: test-%: $(VENV)/.hotpass $(VENV)/.group-%
 	OMP_NUM_THREADS=1 PYTHONPATH=tests/python $(BIN)/python -m pytest --quiet tests/$* $(PYTEST_ARGS)
 
 test-sanitized: $(VENV)/.group-build | googletest
