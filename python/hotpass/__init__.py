@@ -2,13 +2,22 @@
 
 from typing import TYPE_CHECKING, Any
 
-from hotpass._errors import CheckError, CompileError, FallbackWarning, RecompileWarning
+from hotpass._errors import (
+    BudgetError,
+    BudgetWarning,
+    CheckError,
+    CompileError,
+    FallbackWarning,
+    RecompileWarning,
+)
 
 if TYPE_CHECKING:
     from hotpass._api import compile
 
 __version__ = "0.1.0"
 __all__ = [
+    "BudgetError",
+    "BudgetWarning",
     "CheckError",
     "CompileError",
     "FallbackWarning",

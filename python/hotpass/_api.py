@@ -2,11 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 import torch
 
+from hotpass._budget import parse_budget
 from hotpass._options import Settings, check_options
 from hotpass._torch.frames import capture, never_a_frame
 
@@ -21,6 +22,8 @@ def compile(
     fullgraph: bool = ...,
     dynamic: bool | None = ...,
     check: bool = ...,
+    memory_budget: int | str | None = ...,
+    max_shapes: Mapping[str, Sequence[int]] | None = ...,
     mode: str | None = ...,
     options: Mapping[str, object] | None = ...,
 ) -> Target: ...
@@ -30,6 +33,8 @@ def compile(
     fullgraph: bool = ...,
     dynamic: bool | None = ...,
     check: bool = ...,
+    memory_budget: int | str | None = ...,
+    max_shapes: Mapping[str, Sequence[int]] | None = ...,
     mode: str | None = ...,
     options: Mapping[str, object] | None = ...,
 ) -> Callable[[Target], Target]: ...
@@ -40,6 +45,8 @@ def compile(
     fullgraph: bool = False,
     dynamic: bool | None = None,
     check: bool = False,
+    memory_budget: int | str | None = None,
+    max_shapes: Mapping[str, Sequence[int]] | None = None,
     mode: str | None = None,
     options: Mapping[str, object] | None = None,
 ) -> Any:
@@ -52,11 +59,14 @@ def compile(
         dynamic: Which sizes may change without compiling again. By default, the batch and the
             length. `True` means all of them, and `False` none.
         check: Also run the first steps of each graph eagerly, and raise if the results disagree.
+        memory_budget: The most that a step may hold on its device: bytes, or text like "20GiB".
+            Activations are recomputed, the cheapest first, until it fits.
+        max_shapes: The largest shape of each input, by name, for the budget to plan for.
         mode: As for `torch.compile`. Accepted, and has no effect.
         options: Inductor's options. Accepted, and have no effect.
     """
     check_options(mode, options)
-    settings = Settings(fullgraph, dynamic, check)
+    settings = Settings(fullgraph, dynamic, check, parse_budget(memory_budget, max_shapes))
     if target is ...:
         return functools.partial(_compile, settings=settings)
     return _compile(target, settings)

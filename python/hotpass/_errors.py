@@ -9,12 +9,24 @@ class CompileError(RuntimeError):
     """Code could not be compiled, and `fullgraph=True` or `HOTPASS_STRICT=1` rules out eager."""
 
 
+class BudgetError(CompileError):
+    """No plan fits `memory_budget`. `least` is the smallest budget that would do, in bytes."""
+
+    def __init__(self, message: str, least: int = 0) -> None:
+        super().__init__(message)
+        self.least = least
+
+
 class CheckError(RuntimeError):
     """Under `check=True`, compiled code gave another result than eager."""
 
 
 class FallbackWarning(UserWarning):
     """Code could not be compiled, and runs eagerly."""
+
+
+class BudgetWarning(UserWarning):
+    """A job that has begun no longer fits `memory_budget`, and takes the least that it can."""
 
 
 class RecompileWarning(UserWarning):

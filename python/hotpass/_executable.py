@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ class Executable:
             {device: _kernels.target(device) for device in devices},
             deterministic=self._deterministic,
             verify=bool(self._dump_folder or os.environ.get("HOTPASS_VERIFY")),
+            skipped=set(os.environ.get("HOTPASS_SKIP", "").split(",")),
         )
         self._dump("input", text)
         self._compilation = _core.Compilation(
@@ -40,6 +41,17 @@ class Executable:
         self.saved_sizes = self._compilation.saved_sizes
         self._forward: _core.Runner | None = None
         self._backwards: dict[tuple[bool, ...], _core.Runner] = {}
+
+    def memory(self) -> _core.MemoryPlan:
+        """What the likeliest step holds."""
+        return self._compilation.memory()
+
+    def fit(self, device: int, budget: int, sizes: Mapping[str, int]) -> int:
+        """Recomputes until the step fits, and gives its planned peak. Comes before `prepare`."""
+        peak = self._compilation.fit(device, budget, sizes)
+        self.saved_tensors = self._compilation.saved_tensors
+        self.saved_sizes = self._compilation.saved_sizes
+        return peak
 
     def prepare(self) -> _core.Runner:
         """Compiles forward, and beside it the likeliest backward, unless that is done."""

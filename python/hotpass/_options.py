@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from hotpass._budget import Budget
 from hotpass._torch.inductor import option_names
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -16,9 +17,11 @@ class Settings:
     fullgraph: bool = False
     dynamic: bool | None = None
     check: bool = False
+    budget: Budget | None = None
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
+        for name in ("fullgraph", "dynamic", "check"):
+            value = getattr(self, name)
             if not isinstance(value, bool) and (name, value) != ("dynamic", None):
                 raise TypeError(f"{name} must be True or False, not {value!r}")
 

@@ -1,6 +1,7 @@
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/unique_ptr.h>
@@ -37,8 +38,16 @@ void bind_compiler(nb::module_& m) {
       .def(nb::init<bool, int, int, int>(), "cuda"_a, "capability"_a = 0, "processors"_a = 1,
            "vector_bytes"_a = 16);
   nb::class_<Options>(m, "Options")
-      .def(nb::init<std::map<int, Target>, bool, bool>(), "targets"_a, "deterministic"_a = false,
-           "verify"_a = false);
+      .def(nb::init<std::map<int, Target>, bool, bool, decltype(Options::skipped)>(), "targets"_a,
+           "deterministic"_a = false, "verify"_a = false,
+           "skipped"_a = decltype(Options::skipped)());
+
+  nb::class_<MemoryPlan>(m, "MemoryPlan")
+      .def("peak", [](const MemoryPlan& self, int device,
+                      const SymbolValues& sizes) { return self.peak({device}, sizes); })
+      .def("input_bytes", [](const MemoryPlan& self, int device, const SymbolValues& sizes) {
+        return self.input_bytes({device}, sizes);
+      });
 
   nb::class_<Program>(m, "Program")
       .def_ro("listing", &Program::listing)
@@ -87,6 +96,13 @@ void bind_compiler(nb::module_& m) {
       .def_prop_ro("saved_tensors", &Compilation::saved_tensors)
       .def_prop_ro("saved_sizes", &Compilation::saved_sizes)
       .def_prop_ro("likely_missing", &Compilation::likely_missing)
+      .def("memory", &Compilation::memory, Unlocked())
+      .def(
+          "fit",
+          [](Compilation& self, int device, int64_t bytes, const SymbolValues& sizes) {
+            return self.fit({{device}, bytes, sizes});
+          },
+          Unlocked())
       .def(
           "forward",
           [](const Compilation& self) { return std::make_unique<Program>(self.forward()); },

@@ -3,6 +3,8 @@
 
 #include "cuda/codegen.h"
 
+#include <utility>
+
 #include "cuda/expressions.h"
 #include "kernel/schedule.h"
 
@@ -117,12 +119,20 @@ private:
       parameters.push_back(str(p.is_written ? "" : "const ", p.dtype,
                                p.is_on_host ? " p" : "* __restrict__ p", parameters.size()));
     }
+    std::vector<std::string> members;
+    if (spec_.batch > 0) {
+      out_.line("struct Batch { struct { alignas(8) ", join(parameters, "; alignas(8) "),
+                "; } members[", spec_.batch, "]; };");
+      members = std::exchange(parameters, {"const Batch batch"});
+    }
     for (size_t k = 0; k < kernel_.sizes.size(); ++k) parameters.push_back(str("Index s", k));
     std::string resident = tiling_.blocks_per_processor > 0 && !general_
                                ? str(", ", tiling_.blocks_per_processor)
                                : "";
     out_.line("extern \"C\" __global__ void __launch_bounds__(kAcross * kDown", resident, ')');
     out_.open(spec_.name, '(', join(parameters), ')');
+    for (size_t k = 0; k < members.size(); ++k)
+      out_.line(members[k], " = batch.members[blockIdx.z].p", k, ';');
     out_.line("const Index rows = ", name(kernel_.rows), ", columns = ", name(kernel_.columns),
               ';');
     out_.line("const Index chunks = (columns + kLanes - 1) / kLanes;");

@@ -37,6 +37,7 @@ Plan make_plan(const Graph& graph, const Options& options) {
   advance_writes(plan);
   fuse(plan, options);
   tile(plan, options);
+  if (!options.skipped.contains("batch")) batch(plan, options);
   return plan;
 }
 
@@ -46,6 +47,7 @@ std::string to_string(const Plan& plan) {
   for (const Step& step : plan.steps) {
     if (step.node == nullptr) {
       text += to_string(step.kernel);
+      if (!step.twins.empty()) text += str("and ", step.twins.size(), " more like it\n");
       continue;
     }
     text +=

@@ -31,7 +31,8 @@ struct Step {
   std::vector<Place> operands;
   std::vector<int> results;
 
-  Kernel kernel; ///< Its loads and stores name buffers of the plan.
+  Kernel kernel;             ///< Its loads and stores name buffers of the plan.
+  std::vector<Kernel> twins; ///< The same on other buffers, in the same launch.
   Tiling tiling;
   Device device;
   std::vector<const Origin*> origins;
@@ -44,8 +45,10 @@ struct Step {
 
   /// Calls `visit(buffer, is_written)` with a reference to each buffer that it names.
   template <class Visit> void for_each_buffer(const Visit& visit) {
-    for (Instruction& i : kernel.code) {
-      if (i.code == Code::load || i.code == Code::store) visit(i.buffer, i.code == Code::store);
+    for (size_t k = 0; k <= twins.size(); ++k) {
+      for (Instruction& i : (k == 0 ? kernel : twins[k - 1]).code) {
+        if (i.code == Code::load || i.code == Code::store) visit(i.buffer, i.code == Code::store);
+      }
     }
     for (Place& operand : operands) visit(operand.buffer, false);
     for (int& result : results) visit(result, true);
@@ -81,7 +84,11 @@ void fuse(Plan& plan, const Options& options);
 /// Chooses each kernel's shape and tiling, and splits the reductions that need it.
 void tile(Plan& plan, const Options& options);
 
-/// All five, in that order.
+/// Puts independent GPU kernels that differ only in their buffers into one launch. An optimizer has
+/// one of each kind for every parameter.
+void batch(Plan& plan, const Options& options);
+
+/// All six, in that order.
 Plan make_plan(const Graph& graph, const Options& options);
 
 std::string to_string(const Plan& plan);

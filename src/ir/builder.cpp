@@ -171,7 +171,8 @@ std::vector<Value*> Builder::copy(const Node& model, std::vector<Value*> operand
   std::vector<Type> types;
   for (const Value& value : model.results) types.push_back(value.type);
   Node& node = add(model.with(std::move(operands)), std::move(types));
-  if (node.op == Op::require) node.result()->steps = node.operands[1]->steps;
+  if (node.op == Op::require || node.op == Op::either)
+    node.result()->steps = node.operands.back()->steps;
   std::vector<Value*> results;
   for (Value& value : node.results) results.push_back(&value);
   return results;

@@ -3,32 +3,12 @@
 namespace hotpass {
 namespace {
 
-constexpr std::string_view kOps[] = {"constant",
-                                     "index",
-                                     "pointwise",
-                                     "view",
-                                     "gather",
-                                     "reduce",
-                                     "scan",
-                                     "random",
-                                     "require",
-                                     "upload",
-                                     "absent",
-                                     "scatter",
-                                     "buffer",
-                                     "output",
-                                     "alias",
-                                     "parameter",
-                                     "held",
-                                     "assign",
-                                     "check",
-                                     "call",
-                                     "matmul",
-                                     "attention",
-                                     "attention_backward",
-                                     "call_forward",
-                                     "call_backward",
-                                     "finish"};
+constexpr std::string_view kOps[] = {
+    "constant",     "index",         "pointwise", "view",   "gather",    "reduce",
+    "scan",         "random",        "require",   "upload", "absent",    "either",
+    "scatter",      "buffer",        "output",    "alias",  "parameter", "held",
+    "assign",       "check",         "call",      "matmul", "attention", "attention_backward",
+    "call_forward", "call_backward", "finish"};
 static_assert(std::size(kOps) == static_cast<size_t>(Op::finish) + 1);
 
 } // namespace

@@ -20,6 +20,7 @@ enum class Op : uint8_t {
   require,
   upload,
   absent,
+  either,
   // Their results have a place in memory.
   scatter,
   buffer,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "ir/type.h"
 
@@ -19,6 +20,7 @@ struct Options {
   std::map<int, Target> targets; ///< By `Device::cuda`.
   bool deterministic = false;    ///< No sum may depend on the order in which threads run.
   bool verify = false;           ///< Verify the graph after each pass.
+  std::set<std::string, std::less<>> skipped; ///< The names of optimisations to leave out.
 
   const Target& target(Device device) const {
     auto found = targets.find(device.cuda);

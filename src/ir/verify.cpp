@@ -184,6 +184,10 @@ void verify(const Node& node) {
   case Op::call_backward:
     return EXPECT(!node.arguments.empty() && node.arguments[0].get<std::string>(),
                   "names a function");
+  case Op::either:
+    expect_counts(node, 3, 0);
+    for (size_t k : {1, 2}) expect_like(node, node.operands[k], true, true);
+    return;
   case Op::absent: return expect_counts(node, 0, 0);
   case Op::parameter: return;
   }

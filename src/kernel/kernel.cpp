@@ -175,6 +175,20 @@ std::vector<Id> KernelBuilder::splice(const Kernel& other, Expr row, Expr column
   return moved;
 }
 
+std::vector<int> buffers_of(const Kernel& kernel) {
+  std::vector<int> buffers;
+  for (const Instruction& i : kernel.code) {
+    bool is_access = i.code == Code::load || i.code == Code::store;
+    if (is_access && std::ranges::count(buffers, i.buffer) == 0) buffers.push_back(i.buffer);
+  }
+  return buffers;
+}
+
+size_t batch_capacity(const Kernel& kernel) {
+  constexpr size_t kAddresses = 448; // A launch takes 4 KiB, and sizes need some.
+  return kAddresses / std::max<size_t>(buffers_of(kernel).size(), 1);
+}
+
 Kernel pruned(const Kernel& kernel) {
   std::vector<bool> live(kernel.code.size());
   for (size_t id = live.size(); id-- > 0;) {

@@ -113,6 +113,12 @@ private:
   std::vector<Id> stores_;
 };
 
+/// The buffers that the kernel names, in the order in which they first appear.
+std::vector<int> buffers_of(const Kernel& kernel);
+
+/// How many copies of the kernel, each with buffers of its own, fit the arguments of one launch.
+size_t batch_capacity(const Kernel& kernel);
+
 /// `kernel` without the instructions that no store or require needs.
 Kernel pruned(const Kernel& kernel);
 

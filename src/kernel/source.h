@@ -15,6 +15,9 @@ struct KernelSpec {
   Kernel kernel;
   Tiling tiling;
   std::vector<Parameter> parameters;
+  /// If not 0, a launch takes a table with room for this many sets of parameters, 8 bytes to each
+  /// parameter, and runs one grid for each set that it is given.
+  size_t batch = 0;
 };
 
 /// A kernel as text, and how to call it: with its parameters, then `sizes`.

@@ -24,10 +24,19 @@ Tensor spread(const Call& c, size_t k) {
   return reduction(c, k) == Reduction::mean ? c(0) / c(0).number(c.out().numel()) : c(0);
 }
 
+/// Torch has checked that the sizes agree, but may have other symbols for them. With one spelling,
+/// the work on a row fuses.
+Tensor one_for_each_row(Tensor target, Tensor scores, int axis) {
+  Shape sizes = scores.sizes();
+  if (!sizes.empty()) sizes.erase(sizes.begin() + axis);
+  return std::ssize(sizes) == target.rank() ? target.view(sizes, coordinates(sizes)) : target;
+}
+
 /// The arguments of a negative log-likelihood, from `self` at position `k` on.
 struct Likelihood {
   Likelihood(const Call& c, size_t k)
-      : scores(c.tensor(k)), axis(scores.rank() == 1 ? 0 : 1), target(c.as(k + 1, DType::i64)),
+      : scores(c.tensor(k)), axis(scores.rank() == 1 ? 0 : 1),
+        target(one_for_each_row(c.as(k + 1, DType::i64), scores, axis)),
         counted(ne(target, target.number(c.size(k + 4)))), safe_target(where(counted, target, 0)),
         weight(counted.to(c.compute())) {
     if (!c.has(k + 2)) return;

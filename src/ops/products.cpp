@@ -47,54 +47,65 @@ Tensor product_with_bias(const Call& c) {
 }
 
 /// A result of attention, laid out [batch, position, head, feature] like the projections around it.
-Type heads_type(const Type& like) {
-  return dense({.dtype = like.dtype, .device = like.device, .sizes = like.sizes}, {0, 2, 1, 3});
+Type heads_type(const Value* like) {
+  const Type& type = like->type;
+  return dense({.dtype = type.dtype, .device = type.device, .sizes = type.sizes}, {0, 2, 1, 3});
 }
 
-Results results_of(Decomposer& decomposer, Node node, std::vector<Type> types) {
+Results results_of(Builder& builder, Node& node) {
   Results results;
-  for (Value& value : decomposer.add(std::move(node), std::move(types)).results) {
-    results.emplace_back(decomposer, &value);
-  }
+  for (Value& value : node.results) results.emplace_back(builder, &value);
   return results;
 }
 
-Results attention(const Call& c) {
-  using A = AttentionArgument;
-  Node node{.op = Op::attention, .arguments = std::vector<Argument>(A::count)};
-  for (size_t k : {A::q, A::k, A::v, A::mask}) {
-    if (c.has(k)) node.arguments[k] = node.refer(c.tensor(k).value());
+Results attention_of(const Call& c) {
+  AttentionInputs inputs{c.tensor(0), c.tensor(1), c.tensor(2), c.has(3) ? c.tensor(3) : Tensor(),
+                         c.number(4), c.flag(5),   c.number(6)};
+  for (const Tensor& x : {inputs.q, inputs.k, inputs.v}) {
+    if (x.rank() != 4) refuse("its operands are not heads");
   }
-  node.arguments[A::dropout] = c.number(4);
-  node.arguments[A::causal] = c.flag(5);
-  node.arguments[A::scale] = c.number(6);
-  if (c.number(4) > 0) {
-    auto [seed, stream] = c.decomposer.random_stream(c.device(), c.node.marks.backward);
-    node.arguments[A::seed] = node.refer(seed);
-    node.arguments[A::stream] = stream;
-  }
-  return results_of(c.decomposer, node, {heads_type(c.out(0)), dense(c.out(1))});
+  return results_of(c.decomposer, attention(c.decomposer, inputs, c.node.marks.backward));
 }
 
-Results attention_backward(const Call& c) {
-  Value* lse = c.tensor(6).value();
-  const Node& forward = *lse->node;
+Results attention_backward_of(const Call& c) {
+  Node& forward = *c.tensor(6).value()->node;
   if (forward.op != Op::attention) refuse("its forward is in another graph");
-  Node node{
-      .op = Op::attention_backward, .operands = forward.operands, .arguments = forward.arguments};
-  for (Value* more : {c.tensor(0).value(), lse->node->result(), lse})
-    node.arguments.push_back(node.refer(more));
-  return results_of(c.decomposer, node,
-                    {heads_type(c.out(0)), heads_type(c.out(1)), heads_type(c.out(2))});
+  return results_of(c.decomposer, attention_backward(c.decomposer, forward, c.tensor(0)));
 }
 
 } // namespace
 
+Node& attention(Decomposer& out, const AttentionInputs& inputs, bool in_backward) {
+  using A = AttentionArgument;
+  Node node{.op = Op::attention};
+  for (const Tensor& x : {inputs.q, inputs.k, inputs.v, inputs.mask})
+    node.arguments.push_back(node.refer(x.value()));
+  node.arguments.insert(node.arguments.end(), {inputs.dropout, inputs.causal, inputs.scale});
+  node.arguments.resize(A::count);
+  Tensor q = inputs.q;
+  if (inputs.dropout > 0) {
+    auto [seed, stream] = out.random_stream(q.device(), in_backward);
+    node.arguments[A::seed] = node.refer(seed);
+    node.arguments[A::stream] = stream;
+  }
+  Type lse{.dtype = DType::f32, .device = q.device(), .sizes = pick(q.sizes(), {0, 1, 2})};
+  return out.add(std::move(node), {heads_type(q.value()), dense(lse)});
+}
+
+Node& attention_backward(Builder& out, Node& forward, Tensor gradient) {
+  Node node{
+      .op = Op::attention_backward, .operands = forward.operands, .arguments = forward.arguments};
+  for (Value* more : {gradient.value(), &forward.results[0], &forward.results[1]})
+    node.arguments.push_back(node.refer(more));
+  return out.add(std::move(node), {heads_type(forward.value(0)), heads_type(forward.value(1)),
+                                   heads_type(forward.value(2))});
+}
+
 void add_products(OperatorTable& t) {
   t.add("mm.default bmm.default", [](const Call& c) { return product_of(c, 0); });
   t.add("addmm.default", product_with_bias);
-  t.add("hotpass.attention", attention);
-  t.add("hotpass.attention_backward", attention_backward);
+  t.add("hotpass.attention", attention_of);
+  t.add("hotpass.attention_backward", attention_backward_of);
 }
 
 } // namespace hotpass

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/tensor.h"
+#include "ops/call.h"
 
 namespace hotpass {
 
@@ -13,7 +13,19 @@ inline bool wants_aligned_rows(const Type& type) {
 /// `type` laid out in `order`, with each run along the innermost axis padded to 16 bytes.
 Type padded(Type type, const Order& order);
 
-/// `a @ b + bias` in `dtype`. `bias` may be null.
+/// `a @ b + bias` in `dtype`. `bias` is a row, a matrix like the result, or null.
 Tensor matmul(Tensor a, Tensor b, Tensor bias, DType dtype);
+
+struct AttentionInputs {
+  Tensor q, k, v; ///< [batch, head, position, feature].
+  Tensor mask;    ///< Or null.
+  double dropout;
+  bool causal;
+  double scale;
+};
+/// Gives the output and the log-sum-exp of each row.
+Node& attention(Decomposer& out, const AttentionInputs& inputs, bool in_backward = false);
+/// Gives the gradients for q, k and v.
+Node& attention_backward(Builder& out, Node& forward, Tensor gradient);
 
 } // namespace hotpass

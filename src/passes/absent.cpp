@@ -20,6 +20,12 @@ Graph drop_absent(const Graph& graph, const std::vector<bool>& missing) {
   PerValue<Flow> flow(graph);
   size_t tangents = 0;
   return rewrite(graph, [&](Rewriter& out, const Node& node) {
+    if (node.op == Op::either) {
+      const Value* chosen = node.operands[flow[node.operands[0]] == Flow::absent ? 1 : 2];
+      flow[&node.results[0]] = flow[chosen];
+      out.replace(node, {out[chosen]});
+      return true;
+    }
     Flow state = node.op == Op::absent ? Flow::absent : Flow::independent;
     for (const Value* operand : node.operands) state = std::max(state, flow[operand]);
     if (node.op == Op::parameter && node.marks.backward) {

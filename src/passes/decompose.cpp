@@ -1,6 +1,7 @@
 #include <unordered_set>
 
 #include "ops/table.h"
+#include "ops/written_attention.h"
 #include "passes/passes.h"
 
 namespace hotpass {
@@ -21,7 +22,9 @@ PerValue<bool> find_exposed(const Graph& graph) {
 class Pass {
 public:
   Pass(const Graph& from, Graph& to, const Options& options)
-      : out_(from, to, options), exposed_(find_exposed(from)) {}
+      : out_(from, to, options), exposed_(find_exposed(from)) {
+    if (!options.skipped.contains("find-attention")) attention_.emplace(from);
+  }
 
   void visit(const Node& node) {
     out_.continue_from(node);
@@ -30,6 +33,7 @@ public:
     if (node.op == Op::finish) return finish(node);
     if (node.op != Op::call) return out_.keep(node);
     if (node.marks.backward || node.marks.recompute) mark_saved_parameters(node);
+    if (attention_ && attention_->replace(out_, node)) return;
     if (!binds && assign(node)) return;
     std::optional<std::string> refusal = apply_rule(node, binds);
     if (!refusal) return;
@@ -186,6 +190,7 @@ private:
 
   Decomposer out_;
   PerValue<bool> exposed_;
+  std::optional<WrittenAttention> attention_;
   std::unordered_set<Expr> seen_;
   std::unordered_set<const Atom*> symbols_;
   std::unordered_map<const Value*, Value*> outputs_;

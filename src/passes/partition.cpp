@@ -16,11 +16,32 @@ constexpr int64_t kLaunchBytes = 4 << 20; // What could be moved in the time of 
 constexpr int64_t kLargestCopiedOutput = 16 << 20;
 constexpr int64_t kCheckpointPenalty = 1024; // Saving what the user asked to have recomputed.
 
+constexpr int64_t kMultiplyAddsPerByte = 100; // That a GPU does in the time it moves one.
+
+/// The work of a heavy node, as the bytes that could be moved in its time. A call to anything but
+/// ATen might not give the same twice.
+int64_t heavy_work(const Node& node) {
+  if (node.op == Op::call && !node.name.starts_with("aten.")) return kNever;
+  int64_t work = 0;
+  for (const Value* operand : node.operands)
+    work += std::min(operand->type.bytes_hint(), kMostBytes);
+  Expr multiply_adds = 0;
+  if (node.op == Op::matmul) {
+    multiply_adds = node.type().numel() * node.value(0)->type.sizes.back();
+  } else if (node.op == Op::attention || node.name.starts_with("aten._scaled_dot_product")) {
+    multiply_adds = 2 * node.value(0)->type.numel() * node.value(1)->type.sizes.end()[-2];
+  } else if (node.op == Op::call) {
+    work *= 8; // A guess.
+  }
+  return std::min(work + multiply_adds.hint() / kMultiplyAddsPerByte, kMostBytes);
+}
+
 class Partitioner {
 public:
-  explicit Partitioner(const Graph& joint)
-      : joint_(joint), forward_(forward_nodes(joint)), stored_(choose_stored(joint, &forward_)),
-        needs_copy_(find_unsafe_values()), saved_(joint) {}
+  Partitioner(const Graph& joint, const Prices& prices)
+      : joint_(joint), prices_(prices), forward_(forward_nodes(joint)),
+        stored_(choose_stored(joint, &forward_)), needs_copy_(find_unsafe_values()), saved_(joint) {
+  }
 
   Partition run() {
     cut();
@@ -72,17 +93,18 @@ private:
   }
 
   /// In bytes moved: a read, and a write too unless forward stores the value anyway.
-  int64_t saving_cost(const Value& value) const {
+  int64_t saving_cost(const Value& value, int64_t price) const {
     const Node& node = *value.node;
     if (node.op == Op::alias || node.op == Op::upload || node.op == Op::constant ||
         node.op == Op::index)
       return kNever;
-    if (needs_copy_[&value]) return 3 * bytes(value) + kLaunchBytes;
-    return bytes(value) * (stored_[&value] ? 1 : 2) *
-           (node.marks.recompute && !node.marks.save ? kCheckpointPenalty : 1);
+    if (needs_copy_[&value]) return (3 + price) * bytes(value) + kLaunchBytes;
+    bool is_held_anyway = node.op == Op::parameter || node.op == Op::held || node.op == Op::output;
+    int64_t penalty = node.marks.recompute && !node.marks.save ? kCheckpointPenalty : 1;
+    return bytes(value) * ((stored_[&value] ? 1 : 2) * penalty + (is_held_anyway ? 0 : price));
   }
 
-  int64_t recomputing_cost(const Value& value) const {
+  int64_t recomputing_cost(const Value& value, int64_t price) const {
     const Node& node = *value.node;
     if (node.op == Op::parameter || node.op == Op::output || !node.is_pure()) return kNever;
     if (node.op == Op::alias || node.op == Op::held || node.operands.empty()) return 0;
@@ -90,7 +112,8 @@ private:
     if (node.marks.recompute) return 0;
     bool is_heavy = is_external(node.op) || node.op == Op::scatter || node.op == Op::scan ||
                     (node.op == Op::reduce && !is_unrolled(node));
-    if (is_heavy) return kNever;
+    if (is_heavy)
+      return price == 0 ? kNever : std::min(heavy_work(node) + 2 * bytes(value), kNever);
     return stored_[&value] ? 2 * bytes(value) : 0;
   }
 
@@ -104,15 +127,17 @@ private:
         network.add_edge(available(value), MinCut::kSink, kNever);
     };
     for (const Argument& gradient : joint_.gradients()) needed(joint_.finish().value(gradient));
+    double early_nodes = prices_.early_share * static_cast<double>(forward_.size());
     for (const auto& node : joint_.nodes()) {
       if (node->op == Op::finish) continue;
       if (!in_forward(*node)) {
         for (const Value* operand : node->operands) needed(operand);
         continue;
       }
+      int64_t price = early_nodes-- > 0 ? prices_.early : prices_.late;
       for (const Value& value : node->results) {
-        network.add_edge(MinCut::kSource, computed(&value), recomputing_cost(value));
-        network.add_edge(computed(&value), available(&value), saving_cost(value));
+        network.add_edge(MinCut::kSource, computed(&value), recomputing_cost(value, price));
+        network.add_edge(computed(&value), available(&value), saving_cost(value, price));
         for (const Value* operand : node->operands)
           network.add_edge(available(operand), computed(&value), kNever);
       }
@@ -263,6 +288,7 @@ private:
   }
 
   const Graph& joint_;
+  Prices prices_;
   NodeSet forward_;
   PerValue<bool> stored_;
   PerValue<bool> needs_copy_;
@@ -271,6 +297,8 @@ private:
 
 } // namespace
 
-Partition partition(const Graph& joint) { return Partitioner(joint).run(); }
+Partition partition(const Graph& joint, const Prices& prices) {
+  return Partitioner(joint, prices).run();
+}
 
 } // namespace hotpass

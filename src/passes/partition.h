@@ -13,8 +13,16 @@ struct Partition {
   size_t saved_sizes = 0;
 };
 
+/// What holding one byte from forward to backward costs, in bytes moved. Where it is above zero,
+/// products and other heavy work may be done twice as well.
+struct Prices {
+  int64_t early = 0;
+  int64_t late = 0;
+  double early_share = 1; ///< How much of forward, from its start, has the early price.
+};
+
 /// Splits a joint graph. A minimum cut chooses what forward saves and what backward computes
 /// again, so that the two together move the fewest bytes.
-Partition partition(const Graph& joint);
+Partition partition(const Graph& joint, const Prices& prices = {});
 
 } // namespace hotpass

@@ -27,6 +27,17 @@ Graph drop_absent(const Graph& graph, const std::vector<bool>& missing = {});
 /// the fastest executor that can use it.
 Graph lower_attention(const Graph& graph, const Options& options);
 
+/// Makes one product of those that multiply one input by several weights, where the weights are
+/// cast anyway or are small. Their gradients become one product each too.
+Graph merge_products(const Graph& graph);
+
+/// Leaves the rows whose label is ignored out of the products that a loss's gradient goes into.
+Graph skip_ignored_rows(const Graph& graph);
+
+/// Computes logits that do not leave the graph a few rows at a time, in forward and again in
+/// backward, so that neither they nor their gradient are ever held whole.
+Graph chunk_logits(const Graph& graph);
+
 /// Lets a weight gradient under autocast leave its product in f32, with no cast after it.
 Graph widen_products(const Graph& graph);
 

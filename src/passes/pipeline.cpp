@@ -9,6 +9,7 @@ namespace {
 struct Pass {
   std::string_view name;
   Graph (*run)(const Graph&, const Options&);
+  bool is_needed = false; ///< The graph cannot run without it.
 };
 
 template <Graph (*run)(const Graph&)> Graph plain(const Graph& graph, const Options&) {
@@ -16,14 +17,18 @@ template <Graph (*run)(const Graph&)> Graph plain(const Graph& graph, const Opti
 }
 
 constexpr Pass kPasses[] = {
-    {"decompose", decompose},
-    {"drop-absent", [](const Graph& graph, const Options&) { return drop_absent(graph); }},
-    {"lower-attention", lower_attention},
+    {"decompose", decompose, true},
+    {"drop-absent", [](const Graph& graph, const Options&) { return drop_absent(graph); }, true},
+    {"lower-attention", lower_attention, true},
+    {"merge-products", plain<merge_products>},
     {"widen-products", plain<widen_products>},
     {"pad-products", plain<pad_products>},
+    {"skip-ignored-rows", plain<skip_ignored_rows>},
+    {"chunk-logits", plain<chunk_logits>},
     {"compact-scatters", plain<compact_scatters>},
-    {"place-operands", plain<place_operands>}, // After all that looks through views for patterns.
-    {"share-buffers", plain<share_buffers>},
+    // After all that looks through views for patterns.
+    {"place-operands", plain<place_operands>, true},
+    {"share-buffers", plain<share_buffers>, true},
 };
 
 /// Every pass leaves dead nodes behind, and the next one counts users.
@@ -44,6 +49,7 @@ Graph run(const Pass& pass, const Graph& graph, const Options& options) {
 Graph optimize(const Module& module, const Options& options, const Observer& observe) {
   Graph graph = inline_calls(module);
   for (const Pass& pass : kPasses) {
+    if (!pass.is_needed && options.skipped.contains(pass.name)) continue;
     graph = run(pass, graph, options);
     if (observe) observe(pass.name, graph);
   }

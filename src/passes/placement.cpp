@@ -108,7 +108,9 @@ Graph place_operands(const Graph& graph) {
       const auto* reference = node.arguments[k].get<Argument::Operand>();
       if (reference == nullptr) continue;
       Value*& operand = operands[reference->index];
-      if (node.op == Op::matmul) {
+      if (node.op == Op::matmul && k == 2 && operand->type.rank() > 1) {
+        operand = out.buffer(operand, node.type());
+      } else if (node.op == Op::matmul) {
         operand = k < 2 ? place_matrix(out, operand) : place_dense(out, operand);
       } else {
         bool is_heads = k <= A::v || k == A::gradient || k == A::out;

@@ -14,6 +14,7 @@ Compilation::Compilation(std::string_view text, Options options, const Observer&
     return;
   }
   halves_ = partition(graph);
+  joint_ = std::move(graph);
   for (const Graph* half : {&halves_.forward, &halves_.backward}) {
     if (options_.verify) verify(*half);
     if (observe) observe(half->name, *half);
@@ -29,6 +30,22 @@ std::optional<std::vector<bool>> Compilation::likely_missing() const {
   }
   bool has_loss = std::find(has_axes.begin(), has_axes.end(), false) != has_axes.end();
   return has_loss ? has_axes : std::vector<bool>(has_axes.size());
+}
+
+int64_t Compilation::fit(const Budget& budget) {
+  auto missing = likely_missing();
+  if (!joint_ || !missing) return memory().peak(budget.device, budget.sizes);
+  Fit fit = fit_budget(*joint_, budget, *missing, options_);
+  halves_ = std::move(fit.halves);
+  if (options_.verify) {
+    verify(halves_.forward);
+    verify(halves_.backward);
+  }
+  return fit.peak;
+}
+
+MemoryPlan Compilation::memory() const {
+  return plan_step(halves_, likely_missing().value_or(std::vector<bool>()), options_);
 }
 
 Program Compilation::forward() const { return make_program(prune(halves_.forward), options_); }

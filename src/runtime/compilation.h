@@ -1,7 +1,7 @@
 #pragma once
 
-#include "passes/partition.h"
 #include "passes/pipeline.h"
+#include "runtime/budget.h"
 #include "runtime/program.h"
 
 namespace hotpass {
@@ -20,12 +20,19 @@ public:
   /// Nothing if there is no backward.
   std::optional<std::vector<bool>> likely_missing() const;
 
+  /// Splits the graph anew, so that the likely step fits `budget` if it can. Gives the planned
+  /// peak.
+  int64_t fit(const Budget& budget);
+  /// What the likely step holds.
+  MemoryPlan memory() const;
+
   Program forward() const;
   /// Backward for when the tangents marked in `missing` do not arrive. It does not take those.
   Program backward(const std::vector<bool>& missing) const;
 
 private:
   Options options_;
+  std::optional<Graph> joint_;
   Partition halves_;
 };
 

@@ -101,13 +101,10 @@ private:
 
   Allocation allocation(int index) {
     const Buffer& buffer = plan_.buffers[index];
-    Expr span = 1;
-    for (int k = 0; k < buffer.type.rank(); ++k)
-      span = span + (buffer.type.sizes[k] - 1) * buffer.type.strides[k];
     auto owner = buffer.is_output || buffer.is_shared ? Allocation::user
                  : uses_[index].is_tensor             ? Allocation::backward
                                                       : Allocation::runtime;
-    return {whole(index), program_.sizes.add(max(span, 0) * size_of(buffer.type.dtype)), owner};
+    return {whole(index), program_.sizes.add(span_bytes(buffer.type)), owner};
   }
 
   Arrivals arrivals(std::span<const int> buffers) {
@@ -240,6 +237,7 @@ Program make_program(Graph graph, const Options& options) {
   Program program{.graph = std::make_unique<const Graph>(std::move(graph))};
   Plan plan = make_plan(*program.graph, options);
   if (options.verify) program.listing = to_string(plan);
+  program.memory = plan_memory(plan);
   Linker(program, plan, options).run();
   return program;
 }

@@ -3,6 +3,7 @@
 #include "cuda/attention.h"
 #include "fusion/plan.h"
 #include "kernel/source.h"
+#include "runtime/memory.h"
 #include "runtime/sizes.h"
 
 namespace hotpass {
@@ -67,7 +68,7 @@ struct AttentionRoutine {
 
 struct Launch {
   size_t routine;
-  std::vector<int> buffers;
+  std::vector<int> buffers; ///< For a batch, one set after another.
   SizeSlot sizes, grid, magnitude;
   std::vector<const Origin*> origins;
   std::string_view apart; ///< As in `Step`.
@@ -117,7 +118,8 @@ struct Program {
   std::vector<Action> actions;
   std::vector<Allocation> empty_outputs; ///< No action writes them.
   std::vector<View> outputs;             ///< The operands of the graph's `finish`.
-  std::string listing;                   ///< The plan as text, if the options ask to verify.
+  MemoryPlan memory;
+  std::string listing; ///< The plan as text, if the options ask to verify.
 };
 
 /// Fuses `graph`, generates its kernels, and plans its memory.

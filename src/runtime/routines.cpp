@@ -41,6 +41,7 @@ std::string kernel_name(const Step& step, std::string_view identity) {
 
 RoutineTable::Use RoutineTable::find(const Step& step) {
   KernelSpec spec{.kernel = step.kernel, .tiling = step.tiling};
+  if (!step.twins.empty()) spec.batch = batch_capacity(step.kernel);
   std::vector<int> buffers;
   std::unordered_map<Expr, Expr> arguments;
   for (Instruction& i : spec.kernel.code) {
@@ -58,10 +59,12 @@ RoutineTable::Use RoutineTable::find(const Step& step) {
     i.buffer = static_cast<int>(position);
     spec.parameters[position].is_written |= i.code == Code::store;
   }
+  for (const Kernel& twin : step.twins)
+    std::ranges::copy(buffers_of(twin), std::back_inserter(buffers));
   const Tiling& t = spec.tiling;
   std::string identity =
       str(spec.kernel, step.device, join(std::array{t.lanes, t.unroll, t.across, t.down}), ' ',
-          t.grid_across, ' ', t.grid_down,
+          t.grid_across, ' ', t.grid_down, spec.batch > 0 ? " batch " : "",
           join(spec.parameters, " ", [](auto& p) { return p.is_on_host; }));
   auto [entry, is_new] = known_.emplace(identity, routines_.size());
   if (is_new) {

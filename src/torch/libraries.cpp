@@ -1,5 +1,7 @@
 #include "torch/libraries.h"
 
+#include <cstring>
+
 #include "cpu/gemm.h"
 
 namespace hotpass::torch {
@@ -41,14 +43,16 @@ void parallel_for(int64_t count, void (*body)(int64_t, int64_t, void*), void* co
   check(abi().parallel_for(0, count, 1, body, context), "run on its threads");
 }
 
-void multiply_on_cpu(const Matrices& a, const Matrices& b, const Matrices& c, const void* bias) {
+void multiply_on_cpu(const Matrices& a, const Matrices& b, const Matrices& c, const void* bias,
+                     const void* addend) {
+  if (addend != nullptr) std::memcpy(c.at.data, addend, c.rows * c.columns * sizeof(float));
   uint32_t threads = 1;
   abi().get_num_threads(&threads);
   bool one_each = c.batch >= threads;
   auto run = [&](int64_t begin, int64_t end) {
     for (int64_t k = begin; k < end; ++k) {
       cpu::gemm({c.rows, c.columns, a.columns, a.on_cpu(k), b.on_cpu(k), c.on_cpu(k),
-                 static_cast<const float*>(bias), false},
+                 static_cast<const float*>(bias), addend != nullptr},
                 one_each ? 1 : static_cast<int>(threads), parallel_for);
     }
   };
@@ -87,18 +91,19 @@ void multiply(Frame& frame, const Product& product, bool may_tune) {
   Matrices c(frame, product.out);
   if (c.batch == 0 || c.rows == 0 || c.columns == 0) return;
   Device device = product.out.device;
-  const void* bias = frame.data(product.bias);
+  const void* bias = product.bias.rank == 1 ? frame.data(product.bias) : nullptr;
+  const void* addend = product.bias.rank == 2 ? frame.data(product.bias) : nullptr;
   if (device.is_cuda()) {
     cuda::Stream stream = frame.use(device);
     if (is_half(product.a.dtype) && a.columns > 0 &&
         cuda::multiply({element_of(product.a.dtype), element_of(product.out.dtype), c.batch, c.rows,
-                        c.columns, a.columns, a.at, b.at, c.at, bias, nullptr},
+                        c.columns, a.columns, a.at, b.at, c.at, bias, addend},
                        device.cuda, stream, frame.scratch(cuda::kBlasWorkspace), may_tune)) {
       return;
     }
   } else if (product.a.dtype == DType::f32 && std::min(c.rows, c.columns) >= kLeastForGemm &&
              cpu::has_gemm()) {
-    return multiply_on_cpu(a, b, c, bias);
+    return multiply_on_cpu(a, b, c, bias, addend);
   }
   multiply_with_aten(frame, product);
 }

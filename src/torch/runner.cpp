@@ -85,36 +85,51 @@ void* Runner::general_variant(size_t index) {
 
 void Runner::perform(Frame& frame, const Launch& launch) {
   const Routine& routine = program_.routines[launch.routine];
+  const auto& parameters = routine.spec.parameters;
+  size_t count = std::max<size_t>(parameters.size(), 1);
+  size_t members = std::max<size_t>(launch.buffers.size() / count, 1);
+
+  // For each parameter its address or, if it goes to a GPU by value, its bytes.
+  thread_local std::vector<void*> words;
+  words.resize(std::max(routine.spec.batch, members) * count);
+  for (size_t k = 0; k < launch.buffers.size(); ++k) {
+    words[k] = frame.data(launch.buffers[k]);
+    if (const auto& parameter = parameters[k % count]; parameter.is_on_host)
+      std::memcpy(static_cast<void*>(&words[k]), words[k], size_of(parameter.dtype));
+  }
   uintptr_t addresses = 0;
-  for (int parameter : routine.source.aligned)
-    addresses |= reinterpret_cast<uintptr_t>(frame.data(launch.buffers[parameter]));
+  for (size_t member = 0; member < members; ++member) {
+    for (int parameter : routine.source.aligned)
+      addresses |= reinterpret_cast<uintptr_t>(words[member * count + parameter]);
+  }
   bool is_usual = addresses % 16 == 0 && frame.size(launch.magnitude) <= cuda::kLargestNarrowIndex;
   void* entry = is_usual ? entries_[launch.routine] : general_variant(launch.routine);
 
-  thread_local std::vector<void*> buffers;
-  buffers.clear();
-  for (int buffer : launch.buffers) buffers.push_back(frame.data(buffer));
   const int64_t* sizes = frame.sizes(launch.sizes);
   const int64_t* grid = frame.sizes(launch.grid);
   if (!routine.device.is_cuda()) {
-    int32_t failure =
-        run_on_cpu(reinterpret_cast<cpu::Entry>(entry), buffers.data(), sizes, grid[0], grid[1]);
-    if (failure == 0) return;
-    std::string message =
-        routine.is_cuda ? "index out of range" : routine.source.failures.at(failure - 1);
-    message.starts_with("index") ? fail<IndexError>(message) : fail(message);
+    for (size_t member = 0; member < members; ++member) {
+      int32_t failure = run_on_cpu(reinterpret_cast<cpu::Entry>(entry), &words[member * count],
+                                   sizes, grid[0], grid[1]);
+      if (failure == 0) continue;
+      std::string message =
+          routine.is_cuda ? "index out of range" : routine.source.failures.at(failure - 1);
+      message.starts_with("index") ? fail<IndexError>(message) : fail(message);
+    }
+    return;
   }
 
   // The driver copies each argument from its address. A 32-bit size is the low half of its slot.
   thread_local std::vector<void*> arguments;
   arguments.clear();
-  for (size_t k = 0; k < buffers.size(); ++k)
-    arguments.push_back(routine.spec.parameters[k].is_on_host ? buffers[k]
-                                                              : static_cast<void*>(&buffers[k]));
+  for (size_t k = 0; k < (routine.spec.batch > 0 ? 1 : parameters.size()); ++k)
+    arguments.push_back(static_cast<void*>(&words[k]));
   for (size_t k = 0; k < routine.source.sizes.size(); ++k)
     arguments.push_back(const_cast<int64_t*>(sizes + k));
   const Tiling& tiling = routine.spec.tiling;
-  cuda::launch(entry, {static_cast<unsigned>(grid[0]), static_cast<unsigned>(grid[1])},
+  cuda::launch(entry,
+               {static_cast<unsigned>(grid[0]), static_cast<unsigned>(grid[1]),
+                static_cast<unsigned>(members)},
                {static_cast<unsigned>(tiling.across), static_cast<unsigned>(tiling.down)}, 0,
                frame.use(routine.device), arguments.data());
 }

@@ -25,3 +25,10 @@ def fresh_start():
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def dumped(monkeypatch, tmp_path):
+    """Gives the text of a stage, such as "forward-plan", of all graphs compiled in this test."""
+    monkeypatch.setenv("HOTPASS_DUMP", str(tmp_path))
+    return lambda stage: "".join(path.read_text() for path in tmp_path.glob(f"*/{stage}.txt"))

@@ -27,7 +27,7 @@ struct alignas(16) uint4 {
   unsigned words[4];
 };
 struct Position {
-  unsigned x, y;
+  unsigned x, y, z;
 };
 static thread_local Position threadIdx, blockIdx, gridDim;
 
@@ -72,10 +72,14 @@ template <class T> T exchange(T mine, int from_lane) {
 
 template <class... Parameters, size_t... k>
 void call(void (*kernel)(Parameters...), std::index_sequence<k...>) {
-  constexpr size_t kBuffers = (std::is_pointer_v<Parameters> + ...);
+  constexpr size_t kBuffers = (!std::is_integral_v<Parameters> + ...);
   auto argument = []<class T>(size_t position, T*) {
     if constexpr (std::is_pointer_v<T>) {
       return static_cast<T>(block->buffers[position]);
+    } else if constexpr (std::is_class_v<T>) { // A batch, whose members come one at a time.
+      T batch;
+      memcpy(batch.members, block->buffers, sizeof batch.members[0]);
+      return batch;
     } else {
       return static_cast<T>(block->sizes[position - kBuffers]);
     }

@@ -10,6 +10,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph
 
 from hotpass._executable import Executable
+from hotpass._torch.budget import GraphBudget
 from hotpass._torch.importer import Module, write_function
 from hotpass._torch.importer.calls import leaves
 
@@ -46,14 +47,16 @@ def shape_env() -> Any:
     return fake_mode.shape_env
 
 
-def compile_main(module: Module, traced: Traced) -> Executable:
+def compile_main(module: Module, traced: Traced, budget: GraphBudget | None = None) -> Executable:
     """Adds `traced` to `module` as its entry point, and compiles the module."""
     module.functions.append(write_function(module, "main", traced.graph, traced.returns))
-    return build(module.text(), module.objects)
+    return build(module.text(), module.objects, budget)
 
 
-def build(text: str, objects: Sequence[object]) -> Executable:
+def build(text: str, objects: Sequence[object], budget: GraphBudget | None = None) -> Executable:
     with unset_fake_temporarily(), torch._C._DisablePythonDispatcher():
         executable = Executable(text, objects)
+        if budget is not None:
+            budget.fit(executable)
         executable.prepare()  # so that a failure comes while eager can still take over
     return executable

@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from hotpass._errors import CompileError, Line, fall_back, summarize
 from hotpass._options import Settings
 from hotpass._torch import tracer
+from hotpass._torch.budget import within_budget
 from hotpass._torch.entry import entry_for
 from hotpass._torch.graphs import compile_graph
 from hotpass._torch.lines import line_of_error
@@ -53,6 +54,8 @@ def capture(target: Callable[..., Any], settings: Settings) -> Callable[..., Any
         return lambda *args, **kwargs: target(*args, **kwargs)
     frames = context.callback = _FrameCompiler(context.callback, settings, watch)
     optimized = context(entry_for(target))
+    if settings.budget is not None:
+        optimized = never_a_frame(within_budget(optimized, target, settings.budget))
 
     @functools.wraps(target, updated=())
     @never_a_frame
@@ -85,7 +88,9 @@ def _backend(settings: Settings) -> Callable[..., Any]:
     def hotpass(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         can_retry = config.capture_scalar_outputs and not settings.fullgraph
         retry_on = (GuardOnDataDependentSymNode,) if can_retry else ()
-        return compile_graph(graph, inputs, check=settings.check, retry_on=retry_on)
+        return compile_graph(
+            graph, inputs, check=settings.check, budget=settings.budget, retry_on=retry_on
+        )
 
     return hotpass
 

@@ -9,12 +9,14 @@ import torch
 from torch._dynamo.exc import RestartAnalysis
 from torch.fx import GraphModule
 
-from hotpass._errors import fall_back
+from hotpass._budget import Budget
+from hotpass._errors import BudgetError, fall_back
 from hotpass._torch import aot
 from hotpass._torch.attention import substitute_attention
 from hotpass._torch.blocks.functions import blocks_in, opaque_blocks
+from hotpass._torch.budget import GraphBudget
 from hotpass._torch.check import Checked
-from hotpass._torch.core import build, compile_main, shape_env
+from hotpass._torch.core import Compiled, build, compile_main, shape_env
 from hotpass._torch.importer import Module
 from hotpass._torch.importer.calls import attribute
 from hotpass._torch.lines import line_of_graph
@@ -32,19 +34,22 @@ def compile_graph(
     inputs: Sequence[Any],
     *,
     check: bool = False,
+    budget: Budget | None = None,
     retry_on: tuple[type[Exception], ...] = (),
 ) -> Callable[..., Any]:
     """Compiles `graph`. If that fails, returns it as it is, to run eagerly.
 
     The exceptions in `retry_on` pass instead, for the caller to trace the frame again.
     """
-    passed_on: tuple[type[Exception], ...] = (RestartAnalysis, *retry_on)
+    passed_on: tuple[type[Exception], ...] = (RestartAnalysis, BudgetError, *retry_on)
     try:
         with compiling():
             for part in _parts(graph):
                 _inline_regions(part)
                 substitute_attention(part)
-            return _compile_checked(graph, inputs) if check else _compile(graph, inputs)
+            if check:
+                return _compile_checked(graph, inputs)
+            return _compile(graph, inputs, GraphBudget(budget, graph, inputs) if budget else None)
     except passed_on:
         raise
     except Exception as error:
@@ -52,21 +57,32 @@ def compile_graph(
         return graph.forward
 
 
-def _compile(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+def _compile(
+    graph: GraphModule, inputs: Sequence[Any], budget: GraphBudget | None
+) -> Callable[..., Any]:
     cache, relays = TraceCache(graph), Relays(inputs)
+
+    def built(trace: Trace) -> Compiled:
+        return relays.adapt(build(trace.text, trace.objects, budget))
+
+    def runner(trace: Trace, executable: Compiled) -> Callable[..., Any]:
+        step = Step(executable, trace.layout, graph)
+        run = step.run if budget is None else budget.follow(step, lambda: built(trace))
+        return relays.around(run, trace.only_reads_inputs)
+
     if trace := cache.load():
-        step = Step(relays.adapt(build(trace.text, trace.objects)), trace.layout, graph)
-        return relays.around(step.run, trace.only_reads_inputs)
+        return runner(trace, built(trace))
 
     module = Module(shape_env())
     with opaque_blocks(graph, module) as functions:
-        lowered = aot.lower(graph, inputs, lambda t: relays.adapt(compile_main(module, t)))
+        lowered = aot.lower(graph, inputs, lambda t: relays.adapt(compile_main(module, t, budget)))
     if lowered.layout is None:
         return relays.around(lowered.wrapped, lowered.only_reads_inputs)
     repeatable = lowered.layout.repeatable and all(f.repeatable for f in functions)
     layout = dataclasses.replace(lowered.layout, repeatable=repeatable)
-    cache.store(Trace(module.text(), module.objects, layout, lowered.only_reads_inputs))
-    return relays.around(Step(lowered.compiled, layout, graph).run, lowered.only_reads_inputs)
+    trace = Trace(module.text(), module.objects, layout, lowered.only_reads_inputs)
+    cache.store(trace)
+    return runner(trace, lowered.compiled)
 
 
 def _compile_checked(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from hotpass import _kernels
+from hotpass._torch import mailbox
 from hotpass._torch.importer.literals import DTYPES
 
 _NAMED: dict[tuple[str, str], object] = {
@@ -73,7 +74,10 @@ def _function(name: str) -> Callable[..., Any]:
 def _multiply(
     out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None
 ) -> None:
-    out.copy_(a @ b if bias is None else torch.addmm(bias, a, b))
+    if bias is not None and bias.dtype == a.dtype:
+        out.copy_(torch.addmm(bias, a, b))
+    else:
+        out.copy_(a @ b if bias is None else bias + a @ b)
 
 
 def _shared_view(
@@ -84,7 +88,9 @@ def _shared_view(
 
 
 _RUNTIME: dict[str, Callable[..., Any]] = {
+    "collect": mailbox.collect,
     "literal": lambda value: value,
     "multiply": _multiply,
+    "post": mailbox.post,
     "shared_view": _shared_view,
 }

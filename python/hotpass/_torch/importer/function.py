@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from hotpass._torch.importer import calls, operators
 from hotpass._torch.importer.body import Body
+from hotpass._torch.importer.constants import written_number
 from hotpass._torch.importer.examples import SYMBOLIC, has_tensor_type, lone_symbols, symbol_of
 from hotpass._torch.importer.literals import quote
 from hotpass._torch.importer.marks import context_marks
@@ -73,7 +74,9 @@ class _FunctionWriter:
 
     def _attribute(self, node: Node) -> None:
         value = calls.attribute(node)
-        if isinstance(value, torch.Tensor):
+        if (number := written_number(node, value)) is not None:
+            self._names[node] = self._body.add(self._body.type_of(value), number)
+        elif isinstance(value, torch.Tensor):
             held = f"held({self._body.constant(value)})"
             self._names[node] = self._body.add(self._body.type_of(value), held)
         elif not isinstance(value, GraphModule):  # which the call that runs it holds

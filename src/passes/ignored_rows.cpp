@@ -1,0 +1,254 @@
+// A row whose label is ignored has a gradient of zeros. Backward moves the rows that count to the
+// front, and multiplies only those.
+//
+// The products need that number on the host. Forward posts it as soon as the labels are known, so
+// by the time backward collects it, it has long arrived and the GPU has work queued behind it.
+
+#include "ops/products.h"
+#include "passes/liveness.h"
+#include "passes/motion.h"
+#include "passes/passes.h"
+
+namespace hotpass {
+namespace {
+
+// In multiply-adds. Below these, sorting the rows costs about as much as it can save.
+constexpr int64_t kLeastWorkOnGpu = int64_t{1} << 36;
+constexpr int64_t kLeastWorkOnCpu = int64_t{1} << 24;
+constexpr int kDeepestSearch = 24;
+constexpr std::string_view kPost = "runtime.post";
+
+bool is_zero(const Value* value) {
+  auto known = constant_of(value);
+  return known && equals(*known, 0);
+}
+
+/// A gradient as it is if `tangent`, which may be null, does not arrive. It is then zero wherever
+/// `support` is false.
+struct Sparse {
+  Tensor value, support;
+  Value* tangent = nullptr;
+  explicit operator bool() const { return static_cast<bool>(support); }
+};
+
+/// The tangent that `value` is a view or a cast of, or null.
+Value* tangent_behind(Value* value) {
+  while (value->node->op == Op::view ||
+         (value->node->op == Op::pointwise && value->node->math == Math::convert))
+    value = value->node->operands[0];
+  bool is_tangent = value->node->op == Op::parameter && value->node->marks.backward;
+  return is_tangent && value->type.rank() > 0 ? value : nullptr;
+}
+
+class Analysis {
+public:
+  Sparse of(Tensor x, int depth = 0) {
+    if (auto found = known_.find(x.value()); found != known_.end()) return found->second;
+    const Node& node = *x.value()->node;
+    Sparse result;
+    if (depth < kDeepestSearch && node.op == Op::view) {
+      Window window = window_of(x.value());
+      result = of(x.with(window.source), depth + 1);
+      if (result) {
+        result.value = result.value.view(x.sizes(), window.map, window.valid);
+        result.support = result.support.view(x.sizes(), window.map, window.valid);
+      }
+    } else if (depth < kDeepestSearch && node.op == Op::pointwise && node.marks.backward) {
+      result = of_pointwise(x, node, depth + 1);
+    }
+    return known_[x.value()] = result;
+  }
+
+private:
+  Sparse of_pointwise(Tensor x, const Node& node, int depth) {
+    auto operand = [&](size_t k) { return of(x.with(node.operands[k]), depth); };
+    // Where operand `k` is zero, so is the result.
+    auto through = [&](size_t k) {
+      Sparse inner = operand(k);
+      if (!inner) return inner;
+      std::vector<Value*> operands = node.operands;
+      operands[k] = inner.value.value();
+      inner.value = x.with(x.builder().pointwise(node.math, operands, x.dtype()));
+      return inner;
+    };
+    switch (node.math) {
+    case Math::convert:
+    case Math::neg:
+    case Math::div: return through(0);
+    case Math::mul: return operand(1) ? through(1) : through(0);
+    case Math::where:
+      if (!is_zero(node.operands[2])) return {};
+      if (operand(1)) return through(1);
+      if (!node.origin || !node.origin->op.starts_with("aten.nll_loss_backward")) return {};
+      return {x, x.with(node.operands[0])};
+    case Math::add:
+      for (size_t k : {0, 1}) {
+        Value* tangent = tangent_behind(node.operands[1 - k]);
+        if (Sparse other = operand(k); tangent != nullptr && other && other.tangent == nullptr)
+          return {other.value, other.support, tangent};
+      }
+      [[fallthrough]];
+    case Math::sub: {
+      Sparse a = operand(0);
+      Sparse b = operand(1);
+      bool agree = a && b && a.support.value() == b.support.value();
+      return agree && a.tangent == nullptr && b.tangent == nullptr ? Sparse{x, a.support}
+                                                                   : Sparse();
+    }
+    default: return {};
+    }
+  }
+
+  std::unordered_map<const Value*, Sparse> known_;
+};
+
+/// The support of a matrix as one bool for each row, if that is all it varies with. Columns that
+/// were padded on do not matter.
+Tensor rows_of(Tensor support) {
+  Window window = window_of(support.value());
+  Expr column = coordinates(support.sizes())[1];
+  auto by_column = [](Expr e) { return uses_variable(e, 1); };
+  if (std::ranges::any_of(window.map, by_column) || window.valid.terms().size() != 1) return {};
+  for (const Atom* factor : window.valid.terms()[0].factors) {
+    bool ends_row = factor->kind == Atom::nonneg && !(factor->a + column).has_variables();
+    if (by_column(Expr(*factor)) && !ends_row) return {};
+  }
+  Shape rows{support.size(0)};
+  return support.view(rows, {coordinates(rows)[0], 0});
+}
+
+/// The rows of a matrix, sorted so that those that count come first.
+struct Sorting {
+  Tensor counts; ///< For each row, whether it does.
+  Tensor place;  ///< Where each row goes.
+  Tensor order;  ///< Which row goes to each place that is kept.
+
+  static Tensor pick_rows(Tensor x, Tensor rows) {
+    Shape sizes{rows.size(0), x.size(1)};
+    return x.with(x.builder().gather(x.value(), sizes,
+                                     {Expr::variable(2, x.size(0)), coordinates(sizes)[1]},
+                                     {rows.unsqueeze(1).broadcast(sizes).value()}, {x.size(0)}));
+  }
+  Tensor shrink(Tensor x) const { return pick_rows(x, order); }
+  Tensor expand(Tensor x) const {
+    return where(counts.unsqueeze(1), pick_rows(x, where(counts, place, 0)), 0);
+  }
+};
+
+class Pass {
+public:
+  explicit Pass(const Graph& graph) : users_(users_of(graph)), forward_(forward_nodes(graph)) {}
+
+  bool visit(Rewriter& out, const Node& node) {
+    if (forward_.contains(&node)) return false;
+    bool sums_rows = node.op == Op::reduce && node.math == Math::add && node.type().rank() == 2 &&
+                     node.arguments[0].shape() == Shape{0};
+    if (!sums_rows && !is_large_product(node)) return false;
+    Tensor a(out, out[node.operands[0]]);
+    auto shrunk = [&](Tensor x) { return match(out, node, x, !sums_rows); };
+    Tensor result;
+    if (sums_rows) {
+      if (Tensor x = shrunk(a)) result = x.sum({0});
+    } else {
+      Tensor b(out, out[node.value(1)]);
+      DType dtype = node.type().dtype;
+      if (Tensor x = shrunk(a)) {
+        result = sorting_->expand(matmul(x, b, {}, dtype));
+      } else if (Tensor y = shrunk(a.transpose(0, 1))) {
+        result = matmul(y.transpose(0, 1), sorting_->shrink(b), {}, dtype);
+      } else if (Tensor z = shrunk(b)) {
+        result = matmul(sorting_->shrink(a.transpose(0, 1)).transpose(0, 1), z, {}, dtype);
+      }
+    }
+    if (!result) return false;
+    Value* value = result.value();
+    if (tangent_ != nullptr) {
+      Value* whole = out.copy(node, out.operands_of(node))[0];
+      value = out.single({.op = Op::either, .operands = {tangent_, value, whole}},
+                         {.dtype = result.dtype(), .device = a.device(), .sizes = result.sizes()},
+                         whole);
+    }
+    stand_in(out, node, value, sums_rows ? std::vector<Node*>() : users_[&node.results[0]]);
+    return true;
+  }
+
+private:
+  static bool is_large_product(const Node& node) {
+    if (node.op != Op::matmul || node.type().rank() != 2 || node.value(2) != nullptr) return false;
+    return (node.type().numel() * node.value(0)->type.sizes[1]).hint() >=
+           (node.type().device.is_cuda() ? kLeastWorkOnGpu : kLeastWorkOnCpu);
+  }
+
+  /// The rows of `x` that count, if it is a gradient with ignored rows.
+  Tensor match(Rewriter& out, const Node& node, Tensor x, bool may_sort) {
+    Sparse sparse = analysis_.of(x);
+    Tensor counts = sparse ? rows_of(sparse.support) : Tensor();
+    if (!counts || (!may_sort && !sortings_.contains(counts.value()))) return {};
+    auto [entry, is_new] = sortings_.try_emplace(counts.value());
+    if (is_new) entry->second = sort(out, node, counts);
+    sorting_ = &entry->second;
+    tangent_ = sparse.tangent;
+    return sorting_->shrink(sparse.value);
+  }
+
+  Sorting sort(Rewriter& out, const Node& node, Tensor counts) const {
+    Expr rows = counts.size(0);
+    Expr ticket = Expr::symbol(str("ticket", sortings_.size()), -kUnbounded, 0);
+    // The hint of 0 makes plans of memory hold for any labels.
+    Expr ignored = Expr::symbol(str("ignored", sortings_.size()), 0, 0);
+
+    out.continue_from({.origin = node.origin});
+    Tensor total = logical_not(counts).to(DType::i64).sum({0});
+    Node post{.name = std::string(kPost), .marks = {.effect = true}};
+    post.arguments = {post.refer(out.buffer(total.value(), dense(total.value()->type)))};
+    out.single(std::move(post), {.kind = Type::integer, .offset = ticket});
+
+    out.continue_from({.marks = {.backward = true}, .origin = node.origin});
+    out.single({.name = "runtime.collect", .arguments = {ticket}, .marks = {.effect = true}},
+               {.kind = Type::integer, .offset = ignored});
+    // Few distinct sizes suit both the allocator and the library's choice of kernels.
+    Expr kept = min(round_up(max(rows - ignored, 1), counts.device().is_cuda() ? 128 : 8), rows);
+    Tensor seen = counts.to(DType::i64).scan(Math::add, 0);
+    Tensor place = where(counts, seen - 1, seen.slice(0, rows - 1, 1) + seen.position(0) - seen);
+    Value* order =
+        out.scatter(Math::second, place.number(0.0).broadcast({rows}).value(),
+                    place.position(0).value(), {Expr::variable(1, rows)}, {place.value()}, {rows});
+    return {counts, place, place.with(order).slice(0, 0, kept)};
+  }
+
+  PerValue<std::vector<Node*>> users_;
+  NodeSet forward_;
+  Analysis analysis_;
+  std::unordered_map<const Value*, Sorting> sortings_;
+  // Of the last match.
+  const Sorting* sorting_ = nullptr;
+  Value* tangent_ = nullptr;
+};
+
+/// Moves each post up to the first step of forward before which its number can be known.
+Graph advance_posts(const Graph& graph) {
+  Motion motion(graph);
+  std::vector<const Node*> posts;
+  for (const auto& node : graph.nodes()) {
+    if (node->name == kPost) posts.push_back(node.get());
+  }
+  NodeSet posted;
+  return rewrite(graph, [&](Rewriter& out, const Node& node) {
+    for (const Node* post : is_external(node.op) ? posts : std::vector<const Node*>()) {
+      if (posted.contains(post) || !motion.can_precede(post->operands[0], node)) continue;
+      early(out, &post->results[0]);
+      posted.insert(post);
+    }
+    return posted.contains(&node);
+  });
+}
+
+} // namespace
+
+Graph skip_ignored_rows(const Graph& graph) {
+  Pass pass(graph);
+  return advance_posts(
+      rewrite(graph, [&](Rewriter& out, const Node& node) { return pass.visit(out, node); }));
+}
+
+} // namespace hotpass

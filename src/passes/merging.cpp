@@ -1,0 +1,323 @@
+// Products of one input with several weights, such as those for queries, keys and values, become
+// one product with the weights side by side. So do their input gradients and their weight
+// gradients.
+
+#include "ops/products.h"
+#include "passes/liveness.h"
+#include "passes/motion.h"
+#include "passes/passes.h"
+
+namespace hotpass {
+namespace {
+
+/// Weights that need no cast are only worth copying if that takes less time than a launch.
+constexpr int64_t kLargestCopiedWeights = 4 << 20;
+constexpr size_t kMostMerged = 4;
+constexpr int kLongestSum = 32;
+
+using Nodes = std::vector<const Node*>;
+
+bool is_math(const Node& node, Math math) { return node.op == Op::pointwise && node.math == math; }
+bool is_product(const Node& node) { return node.op == Op::matmul && node.type().rank() == 2; }
+
+bool is_transpose(Value* a, Value* b) {
+  if (a->type.rank() != 2 || b->type.rank() != 2) return false;
+  Window first = window_of(a);
+  Window second = window_of(b);
+  Shape at = coordinates(a->type.sizes);
+  Substitution swap(Shape{at[1], at[0]});
+  for (Expr& e : second.map) e = swap(e);
+  return first.source == second.source && first.map == second.map && first.valid == 1 &&
+         second.valid == 1 && a->type.sizes == pick(b->type.sizes, {1, 0});
+}
+
+/// The parameter that `value` is a view or a cast of, or null.
+const Value* parameter_behind(const Value* value) {
+  while (value->node->op == Op::view || is_math(*value->node, Math::convert))
+    value = value->node->operands[0];
+  return value->node->op == Op::parameter ? value : nullptr;
+}
+
+/// One product for each weight, in each of these roles. A role is empty if it is not merged.
+struct Family {
+  Nodes forward, input_gradients, weight_gradients, bias_gradients;
+};
+
+class Finder {
+public:
+  explicit Finder(const Graph& graph)
+      : graph_(graph), motion_(graph), forward_(forward_nodes(graph)), users_(users_of(graph)),
+        tangents_(graph) {
+    int count = 0;
+    for (const auto& node : graph.nodes()) {
+      uint64_t reach = 0;
+      if (node->op == Op::parameter && node->marks.backward) reach = uint64_t{1} << (count++ % 64);
+      for (const Value* operand : node->operands) reach |= tangents_[operand];
+      for (const Value& result : node->results) tangents_[&result] = reach;
+    }
+    knows_tangents_ = count <= 64;
+  }
+
+  const PerValue<std::vector<Node*>>& users() const { return users_; }
+
+  std::vector<Family> find() {
+    std::vector<Family> families;
+    for (const auto& node : graph_.nodes()) {
+      if (!is_candidate(*node)) continue;
+      Family family{.forward = siblings(*node)};
+      if (family.forward.empty()) continue;
+      taken_.insert(family.forward.begin(), family.forward.end());
+      if (knows_tangents_) find_backward(family);
+      families.push_back(std::move(family));
+    }
+    return families;
+  }
+
+  const Node* first_of(const Nodes& nodes) const {
+    return std::ranges::min(nodes, {}, [&](const Node* node) { return motion_.position(*node); });
+  }
+
+private:
+  bool is_candidate(const Node& node) const {
+    if (!is_product(node) || !forward_.contains(&node) || taken_.contains(&node)) return false;
+    auto width = node.type().sizes[1].constant();
+    return width && *width % 8 == 0 && parameter_behind(node.value(1)) != nullptr;
+  }
+
+  bool can_join(const Node& node, const Node& first) const {
+    return std::ranges::all_of(node.operands,
+                               [&](const Value* v) { return motion_.can_precede(v, first); });
+  }
+
+  Nodes siblings(const Node& first) const {
+    Nodes found;
+    int64_t copied = 0;
+    for (const Node* node : users_[first.value(0)]) {
+      if (found.size() == kMostMerged || !is_candidate(*node) || node->value(0) != first.value(0) ||
+          motion_.position(*node) < motion_.position(first) || !can_join(*node, first) ||
+          std::ranges::count(found, node) != 0 || node->marks.recompute != first.marks.recompute ||
+          node->marks.save != first.marks.save ||
+          node->value(1)->order() != first.value(1)->order()) {
+        continue;
+      }
+      const Type& weight = node->value(1)->type;
+      if (parameter_behind(node->value(1))->type.dtype == weight.dtype)
+        copied += weight.bytes_hint();
+      found.push_back(node);
+    }
+    return found.size() > 1 && copied <= kLargestCopiedWeights ? found : Nodes();
+  }
+
+  /// The one node of backward that reads `value`, or a view of it, and `fits`; or null.
+  template <class Fits> const Node* backward_reader(Value* value, const Fits& fits) const {
+    Value* source = window_of(value).source;
+    NodeSet readers(users_[source].begin(), users_[source].end());
+    for (Node* user : users_[source]) {
+      if (user->op == Op::view || is_math(*user, Math::convert))
+        readers.insert(users_[user->result()].begin(), users_[user->result()].end());
+    }
+    for (Node* user : users_[value]) {
+      if (is_math(*user, Math::convert))
+        readers.insert(users_[user->result()].begin(), users_[user->result()].end());
+    }
+    std::erase_if(readers, [&](const Node* node) {
+      return forward_.contains(node) || taken_.contains(node) || !fits(*node);
+    });
+    return readers.size() == 1 ? *readers.begin() : nullptr;
+  }
+
+  /// `find(k)` for each member of the family, if all are there and can be computed together.
+  template <class Find> Nodes all_or_none(const Family& family, const Find& find) {
+    Nodes nodes;
+    for (size_t k = 0; k < family.forward.size(); ++k) {
+      const Node* node = find(k);
+      if (node == nullptr || std::ranges::count(nodes, node) != 0) return {};
+      nodes.push_back(node);
+    }
+    for (const Node* node : nodes) {
+      if (!can_join(*node, *first_of(nodes))) return {};
+    }
+    return nodes;
+  }
+
+  void find_backward(Family& family) {
+    Nodes inputs = all_or_none(family, [&](size_t k) {
+      Value* weight = family.forward[k]->value(1);
+      return backward_reader(weight, [&](const Node& node) {
+        return is_product(node) && node.value(2) == nullptr && is_transpose(node.value(1), weight);
+      });
+    });
+    if (inputs.empty() || !are_summed(inputs)) return;
+    // A gradient that may be absent alone must stay apart, or its weight would get zeros for None.
+    auto gradient = [&](size_t k) { return inputs[k]->value(0); };
+    for (size_t k = 0; k < inputs.size(); ++k) {
+      if (tangents_[gradient(k)] != tangents_[gradient(0)]) return;
+    }
+    Value* input = family.forward[0]->value(0);
+    family.input_gradients = inputs;
+    family.weight_gradients = all_or_none(family, [&](size_t k) {
+      return backward_reader(gradient(k), [&](const Node& node) {
+        return is_product(node) && node.value(2) == nullptr && node.value(1) == input &&
+               is_transpose(node.value(0), gradient(k));
+      });
+    });
+    family.bias_gradients = all_or_none(family, [&](size_t k) {
+      return backward_reader(gradient(k), [&](const Node& node) {
+        if (node.op != Op::reduce || node.math != Math::add) return false;
+        const Value* summed = node.operands[0];
+        bool is_widened = is_half(gradient(k)->type.dtype) && summed->type.dtype == DType::f32 &&
+                          is_math(*summed->node, Math::convert);
+        return (is_widened ? summed->node->operands[0] : summed) == gradient(k) &&
+               node.arguments[0].shape() == Shape{0};
+      });
+    });
+    const Node* start = first_of(inputs);
+    for (Nodes* role : {&family.weight_gradients, &family.bias_gradients}) {
+      if (!role->empty() && !std::ranges::all_of(inputs, [&](const Node* node) {
+            return motion_.can_precede(node->value(0), *first_of(*role));
+          })) {
+        role->clear();
+      }
+    }
+    taken_.insert(start);
+  }
+
+  /// Whether the products go, through the same view, into one sum and nowhere else.
+  bool are_summed(const Nodes& products) const {
+    std::unordered_map<const Node*, size_t> arrivals;
+    const Node* model = nullptr;
+    for (const Node* product : products) {
+      const Value* value = &product->results[0];
+      const Node* view = nullptr;
+      for (int k = 0; k < kLongestSum && users_[value].size() == 1; ++k) {
+        const Node* user = users_[value][0];
+        if (k == 0 && user->op == Op::view) {
+          view = user;
+        } else if (!is_math(*user, Math::add) &&
+                   !(is_math(*user, Math::convert) && is_float(user->type().dtype))) {
+          break;
+        }
+        if (product == products[0]) model = view;
+        if ((view == nullptr) != (model == nullptr) ||
+            (view != nullptr &&
+             (view->arguments != model->arguments || view->type() != model->type())))
+          return false;
+        if (++arrivals[user] == products.size()) return true;
+        value = &user->results[0];
+      }
+    }
+    return false;
+  }
+
+  const Graph& graph_;
+  Motion motion_;
+  NodeSet forward_, taken_;
+  PerValue<std::vector<Node*>> users_;
+  PerValue<uint64_t> tangents_; ///< A bit for each tangent that reaches the value.
+  bool knows_tangents_;
+};
+
+/// Builds the merged nodes. Each is made for the first of its role, and found again for the others.
+class Merger {
+public:
+  Merger(Rewriter& out, const Family& family, const Node& node)
+      : out_(out), family_(family), node_(node) {}
+
+  Tensor forward() {
+    std::vector<Tensor> biases;
+    bool has_bias = false;
+    for (const Node* product : family_.forward) {
+      const Type& type = product->type();
+      has_bias |= product->value(2) != nullptr;
+      biases.push_back(
+          product->value(2) != nullptr
+              ? operand(*product, 2)
+              : Tensor(out_, out_.constant(0.0, type.dtype, {type.sizes[1]}, type.device)));
+    }
+    Tensor whole = matmul(operand(node_, 0), weights(),
+                          has_bias ? concatenate(biases, 0) : Tensor(), node_.type().dtype);
+    whole.value()->node->marks.save |= node_.marks.save;
+    return share(whole, family_.forward, 1);
+  }
+
+  /// The first gets the whole sum.
+  Tensor input_gradient() {
+    if (&node_ == family_.input_gradients[0])
+      return matmul(gradients(), weights().transpose(0, 1), {}, node_.type().dtype);
+    const Type& type = node_.type();
+    return {out_, out_.single({.op = Op::absent},
+                              {.dtype = type.dtype, .device = type.device, .sizes = type.sizes})};
+  }
+
+  Tensor weight_gradient() {
+    Tensor whole = matmul(gradients().transpose(0, 1), operand(node_, 1), {}, node_.type().dtype);
+    return share(whole, family_.weight_gradients, 0);
+  }
+
+  Tensor bias_gradient() { return share(gradients().widen().sum({0}), family_.bias_gradients, 1); }
+
+private:
+  Tensor operand(const Node& node, size_t k) {
+    Tensor tensor(out_, early(out_, node.value(k)));
+    out_.continue_from(node_);
+    return tensor;
+  }
+
+  /// Joined in the order of their memory, so that the copy reads and writes along rows.
+  Tensor weights() {
+    Order order = family_.forward[0]->value(1)->order();
+    std::vector<Tensor> pieces;
+    for (const Node* product : family_.forward)
+      pieces.push_back(operand(*product, 1).permute(order));
+    return in_memory(concatenate(pieces, order[1])).permute(order);
+  }
+
+  Tensor gradients() {
+    std::vector<Tensor> pieces;
+    for (const Node* product : family_.input_gradients) pieces.push_back(operand(*product, 0));
+    return in_memory(concatenate(pieces, 1));
+  }
+
+  Tensor in_memory(Tensor x) { return x.with(out_.buffer(x.value(), dense(x.value()->type))); }
+
+  Tensor share(Tensor whole, const Nodes& role, int axis) const {
+    Expr start = 0;
+    for (size_t k = 0; role[k] != &node_; ++k) start = start + role[k]->type().sizes[axis];
+    return whole.slice(axis, start, node_.type().sizes[axis]);
+  }
+
+  Rewriter& out_;
+  const Family& family_;
+  const Node& node_;
+};
+
+} // namespace
+
+Graph merge_products(const Graph& graph) {
+  Finder finder(graph);
+  std::vector<Family> families = finder.find();
+  std::unordered_map<const Node*, std::pair<const Family*, Tensor (Merger::*)()>> members;
+  for (const Family& family : families) {
+    for (const Node* node : family.forward) members[node] = {&family, &Merger::forward};
+    for (const Node* node : family.input_gradients)
+      members[node] = {&family, &Merger::input_gradient};
+    for (const Node* node : family.weight_gradients)
+      members[node] = {&family, &Merger::weight_gradient};
+    for (const Node* node : family.bias_gradients)
+      members[node] = {&family, &Merger::bias_gradient};
+  }
+  return drop_absent(rewrite(graph, [&](Rewriter& out, const Node& node) {
+    auto found = members.find(&node);
+    if (found == members.end()) return false;
+    Merger merger(out, *found->second.first, node);
+    Value* value = (merger.*found->second.second)().value();
+    if (node.op == Op::matmul) {
+      stand_in(out, node, value, finder.users()[&node.results[0]]);
+    } else {
+      out.replace(node, {value});
+    }
+    return true;
+  }));
+}
+
+} // namespace hotpass

@@ -1,0 +1,54 @@
+#include "passes/motion.h"
+
+#include "passes/liveness.h"
+
+namespace hotpass {
+
+Motion::Motion(const Graph& graph) {
+  Place next{0, 0};
+  for (const auto& node : graph.nodes()) {
+    places_[node.get()] = next;
+    ++next.position;
+    next.effects_before += node->has_effect() ? 1 : 0;
+  }
+}
+
+bool Motion::can_precede(const Value* value, const Node& node) const {
+  const Place& goal = places_.at(&node);
+  NodeSet seen;
+  for (std::vector<const Node*> stack{value->node}; !stack.empty();) {
+    const Node* needed = stack.back();
+    stack.pop_back();
+    const Place& place = places_.at(needed);
+    if (place.position < goal.position || !seen.insert(needed).second) continue;
+    if (is_step(needed->op) || needed->op == Op::output ||
+        place.effects_before != goal.effects_before)
+      return false;
+    for (const Value* operand : needed->operands) stack.push_back(operand->node);
+  }
+  return true;
+}
+
+Value* early(Rewriter& out, const Value* old) {
+  for (std::vector<const Value*> stack{old}; !stack.empty();) {
+    const Value* value = stack.back();
+    size_t before = stack.size();
+    if (out[value] == nullptr) {
+      for (const Value* operand : value->node->operands) {
+        if (out[operand] == nullptr) stack.push_back(operand);
+      }
+      if (stack.size() == before) out.keep(*value->node);
+    }
+    if (stack.size() == before) stack.pop_back();
+  }
+  return out[old];
+}
+
+void stand_in(Rewriter& out, const Node& node, Value* value, const std::vector<Node*>& readers) {
+  bool is_addressed = std::ranges::any_of(readers, [](const Node* user) {
+    return user->op == Op::alias || user->op == Op::call || user->op == Op::finish;
+  });
+  out.replace(node, {is_addressed ? out.buffer(value, node.type()) : value});
+}
+
+} // namespace hotpass

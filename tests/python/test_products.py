@@ -1,0 +1,126 @@
+"""Rewrites around matrix products: merging them, and the head with its loss."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from programs import BF16, Maker, assert_as_accurate_as_eager
+
+import hotpass
+from hotpass._torch import core
+
+each_dtype = pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
+
+
+def input_and_weights(device, sizes, dtype=torch.float32):
+    x, *weights = (Maker(device)(*size, dtype=dtype) for size in sizes)
+    return [x, *map(torch.nn.Parameter, weights)]
+
+
+def products(text):
+    return len(re.findall(r"= matmul\(", text))
+
+
+@each_dtype
+def test_projections_of_one_input_are_one_product(dtype, device, dumped):
+    def f(x, wq, wk, wv, bq, bv):
+        q, k, v = F.linear(x, wq, bq), F.linear(x, wk), F.linear(x, wv, bv)
+        return x + q.tanh() * (k * v).sum(-1, keepdim=True).sigmoid()
+
+    sizes = [(3, 21, 32), (32, 32), (8, 32), (8, 32), (32,), (8,)]
+    assert_as_accurate_as_eager(f, input_and_weights(device, sizes, dtype))
+    assert (products(dumped("forward")), products(dumped("backward"))) == (1, 2)
+
+
+def test_merged_products_under_autocast(device, dumped):
+    def f(x, gate, up, gate_bias, up_bias):
+        with torch.autocast(device, BF16):
+            return F.silu(F.linear(x, gate, gate_bias)) * F.linear(x, up, up_bias)
+
+    sizes = [(2, 19, 24), (40, 24), (40, 24), (40,), (40,)]
+    assert_as_accurate_as_eager(f, input_and_weights(device, sizes))
+    assert (products(dumped("forward")), products(dumped("backward"))) == (1, 2)
+
+
+def test_unused_head_beside_a_used_one_gets_no_gradient():
+    x, first, second = input_and_weights("cpu", [(8, 8)] * 3)
+    y, _ = hotpass.compile(lambda: (F.linear(x, first), F.linear(x, second)))()
+    y.sum().backward()
+    assert second.grad is None
+    torch.testing.assert_close(x.grad, torch.ones(8, 8) @ first)
+
+
+def test_projection_that_needs_another_is_not_merged(dumped):
+    def f(x, a, b):
+        return F.linear(x, b, F.linear(x, a).sum(0))
+
+    assert_as_accurate_as_eager(f, input_and_weights("cpu", [(16, 16)] * 3))
+    assert products(dumped("forward")) == 2
+
+
+def head(x, weight, bias, labels):
+    logits = F.linear(x, weight, bias)
+    return F.cross_entropy(logits.float().flatten(0, 1), labels.flatten()), logits
+
+
+def shifted_head(x, weight, bias, labels):
+    logits = F.linear(x, weight, bias)
+    shifted = logits[:, :-1].float().flatten(0, 1)
+    return F.cross_entropy(shifted, labels[:, 1:].flatten(), reduction="sum") / 64, logits
+
+
+def head_inputs(device, dtype, counted, length=64):
+    """Large enough for the rewrites on that device."""
+    batch, width, classes = (128, 512, 20001) if device == "cuda" else (16, 16, 8201)
+    new = Maker(device)
+    labels = new.integers(classes, batch, length)
+    labels[torch.rand(labels.shape, device=device) >= counted] = -100
+    weight = torch.nn.Parameter(new(classes, width, dtype=dtype) / width)
+    return [new(batch, length, width, dtype=dtype), weight, new(classes, dtype=dtype), labels]
+
+
+def loss_of(function):
+    return lambda *inputs: function(*inputs)[0]
+
+
+@each_dtype
+@pytest.mark.parametrize("function", [head, shifted_head])
+def test_ignored_rows_are_not_multiplied(function, dtype, device, dumped):
+    compiled = hotpass.compile(function)
+    for counted, length in ((0.15, 64), (1, 37), (0.01, 50)):
+        inputs = head_inputs(device, dtype, counted, length)
+        assert_as_accurate_as_eager(loss_of(function), inputs, loss_of(compiled))
+    assert re.search(r"\[min\([^\n]*ignored[^\n]* = matmul", dumped("backward-plan"))
+    assert_as_accurate_as_eager(function, inputs, compiled)  # The logits have a gradient too.
+
+
+def test_all_rows_ignored():
+    x, weight, bias, labels = head_inputs("cpu", torch.float32, counted=0)
+    hotpass.compile(shifted_head)(x, weight, bias, labels)[0].backward()
+    assert not any(parameter.grad.any() for parameter in (x, weight, bias))
+
+
+def smoothed_loss(x, weight, bias, labels):
+    logits = 30 * (F.linear(x, weight, bias) / 30).tanh()
+    return F.cross_entropy(logits.float().flatten(0, 1), labels.flatten(), label_smoothing=0.1)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    "function", [loss_of(head), loss_of(shifted_head), smoothed_loss], ids=["plain", "shift", "cap"]
+)
+def test_logits_that_stay_inside_are_never_whole(function, dtype, device, monkeypatch):
+    executables, make = [], core.Executable
+    monkeypatch.setattr(
+        core, "Executable", lambda *a: executables.append(make(*a)) or executables[-1]
+    )
+    compiled = hotpass.compile(function)
+    inputs = head_inputs(device, dtype, 0.7)
+    assert_as_accurate_as_eager(function, inputs, compiled)
+    assert_as_accurate_as_eager(function, head_inputs(device, dtype, 0.5, length=3), compiled)
+    x, weight, _, labels = inputs
+    (plan,) = (executable.memory() for executable in executables)
+    index = -1 if device == "cpu" else 0
+    held = plan.peak(index, {}) - plan.input_bytes(index, {})
+    assert held < 0.7 * labels.numel() * len(weight) * x.element_size()

@@ -1,0 +1,116 @@
+"""Attention that is written out as two products around a softmax."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from programs import BF16, Maker, assert_as_accurate_as_eager, results_and_gradients
+
+import hotpass
+
+
+def causal(q):
+    return torch.ones(q.size(-2), q.size(-2), dtype=torch.bool, device=q.device).tril()
+
+
+def plain(q, k, v, keys):
+    return (q @ k.transpose(-2, -1) / math.sqrt(q.size(-1))).softmax(-1) @ v
+
+
+def filled(q, k, v, keys):
+    scores = (q @ k.mT * 0.125).masked_fill(~causal(q), -math.inf)
+    return scores.softmax(-1, dtype=torch.promote_types(q.dtype, torch.float32)).to(v.dtype) @ v
+
+
+def added(q, k, v, keys):
+    lowest = torch.tensor(torch.finfo(q.dtype).min, dtype=q.dtype, device=q.device)
+    return (q @ k.mT * 0.125 + torch.where(causal(q), 0, lowest)).softmax(-1) @ v
+
+
+def padded(q, k, v, keys):
+    scores = torch.einsum("bhqd,bhkd->bhqk", q * 0.125, k)
+    return scores.masked_fill(keys[:, None, None] == 0, -1e9).softmax(-1) @ v
+
+
+def flat(q, k, v, keys):
+    q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+    return torch.bmm(torch.where(causal(q), torch.bmm(q, k.mT) / 8, -1e9).softmax(2), v)
+
+
+def inputs(device, dtype=torch.float32):
+    keys = torch.arange(45, device=device) < torch.tensor([[45], [0], [20]], device=device)
+    return [*(Maker(device)(3, 2, 45, 64, dtype=dtype) for _ in range(3)), keys]
+
+
+@pytest.mark.parametrize("function", [plain, filled, added, padded, flat])
+def test_becomes_one_kernel(function, device, dumped):
+    dtype = BF16 if device == "cuda" else torch.float32
+    assert_as_accurate_as_eager(function, inputs(device, dtype))
+    for half in ("forward", "backward"):
+        assert "attention" in dumped(half).replace(__name__, "")
+        assert "matmul(" not in dumped(half)
+
+
+def test_query_that_sees_nothing_is_nan_as_in_eager():
+    def f(q, k, v, keys):
+        return (q @ k.mT / 8).masked_fill(~keys[:, None, None], -math.inf).softmax(-1) @ v
+
+    given = inputs("cpu")
+    got, want = (results_and_gradients(g, given) for g in (hotpass.compile(f), f))
+    assert want[0][1].isnan().all()
+    torch.testing.assert_close(got, want, equal_nan=True)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def weights_returned(q, k, v, keys):
+    weights = (q @ k.mT / 8).softmax(-1)
+    return weights @ v, weights
+
+
+def own_derivative(q, k, v, keys):
+    return Reversed.apply(q @ k.mT / 8).softmax(-1) @ v
+
+
+def learned_bias(q, k, v, keys):
+    return (q @ k.mT / 8 + v[..., :45]).softmax(-1) @ v
+
+
+def down_columns(q, k, v, keys):
+    return (q @ k.mT / 8).softmax(-2) @ v
+
+
+def soft_mask(q, k, v, keys):
+    return (q @ k.mT / 8).masked_fill(~causal(q), -2.0).softmax(-1) @ v
+
+
+@pytest.mark.parametrize(
+    "function", [weights_returned, own_derivative, learned_bias, down_columns, soft_mask]
+)
+def test_what_only_looks_like_it_is_left_alone(function, dumped):
+    assert_as_accurate_as_eager(function, inputs("cpu"))
+    assert "matmul(" in dumped("forward")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_dropout_is_the_same_in_both_directions(dumped):
+    def f(q, k, v):
+        return F.dropout((q @ k.mT / 8).softmax(-1), 0.5) @ v
+
+    q, k, v, _ = inputs("cuda", BF16)
+    y = hotpass.compile(f)(q, k, v)
+    (gradient,) = torch.autograd.grad(y, v, y)
+    # The output is linear in v, so this holds for whatever mask, if backward has the same.
+    assert (gradient.float() * v).sum().item() == pytest.approx(
+        y.float().square().sum().item(), 0.02
+    )
+    assert "matmul(" not in dumped("forward")
