@@ -321,6 +321,22 @@ private:
               address(op, false), ");");
     if (!whole.empty())
       out_.line("else EACH(l, kLanes) ", name(id), " = ", kernel_.has_tail ? one : "0", ';');
+    if (is_worth_prefetching(op.buffer)) {
+      out_.line("if (rows - row > Index(gridDim.y * kDown)) prefetch(", address(op, false),
+                " + Index(gridDim.y * kDown) * columns);");
+    }
+  }
+
+  /// A block that keeps column sums has few rows in flight, and waits at a barrier for each. So it
+  /// asks for its next row early, from buffers that it only ever walks row by row.
+  bool is_worth_prefetching(int buffer) const {
+    const Kernel& kernel = spec_.kernel;
+    Expr dense = kernel.row() * kernel.columns + kernel.column();
+    return kernel.has(Code::reduce_column) && kernel.is_rowwise() &&
+           std::ranges::all_of(kernel.code, [&](const Instruction& i) {
+             return i.code != Code::load || i.buffer != buffer ||
+                    (kernel.code[i.operands[0]].expr == dense && i.operands[1] == kNone);
+           });
   }
 
   void write_store(const Operation& op) {

@@ -78,6 +78,14 @@ struct f16 {
   static INLINE f32 round(f32 x) { return low(pack(x, 0.0f)); }
 };
 
+INLINE void prefetch(const void* at) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+#else
+  (void)*static_cast<const volatile char*>(at); // So that the tests check its bounds.
+#endif
+}
+
 // One element.
 
 template <class T> INLINE T load(const T* at) { return *at; }

@@ -16,7 +16,7 @@ public:
     for (const Group::Use& use : group.uses())
       (use.is_written ? written_ : read_).insert(use.buffer);
   }
-  /// Whether `group` must stay after them.
+  /// Whether `group` must keep its order with them.
   bool holds_back(const Group& group) const {
     return std::any_of(group.uses().begin(), group.uses().end(), [&](const Group::Use& use) {
       return written_.contains(use.buffer) || (use.is_written && read_.contains(use.buffer));
@@ -93,6 +93,18 @@ private:
       follows.insert(groups[k].get());
     }
     if (followers.holds_back(*groups[second])) return std::nullopt;
+
+    // Followers that fell behind all the rest would keep what they read in memory for longer. So
+    // only what the second needs overtakes them.
+    Footprint needed;
+    needed.add(*groups[second]);
+    for (size_t k = second; !follows.empty() && --k > first;) {
+      if (needed.holds_back(*groups[k])) {
+        needed.add(*groups[k]);
+      } else {
+        follows.insert(groups[k].get());
+      }
+    }
 
     groups[first]->absorb(std::move(*groups[second]), level);
     auto begin = groups.begin() + static_cast<ptrdiff_t>(first);

@@ -27,9 +27,9 @@ const Rule* OperatorTable::find(std::string_view name) const {
 const OperatorTable& operators() {
   static const OperatorTable table = [] {
     OperatorTable all;
-    for (auto* add :
-         {add_pointwise, add_activations, add_creation, add_views, add_assembly, add_indexing,
-          add_windows, add_reductions, add_normalization, add_losses, add_lists, add_products}) {
+    for (auto* add : {add_pointwise, add_activations, add_creation, add_views, add_assembly,
+                      add_indexing, add_windows, add_reductions, add_normalization, add_losses,
+                      add_lists, add_optimizers, add_products}) {
       add(all);
     }
     return all;

@@ -57,6 +57,7 @@ void add_reductions(OperatorTable& table);
 void add_normalization(OperatorTable& table);
 void add_losses(OperatorTable& table);
 void add_lists(OperatorTable& table);
+void add_optimizers(OperatorTable& table);
 void add_products(OperatorTable& table);
 
 } // namespace hotpass

@@ -16,7 +16,7 @@ from torch._dynamo.variables import builder, functions, misc, nn_module
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 
 from hotpass._torch.blocks import effects, likeness, stacks
-from hotpass._torch.tracer import breaks, logs, sizes
+from hotpass._torch.tracer import breaks, logs, optimizers, sizes
 from hotpass._torch.tracer.logs import LOGGING_FUNCTIONS
 
 __all__ = ["LOGGING_FUNCTIONS", "extend_for"]
@@ -35,6 +35,14 @@ def extend_for(backend: Backend) -> Backend:
         _wrap(nn_module.UnspecializedNNModuleVariable, "call_function", stacks.call_module)
         _wrap(CheckpointHigherOrderVariable, "call_function", stacks.call_checkpoint)
         _wrap(functions.BaseUserFunctionVariable, "call_function", breaks.call_function)
+        _wrap(functions.BaseUserFunctionVariable, "call_function", optimizers.call_function)
+        _wrap(functions.SkipFunctionVariable, "call_function", optimizers.call_skipped)
+        _precede(
+            builder.VariableBuilder,
+            "wrap_symfloat",
+            lambda b: b.tx.output,
+            optimizers.expect_change,
+        )
         _precede(builder.VariableBuilder, "__call__", lambda b: b.tx.output, likeness.guard_alias)
         _precede(SideEffects, "check_allowed_side_effect", effects.output_of, effects.note_write)
         _keep_graphs_whole()

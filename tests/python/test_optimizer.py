@@ -1,0 +1,80 @@
+"""A compiled function that clips the gradients and steps the optimizer."""
+
+import copy
+
+import pytest
+import torch
+from frontend import graphs
+from torch import nn
+from torch.optim import SGD, Adam, AdamW
+
+import hotpass
+
+
+def train(model, make_optimizer, compile, steps=4):
+    """The gradients' norms, the clipped gradients, the weights and the optimizer's state."""
+    optimizer = make_optimizer(model)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 3)
+    hooked = torch.zeros(())
+    optimizer.register_step_post_hook(lambda *_: hooked.add_(1))
+
+    @compile
+    def update():
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        return norm
+
+    generator, norms = torch.Generator().manual_seed(1), []
+    for _ in range(steps):
+        for parameter in list(model.parameters())[:-1]:  # the last one never gets a gradient
+            parameter.grad = torch.randn(parameter.shape, generator=generator).to(parameter)
+        norms.append(update())
+        schedule.step()
+    assert hooked == steps
+    state = optimizer.state_dict()["state"]
+    return norms, [p.grad for p in model.parameters()], list(model.parameters()), state
+
+
+def assert_trains_as_eager(make_optimizer, device="cpu", layers=2):
+    model = nn.Sequential(*(nn.Linear(24, 24) for _ in range(layers))).to(device)
+    want = train(copy.deepcopy(model), make_optimizer, lambda function: function)
+    got = train(model, make_optimizer, hotpass.compile)
+    torch.testing.assert_close(got, want, check_device=False)
+
+
+def two_groups(model):
+    weights, biases = ([p for p in model.parameters() if p.ndim == n] for n in (2, 1))
+    groups = [{"params": weights}, {"params": biases, "weight_decay": 0.0, "lr": 0.3}]
+    return AdamW(groups, lr=0.1, betas=(0.8, 0.95), weight_decay=0.2, fused=True)
+
+
+@pytest.mark.parametrize(
+    "make_optimizer",
+    [
+        lambda model: AdamW(model.parameters(), lr=0.1),
+        lambda model: Adam(model.parameters(), 0.1, weight_decay=0.3, maximize=True, foreach=True),
+        lambda model: AdamW(model.parameters(), lr=torch.tensor(0.1), foreach=False),
+        two_groups,
+    ],
+    ids=["default", "coupled", "tensor rate", "groups"],
+)
+def test_adam_is_one_graph_for_every_learning_rate(make_optimizer, device):
+    assert_trains_as_eager(make_optimizer, device)
+    assert graphs() == 1
+
+
+@pytest.mark.parametrize(
+    "make_optimizer",
+    [
+        lambda model: AdamW(model.parameters(), lr=0.1, amsgrad=True),
+        lambda model: SGD(model.parameters(), lr=torch.tensor(0.1), momentum=0.9),
+    ],
+    ids=["amsgrad", "sgd"],
+)
+def test_other_optimizers_are_traced_as_they_stand(make_optimizer):
+    assert_trains_as_eager(make_optimizer, layers=1)
+
+
+def test_launches_do_not_grow_with_the_parameters(emulated_cuda, dumped):
+    assert_trains_as_eager(two_groups, layers=8)
+    assert dumped("forward-plan").count("\nkernel ") < 16
