@@ -3,6 +3,7 @@
 #include "ir/text.h"
 #include "ir/verify.h"
 #include "passes/passes.h"
+#include "passes/weights.h"
 
 namespace hotpass {
 
@@ -42,6 +43,12 @@ int64_t Compilation::fit(const Budget& budget) {
     verify(halves_.backward);
   }
   return fit.peak;
+}
+
+void Compilation::recompute_from_weights(std::span<const int> positions) {
+  if (!joint_) return;
+  mark_weights(*joint_, positions);
+  halves_ = partition(*joint_);
 }
 
 MemoryPlan Compilation::memory() const {

@@ -23,6 +23,8 @@ public:
   /// Splits the graph anew, so that the likely step fits `budget` if it can. Gives the planned
   /// peak.
   int64_t fit(const Budget& budget);
+  /// Splits the graph anew, and saves nothing that comes from these parameters alone.
+  void recompute_from_weights(std::span<const int> positions);
   /// What the likely step holds.
   MemoryPlan memory() const;
 

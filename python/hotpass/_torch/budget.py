@@ -73,7 +73,7 @@ class GraphBudget:
     def __init__(self, budget: Budget, graph: GraphModule, inputs: Sequence[Any]) -> None:
         self._total = budget.bytes
         self._line = line_of_graph(graph)
-        self._sizes = largest_sizes(graph, inputs, _call.largest or [])
+        self.sizes = largest_sizes(graph, inputs, _call.largest or [])
         self._device = max((x.device.index for x in inputs if _is_on_gpu(x)), default=-1)
         self._room: int | None = None  # the most that may be resident before a new plan is due
 
@@ -82,7 +82,7 @@ class GraphBudget:
             return
         inputs = executable.memory().input_bytes(self._device, {})
         other = max(resident_bytes(self._device) - inputs, 0)
-        peak = other + executable.fit(self._device, self._total - other, self._sizes)
+        peak = other + executable.fit(self._device, self._total - other, self.sizes)
         self._room = inputs + other + self._total - peak if peak <= self._total else None
         if peak <= self._total:
             return

@@ -10,7 +10,6 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph
 
 from hotpass._executable import Executable
-from hotpass._torch.budget import GraphBudget
 from hotpass._torch.importer import Module, write_function
 from hotpass._torch.importer.calls import leaves
 
@@ -23,6 +22,12 @@ class Compiled(Protocol):
 
     def forward(self, args: list[Any]) -> list[Any]: ...
     def backward(self, args: list[Any]) -> list[Any]: ...
+
+
+class Fitting(Protocol):
+    """Has a say in what a graph saves, before its code is generated."""
+
+    def fit(self, executable: Executable) -> None: ...
 
 
 @dataclass
@@ -47,16 +52,16 @@ def shape_env() -> Any:
     return fake_mode.shape_env
 
 
-def compile_main(module: Module, traced: Traced, budget: GraphBudget | None = None) -> Executable:
+def compile_main(module: Module, traced: Traced, fitting: Fitting | None = None) -> Executable:
     """Adds `traced` to `module` as its entry point, and compiles the module."""
     module.functions.append(write_function(module, "main", traced.graph, traced.returns))
-    return build(module.text(), module.objects, budget)
+    return build(module.text(), module.objects, fitting)
 
 
-def build(text: str, objects: Sequence[object], budget: GraphBudget | None = None) -> Executable:
+def build(text: str, objects: Sequence[object], fitting: Fitting | None = None) -> Executable:
     with unset_fake_temporarily(), torch._C._DisablePythonDispatcher():
         executable = Executable(text, objects)
-        if budget is not None:
-            budget.fit(executable)
+        if fitting is not None:
+            fitting.fit(executable)
         executable.prepare()  # so that a failure comes while eager can still take over
     return executable
