@@ -27,6 +27,8 @@ class Host:
 
     def __init__(self, objects: Sequence[Any]) -> None:
         self.objects = objects
+        # Not for the process: calling an operator that has since been defined anew crashes.
+        self._function = functools.cache(_function)
 
     def load(self, sources: list[tuple[str, str, int, bool]]) -> list[int]:
         return _kernels.load([_kernels.Source(*source) for source in sources])
@@ -43,7 +45,7 @@ class Host:
     def call(self, name: str, args: list[Any]) -> Any:
         if name.startswith("python."):
             return self.objects[int(name.removeprefix("python."))](*args)
-        return _function(name)(*args)
+        return self._function(name)(*args)
 
 
 def _operator(name: str) -> Any:
@@ -56,7 +58,6 @@ def _is_dispatched(operator: Any) -> bool:
     return bool(torch._C._dispatch_has_kernel(operator.name()))
 
 
-@functools.cache
 def _function(name: str) -> Callable[..., Any]:
     """The operator, as a function of positional arguments alone."""
     namespace, _, rest = name.partition(".")
