@@ -16,7 +16,8 @@ IN_VENV := PATH="$(BIN):$$PATH"
 CMAKE := $(IN_VENV) cmake
 
 .PHONY: demo test test-core test-python test-sanitized test-wheel test-git test-opinfo \
-        test-architectures test-random test-trainers test-zero lint format wheel compiler googletest
+        test-architectures test-random test-trainers test-zero lint format wheel compiler googletest \
+        test-browser chromium
 
 demo: $(VENV)/.hotpass
 	@$(BIN)/python examples/demo.py
@@ -42,7 +43,8 @@ test-opinfo test-architectures: test-%: $(VENV)/.hotpass $(VENV)/.group-test
 test-random: $(VENV)/.hotpass $(VENV)/.group-test
 	PYTHONPATH=tests/python $(BIN)/python -m random_programs $(ARGS)
 
-test-trainers test-zero: test-%: $(VENV)/.hotpass $(VENV)/.group-%
+test-browser: | chromium
+test-browser test-trainers test-zero: test-%: $(VENV)/.hotpass $(VENV)/.group-%
 	OMP_NUM_THREADS=1 PYTHONPATH=tests/python $(BIN)/python -m pytest --quiet tests/$* $(PYTEST_ARGS)
 
 test-sanitized: $(VENV)/.group-build | googletest
@@ -106,6 +108,9 @@ compiler:
 	@scripts/need g++ $(CXX) --version
 	@scripts/need python3-dev $(PYTHON) -c \
 	    'import sysconfig; open(sysconfig.get_path("include") + "/Python.h")'
+
+chromium:
+	@scripts/need chromium chromium --version
 
 googletest: compiler
 	@scripts/need libgtest-dev $(CXX) -std=c++20 -E -x c++ -include gtest/gtest.h /dev/null

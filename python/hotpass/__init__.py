@@ -13,6 +13,8 @@ from hotpass._errors import (
 
 if TYPE_CHECKING:
     from hotpass._api import compile
+    from hotpass._executors import executor
+    from hotpass._report import explain
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,6 +26,8 @@ __all__ = [
     "RecompileWarning",
     "__version__",
     "compile",
+    "executor",
+    "explain",
 ]
 
 
@@ -33,4 +37,12 @@ def __getattr__(name: str) -> Any:
         from hotpass._api import compile
 
         return compile
+    if name == "executor":
+        from hotpass._executors import executor
+
+        return executor
+    if name == "explain":
+        from hotpass._report import explain
+
+        return explain
     raise AttributeError(f"module 'hotpass' has no attribute {name!r}")

@@ -8,6 +8,8 @@ from typing import Any, TypeVar, overload
 import torch
 
 from hotpass._budget import parse_budget
+from hotpass._executors import Executor, parse_executors
+from hotpass._history import History
 from hotpass._options import Settings, check_options
 from hotpass._torch.frames import capture, never_a_frame
 
@@ -24,6 +26,7 @@ def compile(
     check: bool = ...,
     memory_budget: int | str | None = ...,
     max_shapes: Mapping[str, Sequence[int]] | None = ...,
+    executors: Sequence[Executor | str] | None = ...,
     mode: str | None = ...,
     options: Mapping[str, object] | None = ...,
 ) -> Target: ...
@@ -35,6 +38,7 @@ def compile(
     check: bool = ...,
     memory_budget: int | str | None = ...,
     max_shapes: Mapping[str, Sequence[int]] | None = ...,
+    executors: Sequence[Executor | str] | None = ...,
     mode: str | None = ...,
     options: Mapping[str, object] | None = ...,
 ) -> Callable[[Target], Target]: ...
@@ -47,6 +51,7 @@ def compile(
     check: bool = False,
     memory_budget: int | str | None = None,
     max_shapes: Mapping[str, Sequence[int]] | None = None,
+    executors: Sequence[Executor | str] | None = None,
     mode: str | None = None,
     options: Mapping[str, object] | None = None,
 ) -> Any:
@@ -62,11 +67,19 @@ def compile(
         memory_budget: The most that a step may hold on its device: bytes, or text like "20GiB".
             Activations are recomputed, the cheapest first, until it fits.
         max_shapes: The largest shape of each input, by name, for the budget to plan for.
+        executors: Who is offered each operator first: your own, from `hotpass.executor`, and the
+            built-in ones by name. Those not named follow, unless the list ends with "aten".
         mode: As for `torch.compile`. Accepted, and has no effect.
         options: Inductor's options. Accepted, and have no effect.
     """
     check_options(mode, options)
-    settings = Settings(fullgraph, dynamic, check, parse_budget(memory_budget, max_shapes))
+    settings = Settings(
+        fullgraph,
+        dynamic,
+        check,
+        parse_budget(memory_budget, max_shapes),
+        parse_executors(executors),
+    )
     if target is ...:
         return functools.partial(_compile, settings=settings)
     return _compile(target, settings)
@@ -112,6 +125,10 @@ class CompiledForward:
         if self._override is not None:
             return self._override
         return type(self.__self__).forward.__get__(self.__self__)
+
+    @property
+    def _hotpass_history(self) -> History:
+        return getattr(self._compiled, "_hotpass_history", None) or History()
 
     @property
     def __wrapped__(self) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from hotpass._executors import parse_executors
 from hotpass._options import check_options
 from hotpass._torch import tracer
 from hotpass._torch.graphs import compile_graph
@@ -19,5 +20,9 @@ def backend(
     options: Mapping[str, object] | None = None,
 ) -> Callable[..., Any]:
     """Compiles one graph that Dynamo has captured."""
+    executors = None
+    if isinstance(options, Mapping):
+        options = dict(options)
+        executors = options.pop("executors", None)
     check_options(mode, options)
-    return compile_graph(graph, inputs)
+    return compile_graph(graph, inputs, executors=parse_executors(executors))

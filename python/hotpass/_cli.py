@@ -5,13 +5,14 @@ import sys
 from collections.abc import Sequence
 
 from hotpass import __version__, _cache
+from hotpass._commands import CommandError, doctor, opt, run
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         options.run(options)
-    except OSError as error:
+    except (CommandError, *options.expected) as error:
         print(f"hotpass: {error}", file=sys.stderr)
         return 1
     return 0
@@ -21,6 +22,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("hotpass", description="A compiler for PyTorch training.")
     parser.add_argument("--version", action="version", version=f"hotpass {__version__}")
     commands = parser.add_subparsers(title="commands", required=True)
+    parser.set_defaults(expected=[OSError])  # the errors that need no traceback
+    for command in (doctor, run, opt):
+        command.add_parser(commands)
 
     cache = commands.add_parser("cache", help="manage the compiled code kept on disk")
     actions = cache.add_subparsers(title="actions", required=True)

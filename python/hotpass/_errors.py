@@ -4,6 +4,8 @@ import os
 import warnings
 from typing import NamedTuple
 
+from hotpass import _history
+
 
 class CompileError(RuntimeError):
     """Code could not be compiled, and `fullgraph=True` or `HOTPASS_STRICT=1` rules out eager."""
@@ -53,12 +55,20 @@ def warn_once(category: type[Warning], line: Line, message: str) -> None:
         warnings.warn_explicit(message, category, line.file, line.number)
 
 
-def fall_back(line: Line, cause: BaseException) -> None:
-    """Reports that the code at `line` runs eagerly. In strict mode, raises instead."""
+def fall_back(line: Line, cause: BaseException, graph: str = "") -> None:
+    """Reports that the code at `line` runs eagerly. In strict mode, raises instead.
+
+    A `cause` that was raised is a failure of the compiler, and gets a reproducer. `graph` is what
+    Dynamo had captured by then.
+    """
+    from hotpass import _reproducer  # which loads the core
+
     problem = f"Hotpass could not compile the code at {line} ({summarize(cause)})"
+    saved = f". {_reproducer.save(cause, graph)}" if cause.__traceback__ else ""
     if os.environ.get("HOTPASS_STRICT", "0") not in ("", "0"):
-        raise CompileError(f"{problem}, and HOTPASS_STRICT is set") from cause
-    warn_once(FallbackWarning, line, f"{problem}, so it runs eagerly")
+        raise CompileError(f"{problem}, and HOTPASS_STRICT is set{saved}") from cause
+    _history.note("fallback", line, summarize(cause))
+    warn_once(FallbackWarning, line, f"{problem}, so it runs eagerly{saved}")
 
 
 def summarize(error: BaseException) -> str:

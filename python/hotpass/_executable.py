@@ -1,16 +1,19 @@
 """One graph, compiled by the core and ready to run."""
 
+import contextlib
 import itertools
 import os
 import re
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from hotpass import _core, _kernels
+from hotpass import _core, _kernels, _reproducer
+from hotpass._errors import CompileError, summarize
 from hotpass._progress import progress
 from hotpass._torch.host import Host
 
@@ -21,21 +24,25 @@ class Executable:
     """Takes a module in the text form of docs/ir.md, and the Python objects that it names."""
 
     def __init__(self, text: str, objects: Sequence[object]) -> None:
+        self.seconds = {"passes": 0.0, "kernels": 0.0}  # spent compiling
+        self._text = text
         self._host = Host(objects)
         self._number = next(_numbers)
         self._dump_folder = os.environ.get("HOTPASS_DUMP")
         self._deterministic = torch.are_deterministic_algorithms_enabled()
         devices = {-1, *map(int, re.findall(r"@cuda:(\d+)", text))}
+        self._targets = {device: _kernels.target(device) for device in devices}
         options = _core.Options(
-            {device: _kernels.target(device) for device in devices},
+            self._targets,
             deterministic=self._deterministic,
             verify=bool(self._dump_folder or os.environ.get("HOTPASS_VERIFY")),
             skipped=set(os.environ.get("HOTPASS_SKIP", "").split(",")),
         )
         self._dump("input", text)
-        self._compilation = _core.Compilation(
-            text, options, self._dump if self._dump_folder else None
-        )
+        with self._phase("passes"):
+            self._compilation = _core.Compilation(
+                text, options, self._dump if self._dump_folder else None
+            )
         self.trains = self._compilation.likely_missing is not None
         self.saved_tensors = self._compilation.saved_tensors
         self.saved_sizes = self._compilation.saved_sizes
@@ -48,7 +55,8 @@ class Executable:
 
     def fit(self, device: int, budget: int, sizes: Mapping[str, int]) -> int:
         """Recomputes until the step fits, and gives its planned peak. Comes before `prepare`."""
-        peak = self._compilation.fit(device, budget, sizes)
+        with self._phase("passes"):
+            peak = self._compilation.fit(device, budget, sizes)
         self.saved_tensors = self._compilation.saved_tensors
         self.saved_sizes = self._compilation.saved_sizes
         return peak
@@ -56,17 +64,21 @@ class Executable:
     def prepare(self) -> _core.Runner:
         """Compiles forward, and beside it the likeliest backward, unless that is done."""
         if self._forward is None:
-            likely = self._compilation.likely_missing
-            pool = ThreadPoolExecutor(1, thread_name_prefix="hotpass")
-            try:
-                backward = None if likely is None else pool.submit(self._backward, tuple(likely))
-                forward = self._load("forward", self._compilation.forward())
-                if backward is not None:
-                    backward.result()
-            finally:
-                pool.shutdown(wait=False)
-            self._forward = forward
+            with self._phase("kernels"):
+                self._forward = self._load_likely_step()
         return self._forward
+
+    def describe(self) -> dict[str, Any]:
+        """The actions, code and buffers of forward and of the backward that has run most."""
+        backward = max(list(self._backwards.values()), key=lambda runner: runner.runs, default=None)
+        step = _core.describe(self._compilation, self.prepare(), backward)
+        for action in step["actions"]:
+            if action["name"].startswith("python."):
+                callee = self._host.objects[int(action["name"].removeprefix("python."))]
+                action["executor"] = getattr(callee, "executor", None)
+                function = getattr(callee, "function", callee)
+                action["name"] = action["executor"] or getattr(function, "__name__", "python")
+        return step
 
     def forward(self, args: list[Any]) -> list[Any]:
         """Gives the outputs, the saved tensors and the saved sizes. Empties `args`."""
@@ -85,10 +97,33 @@ class Executable:
         missing = tuple(tangent is None for tangent in args[first:])
         runner = self._backwards.get(missing)
         if runner is None:
-            with progress():
-                runner = self._backward(missing)
+            try:
+                with progress(), self._phase("kernels"):
+                    runner = self._backward(missing)
+            except Exception as error:  # forward has run, so it is too late for eager
+                problem = f"Hotpass could not compile a backward pass ({summarize(error)})"
+                raise CompileError(f"{problem}. {_reproducer.save(error)}") from error
         args[first:] = [tangent for tangent in args[first:] if tangent is not None]
         return runner
+
+    @contextlib.contextmanager
+    def _phase(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        with _reproducer.about_module(self._text, self._targets, self._deterministic):
+            yield
+        self.seconds[name] += time.perf_counter() - start
+
+    def _load_likely_step(self) -> _core.Runner:
+        likely = self._compilation.likely_missing
+        pool = ThreadPoolExecutor(1, thread_name_prefix="hotpass")
+        try:
+            backward = None if likely is None else pool.submit(self._backward, tuple(likely))
+            forward = self._load("forward", self._compilation.forward())
+            if backward is not None:
+                backward.result()
+        finally:
+            pool.shutdown(wait=False)
+        return forward
 
     def _backward(self, missing: tuple[bool, ...]) -> _core.Runner:
         self._backwards[missing] = self._load("backward", self._compilation.backward(missing))

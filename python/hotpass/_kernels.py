@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol
 
 from hotpass import _cache, _core, _llvm, _nvrtc
+from hotpass._history import log
 
 
 class Source(NamedTuple):
@@ -66,4 +67,7 @@ def _image(source: Source) -> bytes:
         image = tools.compile(source)
         _compiled.append(source.name)
         _cache.store("kernel", key, image)
+        log.debug("Compiled the kernel %s", source.name)
+    else:
+        log.debug("Read the kernel %s from the cache", source.name)
     return image

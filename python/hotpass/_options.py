@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from hotpass._budget import Budget
+from hotpass._executors import BUILT_IN, Executor
 from hotpass._torch.inductor import option_names
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -18,6 +19,7 @@ class Settings:
     dynamic: bool | None = None
     check: bool = False
     budget: Budget | None = None
+    executors: tuple[Executor | str, ...] = BUILT_IN
 
     def __post_init__(self) -> None:
         for name in ("fullgraph", "dynamic", "check"):

@@ -7,6 +7,7 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include "bindings/describe.h"
 #include "bindings/runs.h"
 #include "cuda/codegen.h"
 #include "cuda/nvrtc.h"
@@ -36,7 +37,11 @@ std::string run_passes(const std::string& text, const Options& options,
 void bind_compiler(nb::module_& m) {
   nb::class_<Target>(m, "Target")
       .def(nb::init<bool, int, int, int>(), "cuda"_a, "capability"_a = 0, "processors"_a = 1,
-           "vector_bytes"_a = 16);
+           "vector_bytes"_a = 16)
+      .def_ro("cuda", &Target::cuda)
+      .def_ro("capability", &Target::capability)
+      .def_ro("processors", &Target::processors)
+      .def_ro("vector_bytes", &Target::vector_bytes);
   nb::class_<Options>(m, "Options")
       .def(nb::init<std::map<int, Target>, bool, bool, decltype(Options::skipped)>(), "targets"_a,
            "deterministic"_a = false, "verify"_a = false,
@@ -122,6 +127,14 @@ void bind_compiler(nb::module_& m) {
       },
       "program"_a, "host"_a, "may_tune"_a);
   bind_runs(m, runner);
+  runner.def_prop_ro("runs", [](const Callable& self) { return self.runner.runs(); });
+  m.def(
+      "describe",
+      [](const Compilation& compilation, const Callable& forward, const Callable* backward) {
+        return describe(compilation, forward.runner,
+                        backward != nullptr ? &backward->runner : nullptr);
+      },
+      "compilation"_a, "forward"_a, "backward"_a.none());
 
   m.def("run_passes", run_passes, "text"_a, "options"_a, "names"_a = nb::none(), Unlocked());
   m.def("has_rule", [](std::string_view name) { return operators().find(name) != nullptr; });

@@ -50,4 +50,11 @@ int64_t SizeTable::evaluate(Expr e, const std::vector<int64_t>& values) const {
   return hotpass::evaluate(e, [&](const Atom& symbol) { return values[symbols_.at(&symbol)]; });
 }
 
+std::map<std::string, int64_t, std::less<>>
+SizeTable::symbols_in(const std::vector<int64_t>& values) const {
+  std::map<std::string, int64_t, std::less<>> result;
+  for (auto [symbol, slot] : symbols_) result[symbol->name] = values[slot];
+  return result;
+}
+
 } // namespace hotpass

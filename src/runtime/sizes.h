@@ -30,6 +30,8 @@ public:
   std::vector<int64_t> start_run() const { return constants_; }
   void evaluate_epoch(size_t epoch, std::vector<int64_t>& values) const;
   int64_t evaluate(Expr e, const std::vector<int64_t>& values) const;
+  /// What the symbols stood for in a run, by name.
+  std::map<std::string, int64_t, std::less<>> symbols_in(const std::vector<int64_t>& values) const;
 
 private:
   struct ShapeHash {

@@ -15,6 +15,7 @@ public:
 
   int64_t size(SizeSlot slot) const { return sizes_[slot]; }
   const int64_t* sizes(SizeSlot first) const { return sizes_.data() + first; }
+  const std::vector<int64_t>& sizes() const { return sizes_; }
   int64_t evaluate(Expr e) const { return program_.sizes.evaluate(e, sizes_); }
 
   void* data(int buffer) const { return slots_[buffer].data; }

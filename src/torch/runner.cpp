@@ -179,6 +179,11 @@ std::vector<Item> Runner::run(std::vector<Item> inputs) {
   return Run(*this, std::move(inputs)).finish();
 }
 
+std::shared_ptr<const Stopwatch> Runner::latest_timed_run() const {
+  std::scoped_lock lock(timed_lock_);
+  return timed_;
+}
+
 Runner::Run::Run(Runner& runner, std::vector<Item> inputs, std::span<const int> late)
     : runner_(runner), frame_(runner.program_, *runner.host_),
       taken_(runner.program_.graph->outputs().size()) {
@@ -199,15 +204,19 @@ Runner::Run::Run(Runner& runner, std::vector<Item> inputs, std::span<const int> 
     if (!is_late[k]) frame_.place(arrivals[k], kCaller);
   }
   for (int buffer : program.unused_inputs) frame_.release(buffer);
+  if (Stopwatch::is_due(++runner.runs_)) stopwatch_ = std::make_shared<Stopwatch>(program);
 }
 
 void Runner::Run::perform_next() {
   const Program& program = runner_.program_;
   for (; !late_.empty() && late_.back().first == next_; late_.pop_back())
     frame_.place(program.inputs.values[late_.back().second], kCaller);
-  const Program::Action& action = program.actions[next_++];
+  size_t index = next_++;
+  const Program::Action& action = program.actions[index];
   for (const Allocation& allocation : action.allocations) frame_.allocate(allocation);
+  if (stopwatch_) stopwatch_->start(frame_, index);
   std::visit([&](const auto& work) { runner_.perform(frame_, work); }, action.work);
+  if (stopwatch_) stopwatch_->stop(frame_, index);
   for (int buffer : action.releases) frame_.release(buffer);
 }
 
@@ -223,6 +232,11 @@ void Runner::Run::advance(size_t action) {
   while (next_ < action) perform_next();
   if (action == program.actions.size() && !std::exchange(has_empty_outputs_, true)) {
     for (const Allocation& allocation : program.empty_outputs) frame_.allocate(allocation);
+    if (stopwatch_ && stopwatch_->is_valid()) {
+      stopwatch_->sizes = frame_.sizes();
+      std::scoped_lock lock(runner_.timed_lock_);
+      runner_.timed_ = std::move(stopwatch_);
+    }
   }
   is_over_ = false;
 }

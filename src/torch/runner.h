@@ -1,9 +1,10 @@
 #pragma once
 
 #include <atomic>
+#include <mutex>
 
 #include "torch/dispatcher.h"
-#include "torch/frame.h"
+#include "torch/stopwatch.h"
 
 namespace hotpass::torch {
 
@@ -16,6 +17,9 @@ public:
   std::vector<Item> run(std::vector<Item> inputs);
 
   const Program& program() const { return program_; }
+  uint64_t runs() const { return runs_; }
+  /// Null if no run has been timed to its end.
+  std::shared_ptr<const Stopwatch> latest_timed_run() const;
 
   /// One run, which may pause between actions, and go on in another thread.
   class Run {
@@ -40,6 +44,7 @@ public:
     bool has_empty_outputs_ = false;
     std::vector<std::pair<size_t, int>> late_; ///< By the action that reads each, the last first.
     std::vector<bool> taken_;
+    std::shared_ptr<Stopwatch> stopwatch_; ///< Null unless this run is timed.
   };
 
 private:
@@ -64,6 +69,9 @@ private:
   std::unordered_map<const Node*, Dispatched> dispatched_;
   std::vector<int> times_returned_; ///< For each buffer.
   std::vector<std::optional<size_t>> first_uses_;
+  std::atomic<uint64_t> runs_ = 0;
+  mutable std::mutex timed_lock_;
+  std::shared_ptr<const Stopwatch> timed_;
 };
 
 } // namespace hotpass::torch

@@ -1,4 +1,5 @@
 import inspect
+import re
 
 import pytest
 import torch
@@ -34,12 +35,14 @@ def test_check_allows_training():
         assert_same_step(net, eager, torch.randint(0, 9, (2, length)))
 
 
-@pytest.mark.parametrize(("operator", "stand_in"), [("exp", "expm1"), ("cos", "sin")])
-def test_miscompiled_operator_is_named_with_its_line(monkeypatch, operator, stand_in):
+@pytest.mark.parametrize(("operator", "stand_in"), [("exp", "expm1"), ("cos", "atan")])
+def test_miscompiled_operator_is_named_with_its_line_and_kernel(monkeypatch, operator, stand_in):
     executable = core.Executable
 
     def miscompile(text, objects):
-        return executable(text.replace(f"aten.{operator}.", f"aten.{stand_in}."), objects)
+        name = f"aten.{operator}.default"
+        wrong = rf'aten.{stand_in}.default\1 from "{name}"'
+        return executable(re.sub(rf"{name}(\(.*?\))", wrong, text), objects)
 
     def function(x):
         y = (x * 2).tanh()
@@ -48,5 +51,6 @@ def test_miscompiled_operator_is_named_with_its_line(monkeypatch, operator, stan
 
     monkeypatch.setattr(core, "Executable", miscompile)
     line = inspect.getsourcelines(function)[1] + 2
-    with pytest.raises(hotpass.CheckError, match=f"aten.{operator}.default, at .*py:{line}"):
+    message = f"aten.{operator}.default, at .*py:{line}, in the kernel hotpass_"
+    with pytest.raises(hotpass.CheckError, match=message):
         hotpass.compile(function, check=True)(torch.randn(5, 3, requires_grad=True))

@@ -14,7 +14,8 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from hotpass._errors import CompileError, Line, fall_back, summarize
+from hotpass import _history
+from hotpass._errors import CompileError, Line, fall_back
 from hotpass._options import Settings
 from hotpass._torch import tracer
 from hotpass._torch.budget import within_budget
@@ -22,13 +23,14 @@ from hotpass._torch.entry import entry_for
 from hotpass._torch.graphs import compile_graph
 from hotpass._torch.lines import line_of_error
 from hotpass._torch.recompiles import RecompileWatch
+from hotpass._torch.records import describe_break
 from hotpass._torch.settings import compiling, dynamo_settings
 from hotpass._torch.tracer import breaks
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# What each compiled function was made from, so that compiling it again starts from there.
-_originals: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+# Compiling one of these again starts from what it was made of.
+_compiled: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def never_a_frame(function: Function) -> Function:
@@ -41,9 +43,9 @@ def never_a_frame(function: Function) -> Function:
 @torch.compiler.disable
 def capture(target: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
     """A function that does what `target` does, compiled."""
-    if isinstance(target, types.FunctionType):
-        target = _originals.get(target, target)
-    watch = RecompileWatch()
+    if isinstance(target, types.FunctionType) and target in _compiled:
+        target = vars(target)["__wrapped__"]
+    watch, history = RecompileWatch(), _history.History()
     context: Any = torch._dynamo.optimize(
         _backend(settings),
         nopython=settings.fullgraph,
@@ -62,6 +64,7 @@ def capture(target: Callable[..., Any], settings: Settings) -> Callable[..., Any
     def compiled(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # as a part of something larger
             return target(*args, **kwargs)
+        outer = _history.active.set(history)
         try:
             result = optimized(*args, **kwargs)
         except _NoFullGraph as failure:
@@ -72,11 +75,14 @@ def capture(target: Callable[..., Any], settings: Settings) -> Callable[..., Any
         else:
             frames.report()
             return result
+        finally:
+            _history.active.reset(outer)
         if not _is_graph_break(error):
             target(*args, **kwargs)  # if the call is at fault, eager says best what is wrong
         raise _fullgraph_error(error, target)
 
-    _originals[compiled] = target
+    _compiled.add(compiled)
+    compiled._hotpass_history = history  # type: ignore[attr-defined]
     return compiled
 
 
@@ -89,7 +95,12 @@ def _backend(settings: Settings) -> Callable[..., Any]:
         can_retry = config.capture_scalar_outputs and not settings.fullgraph
         retry_on = (GuardOnDataDependentSymNode,) if can_retry else ()
         return compile_graph(
-            graph, inputs, check=settings.check, budget=settings.budget, retry_on=retry_on
+            graph,
+            inputs,
+            check=settings.check,
+            budget=settings.budget,
+            executors=settings.executors,
+            retry_on=retry_on,
         )
 
     return hotpass
@@ -187,11 +198,8 @@ def _is_graph_break(error: Exception) -> bool:
 
 def _fullgraph_error(error: Exception, target: Callable[..., Any]) -> CompileError:
     where = line_of_error(error) or str(getattr(target, "__qualname__", target))
-    headline, *details = [line.strip() for line in str(error).strip().splitlines()] or [""]
-    explanations = [d.removeprefix("Explanation: ") for d in details if d.startswith("Explanation")]
-    problem = ". ".join([headline, *explanations[:1]])[:400] if explanations else summarize(error)
     return CompileError(
-        f"The code at {where} does not fit in one graph: {problem}\n"
+        f"The code at {where} does not fit in one graph: {describe_break(error)}\n"
         "Move it out of the compiled function, write it with tensor operations (torch.where, "
         "torch.cond), or drop fullgraph=True to let that part run eagerly."
     )

@@ -1,7 +1,6 @@
 """Takes one Dynamo graph to something that runs."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,15 +10,19 @@ from torch.fx import GraphModule
 
 from hotpass._budget import Budget
 from hotpass._errors import BudgetError, fall_back
+from hotpass._executors import BUILT_IN, Executor, claims_of
+from hotpass._history import GraphRecord
 from hotpass._torch import aot
 from hotpass._torch.attention import substitute_attention
 from hotpass._torch.blocks.functions import blocks_in, opaque_blocks
 from hotpass._torch.budget import GraphBudget
 from hotpass._torch.check import Checked
-from hotpass._torch.core import Compiled, build, compile_main, shape_env
+from hotpass._torch.claims import ExecutorError, Order
+from hotpass._torch.core import Compiled, Traced, build, compile_main, shape_env
 from hotpass._torch.importer import Module
 from hotpass._torch.importer.calls import attribute
 from hotpass._torch.lines import line_of_graph
+from hotpass._torch.records import recording
 from hotpass._torch.relay import Relays
 from hotpass._torch.settings import compiling
 from hotpass._torch.step import Step
@@ -35,35 +38,55 @@ def compile_graph(
     *,
     check: bool = False,
     budget: Budget | None = None,
+    executors: tuple[Executor | str, ...] = BUILT_IN,
     retry_on: tuple[type[Exception], ...] = (),
 ) -> Callable[..., Any]:
     """Compiles `graph`. If that fails, returns it as it is, to run eagerly.
 
     The exceptions in `retry_on` pass instead, for the caller to trace the frame again.
     """
-    passed_on: tuple[type[Exception], ...] = (RestartAnalysis, BudgetError, *retry_on)
+    passed_on: tuple[type[Exception], ...] = (
+        RestartAnalysis,
+        BudgetError,
+        ExecutorError,
+        *retry_on,
+    )
+    order = None if executors == BUILT_IN else claims_of(executors)
     try:
-        with compiling():
+        with compiling(), recording(graph) as record:
             for part in _parts(graph):
                 _inline_regions(part)
-                substitute_attention(part)
+                if "attention" in executors:
+                    substitute_attention(part)
             if check:
-                return _compile_checked(graph, inputs)
-            return _compile(graph, inputs, GraphBudget(budget, graph, inputs) if budget else None)
+                run = _compile_checked(graph, inputs, order, record)
+            else:
+                graph_budget = GraphBudget(budget, graph, inputs) if budget else None
+                run = _compile(graph, inputs, graph_budget, order, record)
+            return record.counting(run)
     except passed_on:
         raise
     except Exception as error:
-        fall_back(line_of_graph(graph), error)
+        fall_back(line_of_graph(graph), error, graph.print_readable(print_output=False))
         return graph.forward
 
 
 def _compile(
-    graph: GraphModule, inputs: Sequence[Any], budget: GraphBudget | None
+    graph: GraphModule,
+    inputs: Sequence[Any],
+    budget: GraphBudget | None,
+    order: Order,
+    record: GraphRecord,
 ) -> Callable[..., Any]:
-    cache, relays = TraceCache(graph), Relays(inputs)
+    cache, relays = TraceCache(graph, enabled=order is None), Relays(inputs)
 
     def built(trace: Trace) -> Compiled:
-        return relays.adapt(build(trace.text, trace.objects, budget))
+        record.executable = build(trace.text, trace.objects, budget)
+        return relays.adapt(record.executable)
+
+    def compiled(traced: Traced) -> Compiled:
+        record.executable = compile_main(module, traced, budget)
+        return relays.adapt(record.executable)
 
     def runner(trace: Trace, executable: Compiled) -> Callable[..., Any]:
         step = Step(executable, trace.layout, graph)
@@ -71,11 +94,12 @@ def _compile(
         return relays.around(run, trace.only_reads_inputs)
 
     if trace := cache.load():
+        record.is_from_cache = True
         return runner(trace, built(trace))
 
-    module = Module(shape_env())
+    module = Module(shape_env(), order)
     with opaque_blocks(graph, module) as functions:
-        lowered = aot.lower(graph, inputs, lambda t: relays.adapt(compile_main(module, t, budget)))
+        lowered = aot.lower(graph, inputs, compiled)
     if lowered.layout is None:
         return relays.around(lowered.wrapped, lowered.only_reads_inputs)
     repeatable = lowered.layout.repeatable and all(f.repeatable for f in functions)
@@ -85,9 +109,18 @@ def _compile(
     return runner(trace, lowered.compiled)
 
 
-def _compile_checked(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+def _compile_checked(
+    graph: GraphModule, inputs: Sequence[Any], order: Order, record: GraphRecord
+) -> Callable[..., Any]:
     """The check runs the whole ATen graph in eager, so it can use neither blocks nor the cache."""
-    lowered = aot.lower(graph, inputs, functools.partial(Checked, shape_env()))
+    shapes = shape_env()
+
+    def compiled(traced: Traced) -> Compiled:
+        checked = Checked(lambda part: compile_main(Module(shapes, order), part), traced)
+        record.executable = checked.executable
+        return checked
+
+    lowered = aot.lower(graph, inputs, compiled)
     if lowered.layout is None:
         return lowered.wrapped
     return Step(lowered.compiled, lowered.layout, graph).run

@@ -45,6 +45,14 @@ class RecompileWatch:
                 )
 
 
+def explain_failure(reason: str, start: Line) -> tuple[Line, str]:
+    """The line and the gist of Dynamo's report of a guard that failed in the frame at `start`."""
+    guard = _guard(reason)
+    if guard.startswith("GLOBAL_STATE changed: "):
+        return start, f"torch's {guard.removeprefix('GLOBAL_STATE changed: ')} has changed"
+    return _location(reason, start), f"this no longer holds: {guard}"
+
+
 def _guard(reason: str) -> str:
     return _FRAME_ID.sub("", reason).partition("\n")[0].partition("  #")[0].strip()
 

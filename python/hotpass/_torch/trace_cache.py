@@ -4,6 +4,7 @@ Dynamo still runs on every start. It is what reads the user's code and values, s
 go stale: any change to them gives another graph, and with it another key.
 """
 
+import contextlib
 import functools
 import os
 import pickle
@@ -56,15 +57,15 @@ class _Unkeyable(Exception):
 class TraceCache:
     """The entry for one graph. Make it before the graph is traced any further."""
 
-    def __init__(self, graph: GraphModule) -> None:
+    def __init__(self, graph: GraphModule, *, enabled: bool = True) -> None:
         self._context = TracingContext.get()
         self._shapes = shape_env()
         self._known_guards = len(self._shapes.guards)
-        self._key: str | None
-        try:
+        self._key: str | None = None
+        if not enabled:
+            return
+        with contextlib.suppress(_Unkeyable):
             self._key = "\n".join([*_environment(), *self._facts(), *_describe(graph, {})])
-        except _Unkeyable:
-            self._key = None
 
     def load(self) -> Trace | None:
         """The stored trace, if it holds for the present sizes. Dynamo then guards on that."""

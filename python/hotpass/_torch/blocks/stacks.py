@@ -18,6 +18,7 @@ from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
 from torch._guards import Source
 from torch.fx import Node
 
+from hotpass._torch import records
 from hotpass._torch.blocks.block import Block, TensorSpec, is_plain, same_sizes
 from hotpass._torch.blocks.effects import Effects
 from hotpass._torch.blocks.likeness import Likeness, Lookalikes, Reading, are_alike
@@ -130,10 +131,12 @@ def _trace(call: _Call, effects: Effects, run: Callable[[], Any]) -> tuple[Any, 
     if before != (call.context(), effects.deferred()) or effects.are_visible(
         writes, call.arguments
     ):
+        records.note("layers", None, f"{type(call.module).__name__} changes Python state")
         return result, None
     try:
         template = _record(call, span, result, writes)
-    except NotABlock:
+    except NotABlock as reason:
+        records.note("layers", None, f"{type(call.module).__name__}: {reason}")
         return result, None
     span.erase()
     return result, template

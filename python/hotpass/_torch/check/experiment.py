@@ -1,7 +1,7 @@
 """Runs a graph compiled and in eager, on copies of its inputs and with made-up tangents."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,25 +9,27 @@ from torch._ops import OpOverload
 from torch.fx import Node
 
 from hotpass._errors import CheckError
+from hotpass._executable import Executable
 from hotpass._torch.check.reference import Reference, copies
 from hotpass._torch.check.variants import ancestors, up_to, without_dropout
-from hotpass._torch.core import Compiled, Traced, compile_main
-from hotpass._torch.importer import Module, is_tangent
+from hotpass._torch.core import Traced
+from hotpass._torch.importer import is_tangent
 from hotpass._torch.importer.operators import describe
 from hotpass._torch.lines import line_of_node
 from hotpass._torch.recompute import draws
 
 _CALLS = 3
+Compile = Callable[[Traced], Executable]
 
 
 class Checked:
     """A compiled graph whose first calls are checked."""
 
-    def __init__(self, shape_env: Any, traced: Traced) -> None:
-        self._compiled = compile_main(Module(shape_env), traced)
-        self.saved_tensors = self._compiled.saved_tensors
-        self.saved_sizes = self._compiled.saved_sizes
-        self._experiment = _Experiment(shape_env, traced, self._compiled)
+    def __init__(self, compile: Compile, traced: Traced) -> None:
+        self.executable = compile(traced)
+        self.saved_tensors = self.executable.saved_tensors
+        self.saved_sizes = self.executable.saved_sizes
+        self._experiment = _Experiment(compile, traced, self.executable)
         # A side effect must happen only once.
         self._calls_left = 0 if any(map(_has_effect, traced.graph.nodes)) else _CALLS
 
@@ -37,19 +39,19 @@ class Checked:
             gpus = {x.device for x in args if isinstance(x, torch.Tensor) and x.is_cuda}
             with torch.random.fork_rng(gpus), torch.no_grad():
                 self._experiment.run(args)
-        return self._compiled.forward(args)
+        return self.executable.forward(args)
 
     def backward(self, args: list[Any]) -> list[Any]:
-        return self._compiled.backward(args)
+        return self.executable.backward(args)
 
 
 class _Experiment:
-    def __init__(self, shape_env: Any, traced: Traced, compiled: Compiled) -> None:
-        self._shape_env = shape_env
+    def __init__(self, compile: Compile, traced: Traced, compiled: Executable) -> None:
+        self._compile, self._in_use = compile, compiled
         # Compiled code has a random stream of its own, so dropout is checked at a rate of zero.
         self._traced = Traced(without_dropout(traced.graph), traced.returns)
         is_random = any(map(draws, traced.graph.nodes))
-        self._compiled = compile_main(Module(shape_env), self._traced) if is_random else compiled
+        self._compiled = compile(self._traced) if is_random else compiled
         self._random: set[Node] = set()
         for node in self._traced.graph.nodes:
             if draws(node) or not self._random.isdisjoint(node.all_input_nodes):
@@ -66,9 +68,17 @@ class _Experiment:
                 culprit: Any = self._first_wrong(node, inputs)
                 culprit = culprit.args[0] if culprit.target is operator.getitem else culprit
                 raise CheckError(
-                    f"A compiled result disagrees with eager: {difference}. The first kernel that "
-                    f"disagrees computes {culprit.target}, at {line_of_node(culprit)}."
+                    f"A compiled result disagrees with eager: {difference}. The first operator "
+                    f"that disagrees is {culprit.target}, at {line_of_node(culprit)}"
+                    f"{self._where(culprit)}."
                 )
+
+    def _where(self, node: Node) -> str:
+        """Names the kernels that compute `node`. A view, for one, has none."""
+        origin = (str(node.target), str(line_of_node(node) or ""))
+        actions = self._in_use.describe()["actions"]
+        names = dict.fromkeys(action["name"] for action in actions if origin in action["origins"])
+        return f", in the kernel {' and '.join(names)}" if names else ""
 
     def _run_compiled(self, primals: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The graph's outputs and gradients, and the tangents that were made up for it."""
@@ -89,7 +99,7 @@ class _Experiment:
         suspects = [n for n in ancestors(wrong) if isinstance(n.meta.get("val"), torch.Tensor)]
         while suspects:
             probe = suspects[len(suspects) // 2]
-            compiled = compile_main(Module(self._shape_env), Traced(up_to(probe), None))
+            compiled = self._compile(Traced(up_to(probe), None))
             (got,) = compiled.forward(copies(inputs))
             earlier = set(ancestors(probe))
             if Reference(probe.graph, inputs, [probe]).difference(probe, got):

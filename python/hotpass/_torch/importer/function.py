@@ -11,6 +11,7 @@ from torch._ops import OperatorBase, OpOverload
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
+from hotpass._torch import claims
 from hotpass._torch.importer import calls, operators
 from hotpass._torch.importer.body import Body
 from hotpass._torch.importer.constants import written_number
@@ -114,7 +115,8 @@ class _FunctionWriter:
             op = operators.describe(target)
             operands = op.bind(args, node.kwargs)
             self._body.offsets.follow(node, operands, aliases="aliases" in op.marks)
-            call = self._spell(node, op.name, operands, (*op.marks, *marks))
+            callee, offers = self._offer(node, target, args, value)
+            call = self._spell(node, callee, operands, (*op.marks, *marks, *offers))
             if not target._schema.returns:
                 self._body.lines.append(call)
                 return ["none"]
@@ -124,6 +126,20 @@ class _FunctionWriter:
             callee = f"python.{self._module.add_object(python.function)}"
             call = self._spell(node, callee, python.operands, (*python.marks, *marks))
         return self._define(node, value, call)
+
+    def _offer(self, node: Node, op: OpOverload, args: Any, value: Any) -> tuple[str, list[str]]:
+        """The callee and the marks that put a call to the executors in their order."""
+        if self._module.executors is None:
+            return str(op), []
+        built_in, asks_built_in, claim = claims.choose(
+            self._module.executors, op, args, node.kwargs
+        )
+        if claim is None:
+            is_off = built_in and not asks_built_in
+            return str(op), [f'refused "the executor {built_in} is off"'] if is_off else []
+        kernel = claims.ClaimedCall(claim, op, node, args, value)
+        callee = f"python.{self._module.add_object(kernel)}"
+        return (str(op), [f'else "{callee}"']) if asks_built_in else (callee, [f'from "{op}"'])
 
     def _define(self, node: Node, value: Any, call: str) -> Any:
         """Writes `call` with a name and a type for each result in `value`."""

@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 import sympy
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_unbacked_symbols
 
+from hotpass._torch.claims import Order
+
 
 @dataclass
 class Module:
     """Functions, with the symbols and Python objects that they refer to."""
 
     shape_env: ShapeEnv
+    executors: Order = None
     functions: list[str] = field(default_factory=list)
     objects: list[object] = field(default_factory=list)
     fresh_symbols: int = 0

@@ -11,10 +11,12 @@ from typing import Any, TypeVar
 from torch._dynamo import config
 from torch._dynamo.convert_frame import CatchErrorsWrapper
 from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.utils import get_optimize_ddp_mode
 from torch._dynamo.variables import builder, functions, misc, nn_module
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 
+from hotpass._torch import records
 from hotpass._torch.blocks import effects, likeness, stacks
 from hotpass._torch.tracer import breaks, logs, optimizers, sizes
 from hotpass._torch.tracer.logs import LOGGING_FUNCTIONS
@@ -46,6 +48,7 @@ def extend_for(backend: Backend) -> Backend:
         _precede(builder.VariableBuilder, "__call__", lambda b: b.tx.output, likeness.guard_alias)
         _precede(SideEffects, "check_allowed_side_effect", effects.output_of, effects.note_write)
         _keep_graphs_whole()
+        _note_breaks()
     _backends.append(backend)
     return backend
 
@@ -90,6 +93,18 @@ def _keep_graphs_whole() -> None:
             return original(self, *args)
 
     CatchErrorsWrapper.__call__ = convert  # type: ignore[method-assign,assignment]
+
+
+def _note_breaks() -> None:
+    original: Callable[..., None] = InstructionTranslatorBase.log_graph_break
+
+    @functools.wraps(original)
+    def log(tx: Any, code_options: Any, reason: str, exc: Any) -> None:
+        if _is_ours(tx.output.compiler_fn):
+            records.note_break(exc)
+        original(tx, code_options, reason, exc)
+
+    InstructionTranslatorBase.log_graph_break = log  # type: ignore[method-assign,assignment]
 
 
 def _is_ours(backend: Any) -> bool:

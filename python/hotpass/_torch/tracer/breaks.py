@@ -13,6 +13,8 @@ from typing import Any
 from torch._dynamo.exc import Unsupported, unimplemented
 from torch._dynamo.variables import UnspecializedNNModuleVariable, VariableTracker
 
+from hotpass._torch.records import KNOWN_BREAK
+
 
 class _Notes(threading.local):
     calls: set[Any] | None = None  # None while no notes are being taken
@@ -44,7 +46,7 @@ def call_function(
     call = (function.get_code(), id(module))
     if call in _notes.calls:
         unimplemented(
-            gb_type="A call with a graph break in it",
+            gb_type=KNOWN_BREAK,
             context=f"{type(module).__qualname__}.{function.get_name()}",
             explanation="An earlier trace of this call did not get through it.",
             hints=[],

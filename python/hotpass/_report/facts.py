@@ -1,0 +1,227 @@
+"""What a report says, as plain data. The names of the fields are those of its JSON."""
+
+import collections
+import itertools
+import linecache
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hotpass import __version__
+from hotpass._executable import Executable
+from hotpass._history import HEADINGS, GraphRecord, History, Kind
+
+PHASES = ("dynamo", "autograd", "passes", "kernels")
+ROLES = ("input", "output", "gradient", "saved", "temporary")
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_COLLECTIVES = ("c10d.", "_c10d_functional", "_dtensor.")
+_EXECUTORS = {"kernel": "fusion", "product": "matmul", "attention": "attention", "check": ""}
+
+
+@dataclass(frozen=True)
+class Action:
+    direction: str
+    kind: str
+    executor: str
+    name: str
+    device: str
+    operators: list[str]
+    lines: list[str]
+    after: int | None
+    reason: str
+    seconds: float | None
+    bytes: int
+    flops: int
+
+
+@dataclass(frozen=True)
+class Holding:
+    """The buffers that one operator at one line has alive at the peak."""
+
+    role: str
+    operator: str
+    line: str
+    count: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Memory:
+    device: str
+    peak_bytes: int
+    peak_action: int
+    timeline: dict[str, list[int]]  # by role
+    at_peak: list[Holding]
+
+
+@dataclass(frozen=True)
+class Graph:
+    function: str
+    line: str
+    calls: int
+    from_cache: bool
+    compile_seconds: dict[str, float]
+    actions: list[Action]
+    memory: Memory
+    code: dict[str, str]
+
+    @property
+    def seconds(self) -> float:
+        return sum(action.seconds or 0 for action in self.actions)
+
+
+@dataclass(frozen=True)
+class Note:
+    kind: Kind
+    line: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one executor took."""
+
+    operators: list[str]
+    actions: int
+    seconds: float  # of all calls, estimated from the timed ones
+
+
+@dataclass(frozen=True)
+class Facts:
+    hotpass: str
+    torch: str
+    compile_seconds: dict[str, float]
+    executors: dict[str, Share]
+    notes: list[Note]
+    graphs: list[Graph]
+    source: dict[str, str]  # the text of each line that is named
+
+    def actions(self) -> Iterator[Action]:
+        return (action for graph in self.graphs for action in graph.actions)
+
+    @property
+    def seconds(self) -> float:
+        return sum(share.seconds for share in self.executors.values())
+
+    @property
+    def largest(self) -> Graph | None:
+        return max(self.graphs, key=lambda graph: graph.memory.peak_bytes, default=None)
+
+
+def gather(histories: Sequence[History]) -> Facts:
+    records = dict.fromkeys(record for history in histories for record in list(history.graphs))
+    graphs = [_graph(record, record.executable) for record in records if record.executable]
+    owners: list[History | GraphRecord] = [*histories, *records]
+    made = dict.fromkeys(note for owner in owners for note in list(owner.notes))
+    notes = [
+        Note(n.kind, str(n.line), n.reason) for kind in HEADINGS for n in made if n.kind == kind
+    ]
+    lines = {line for graph in graphs for action in graph.actions for line in action.lines}
+    lines.update(note.line for note in notes)
+    return Facts(
+        hotpass=__version__,
+        torch=str(torch.__version__),
+        compile_seconds={p: sum(graph.compile_seconds[p] for graph in graphs) for p in PHASES},
+        executors=_shares(graphs),
+        notes=notes,
+        graphs=graphs,
+        source={line: _source(line) for line in sorted(lines)},
+    )
+
+
+def _graph(record: GraphRecord, executable: Executable) -> Graph:
+    step = executable.describe()
+    seconds = {**record.seconds, **executable.seconds}
+    return Graph(
+        function=record.function,
+        line=_users(str(record.line)),
+        calls=record.calls,
+        from_cache=record.is_from_cache,
+        compile_seconds={phase: seconds.get(phase, 0.0) for phase in PHASES},
+        actions=[_action(action) for action in step["actions"]],
+        memory=_memory(step["lifetimes"], len(step["actions"])),
+        code=step["code"],
+    )
+
+
+def _action(raw: dict[str, Any]) -> Action:
+    kind, name = raw["kind"], raw["name"]
+    operators = list(dict.fromkeys(op for op, _ in raw["origins"] if op))
+    executor = _EXECUTORS.get(kind, "aten")
+    if raw.get("executor"):
+        executor = raw["executor"]
+    elif name.startswith("runtime."):  # the program's own bookkeeping
+        executor = ""
+    elif name.startswith(_COLLECTIVES):
+        kind = "wait" if "wait_tensor" in name else "collective"
+    elif "attention" in name and any(op.startswith("hotpass.") for op in operators):
+        executor = "attention"
+    elif kind == "call":
+        operators = [name]  # a pass may add a call of its own, as for dropout's seed
+    lines = list(dict.fromkeys(line for _, line in raw["origins"] if _users(line)))
+    kept = {key: raw[key] for key in ("direction", "device", "after", "seconds", "bytes", "flops")}
+    reason = raw["reason"] if executor in ("fusion", "aten") and kind in ("kernel", "call") else ""
+    return Action(
+        kind=kind,
+        executor=executor,
+        name=name,
+        operators=operators,
+        lines=lines,
+        reason=reason,
+        **kept,
+    )
+
+
+def _memory(lifetimes: list[dict[str, Any]], length: int) -> Memory:
+    """Of the device that the step asks most of."""
+    on_device: collections.Counter[str] = collections.Counter()
+    for life in lifetimes:
+        on_device[life["device"]] += life["bytes"]
+    device = max(on_device, key=lambda name: on_device[name], default="cpu")
+    lifetimes = [life for life in lifetimes if life["device"] == device]
+
+    changes = {role: [0] * (length + 2) for role in ROLES}
+    for life in lifetimes:
+        changes[life["role"]][life["begin"]] += life["bytes"]
+        changes[life["role"]][life["end"]] -= life["bytes"]
+    timeline = {role: list(itertools.accumulate(steps[:-1])) for role, steps in changes.items()}
+    totals = list(map(sum, zip(*timeline.values(), strict=True)))
+    peak = totals.index(max(totals))
+
+    alive = collections.defaultdict(list)
+    for life in lifetimes:
+        if life["begin"] <= peak < life["end"]:
+            op, line = ("", "") if life["role"] == "input" else life["origin"]
+            alive[life["role"], op, _users(line)].append(life["bytes"])
+    holdings = [Holding(r, op, line, len(b), sum(b)) for (r, op, line), b in alive.items()]
+    return Memory(device, totals[peak], peak, timeline, sorted(holdings, key=lambda h: -h.bytes))
+
+
+def _shares(graphs: Sequence[Graph]) -> dict[str, Share]:
+    taken = collections.defaultdict(list)
+    for graph in graphs:
+        for action in graph.actions:
+            if action.executor:
+                taken[action.executor].append((action, graph.calls))
+    shares = {
+        executor: Share(
+            operators=sorted({op for action, _ in actions for op in action.operators}),
+            actions=len(actions),
+            seconds=sum((action.seconds or 0) * calls for action, calls in actions),
+        )
+        for executor, actions in taken.items()
+    }
+    return dict(sorted(shares.items(), key=lambda item: -item[1].seconds))
+
+
+def _users(line: str) -> str:
+    """A model that is all torch's own code has only a line of Hotpass's, which says nothing."""
+    return "" if line.startswith(_PACKAGE) else line
+
+
+def _source(line: str) -> str:
+    file, _, number = line.rpartition(":")
+    return linecache.getline(file, int(number)).strip() if number.isdecimal() else ""

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "runtime/compilation.h"
+#include "torch/runner.h"
+
+namespace hotpass {
+
+/// A step's actions, code and buffers, as of its latest timed run, in Python's plain data.
+nanobind::dict describe(const Compilation& compilation, const torch::Runner& forward,
+                        const torch::Runner* backward);
+
+} // namespace hotpass

@@ -1,0 +1,149 @@
+#include "runtime/account.h"
+
+#include <numeric>
+#include <set>
+
+#include "ops/table.h"
+
+namespace hotpass {
+namespace {
+
+class Accountant {
+public:
+  Accountant(const Program& program, const std::vector<int64_t>& sizes)
+      : program_(program), sizes_(sizes), writers_(program.buffer_count),
+        bytes_(program.buffer_count) {
+    arrive(program.inputs);
+  }
+
+  void add(const Program::Action& action) {
+    accounts.push_back({.device = device_of(program_, action)});
+    for (const Allocation& allocation : action.allocations) measure(allocation.view);
+    std::visit([&](const auto& work) { describe(work, accounts.back()); }, action.work);
+  }
+
+  std::vector<ActionAccount> accounts;
+
+private:
+  /// Elements that share a place, as in a broadcast, count once.
+  void measure(const View& view) {
+    if (sizes_.empty() || view.kind != Type::tensor) return;
+    int64_t bytes = size_of(view.dtype);
+    for (int k = 0; k < view.rank; ++k)
+      bytes *= sizes_[view.strides + k] == 0 ? 1 : sizes_[view.sizes + k];
+    bytes_[view.buffer] = bytes;
+  }
+
+  void arrive(const Arrivals& arrivals) {
+    for (const Arrival& arrival : arrivals.values) measure(arrival.view);
+  }
+
+  void read(int buffer) {
+    if (buffer >= 0) accounts.back().after = std::max(accounts.back().after, writers_[buffer]);
+  }
+  void write(int buffer) { writers_[buffer] = accounts.size() - 1; }
+
+  void describe(const Launch& launch, ActionAccount& account) {
+    const KernelSpec& spec = program_.routines[launch.routine].spec;
+    account.kind = "kernel";
+    account.name = spec.name;
+    account.reason = launch.apart;
+    std::set<std::pair<std::string_view, std::string_view>> seen;
+    for (const Origin* origin : launch.origins) {
+      if (seen.emplace(origin->op, origin->line).second) account.origins.push_back(origin);
+    }
+
+    // A gather or a slice touches only as much of a buffer as the kernel has elements.
+    const Kernel& kernel = spec.kernel;
+    int64_t elements = sizes_.empty() ? 0
+                                      : program_.sizes.evaluate(kernel.rows, sizes_) *
+                                            program_.sizes.evaluate(kernel.columns, sizes_);
+    std::map<std::pair<Code, int>, int64_t> touched;
+    for (const Instruction& i : kernel.code) {
+      if (i.code != Code::load && i.code != Code::store) continue;
+      for (size_t k = i.buffer; k < launch.buffers.size(); k += spec.parameters.size())
+        touched[{i.code, launch.buffers[k]}] += elements * size_of(i.dtype);
+    }
+    for (auto [use, bytes] : touched) { // Loads come first.
+      use.first == Code::load ? read(use.second) : write(use.second);
+      account.bytes += std::min(bytes, bytes_[use.second]);
+    }
+  }
+
+  void describe(const Product& product, ActionAccount& account) {
+    account.kind = "product";
+    account.origins = {product.node->origin.get()};
+    for (const View* view : {&product.a, &product.b, &product.bias}) read(view->buffer);
+    write(product.out.buffer);
+    account.name = str("matmul ", product.a.dtype);
+    if (sizes_.empty()) return;
+    std::span a(sizes_.data() + product.a.sizes, product.a.rank);
+    std::span b(sizes_.data() + product.b.sizes, product.b.rank);
+    account.name += str('[', join(a), "] x [", join(b), ']');
+    account.flops = std::accumulate(a.begin(), a.end(), 2 * b.back(), std::multiplies());
+  }
+
+  void describe(const Attend& step, ActionAccount& account) {
+    account.kind = "attention";
+    account.name = str("hotpass_", step.node->op);
+    account.origins = {step.node->origin.get()};
+    for (const View& view : step.arguments) read(view.buffer);
+    for (const View& view : step.results) write(view.buffer);
+  }
+
+  void describe(const Invoke& call, ActionAccount& account) {
+    const Origin& origin = *call.node->origin;
+    account.kind = "call";
+    account.name = call.node->name;
+    account.origins = {&origin};
+    bool lacks_rule = origin.op == account.name && operators().find(origin.op) == nullptr;
+    account.reason = lacks_rule ? "it has no rule" : origin.refusal;
+    for (const View& view : call.operands) read(view.buffer);
+    for (const Arrival& result : call.results.values) write(result.view.buffer);
+    arrive(call.results);
+  }
+
+  static void describe(const Check&, ActionAccount& account) {
+    account.kind = account.name = "check";
+  }
+
+  const Program& program_;
+  const std::vector<int64_t>& sizes_;
+  std::vector<std::optional<size_t>> writers_; ///< For each buffer.
+  std::vector<int64_t> bytes_;
+};
+
+Device device_of(const Node& node) {
+  auto is_on_gpu = [](const Type& type) { return type.has_elements() && type.device.is_cuda(); };
+  for (const Value& result : node.results) {
+    if (is_on_gpu(result.type)) return result.type.device;
+  }
+  for (const Value* operand : node.operands) {
+    if (is_on_gpu(operand->type)) return operand->type.device;
+  }
+  return {};
+}
+
+} // namespace
+
+std::vector<ActionAccount> account_for(const Program& program, const std::vector<int64_t>& sizes) {
+  Accountant accountant(program, sizes);
+  for (const Program::Action& action : program.actions) accountant.add(action);
+  return std::move(accountant.accounts);
+}
+
+Device device_of(const Program& program, const Program::Action& action) {
+  return std::visit(
+      [&]<class Work>(const Work& work) -> Device {
+        if constexpr (std::is_same_v<Work, Launch>) {
+          return program.routines[work.routine].device;
+        } else if constexpr (std::is_same_v<Work, Check>) {
+          return {};
+        } else {
+          return device_of(*work.node);
+        }
+      },
+      action.work);
+}
+
+} // namespace hotpass

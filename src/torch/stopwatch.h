@@ -1,0 +1,42 @@
+#pragma once
+
+#include <chrono>
+
+#include "torch/frame.h"
+
+namespace hotpass::torch {
+
+/// The time of each action in one run of a program. On a GPU it records events, and nothing waits
+/// for them until the times are asked for.
+class Stopwatch {
+public:
+  explicit Stopwatch(const Program& program) : program_(program), laps_(program.actions.size()) {}
+
+  /// Whether a program's run of this number, from 1, is timed. Few are, so timing costs nothing.
+  static bool is_due(uint64_t run);
+
+  void start(Frame& frame, size_t action);
+  void stop(Frame& frame, size_t action);
+  /// False if the work was captured into a CUDA graph instead of run.
+  bool is_valid() const { return is_valid_; }
+
+  std::vector<double> seconds() const;
+
+  std::vector<int64_t> sizes; ///< Those of the run, by `SizeSlot`.
+
+private:
+  using Clock = std::chrono::steady_clock;
+  struct Events {
+    cuda::Event start, stop;
+  };
+  struct Lap {
+    Clock::time_point start, stop;
+    std::unique_ptr<Events> events;
+  };
+
+  const Program& program_;
+  std::vector<Lap> laps_;
+  bool is_valid_ = true;
+};
+
+} // namespace hotpass::torch

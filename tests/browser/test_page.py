@@ -1,0 +1,109 @@
+"""The report's page in headless Chromium: `make test-browser`."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+# Two ranks, with markup in the script's name, in its source and in an executor's name.
+SCRIPT = """
+import os
+import torch
+import torch.distributed as dist
+from torch.distributed._functional_collectives import all_reduce
+import hotpass
+
+def kernel(x):
+    return x.erf()
+
+kernel.__name__ = "<img src=x>"
+executor = hotpass.executor(torch.ops.aten.erf)(kernel)
+
+@torch.compile(options={"executors": [executor]})
+def loss(x, weight):
+    total = all_reduce(x, "sum", dist.group.WORLD)
+    hidden = (x @ weight).tanh()  # </code><script>document.title = "run"</script>
+    return (hidden.erf() * total).sum()
+
+dist.init_process_group("gloo")
+weight = torch.randn(256, 256, requires_grad=True)
+for _ in range(2):
+    loss(torch.randn(512, 256), weight).backward()
+with open(f"facts-{dist.get_rank()}.json", "w") as file:
+    file.write(hotpass.explain(loss).to_json())
+dist.destroy_process_group()
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("job")
+    (folder / '<b>"train.py').write_text(SCRIPT)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    command = ["-m", "hotpass", "run", "--report", "report-{rank}.html", '<b>"train.py']
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOTPASS_STRICT", "1")
+        patch.setenv("HOTPASS_CACHE_DIR", str(folder / "cache"))
+        subprocess.run(
+            [*torchrun, "--local-addr=127.0.0.1", *command], cwd=folder, check=True, timeout=300
+        )
+    return folder
+
+
+@pytest.fixture
+def page(folder):
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        requests, complaints = [], []
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("console", lambda message: complaints.append(message.text))
+        page.goto((folder / "report-0.html").as_uri())
+        yield page
+        assert (requests, complaints) == ([page.url], [])
+
+
+def test_each_rank_saves_a_page(folder):
+    assert sorted(path.name for path in folder.glob("*.html")) == ["report-0.html", "report-1.html"]
+
+
+def test_kernel_opens_to_its_lines_and_code(page):
+    kernel = page.locator(".kernel", has_text="hotpass_tanh_").first
+    assert not kernel.locator("pre").is_visible()
+    kernel.locator("summary").click()
+    assert kernel.locator("pre").is_visible()
+    for shown in ("define ", "Not fused with matmul", '<b>"train.py:17', "</code><script>"):
+        assert shown in kernel.inner_text()
+
+
+def test_names_and_source_stay_text(page):
+    assert page.title() == "Hotpass report"
+    assert page.locator("script, img, .line b").count() == 0
+    assert "<img src=x>" in page.locator("#executors").inner_text()
+
+
+def test_kernels_come_by_time(page):
+    shares = [int(cell.strip(" %\n")) for cell in page.locator(".time + span").all_inner_texts()]
+    assert len(shares) > 4 and shares == sorted(shares, reverse=True)
+
+
+def test_chart_is_highest_at_the_peak(page, folder):
+    memory = json.loads((folder / "facts-0.json").read_text())["graphs"][0]["memory"]
+    is_filled = "(area, x) => area.isPointInFill(new DOMPoint(x, 0.1))"
+    total = page.locator(".memory polygon").first
+    assert total.evaluate(is_filled, memory["peak_action"] + 0.5)
+    assert not total.evaluate(is_filled, len(memory["timeline"]["input"]) - 0.5)
+    assert "saved" in page.locator(".alive").inner_text()
+
+
+def test_collective_is_shown_in_flight(page):
+    assert "all_reduce" in page.locator("rect.flight").text_content()
+    assert page.locator("rect.flight").bounding_box()["width"] > 0
+
+
+@pytest.mark.parametrize("width", [400, 1400])
+def test_page_fits_the_window(page, width):
+    page.set_viewport_size({"width": width, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= width

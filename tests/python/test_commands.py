@@ -1,0 +1,173 @@
+"""`hotpass opt`, `hotpass doctor` and `hotpass run`."""
+
+import json
+import logging
+import os
+import random
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from hotpass import _cli, _history
+from hotpass._commands import doctor, opt
+
+GRAPH = """symbol n min 2 hint 16
+func @main(%x: f32[n, 8]{8, 1}@cpu) tangents(%g: f32[n, 8]{8, 1}@cpu) {
+  %y: f32[n, 8]{8, 1}@cpu = aten.sin.default(%x) at "modèle.py:12"
+  %c: f32[n, 8]{8, 1}@cpu = aten.cos.default(%x) backward
+  %d: f32[n, 8]{8, 1}@cpu = aten.mul.Tensor(%g, %c) backward
+  return (%y) gradients (%d)
+}
+"""
+
+
+@pytest.fixture
+def hotpass(capsys):
+    """Runs a command, and gives its status, its output and its errors."""
+    return lambda *words: (_cli.main(list(map(str, words))), *capsys.readouterr())
+
+
+@pytest.fixture
+def run_opt(hotpass, tmp_path):
+    def run(content, *options):
+        path = tmp_path / "graph.ir"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return hotpass("opt", path, *options)
+
+    return run
+
+
+def test_opt_runs_the_passes_that_it_is_given(run_opt):
+    _, untouched, _ = run_opt(GRAPH, "--passes", "")
+    status, decomposed, _ = run_opt(GRAPH, "--passes", "decompose,share-buffers")
+    assert "= aten.sin.default(" in untouched
+    assert status == 0 and "= sin(" in decomposed and "= aten." not in decomposed
+    assert run_opt(decomposed, "--passes", "")[1] == decomposed
+
+
+def test_opt_prints_plans_and_code_for_any_device(run_opt):
+    assert re.findall("=== (.*)", run_opt(GRAPH, "--emit", "plan")[1]) == ["forward", "backward"]
+    assert re.search(r"define .*@hotpass_sin_\d+", run_opt(GRAPH, "--emit", "code")[1])
+    _, code, _ = run_opt(GRAPH.replace("cpu", "cuda:3"), "--emit", "code", "--capability", 61)
+    assert "__global__" in code and "=== backward: hotpass_cos_mul" in code
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_opt_reads_files_from_windows(run_opt, encoding):
+    assert run_opt(GRAPH.replace("\n", "\r\n").encode(encoding)) == run_opt(GRAPH)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (GRAPH.replace("%c)", "%z)"), [], "graph.ir: line 5: %z is not defined"),
+        (GRAPH.replace("%c)", "[" * 10**6), [], "line 5: brackets nest more than"),
+        (GRAPH.replace("at ", 'at "a\nb" at ').replace("%c)", "%z)"), [], "line 6: %z is not"),
+        (GRAPH.encode("latin-1"), [], "line 3: this is not UTF-8 text"),
+        ("", [], "there is no function"),
+        (GRAPH, ["--passes", "fuse"], "there is no pass 'fuse'; the passes are decompose"),
+    ],
+    ids=["undefined", "deep", "long string", "latin-1", "empty", "pass"],
+)
+def test_opt_says_what_is_wrong(run_opt, content, options, message):
+    status, output, errors = run_opt(content, *options)
+    assert (status, output) == (1, "")
+    assert message in errors
+
+
+def test_opt_stops_reading_a_huge_file(run_opt, monkeypatch):
+    monkeypatch.setattr(opt, "_MOST_BYTES", 1 << 20)
+    assert "line 1025: the text is longer than 1 MiB" in run_opt(("#" * 1023 + "\n") * 2000)[2]
+
+
+def test_opt_survives_damaged_bytes(run_opt):
+    statuses = set()
+    for seed in range(int(os.environ.get("HOTPASS_FUZZ_SEEDS", 150))):
+        dice, data = random.Random(seed), bytearray(GRAPH.encode())
+        start = dice.randrange(len(data))
+        data[start : start + dice.choice([0, 1, 1, 9])] = dice.randbytes(dice.choice([0, 1, 1, 3]))
+        status, _, errors = run_opt(bytes(data), "--emit", "code")
+        assert status == 0 or re.fullmatch(r"hotpass: \S+graph.ir: .+\n", errors), seed
+        statuses.add(status)
+    assert statuses == {0, 1}
+
+
+def test_doctor_runs_a_kernel_on_each_device(hotpass):
+    status, output, _ = hotpass("doctor")
+    assert status == 0, output
+    assert output.count("gave the right result") == 1 + torch.cuda.device_count()
+
+
+def test_doctor_gives_a_remedy_for_each_problem(hotpass, monkeypatch, tmp_path):
+    tmp_path.chmod(0o777)
+    monkeypatch.setenv("HOTPASS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    monkeypatch.setattr(doctor, "_driver_version", lambda: (12, 4))
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    status, output, errors = hotpass("doctor")
+    assert (status, errors) == (1, "hotpass: found 3 problems\n")
+    for remedy in ("chmod go-w", "unset TORCHDYNAMO_DISABLE", "build of torch for CUDA 12"):
+        assert remedy in output
+
+
+SCRIPT = """
+import sys
+import torch
+from neighbour import SCALE
+
+@torch.compile(mode="max-autotune")
+def scale(x):
+    return x.sin() * SCALE
+
+layer = torch.nn.Softplus()
+layer.compile()
+x = torch.ones(3)
+torch.testing.assert_close(scale(x), x.sin() * 3)
+assert torch.compile(layer)._orig_mod is layer
+assert torch.cond(x.sum() > 0, torch.neg, torch.abs, (x,)).tolist() == [-1, -1, -1]
+print(__name__, sys.argv[1:])
+sys.exit(7)
+"""
+
+
+def test_run_sends_an_unchanged_script_to_hotpass(hotpass, monkeypatch, tmp_path, capsys):
+    for owner, name in ((torch, "compile"), (sys, "argv"), (_history.log, "propagate")):
+        monkeypatch.setattr(owner, name, getattr(owner, name))  # so that it is put back
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(_history, "everything", _history.History())
+    monkeypatch.setattr(_history.log, "handlers", [])
+    (tmp_path / "neighbour.py").write_text("SCALE = 3")
+    (tmp_path / "train.py").write_text(SCRIPT)
+    report = tmp_path / "report.json"
+    with pytest.raises(SystemExit, match="7"):
+        hotpass("run", "-v", "--report", report, tmp_path / "train.py", "--", "--report", "-v")
+    _history.log.setLevel(logging.NOTSET)
+    output, errors = capsys.readouterr()
+    assert output == "__main__ ['--', '--report', '-v']\n"
+    assert "hotpass: Compiled a graph of scale at" in errors
+    assert [graph["function"] for graph in json.loads(report.read_text())["graphs"]] == ["scale"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "name a script"),
+        (["missing.py"], "there is no script missing.py"),
+        (["--report", "missing/report.html", __file__], "cannot write the report"),
+    ],
+)
+def test_run_refuses_before_the_script_starts(hotpass, words, message):
+    status, _, errors = hotpass("run", *words)
+    assert status == 1 and message in errors
+
+
+def test_opt_does_not_import_torch():
+    program = "import sys, hotpass._cli as c; c.main(['opt', '-']); print('torch' in sys.modules)"
+    done = subprocess.run(
+        [sys.executable, "-c", program], input=GRAPH.encode(), capture_output=True, check=True
+    )
+    assert done.stdout.endswith(b"}\nFalse\n")

@@ -1,0 +1,12 @@
+import torch
+from language import collate, graphs, loader, new_model, sentences
+from manual import run_samples
+
+
+def test_samples_run(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    model = new_model()
+    before = model.lm_head.weight.detach().clone()
+    given = {"collate": collate, "dataset": sentences(16, 1), "loader": loader(8, 2)}
+    run_samples("trainers.md", model=model, **given)
+    assert graphs() > 0 and not torch.equal(model.lm_head.weight.cpu(), before)
