@@ -87,7 +87,7 @@ struct Barrier {
   u64 state;
 
   DEVICE void initialize(int warps) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address_of(this)), "r"(warps)
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address_of(this)), "r"(32 * warps)
                  : "memory");
   }
 
@@ -96,12 +96,11 @@ struct Barrier {
                  : "memory");
   }
 
-  /// Called by a whole warp.
+  /// Called by a whole warp. Every lane arrives: one on behalf of all is no faster, and racecheck
+  /// cannot follow it.
   DEVICE void arrive() {
     __syncwarp();
-    asm volatile("{ .reg .pred leader; elect.sync _|leader, 0xffffffff;"
-                 "@leader mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(address_of(this))
-                 : "memory");
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address_of(this)) : "memory");
   }
 
   DEVICE void wait(u32 parity) {

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "ir/rewriter.h"
+#include "passes/segments.h"
 #include "passes/storage.h"
 #include "support/min_cut.h"
 
@@ -40,8 +41,10 @@ class Partitioner {
 public:
   Partitioner(const Graph& joint, const Prices& prices)
       : joint_(joint), prices_(prices), forward_(forward_nodes(joint)),
-        stored_(choose_stored(joint, &forward_)), needs_copy_(find_unsafe_values()), saved_(joint) {
-  }
+        stored_(choose_stored(joint, &forward_)), needs_copy_(find_unsafe_values()),
+        crosses_(prices.early > 0 ? find_crossings(joint, forward_, stored_)
+                                  : PerValue<bool>(joint)),
+        saved_(joint) {}
 
   Partition run() {
     cut();
@@ -110,6 +113,7 @@ private:
     if (node.op == Op::alias || node.op == Op::held || node.operands.empty()) return 0;
     if (node.marks.save && node.op != Op::view && node.op != Op::upload) return kNever;
     if (node.marks.recompute) return 0;
+    if (crosses_[&value]) return kNever;
     bool is_heavy = is_external(node.op) || node.op == Op::scatter || node.op == Op::scan ||
                     (node.op == Op::reduce && !is_unrolled(node));
     if (is_heavy)
@@ -292,6 +296,7 @@ private:
   NodeSet forward_;
   PerValue<bool> stored_;
   PerValue<bool> needs_copy_;
+  PerValue<bool> crosses_;
   PerValue<bool> saved_; ///< Whether backward, if it needs the value, gets it from forward.
 };
 

@@ -1,6 +1,6 @@
 // A price on each saved byte makes the minimum cut give up what is cheapest to compute again. The
-// peak does not fall steadily with the price: once too little is saved, backward begins by
-// computing most of forward and holds it all. So each candidate is planned, and the plan decides.
+// cut knows nothing of how long a value then lives, so each candidate is planned, and the plan
+// decides.
 
 #include "runtime/budget.h"
 

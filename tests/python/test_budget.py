@@ -70,6 +70,14 @@ def test_tighter_budgets_save_less_and_give_the_same():
     assert saved[0] < saved[2] / 4
 
 
+def test_least_plan_does_not_compute_a_whole_chain_at_once():
+    layers = [
+        (nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 32), nn.LayerNorm(32)) for _ in range(16)
+    ]
+    model, x = nn.Sequential(*(nn.Sequential(*layer) for layer in layers)), torch.randn(4096, 32)
+    assert least_budget(model, x) < saved_bytes(hotpass.compile(model), x) / 2
+
+
 def test_recomputed_dropout_draws_the_same_mask():
     model, x = Stack(dropout=0.3), torch.randn(4, 64, 64)
     tight = hotpass.compile(copy.deepcopy(model), memory_budget=least_budget(model, x))

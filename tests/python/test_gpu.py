@@ -146,7 +146,8 @@ def test_gelu_of_every_16_bit_value(dtype):
     x = torch.arange(-(2**15), 2**15, device="cuda").short().view(dtype)
     x = x[x.isfinite()].requires_grad_()
     got = hotpass.compile(lambda t: F.gelu(t))(x)
-    exact = x.double() * torch.special.erfc(-x.double() / 2**0.5) / 2
+    wide = x.double()
+    exact = wide * torch.special.erfc(-wide / 2**0.5) / 2
     for ours, truth in (
         (got, exact),
         [torch.autograd.grad(y, x, torch.ones_like(y))[0] for y in (got, exact)],

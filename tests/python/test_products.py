@@ -15,7 +15,7 @@ each_dtype = pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
 
 def input_and_weights(device, sizes, dtype=torch.float32):
     x, *weights = (Maker(device)(*size, dtype=dtype) for size in sizes)
-    return [x, *map(torch.nn.Parameter, weights)]
+    return [x, *(torch.nn.Parameter(w / w.size(-1) ** 0.5) for w in weights)]
 
 
 def products(text):

@@ -4,13 +4,31 @@ Forward posts the count and keeps a ticket, a plain integer. Backward collects i
 how much work may be skipped, so 0 is always a safe answer.
 """
 
+import functools
 import itertools
+from dataclasses import dataclass
 
 import torch
 
 _SLOTS = 256  # forwards that may be waiting for their backward
+
+
+@dataclass
+class _Slot:
+    count: torch.Tensor
+    ticket: int = -1
+    arrival: torch.cuda.Event | None = None
+
+
 _tickets = itertools.count()
-_letters: dict[int, tuple[torch.Tensor, torch.Event]] = {}
+
+
+@functools.cache
+def _slots() -> list[_Slot]:
+    """Pinning memory is slow, so it is done once."""
+    with torch.inference_mode(False):
+        counts = torch.zeros(_SLOTS, 1, dtype=torch.int64, device="cpu", pin_memory=True)
+        return [_Slot(count) for count in counts]
 
 
 def post(count: torch.Tensor) -> int:
@@ -20,17 +38,21 @@ def post(count: torch.Tensor) -> int:
     if torch.cuda.is_current_stream_capturing():
         return -1  # a replay may have other labels
     ticket = next(_tickets)
-    copy = count.to("cpu", non_blocking=True)
-    _letters[ticket] = copy, torch.cuda.current_stream(count.device).record_event()
-    _letters.pop(ticket - _SLOTS, None)
+    slot = _slots()[ticket % _SLOTS]
+    slot.ticket = ticket
+    if slot.arrival is not None:
+        slot.arrival.synchronize()  # or a late copy on another stream could overwrite this one
+    slot.count.copy_(count, non_blocking=True)
+    slot.arrival = torch.cuda.current_stream(count.device).record_event()
     return ticket
 
 
 def collect(ticket: int) -> int:
     if ticket < 0:
         return -1 - ticket
-    letter = _letters.get(ticket)
-    if letter is None or torch.cuda.is_current_stream_capturing():
+    slot = _slots()[ticket % _SLOTS]
+    if slot.arrival is None or torch.cuda.is_current_stream_capturing():
         return 0
-    letter[1].synchronize()
-    return int(letter[0])
+    slot.arrival.synchronize()
+    count = int(slot.count)
+    return count if slot.ticket == ticket else 0

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "passes/liveness.h"
+
+namespace hotpass {
+
+/// Cuts forward into segments at its narrowest places, such as between layers, and marks the values
+/// that cross a cut. If those are saved, backward never has to compute more than one segment at a
+/// time. Their number balances what they hold against what a segment does.
+PerValue<bool> find_crossings(const Graph& graph, const NodeSet& forward,
+                              const PerValue<bool>& stored);
+
+} // namespace hotpass
