@@ -46,7 +46,7 @@ def saved_bytes(model, x):
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         loss = model(x)
-    loss.backward()
+    loss.sum().backward()
     weights = {p.data_ptr() for p in model.parameters()}
     return sum(size for address, size in storages.items() if address not in weights)
 
