@@ -31,7 +31,7 @@ class Description {
 public:
   void add(const torch::Runner& runner, const char* direction) {
     const Program& program = runner.program();
-    std::vector<double> seconds;
+    std::vector<torch::Stopwatch::Seconds> seconds;
     std::vector<int64_t> sizes;
     if (std::shared_ptr<const torch::Stopwatch> timed = runner.latest_timed_run()) {
       nb::gil_scoped_release unlocked;
@@ -45,7 +45,8 @@ public:
       if (std::optional<size_t>& after = accounts[k].after) *after += first;
       nb::dict action = to_python(accounts[k]);
       action["direction"] = direction;
-      action["seconds"] = seconds.empty() ? std::nullopt : std::optional(seconds[k]);
+      action["seconds"] = seconds.empty() ? std::nullopt : std::optional(seconds[k].working);
+      action["paused_seconds"] = seconds.empty() ? 0 : seconds[k].paused;
       actions_.append(action);
     }
     for (const Routine& routine : program.routines)

@@ -17,6 +17,8 @@ struct Buffer {
   Source source = allocated;
   bool is_shared = false; ///< Other buffers may be views of the same memory.
   bool is_output = false; ///< The user gets it, and no other output may share it.
+  /// Of the value that it holds. Null if it is that of the step that fills it.
+  const Origin* origin = nullptr;
 };
 
 /// Where a value is: `type` gives its strides and its offset in `buffer`.

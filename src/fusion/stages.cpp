@@ -4,6 +4,13 @@
 namespace hotpass {
 namespace {
 
+/// The last operator that computed or rearranged the elements that `node` keeps.
+const Origin* origin_of_elements(const Node& node) {
+  bool only_keeps = node.op == Op::buffer || node.op == Op::output;
+  const Node& maker = only_keeps ? *node.operands[0]->node : node;
+  return (maker.origin->op.empty() ? node : maker).origin.get();
+}
+
 class Stages {
 public:
   explicit Stages(const Graph& graph) : stored_(choose_stored(graph)), places_(graph) {}
@@ -23,6 +30,7 @@ public:
     if (!stored_[value]) return;
     Place place = allocate(has_layout(node.op) ? value->type : dense(value->type, value->order()));
     plan.buffers[place.buffer].is_output = node.op == Op::output;
+    plan.buffers[place.buffer].origin = origin_of_elements(node);
     if (node.op == Op::scan || (node.op == Op::reduce && !is_unrolled(node))) {
       combine(node, place);
     } else {

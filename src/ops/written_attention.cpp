@@ -34,7 +34,8 @@ constexpr int64_t kLeastKeys = 32;
 constexpr double kHiddenScore = -1e4;
 
 bool is(const Node& node, std::string_view name) {
-  return node.name.starts_with("aten.") && node.name.substr(5, node.name.rfind('.') - 5) == name;
+  return node.origin->refusal.empty() && node.name.starts_with("aten.") &&
+         node.name.substr(5, node.name.rfind('.') - 5) == name;
 }
 
 bool scales(const Node& node) {

@@ -67,6 +67,9 @@ private:
     for (auto [use, bytes] : touched) { // Loads come first.
       use.first == Code::load ? read(use.second) : write(use.second);
       account.bytes += std::min(bytes, bytes_[use.second]);
+      // A copy computes nothing, so it goes by what it writes.
+      if (use.first == Code::store && launch.origins.empty())
+        account.origins.push_back(&program_.memory.lifetimes[use.second].origin);
     }
   }
 

@@ -10,7 +10,8 @@ Expr bytes_of(const Buffer& buffer) {
   return buffer.source == Buffer::returned && buffer.is_shared ? 0 : span_bytes(buffer.type);
 }
 
-Origin origin_of(const Step& step) {
+Origin origin_of(const Buffer& buffer, const Step& step) {
+  if (buffer.origin != nullptr) return *buffer.origin;
   if (step.node != nullptr) return step.node->origin ? *step.node->origin : Origin{};
   return step.origins.empty() || step.origins.back() == nullptr ? Origin{} : *step.origins.back();
 }
@@ -70,7 +71,7 @@ MemoryPlan plan_memory(Plan& plan) {
                 .device = buffer.type.device,
                 .bytes = bytes_of(buffer),
                 .begin = is_input ? 0 : memory.length,
-                .origin = origin_of(step)};
+                .origin = origin_of(buffer, step)};
       }
       life.end = memory.length + 1;
       if (op == Op::finish && life.role == Lifetime::temporary) life.role = Lifetime::output;

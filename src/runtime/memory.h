@@ -17,7 +17,7 @@ struct Lifetime {
   Expr bytes; ///< 0 for what is not a tensor, or is a view of another buffer.
   size_t begin = 0;
   size_t end = 0; ///< The first action that no longer has it.
-  Origin origin;  ///< Of the step that fills it.
+  Origin origin;  ///< Of the value that it holds.
 };
 
 /// What a program, or a whole training step, holds at each moment, for any sizes. The workspaces of

@@ -229,6 +229,7 @@ void Runner::Run::advance(size_t action) {
     Frame& frame;
     ~Pause() { frame.leave(); }
   } pause{frame_};
+  if (stopwatch_ && next_ < action) stopwatch_->pause(next_);
   while (next_ < action) perform_next();
   if (action == program.actions.size() && !std::exchange(has_empty_outputs_, true)) {
     for (const Allocation& allocation : program.empty_outputs) frame_.allocate(allocation);

@@ -17,10 +17,16 @@ public:
 
   void start(Frame& frame, size_t action);
   void stop(Frame& frame, size_t action);
+  /// Notes that the run has paused before this action, as it does for collectives.
+  void pause(size_t action) { laps_[action].follows_pause = true; }
   /// False if the work was captured into a CUDA graph instead of run.
   bool is_valid() const { return is_valid_; }
 
-  std::vector<double> seconds() const;
+  struct Seconds {
+    double paused; ///< Before the action.
+    double working;
+  };
+  std::vector<Seconds> seconds() const;
 
   std::vector<int64_t> sizes; ///< Those of the run, by `SizeSlot`.
 
@@ -32,6 +38,8 @@ private:
   struct Lap {
     Clock::time_point start, stop;
     std::unique_ptr<Events> events;
+    Device device;
+    bool follows_pause = false;
   };
 
   const Program& program_;

@@ -34,6 +34,10 @@ for _ in range(2):
     loss(torch.randn(512, 256), weight).backward()
 with open(f"facts-{dist.get_rank()}.json", "w") as file:
     file.write(hotpass.explain(loss).to_json())
+layers = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(4)))
+model = torch.nn.parallel.DistributedDataParallel(hotpass.compile(layers), bucket_cap_mb=1)
+for _ in range(2):
+    model(torch.randn(8, 1024)).sum().backward()
 dist.destroy_process_group()
 """
 
@@ -61,6 +65,8 @@ def page(folder):
         page.on("request", lambda request: requests.append(request.url))
         page.on("console", lambda message: complaints.append(message.text))
         page.goto((folder / "report-0.html").as_uri())
+        for summary in page.locator(".graph:not([open]) > summary").all():
+            summary.click()
         yield page
         assert (requests, complaints) == ([page.url], [])
 
@@ -85,17 +91,24 @@ def test_names_and_source_stay_text(page):
 
 
 def test_kernels_come_by_time(page):
-    shares = [int(cell.strip(" %\n")) for cell in page.locator(".time + span").all_inner_texts()]
+    cells = page.locator(".graph").first.locator(".time + span").all_inner_texts()
+    shares = [int(cell.strip(" %\n")) for cell in cells]
     assert len(shares) > 4 and shares == sorted(shares, reverse=True)
 
 
 def test_chart_is_highest_at_the_peak(page, folder):
     memory = json.loads((folder / "facts-0.json").read_text())["graphs"][0]["memory"]
+    graph = page.locator(".graph", has_text="hotpass_tanh_")
     is_filled = "(area, x) => area.isPointInFill(new DOMPoint(x, 0.1))"
-    total = page.locator(".memory polygon").first
+    total = graph.locator(".memory polygon").first
     assert total.evaluate(is_filled, memory["peak_action"] + 0.5)
     assert not total.evaluate(is_filled, len(memory["timeline"]["input"]) - 0.5)
-    assert "saved" in page.locator(".alive").inner_text()
+    assert "saved" in graph.locator(".alive").inner_text()
+
+
+def test_pauses_for_ddp_are_shown(page):
+    graph = page.locator(".graph", has_text="Sequential")
+    assert graph.locator("rect.blocked", has_text="paused").count() > 0
 
 
 def test_collective_is_shown_in_flight(page):

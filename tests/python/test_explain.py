@@ -66,6 +66,23 @@ def test_step_is_accounted_for(device):
     assert sum(holding["bytes"] for holding in saved) >= 8 * 256 * 64  # the sort's indices
 
 
+def test_buffer_and_copy_go_by_the_line_that_made_their_value():
+    def function(x):
+        scaled = x * 2
+        mean = scaled.mean(1)
+        return scaled, mean
+
+    def copy(x):
+        return x.t().contiguous()
+
+    compiled = hotpass.compile(function), hotpass.compile(copy)
+    for each in compiled:
+        each(torch.ones(8, 16))
+    held = {h["line"]: h["bytes"] for h in facts(compiled[0])["graphs"][0]["memory"]["at_peak"]}
+    assert held == {"": 512, line(function, 1): 512, line(function, 2): 32}
+    assert facts(compiled[1])["graphs"][0]["actions"][0]["lines"] == [line(copy, 1)]
+
+
 @pytest.mark.parametrize(
     ("function", "reason"),
     [

@@ -90,7 +90,8 @@ def _redirected(original: Callable[..., Any]) -> Any:
 def _execute(command: list[str], is_module: bool) -> None:
     """Does what `python SCRIPT` or `python -m SCRIPT` would."""
     sys.argv = list(command)
-    sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(command[0]))
+    if not getattr(sys.flags, "safe_path", False):  # else Python has put no folder there
+        sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(command[0]))
     if is_module:
         runpy.run_module(command[0], run_name="__main__", alter_sys=True)
     else:

@@ -33,6 +33,7 @@ class Action:
     after: int | None
     reason: str
     seconds: float | None
+    paused_seconds: float
     bytes: int
     flops: int
 
@@ -162,7 +163,7 @@ def _action(raw: dict[str, Any]) -> Action:
     elif kind == "call":
         operators = [name]  # a pass may add a call of its own, as for dropout's seed
     lines = list(dict.fromkeys(line for _, line in raw["origins"] if _users(line)))
-    kept = {key: raw[key] for key in ("direction", "device", "after", "seconds", "bytes", "flops")}
+    kept = ("direction", "device", "after", "seconds", "paused_seconds", "bytes", "flops")
     reason = raw["reason"] if executor in ("fusion", "aten") and kind in ("kernel", "call") else ""
     return Action(
         kind=kind,
@@ -171,7 +172,7 @@ def _action(raw: dict[str, Any]) -> Action:
         operators=operators,
         lines=lines,
         reason=reason,
-        **kept,
+        **{key: raw[key] for key in kept},
     )
 
 

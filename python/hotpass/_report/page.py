@@ -88,15 +88,21 @@ class _Bar(NamedTuple):
 
 def _lanes(graph: Graph) -> dict[str, list[_Bar]]:
     """The step on a time axis, with each collective from its start until it has been waited for."""
-    if not any(action.kind == "collective" and action.seconds for action in graph.actions):
-        return {}
-    starts = [0.0, *itertools.accumulate(action.seconds or 0 for action in graph.actions)]
-    waits = {a.after: k for k, a in enumerate(graph.actions) if a.kind == "wait"}
-    lanes: dict[str, list[_Bar]] = {"Step": [], "In flight": []}
+    step: list[_Bar] = []
+    flights: dict[int, _Bar] = {}
+    now = 0.0
     for k, action in enumerate(graph.actions):
+        if action.paused_seconds:
+            step.append(_Bar("blocked", "paused", now, action.paused_seconds))
+        now += action.paused_seconds
         style = "blocked" if action.kind in ("collective", "wait") else "compute"
-        lanes["Step"].append(_Bar(style, action.name, starts[k], action.seconds or 0))
+        step.append(_Bar(style, action.name, now, action.seconds or 0))
+        now += action.seconds or 0
         if action.kind == "collective":
-            flight = starts[waits.get(k, k) + 1] - starts[k]
-            lanes["In flight"].append(_Bar("flight", action.name, starts[k], flight))
-    return lanes
+            flights[k] = step[-1]._replace(style="flight")
+        elif action.kind == "wait" and action.after in flights:
+            flight = flights[action.after]
+            flights[action.after] = flight._replace(seconds=now - flight.start)
+    if not any(bar.style == "blocked" and bar.seconds for bar in step):
+        return {}
+    return {"Step": step, **({"In flight": list(flights.values())} if flights else {})}
