@@ -16,7 +16,7 @@ IN_VENV := PATH="$(BIN):$$PATH"
 CMAKE := $(IN_VENV) cmake
 
 .PHONY: demo test test-core test-python test-sanitized test-wheel test-git test-opinfo \
-        test-architectures test-random test-trainers test-zero lint format wheel compiler googletest \
+        test-architectures test-random test-trainers test-zero test-ranks lint format wheel compiler googletest \
         test-browser chromium
 
 demo: $(VENV)/.hotpass
@@ -44,7 +44,11 @@ test-random: $(VENV)/.hotpass $(VENV)/.group-test
 	PYTHONPATH=tests/python $(BIN)/python -m random_programs $(ARGS)
 
 test-browser: | chromium
-test-browser test-trainers test-zero: test-%: $(VENV)/.hotpass $(VENV)/.group-%
+test-browser test-ranks: $(VENV)/.hotpass $(VENV)/.group-test
+	HOTPASS_TEST_LONG=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest --quiet \
+	    tests/python/test_distributed.py tests/python/test_shard.py $(PYTEST_ARGS)
+
+test-trainers test-zero: test-%: $(VENV)/.hotpass $(VENV)/.group-%
 	OMP_NUM_THREADS=1 PYTHONPATH=tests/python $(BIN)/python -m pytest --quiet tests/$* $(PYTEST_ARGS)
 
 test-sanitized: $(VENV)/.group-build | googletest

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from hotpass._api import compile
     from hotpass._executors import executor
     from hotpass._report import explain
+    from hotpass._shard import shard
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "compile",
     "executor",
     "explain",
+    "shard",
 ]
 
 
@@ -45,4 +47,8 @@ def __getattr__(name: str) -> Any:
         from hotpass._report import explain
 
         return explain
+    if name == "shard":
+        from hotpass._shard import shard
+
+        return shard
     raise AttributeError(f"module 'hotpass' has no attribute {name!r}")

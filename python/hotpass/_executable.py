@@ -44,8 +44,7 @@ class Executable:
                 text, options, self._dump if self._dump_folder else None
             )
         self.trains = self._compilation.likely_missing is not None
-        self.saved_tensors = self._compilation.saved_tensors
-        self.saved_sizes = self._compilation.saved_sizes
+        self._count_saved()
         self._forward: _core.Runner | None = None
         self._backwards: dict[tuple[bool, ...], _core.Runner] = {}
 
@@ -57,9 +56,19 @@ class Executable:
         """Recomputes until the step fits, and gives its planned peak. Comes before `prepare`."""
         with self._phase("passes"):
             peak = self._compilation.fit(device, budget, sizes)
-        self.saved_tensors = self._compilation.saved_tensors
-        self.saved_sizes = self._compilation.saved_sizes
+        self._count_saved()
         return peak
+
+    def recompute_from_weights(self, positions: Sequence[int]) -> None:
+        """Saves nothing that comes from these inputs alone. Comes before `prepare`."""
+        with self._phase("passes"):
+            self._compilation.recompute_from_weights(positions)
+        self._count_saved()
+
+    def likely_backward(self) -> _core.Runner | None:
+        """The backward that `prepare` has compiled."""
+        likely = self._compilation.likely_missing
+        return None if likely is None else self._backwards[tuple(likely)]
 
     def prepare(self) -> _core.Runner:
         """Compiles forward, and beside it the likeliest backward, unless that is done."""
@@ -105,6 +114,10 @@ class Executable:
                 raise CompileError(f"{problem}. {_reproducer.save(error)}") from error
         args[first:] = [tangent for tangent in args[first:] if tangent is not None]
         return runner
+
+    def _count_saved(self) -> None:
+        self.saved_tensors = self._compilation.saved_tensors
+        self.saved_sizes = self._compilation.saved_sizes
 
     @contextlib.contextmanager
     def _phase(self, name: str) -> Iterator[None]:

@@ -9,6 +9,7 @@
 
 #include "bindings/describe.h"
 #include "bindings/runs.h"
+#include "bindings/sharding.h"
 #include "cuda/codegen.h"
 #include "cuda/nvrtc.h"
 #include "ir/text.h"
@@ -103,6 +104,12 @@ void bind_compiler(nb::module_& m) {
       .def_prop_ro("likely_missing", &Compilation::likely_missing)
       .def("memory", &Compilation::memory, Unlocked())
       .def(
+          "recompute_from_weights",
+          [](Compilation& self, const std::vector<int>& positions) {
+            self.recompute_from_weights(positions);
+          },
+          Unlocked())
+      .def(
           "fit",
           [](Compilation& self, int device, int64_t bytes, const SymbolValues& sizes) {
             return self.fit({{device}, bytes, sizes});
@@ -175,4 +182,5 @@ NB_MODULE(_core, m) {
   });
   hotpass::bind_compiler(m);
   hotpass::bind_cuda(m);
+  hotpass::bind_sharding(m);
 }

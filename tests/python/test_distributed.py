@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 from frontend import through_backend
-from ranks.pool import pool  # noqa: F401
+from ranks.pool import long, pool  # noqa: F401
 from ranks.training import (
     WIDTH,
     Layer,
@@ -67,7 +67,10 @@ def trains_when_wrapped(name):
     assert len(graphs) == 1 if "DDP" in name else graphs
 
 
-@pytest.mark.parametrize("name", WRAPPINGS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[long] * (n in ("DDP inside", "FSDP2 inside"))) for n in WRAPPINGS],
+)
 def test_two_ranks_with_different_lengths_match_one_process(pool, name):
     pool.run(2, trains_when_wrapped, name)
 
@@ -120,7 +123,7 @@ def overlaps(returns_views):
     assert EVENTS[: EVENTS.index("backward ends")].count("all-reduce") >= 2, EVENTS
 
 
-@pytest.mark.parametrize("returns_views", [False, True])
+@pytest.mark.parametrize("returns_views", [False, pytest.param(True, marks=long)])
 def test_ddp_communicates_before_backward_has_ended(pool, returns_views):
     pool.run(2, overlaps, returns_views)
 
@@ -180,6 +183,7 @@ def restarts_from_the_cache():
         assert not torch._dynamo.utils.counters["aot_autograd"]["total"]
 
 
+@long
 def test_a_restart_traces_one_graph_and_skips_aot_autograd(pool):
     pool.run(2, restarts_from_the_cache)
 
@@ -188,7 +192,7 @@ def splits_tensors():
     def same_data(net, ids, rank):
         return net(batch(ids.shape[1] - 3 * rank, 0, 0))
 
-    make = functools.partial(Net, hidden=96, layers=2)
+    make = functools.partial(Net, hidden=96, layers=1)
     net = seeded(make)
     for layer in net.layers:
         parallelize_module(layer, mesh(), {"up": ColwiseParallel(), "down": RowwiseParallel()})

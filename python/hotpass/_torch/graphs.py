@@ -25,6 +25,7 @@ from hotpass._torch.lines import line_of_graph
 from hotpass._torch.records import recording
 from hotpass._torch.relay import Relays
 from hotpass._torch.settings import compiling
+from hotpass._torch.sharding.streamed import Streams
 from hotpass._torch.step import Step
 from hotpass._torch.trace_cache import Trace, TraceCache
 
@@ -78,17 +79,22 @@ def _compile(
     order: Order,
     record: GraphRecord,
 ) -> Callable[..., Any]:
-    cache, relays = TraceCache(graph, enabled=order is None), Relays(inputs)
+    cache, streams = TraceCache(graph, enabled=order is None), Streams.of(inputs, budget)
+    relays, fitting = streams or Relays(inputs), streams or budget
 
     def built(trace: Trace) -> Compiled:
-        record.executable = build(trace.text, trace.objects, budget)
+        record.executable = build(trace.text, trace.objects, fitting)
         return relays.adapt(record.executable)
 
     def compiled(traced: Traced) -> Compiled:
-        record.executable = compile_main(module, traced, budget)
+        if streams is not None:
+            streams.follow(traced)
+        record.executable = compile_main(module, traced, fitting)
         return relays.adapt(record.executable)
 
     def runner(trace: Trace, executable: Compiled) -> Callable[..., Any]:
+        if streams is not None:  # running the graph again would find its weights gone
+            return Step(executable, dataclasses.replace(trace.layout, repeatable=False), graph).run
         step = Step(executable, trace.layout, graph)
         run = step.run if budget is None else budget.follow(step, lambda: built(trace))
         return relays.around(run, trace.only_reads_inputs)

@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 
 TIMEOUT = 120  # seconds
+long = pytest.mark.skipif("HOTPASS_TEST_LONG" not in os.environ, reason="in make test-ranks")
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["hotpass._api", "torch.distributed.fsdp", "pytest"])
+_context.set_forkserver_preload(["hotpass._shard", "torch.distributed.fsdp", "pytest"])
 
 
 def _serve(rank, count, folder, environment, pipe):
@@ -35,7 +36,7 @@ class Pool:
     def __init__(self):
         self._processes, self._pipes, self._folder = [], [], None
 
-    def run(self, count, function, *args):
+    def run(self, count, function, *args, may_die=None):
         """What `function` returns on each of `count` ranks. It must be importable."""
         if len(self._processes) != count:
             self._start(count)
@@ -51,7 +52,7 @@ class Pool:
                 try:
                     succeeded, results[pipe] = pipe.recv()
                 except EOFError:
-                    succeeded, results[pipe] = False, "it died"
+                    succeeded, results[pipe] = self._pipes.index(pipe) == may_die, "it died"
                 if not succeeded:
                     self._fail(f"rank {self._pipes.index(pipe)} of {count}: {results[pipe]}")
         return [results[pipe] for pipe in self._pipes]

@@ -61,7 +61,7 @@ def call(net, ids, rank):
 
 
 def adam(net):
-    return torch.optim.AdamW(net.parameters(), lr=0.01, weight_decay=0.1)
+    return torch.optim.AdamW(net.parameters(), lr=0.01, weight_decay=0.1, fused=True)
 
 
 def train(net, *, alone=None, steps=range(STEPS), parts=1, loss=call, clip=None, optimizer=None):

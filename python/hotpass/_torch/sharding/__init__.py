@@ -1,0 +1,1 @@
+"""What `hotpass.shard` does at run time. docs/distributed.md has the design."""
