@@ -1,0 +1,232 @@
+#!/usr/bin/env python3
+"""Times training steps on several ranks of one machine, over a link that has been slowed down.
+
+    distributed.py llama fsdp2-inductor hotpass-3 --rate 2gbit --layers 8
+    distributed.py qwen2 deepspeed-1 hotpass-1 --rate 10gbit
+
+With --rate or --delay the ranks run in a network namespace of their own, whose loopback is shaped
+with tc. Both directions share the rate. --delay needs the kernel's netem.
+
+step_ms     median step: forward, backward and fused AdamW. Where a workload's length changes, the
+            ranks have different lengths in each step
+peak_mib    the most that a rank held during those steps: torch's allocator on a GPU, and on a CPU
+            resident memory beyond that before the model was built, the compiler's included
+link_ms     for how long one profiled step had a Gloo collective under way
+overlap     the share of that in which `hotpass.shard` was not waiting for one
+"""
+
+import argparse
+import gc
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from workloads import Workload, workloads
+
+import hotpass
+
+Step = Callable[[dict[str, torch.Tensor]], None]
+Span = tuple[float, float]
+
+CONTESTANTS = [
+    *(
+        f"{kind}-{compiler}"
+        for kind in ("ddp", "fsdp2")
+        for compiler in ("eager", "inductor", "hotpass")
+    ),
+    *(f"deepspeed-{stage}" for stage in (1, 2)),
+    *(f"hotpass-{stage}" for stage in (1, 2, 3)),
+]
+COLUMNS = ["contestant", "step_ms", "peak_mib", "link_ms", "overlap"]
+
+
+def adamw(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+
+
+def under_deepspeed(model: nn.Module, stage: int, workload: Workload) -> Step:
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__.clear()  # or shared memory takes the place of the link
+    config = {
+        "train_micro_batch_size_per_gpu": workload.batch,
+        "gradient_clipping": 0.0,
+        "zero_optimization": {"stage": stage},
+        "bf16": {"enabled": next(model.parameters()).dtype == torch.bfloat16},
+    }
+    engine, *_ = deepspeed.initialize(model=model, optimizer=adamw(model), config=config)
+
+    def step(inputs: dict[str, torch.Tensor]) -> None:
+        engine.backward(engine(**inputs).loss)
+        engine.step()
+
+    return step
+
+
+def prepare(contestant: str, workload: Workload, options: argparse.Namespace) -> Step:
+    model: Any = workload.build(options.device)
+    kind, variant = contestant.split("-")
+    blocks = max((m for m in model.modules() if isinstance(m, nn.ModuleList)), key=len)
+    if kind == "deepspeed":
+        return under_deepspeed(model, int(variant), workload)
+    if kind == "hotpass":
+        shapes = {"input_ids": (workload.batch, max(workload.lengths))}
+        hotpass.shard(model, stage=int(variant), memory_budget=options.budget, max_shapes=shapes)
+    elif variant != "eager":
+        for part in blocks if kind == "fsdp2" else [model]:
+            part.compile() if variant == "inductor" else hotpass.compile(part)
+    if kind == "ddp":
+        model = nn.parallel.DistributedDataParallel(model)
+    elif kind == "fsdp2":
+        mesh = init_device_mesh(options.device, (options.ranks,))
+        for part in (*blocks, model):
+            fully_shard(part, mesh=mesh)
+    optimizer = adamw(model)
+
+    def step(inputs: dict[str, torch.Tensor]) -> None:
+        with workload.precision(options.device):
+            loss = model(**inputs).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def resident_mib(field: str) -> float:
+    found = re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
+    assert found is not None
+    return int(found[1]) / 1024
+
+
+def covered(spans: list[Span]) -> float:
+    """The length of the union."""
+    total, reached = 0.0, float("-inf")
+    for start, end in sorted(spans):
+        total += max(0, end - max(start, reached))
+        reached = max(reached, end)
+    return total
+
+
+def profile_link(step: Callable[[], None], trace: str | None) -> dict[str, float]:
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, acc_events=True) as profile:
+        step()
+    if trace is not None and dist.get_rank() == 0:
+        profile.export_chrome_trace(trace)
+
+    def spans(prefix: str) -> list[Span]:
+        named = (event for event in profile.events() if event.name.startswith(prefix))
+        return [(event.time_range.start, event.time_range.end) for event in named]
+
+    link, waits = spans("gloo:"), spans("hotpass.wait")
+    result = {"link_ms": covered(link) / 1e3} if link else {}
+    if link and waits:
+        result["overlap"] = (covered(link + waits) - covered(waits)) / covered(link)
+    return result
+
+
+def run_rank(rank: int, contestant: str, options: argparse.Namespace, folder: str) -> None:
+    os.environ["LOCAL_RANK"] = str(rank)
+    on_gpu = options.device == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(rank)
+    torch.set_num_threads(max(1, (os.cpu_count() or 1) // options.ranks))
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo", f"file://{folder}/store", rank=rank, world_size=options.ranks
+    )
+    workload = workloads(options.device)[options.workload]
+    workload.config.num_hidden_layers = options.layers or workload.config.num_hidden_layers
+    if hasattr(workload.config, "layer_types"):
+        workload.config.layer_types = ["full_attention"] * workload.config.num_hidden_layers
+    workload.padded = False
+    batches = workload.batches(options.device, torch.Generator().manual_seed(rank))
+    batches = [batches[(rank + k) % len(batches)] for k in range(len(batches))]
+    before = resident_mib("VmRSS")
+    step = prepare(contestant, workload, options)
+
+    def timed_round() -> float:
+        dist.barrier()
+        start = time.perf_counter()
+        for inputs in batches:
+            step(inputs)
+        if on_gpu:
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) / len(batches)
+
+    for _ in range(2):
+        timed_round()
+    gc.collect()
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    result = {"step_ms": 1e3 * statistics.median(timed_round() for _ in range(options.rounds))}
+    peak = torch.cuda.max_memory_allocated() / 2**20 if on_gpu else resident_mib("VmHWM") - before
+    trace = options.trace and f"{options.trace}-{contestant}.json"
+    result |= {"peak_mib": peak, **profile_link(lambda: step(batches[0]), trace)}
+    Path(folder, f"{rank}.json").write_text(json.dumps(result))
+    dist.destroy_process_group()
+
+
+def run_on_slow_link(options: argparse.Namespace) -> int:
+    """Runs this script again in a new network namespace."""
+    rate = ["rate", options.rate] if options.rate else []
+    shaping = (
+        ["netem", "limit", "100000", "delay", options.delay, *rate]
+        if options.delay
+        else ["tbf", *rate, "burst", "256k", "latency", "1s"]
+    )
+    script = 'ip link set lo up && tc qdisc add dev lo root $SHAPING && exec "$@"'
+    command = [sys.executable, *sys.argv, "--is-shaped"]
+    environment = {**os.environ, "SHAPING": " ".join(shaping), "GLOO_SOCKET_IFNAME": "lo"}
+    unshare = ["unshare", "--map-root-user", "--net", "sh", "-c", script, "sh"]
+    return subprocess.call([*unshare, *command], env=environment)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("workload", choices=list(workloads("cpu")))
+    parser.add_argument("contestants", nargs="+", choices=CONTESTANTS, metavar="contestant")
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--layers", type=int, help="in place of the workload's number")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rate", help="of the link, such as 2gbit")
+    parser.add_argument("--delay", help="of the link, such as 1ms")
+    parser.add_argument("--budget", help="memory_budget for hotpass.shard")
+    parser.add_argument("--trace", help="write Chrome traces to files that start with this")
+    parser.add_argument("--is-shaped", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if (options.rate or options.delay) and not options.is_shaped:
+        sys.exit(run_on_slow_link(options))
+
+    print("".join(f"{column:>16}" for column in COLUMNS))
+    for contestant in options.contestants:
+        with tempfile.TemporaryDirectory() as folder:
+            torch.multiprocessing.spawn(run_rank, (contestant, options, folder), options.ranks)
+            results = [json.loads(path.read_text()) for path in sorted(Path(folder).glob("*.json"))]
+        worst = results[0] | {"peak_mib": max(result["peak_mib"] for result in results)}
+        cells = [
+            f"{worst[c]:.{2 if c == 'overlap' else 0}f}" if c in worst else "-" for c in COLUMNS[1:]
+        ]
+        print("".join(f"{cell:>16}" for cell in [contestant, *cells]), flush=True)
+
+
+if __name__ == "__main__":
+    main()
