@@ -67,15 +67,16 @@ def test_opt_reads_files_from_windows(run_opt, encoding):
         (GRAPH.replace("%c)", "[" * 10**6), [], "line 5: brackets nest more than"),
         (GRAPH.replace("at ", 'at "a\nb" at ').replace("%c)", "%z)"), [], "line 6: %z is not"),
         (GRAPH.encode("latin-1"), [], "line 3: this is not UTF-8 text"),
+        (GRAPH.replace("aten.cos.default", "x" * 10**6), [], "line 4: there is no operator"),
         ("", [], "there is no function"),
         (GRAPH, ["--passes", "fuse"], "there is no pass 'fuse'; the passes are decompose"),
     ],
-    ids=["undefined", "deep", "long string", "latin-1", "empty", "pass"],
+    ids=["undefined", "deep", "long string", "latin-1", "long name", "empty", "pass"],
 )
 def test_opt_says_what_is_wrong(run_opt, content, options, message):
     status, output, errors = run_opt(content, *options)
     assert (status, output) == (1, "")
-    assert message in errors
+    assert message in errors and len(errors) < 2000
 
 
 def test_opt_stops_reading_a_huge_file(run_opt, monkeypatch):

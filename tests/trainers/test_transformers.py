@@ -1,6 +1,10 @@
 """transformers' Trainer, PEFT and `generate`."""
 
 import copy
+import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -79,6 +83,29 @@ def test_trainer(tmp_path, checkpointing):
     torch.testing.assert_close(log, expected)
     saved = LlamaForCausalLM.from_pretrained(tmp_path / "resumed/checkpoint-8")
     torch.testing.assert_close(saved.state_dict(), eager.state_dict(), check_device=False)
+
+
+def test_unchanged_script_under_hotpass_run(tmp_path):
+    script, report = tmp_path / "train.py", tmp_path / "report.json"
+    script.write_text(
+        f"import sys; sys.path.append({str(Path(__file__).parent)!r})\n"
+        "from test_transformers import new_model, torch, train\n"
+        "torch.save(train(new_model(), sys.argv[1], torch_compile=True), sys.argv[1] + '/log')"
+    )
+    command = [sys.executable, "-m", "hotpass", "run", "--report", report, script, tmp_path]
+    subprocess.run(command, check=True, timeout=600)
+    torch.testing.assert_close(torch.load(tmp_path / "log"), train(new_model(), tmp_path / "eager"))
+    compiled = json.loads(report.read_text())["graphs"]
+    assert [(g["function"], g["calls"]) for g in compiled] == [("LlamaForCausalLM", 16)]
+    loaded = LlamaForCausalLM.from_pretrained(tmp_path / "checkpoint-8")
+    expected = LlamaForCausalLM.from_pretrained(tmp_path / "eager/checkpoint-8")
+    torch.testing.assert_close(loaded.state_dict(), expected.state_dict())
+
+
+def test_trainer_does_not_take_the_name_of_the_backend(tmp_path):
+    """The manual says so. When this fails, it has a shorter way to give."""
+    with pytest.raises(ValueError, match="'HOTPASS' is not a valid DynamoBackend"):
+        train(new_model(), tmp_path, torch_compile_backend="hotpass")
 
 
 @pytest.mark.parametrize("reentrant", [False, True], ids=["default", "reentrant"])

@@ -74,7 +74,7 @@ def _check_gpus(checks: _Checks, bug: str) -> None:
     checks.passes("driver", _driver, "Check the driver with nvidia-smi, and restart if it is new.")
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     remedy = "Reinstall torch, which brings NVRTC, or set HOTPASS_NVRTC to a libnvrtc.so."
-    if count and checks.passes("NVRTC", _nvrtc, remedy):
+    if torch.version.cuda and checks.passes("NVRTC", _nvrtc, remedy):
         for index in range(count):
             checks.passes(f"cuda:{index}", functools.partial(_gpu, index), bug)
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from hotpass import _core
 
 _MOST_BYTES = 128 << 20
+_LONGEST_MESSAGE = 1000  # it may quote a name of any length
 _MOST_GPUS = 128  # as in the parser
 
 
@@ -65,7 +66,7 @@ def _run(options: argparse.Namespace) -> None:
         if options.emit != "ir":
             text = "\n".join(_sections(_core.Compilation(text, settings), options.emit))
     except RuntimeError as error:
-        raise CommandError(f"{options.file}: {error}") from None
+        raise CommandError(f"{options.file}: {str(error)[:_LONGEST_MESSAGE]}") from None
     sys.stdout.write(text)
 
 

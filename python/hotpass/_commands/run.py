@@ -15,7 +15,11 @@ from hotpass._commands import CommandError
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("run", help="run a script, with torch.compile sent to Hotpass")
+    parser = commands.add_parser(
+        "run",
+        help="run a script, with torch.compile sent to Hotpass",
+        usage="%(prog)s [-h] [--report FILE] [-v] [-m] SCRIPT [ARGUMENT ...]",
+    )
     parser.add_argument(
         "--report",
         metavar="FILE",
@@ -25,7 +29,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("-v", "--verbose", action="store_true", help="log each compile and break")
     parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module")
     # One list, because argparse would drop a `--` that follows a positional argument of its own.
-    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGUMENT ...]")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.set_defaults(run=_run, expected=[])  # the script's errors are its own
 
 
