@@ -23,7 +23,7 @@ _numbers = itertools.count()
 class Executable:
     """Takes a module in the text form of docs/ir.md, and the Python objects that it names."""
 
-    def __init__(self, text: str, objects: Sequence[object]) -> None:
+    def __init__(self, text: str, objects: Sequence[object], skipped: Sequence[str] = ()) -> None:
         self.seconds = {"passes": 0.0, "kernels": 0.0}  # spent compiling
         self._text = text
         self._host = Host(objects)
@@ -36,7 +36,7 @@ class Executable:
             self._targets,
             deterministic=self._deterministic,
             verify=bool(self._dump_folder or os.environ.get("HOTPASS_VERIFY")),
-            skipped=set(os.environ.get("HOTPASS_SKIP", "").split(",")),
+            skipped={*skipped, *os.environ.get("HOTPASS_SKIP", "").split(",")},
         )
         self._dump("input", text)
         with self._phase("passes"):

@@ -129,7 +129,7 @@ def test_graph_break_under_fullgraph_gives_the_line_and_a_remedy():
 
 @pytest.fixture
 def broken_core(monkeypatch):
-    def refuse(text, objects):
+    def refuse(*args):
         raise ValueError("no such kernel")
 
     monkeypatch.setattr(core, "Executable", refuse)
@@ -169,7 +169,7 @@ def test_crash_in_the_tracer_leaves_the_frame_to_eager(monkeypatch):
 
 
 def test_interrupted_compile_can_be_tried_again(monkeypatch):
-    def interrupt(text, objects):
+    def interrupt(*args):
         raise KeyboardInterrupt
 
     eager, net = twins(Net())

@@ -52,9 +52,9 @@ def texts(monkeypatch):
     """The IR modules that the core has been given."""
     seen, executable = [], core.Executable
 
-    def build(text, objects):
+    def build(text, *rest):
         seen.append(text)
-        return executable(text, objects)
+        return executable(text, *rest)
 
     monkeypatch.setattr(core, "Executable", build)
     return seen

@@ -39,10 +39,10 @@ def test_check_allows_training():
 def test_miscompiled_operator_is_named_with_its_line_and_kernel(monkeypatch, operator, stand_in):
     executable = core.Executable
 
-    def miscompile(text, objects):
+    def miscompile(text, *rest):
         name = f"aten.{operator}.default"
         wrong = rf'aten.{stand_in}.default\1 from "{name}"'
-        return executable(re.sub(rf"{name}(\(.*?\))", wrong, text), objects)
+        return executable(re.sub(rf"{name}(\(.*?\))", wrong, text), *rest)
 
     def function(x):
         y = (x * 2).tanh()

@@ -94,6 +94,21 @@ def test_built_in_left_out_before_aten_is_off(off, device):
     assert operators[off] not in found.get(off, "")
 
 
+def test_written_attention_is_found_only_while_its_executors_are_on():
+    def function(q, k, v):
+        return (q @ k.transpose(-1, -2) / 4).softmax(-1) @ v
+
+    inputs = [torch.randn(2, 2, 32, 16) for _ in range(3)]
+    for executors, is_found in [
+        ([], True),
+        (["matmul", "fusion", "aten"], False),
+        (["attention", "aten"], False),
+    ]:
+        compiled = hotpass.compile(function, executors=executors)
+        torch.testing.assert_close(compiled(*inputs), function(*inputs))
+        assert ("attention" in taken(compiled)) == is_found
+
+
 def test_result_that_is_an_argument_is_not_written_into():
     keep = hotpass.executor(aten.abs)(lambda x: x)
     x = torch.ones(4)

@@ -158,7 +158,7 @@ def _action(raw: dict[str, Any]) -> Action:
         executor = ""
     elif name.startswith(_COLLECTIVES):
         kind = "wait" if "wait_tensor" in name else "collective"
-    elif "attention" in name and any(op.startswith("hotpass.") for op in operators):
+    elif kind == "call" and "attention" in name and name not in operators:  # a pass chose it
         executor = "attention"
     elif kind == "call":
         operators = [name]  # a pass may add a call of its own, as for dropout's seed

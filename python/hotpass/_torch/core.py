@@ -10,6 +10,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph
 
 from hotpass._executable import Executable
+from hotpass._torch.claims import Order
 from hotpass._torch.importer import Module, write_function
 from hotpass._torch.importer.calls import leaves
 
@@ -55,12 +56,15 @@ def shape_env() -> Any:
 def compile_main(module: Module, traced: Traced, fitting: Fitting | None = None) -> Executable:
     """Adds `traced` to `module` as its entry point, and compiles the module."""
     module.functions.append(write_function(module, "main", traced.graph, traced.returns))
-    return build(module.text(), module.objects, fitting)
+    return build(module.text(), module.objects, fitting, module.executors)
 
 
-def build(text: str, objects: Sequence[object], fitting: Fitting | None = None) -> Executable:
+def build(
+    text: str, objects: Sequence[object], fitting: Fitting | None = None, executors: Order = None
+) -> Executable:
+    skipped = [] if executors is None or "attention" in executors else ["find-attention"]
     with unset_fake_temporarily(), torch._C._DisablePythonDispatcher():
-        executable = Executable(text, objects)
+        executable = Executable(text, objects, skipped)
         if fitting is not None:
             fitting.fit(executable)
         executable.prepare()  # so that a failure comes while eager can still take over

@@ -83,7 +83,7 @@ def _compile(
     relays, fitting = streams or Relays(inputs), streams or budget
 
     def built(trace: Trace) -> Compiled:
-        record.executable = build(trace.text, trace.objects, fitting)
+        record.executable = build(trace.text, trace.objects, fitting, order)
         return relays.adapt(record.executable)
 
     def compiled(traced: Traced) -> Compiled:
