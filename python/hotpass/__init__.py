@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from hotpass import _transformers
 from hotpass._errors import (
     BudgetError,
     BudgetWarning,
@@ -47,8 +48,15 @@ def __getattr__(name: str) -> Any:
         from hotpass._report import explain
 
         return explain
+    if name == "moe":
+        import hotpass.moe
+
+        return hotpass.moe
     if name == "shard":
         from hotpass._shard import shard
 
         return shard
     raise AttributeError(f"module 'hotpass' has no attribute {name!r}")
+
+
+_transformers.register_experts()

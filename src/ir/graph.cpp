@@ -4,10 +4,11 @@ namespace hotpass {
 namespace {
 
 constexpr std::string_view kOps[] = {
-    "constant",     "index",         "pointwise", "view",   "gather",    "reduce",
-    "scan",         "random",        "require",   "upload", "absent",    "either",
-    "scatter",      "buffer",        "output",    "alias",  "parameter", "held",
-    "assign",       "check",         "call",      "matmul", "attention", "attention_backward",
+    "constant",     "index",         "pointwise",      "view",      "gather",
+    "reduce",       "scan",          "random",         "require",   "upload",
+    "absent",       "either",        "scatter",        "buffer",    "output",
+    "alias",        "parameter",     "held",           "assign",    "check",
+    "call",         "matmul",        "grouped_matmul", "attention", "attention_backward",
     "call_forward", "call_backward", "finish"};
 static_assert(std::size(kOps) == static_cast<size_t>(Op::finish) + 1);
 

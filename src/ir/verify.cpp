@@ -89,6 +89,17 @@ void verify_matmul(const Node& node) {
   EXPECT(a[rank - 1] == b[rank - 2], "has equal inner sizes");
 }
 
+void verify_grouped_matmul(const Node& node) {
+  expect_counts(node, 3, 3);
+  for (const Value* operand : node.operands) expect_placed(node, operand);
+  EXPECT(node.value(0) && node.value(1) && node.value(2), "takes two factors and the groups' ends");
+  const Type& ends = node.value(2)->type;
+  EXPECT(ends.dtype == DType::i32 && ends.rank() == 1, "has its ends as a vector of i32");
+  EXPECT(node.value(0)->type.rank() == 2 && node.value(1)->type.rank() + node.type().rank() == 5 &&
+             node.type().rank() >= 2 && node.type().rank() <= 3,
+         "has a batch as either its second factor or its result");
+}
+
 } // namespace
 
 void verify(const Node& node) {
@@ -171,6 +182,7 @@ void verify(const Node& node) {
     return EXPECT(node.arguments[0].get<Expr>() && node.arguments[1].get<std::string>(),
                   "takes a condition and a message");
   case Op::matmul: return verify_matmul(node);
+  case Op::grouped_matmul: return verify_grouped_matmul(node);
   case Op::attention:
   case Op::attention_backward:
     return EXPECT(node.arguments.size() >= AttentionArgument::count &&

@@ -58,6 +58,7 @@ void add_normalization(OperatorTable& table);
 void add_losses(OperatorTable& table);
 void add_lists(OperatorTable& table);
 void add_optimizers(OperatorTable& table);
+void add_experts(OperatorTable& table);
 void add_products(OperatorTable& table);
 
 } // namespace hotpass

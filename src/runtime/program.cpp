@@ -207,6 +207,12 @@ private:
     case Op::matmul:
       return Product{argument(step, 0), argument(step, 1), argument(step, 2),
                      result_view(step, step.results[0]), &node};
+    case Op::grouped_matmul:
+      return Product{.a = argument(step, 0),
+                     .b = argument(step, 1),
+                     .out = result_view(step, step.results[0]),
+                     .node = &node,
+                     .ends = argument(step, 2)};
     case Op::attention:
     case Op::attention_backward: return attend(step);
     case Op::check:

@@ -77,6 +77,7 @@ struct Launch {
 struct Product {
   View a, b, bias, out;
   const Node* node;
+  View ends; ///< Of the groups, if it is a grouped product.
 };
 
 struct Attend {

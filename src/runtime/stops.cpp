@@ -13,7 +13,7 @@ std::vector<int> buffers_of(const Program::Action& action) {
   if (const auto* launch = std::get_if<Launch>(&action.work)) {
     buffers = launch->buffers;
   } else if (const auto* product = std::get_if<Product>(&action.work)) {
-    add({product->a, product->b, product->bias, product->out});
+    add({product->a, product->b, product->bias, product->out, product->ends});
   } else if (const auto* attend = std::get_if<Attend>(&action.work)) {
     add(attend->arguments);
     add(attend->results);

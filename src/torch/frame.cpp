@@ -139,7 +139,8 @@ Tensor Frame::empty(const View& view) const {
 
 bool Frame::acquire(Slot& slot, Device device, size_t bytes) {
   if (device.is_cuda()) {
-    use(device);
+    slot.data = slabs_.take(bytes, device, use(device));
+    if (slot.data != nullptr) return true;
     if (cuda_abi().raw_alloc(std::max<size_t>(bytes, 1), &slot.data) != 0) return false;
     slot.free = [](void* memory) { cuda_abi().raw_delete(memory); };
     return true;

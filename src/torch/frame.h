@@ -2,6 +2,7 @@
 
 #include "runtime/program.h"
 #include "torch/host.h"
+#include "torch/slabs.h"
 
 namespace hotpass::torch {
 
@@ -63,6 +64,7 @@ private:
   Host& host_;
   std::vector<int64_t> sizes_;
   std::vector<Slot> slots_; ///< One for each buffer, and a last one for scratch memory.
+  Slabs slabs_;
   size_t scratch_bytes_ = 0;
   Handle guard_ = nullptr;
   Device device_;

@@ -83,9 +83,46 @@ void multiply_with_aten(Frame& frame, const Product& product) {
   frame.call("runtime.multiply", {Operand{0}, Operand{1}, Operand{2}, Operand{3}}, operands);
 }
 
+/// The groups share out either the rows of `a` and of the result, or the inner axis.
+void multiply_groups(Frame& frame, const Product& product) {
+  if (product.out.device.is_cuda() || product.a.dtype != DType::f32 || !cpu::has_gemm()) {
+    std::vector<Item> operands;
+    for (const View* view : {&product.out, &product.a, &product.b, &product.ends})
+      operands.emplace_back(frame.borrow(*view));
+    using Operand = Argument::Operand;
+    frame.call("runtime.multiply_groups", {Operand{0}, Operand{1}, Operand{2}, Operand{3}},
+               operands);
+    return;
+  }
+  Matrices a(frame, product.a);
+  Matrices b(frame, product.b);
+  Matrices c(frame, product.out);
+  bool by_rows = product.b.rank == 3;
+  std::span ends(static_cast<const int32_t*>(frame.data(product.ends)),
+                 static_cast<size_t>(frame.size(product.ends.sizes)));
+  HOTPASS_CHECK(
+      std::ssize(ends) == (by_rows ? b : c).batch && a.columns == b.rows &&
+          std::ranges::is_sorted(ends) &&
+          (ends.empty() || (ends.front() >= 0 && ends.back() <= (by_rows ? a.rows : b.rows))),
+      "the ends of the experts' groups do not fit the rows");
+  uint32_t threads = 1;
+  abi().get_num_threads(&threads);
+  for (int64_t k = 0; k < std::ssize(ends); ++k) {
+    int64_t begin = k == 0 ? 0 : ends[k - 1];
+    int64_t count = ends[k] - begin;
+    cpu::Gemm part{c.rows, c.columns, a.columns, a.on_cpu(0), b.on_cpu(k), c.on_cpu(k)};
+    (by_rows ? part.m : part.k) = count;
+    part.a.data += begin * (by_rows ? part.a.row_stride : part.a.column_stride);
+    cpu::Matrix& other = by_rows ? part.c : part.b;
+    other.data += begin * other.row_stride;
+    cpu::gemm(part, static_cast<int>(threads), parallel_for);
+  }
+}
+
 } // namespace
 
 void multiply(Frame& frame, const Product& product, bool may_tune) {
+  if (product.ends.buffer >= 0) return multiply_groups(frame, product);
   Matrices a(frame, product.a);
   Matrices b(frame, product.b);
   Matrices c(frame, product.out);

@@ -8,6 +8,7 @@ import torch
 
 from hotpass import _kernels
 from hotpass._torch import mailbox
+from hotpass._torch.experts import multiply_groups
 from hotpass._torch.importer.literals import DTYPES
 
 _NAMED: dict[tuple[str, str], object] = {
@@ -92,6 +93,7 @@ _RUNTIME: dict[str, Callable[..., Any]] = {
     "collect": mailbox.collect,
     "literal": lambda value: value,
     "multiply": _multiply,
+    "multiply_groups": multiply_groups,
     "post": mailbox.post,
     "shared_view": _shared_view,
 }

@@ -18,7 +18,7 @@ from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariab
 
 from hotpass._torch import records
 from hotpass._torch.blocks import effects, likeness, stacks
-from hotpass._torch.tracer import breaks, logs, optimizers, sizes
+from hotpass._torch.tracer import breaks, experts, logs, optimizers, recorders, sizes
 from hotpass._torch.tracer.logs import LOGGING_FUNCTIONS
 
 __all__ = ["LOGGING_FUNCTIONS", "extend_for"]
@@ -36,8 +36,8 @@ def extend_for(backend: Backend) -> Backend:
         _wrap(misc.LoggingLoggerVariable, "call_method", logs.call_method)
         _wrap(nn_module.UnspecializedNNModuleVariable, "call_function", stacks.call_module)
         _wrap(CheckpointHigherOrderVariable, "call_function", stacks.call_checkpoint)
-        _wrap(functions.BaseUserFunctionVariable, "call_function", breaks.call_function)
-        _wrap(functions.BaseUserFunctionVariable, "call_function", optimizers.call_function)
+        for extension in (breaks, experts, optimizers, recorders):
+            _wrap(functions.BaseUserFunctionVariable, "call_function", extension.call_function)
         _wrap(functions.SkipFunctionVariable, "call_function", optimizers.call_skipped)
         _precede(
             builder.VariableBuilder,

@@ -1,0 +1,69 @@
+"""Sends tokens through their experts."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hotpass._torch import experts  # noqa: F401
+
+_ops = torch.ops.hotpass
+
+
+class Routing(NamedTuple):
+    """How rows are sorted by expert. `hotpass._torch.experts` defines the parts."""
+
+    order: Tensor
+    place: Tensor
+    ends: Tensor
+
+    def spread(self, tokens: Tensor, k: int) -> Tensor:
+        return _ops.spread_rows(tokens, self.order, self.place, k)  # type: ignore[no-any-return]
+
+    def gather(self, rows: Tensor, k: int) -> Tensor:
+        return _ops.sum_rows(rows, self.order, self.place, k)  # type: ignore[no-any-return]
+
+    def linear(
+        self, rows: Tensor, weights: Tensor, biases: Tensor | None, gates: Tensor | None = None
+    ) -> Tensor:
+        """Sorted rows through their experts' [in, out] weights, and times their gates.
+
+        The gates scale the inputs, so that their gradient needs no output to be kept.
+        """
+        dtype = compute_dtype(weights)
+        if gates is not None:
+            gates = self.spread(gates.reshape(-1, 1), 1)
+            rows = rows * gates
+        y: Tensor = _ops.grouped_mm(rows.to(dtype), weights.to(dtype), self.ends)
+        if biases is None:
+            return y
+        positions = torch.arange(y.size(0), device=y.device)
+        expert = (positions[:, None] >= self.ends).sum(1)
+        wide = biases.to(torch.promote_types(dtype, torch.float32))  # for the gradient's sum
+        added = torch.nn.functional.pad(wide, (0, 0, 0, 1))[expert]  # zeros for no expert
+        return (y + (added if gates is None else added * gates)).to(dtype)
+
+
+def compute_dtype(weights: Tensor) -> torch.dtype:
+    device = weights.device.type
+    casts = torch.is_autocast_enabled(device) and weights.dtype != torch.float64
+    return torch.get_autocast_dtype(device) if casts else weights.dtype
+
+
+def run_experts(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """The `forward` of an experts module of transformers."""
+
+    def layer(name: str) -> tuple[Tensor, Tensor | None]:
+        weights = getattr(module, name)
+        biases = getattr(module, name + "_bias") if module.has_bias else None
+        return weights if module.is_transposed else weights.mT, biases
+
+    k = top_k_index.size(-1)
+    up, up_biases = layer("gate_up_proj" if module.has_gate else "up_proj")
+    routing = Routing(*_ops.route(top_k_index, up.size(0)))
+    rows = routing.linear(routing.spread(hidden_states.to(compute_dtype(up)), k), up, up_biases)
+    rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
+    rows = routing.linear(rows, *layer("down_proj"), gates=top_k_weights)
+    return routing.gather(rows, k).to(hidden_states.dtype)
