@@ -135,12 +135,16 @@ sys.exit(7)
 """
 
 
-def test_run_sends_an_unchanged_script_to_hotpass(hotpass, monkeypatch, tmp_path, capsys):
+@pytest.fixture(autouse=True)
+def undo_run(monkeypatch):
     for owner, name in ((torch, "compile"), (sys, "argv"), (_history.log, "propagate")):
         monkeypatch.setattr(owner, name, getattr(owner, name))  # so that it is put back
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(_history, "everything", _history.History())
     monkeypatch.setattr(_history.log, "handlers", [])
+
+
+def test_run_sends_an_unchanged_script_to_hotpass(hotpass, tmp_path, capsys):
     (tmp_path / "neighbour.py").write_text("SCALE = 3")
     (tmp_path / "train.py").write_text(SCRIPT)
     report = tmp_path / "report.json"
@@ -158,6 +162,7 @@ def test_run_sends_an_unchanged_script_to_hotpass(hotpass, monkeypatch, tmp_path
     [
         ([], "name a script"),
         (["missing.py"], "there is no script missing.py"),
+        (["-m", "missing.train"], "there is no module missing.train"),
         (["--report", "missing/report.html", __file__], "cannot write the report"),
     ],
 )

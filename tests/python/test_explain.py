@@ -120,6 +120,16 @@ def test_breaks_and_recompiles_have_their_lines(compile):
     )
 
 
+def test_slow_call_is_advised_against():
+    def function(x):
+        return x.logcumsumexp(0)
+
+    compiled = hotpass.compile(function)
+    compiled(torch.ones(3))
+    (advice,) = facts(compiled)["advice"]
+    assert advice.startswith("logcumsumexp at test_explain.py") and "hotpass.executor" in advice
+
+
 def test_report_fits_a_screen():
     class Choppy(nn.Linear):
         def forward(self, x, name):

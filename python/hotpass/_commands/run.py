@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import importlib.util
 import logging
 import os
 import runpy
@@ -97,9 +98,11 @@ def _execute(command: list[str], is_module: bool) -> None:
     if not getattr(sys.flags, "safe_path", False):  # else Python has put no folder there
         sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(command[0]))
     if is_module:
+        if importlib.util.find_spec(command[0].partition(".")[0]) is None:
+            raise CommandError(f"there is no module {command[0]}")
         runpy.run_module(command[0], run_name="__main__", alter_sys=True)
     else:
-        runpy.run_path(command[0], run_name="__main__")
+        runpy.run_path(os.path.abspath(command[0]), run_name="__main__")
 
 
 def _save(path: Path) -> None:

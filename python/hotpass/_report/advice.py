@@ -75,10 +75,11 @@ def _slow_calls(facts: Facts) -> Iterator[str]:
                 spent[action.name, "".join(action.lines[:1])] += (action.seconds or 0) * graph.calls
     for (name, line), seconds in sorted(spent.items(), key=lambda item: -item[1])[:1]:
         if seconds > _NOTABLE_SHARE * facts.seconds:
+            is_operator = "." in name  # unlike `cond`, which no executor can take
             yield (
                 f"{wording.operator(name)}{wording.at(line)} is left to ATen "
                 f"and takes {wording.percent(seconds, facts.seconds)} of the time. Write it with "
-                "operators that fuse, or give it a kernel with hotpass.executor."
+                f"operators that fuse{', or give it a kernel with hotpass.executor' * is_operator}."
             )
 
 
