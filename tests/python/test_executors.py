@@ -9,6 +9,7 @@ from frontend import assert_same_step, graphs, twins
 from torch import nn
 
 import hotpass
+from hotpass.moe import MLP
 
 aten = torch.ops.aten
 calls = []
@@ -107,6 +108,12 @@ def test_written_attention_is_found_only_while_its_executors_are_on():
         compiled = hotpass.compile(function, executors=executors)
         torch.testing.assert_close(compiled(*inputs), function(*inputs))
         assert ("attention" in taken(compiled)) == is_found
+
+
+def test_operators_of_our_own_keep_their_rules():
+    eager, layer = twins(MLP(8, 16, num_experts=4, top_k=2), executors=["aten"])
+    assert_same_step(layer, eager, torch.randn(6, 8), *torch.rand(6, 4).topk(2))
+    assert "hotpass.grouped_mm" in taken(layer)["matmul"]
 
 
 def test_result_that_is_an_argument_is_not_written_into():

@@ -87,8 +87,8 @@ def choose(order: Sequence[Claim | str], op: OpOverload, args: Any, kwargs: Any)
 
 
 def _built_in_for(op: OpOverload) -> str | None:
-    if op.namespace == "hotpass":
-        return "attention"
+    if op.namespace == "hotpass":  # ATen has no kernel for these, so their rules stay on
+        return None
     if str(op) in ("aten.mm.default", "aten.bmm.default", "aten.addmm.default"):
         return "matmul"
     return "fusion" if _core.has_rule(str(op)) else None
