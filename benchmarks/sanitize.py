@@ -7,11 +7,29 @@ Without torch's caching allocator, each buffer is an allocation whose bounds the
 """
 
 import argparse
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from workloads import workloads
 
 import hotpass
+import hotpass.moe
+
+
+def plain_products() -> list[Callable]:
+    """Executors that multiply in float32, on kernels that use no tensor cores."""
+
+    def executor(operator: Any) -> Callable:
+        def multiply(*args: Any, **kwargs: Any) -> torch.Tensor:
+            wide = [x.float() if torch.is_tensor(x) and x.is_floating_point() else x for x in args]
+            return operator(*wide, **kwargs).to(args[0].dtype)
+
+        return hotpass.executor(operator)(multiply)
+
+    aten, ours = torch.ops.aten, torch.ops.hotpass
+    operators = (aten.mm, aten.addmm, aten.bmm, ours.grouped_mm, ours.grouped_outer)
+    return [executor(operator.default) for operator in operators]
 
 
 def main() -> None:
@@ -21,10 +39,11 @@ def main() -> None:
     )
     parser.add_argument("workload", choices=jobs)
     parser.add_argument("--lengths", type=int, nargs="+", default=[499, 131])
+    parser.add_argument("--plain-products", action="store_true")
     arguments = parser.parse_args()
     job = jobs[arguments.workload]
     job.config.num_hidden_layers, job.batch, job.lengths = 2, 2, tuple(arguments.lengths)
-    model = hotpass.compile(job.build("cuda"))
+    model = hotpass.compile(job.build("cuda"), executors=plain_products() if arguments.plain_products else None)
     for inputs in job.batches("cuda", torch.Generator().manual_seed(1)):
         with job.precision("cuda"):
             loss = model(**inputs).loss

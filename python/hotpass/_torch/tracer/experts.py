@@ -24,7 +24,7 @@ def call_function(
     """Takes over where the module's `forward` calls the implementation that is configured."""
     is_dispatch = tx.f_code.co_name == "forward" and tx.f_globals.get("__name__") == _INTERFACE
     if is_dispatch and args and isinstance(args[0], VariableTracker):
-        callee = getattr(function, "fn", None)
+        callee: Any = getattr(function, "fn", None)
         if _is_stock(callee, getattr(args[0].realize(), "value", None)):
             given = inspect.signature(callee).bind(*args, **kwargs).args
             if len(given) == 4:
