@@ -1,9 +1,6 @@
 """Trains a workload for two steps at reduced depth and batch, to be run under compute-sanitizer.
 
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --kernel-name kns=hotpass \\
-        python benchmarks/sanitize.py roberta
-
-Without torch's caching allocator, each buffer is an allocation whose bounds the sanitizer knows.
+docs/gpus.md has the commands.
 """
 
 import argparse
@@ -43,7 +40,9 @@ def main() -> None:
     arguments = parser.parse_args()
     job = jobs[arguments.workload]
     job.config.num_hidden_layers, job.batch, job.lengths = 2, 2, tuple(arguments.lengths)
-    model = hotpass.compile(job.build("cuda"), executors=plain_products() if arguments.plain_products else None)
+    model = hotpass.compile(
+        job.build("cuda"), executors=plain_products() if arguments.plain_products else None
+    )
     for inputs in job.batches("cuda", torch.Generator().manual_seed(1)):
         with job.precision("cuda"):
             loss = model(**inputs).loss
