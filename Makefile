@@ -43,12 +43,12 @@ test-opinfo test-architectures: test-%: $(VENV)/.hotpass $(VENV)/.group-test
 test-random: $(VENV)/.hotpass $(VENV)/.group-test
 	PYTHONPATH=tests/python $(BIN)/python -m random_programs $(ARGS)
 
-test-browser: | chromium
-test-browser test-ranks: $(VENV)/.hotpass $(VENV)/.group-test
+test-ranks: $(VENV)/.hotpass $(VENV)/.group-test
 	HOTPASS_TEST_LONG=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest --quiet \
 	    tests/python/test_distributed.py tests/python/test_shard.py $(PYTEST_ARGS)
 
-test-trainers test-zero: test-%: $(VENV)/.hotpass $(VENV)/.group-%
+test-browser: | chromium
+test-browser test-trainers test-zero: test-%: $(VENV)/.hotpass $(VENV)/.group-%
 	OMP_NUM_THREADS=1 PYTHONPATH=tests/python $(BIN)/python -m pytest --quiet tests/$* $(PYTEST_ARGS)
 
 test-sanitized: $(VENV)/.group-build | googletest
