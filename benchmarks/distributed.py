@@ -5,7 +5,8 @@
     distributed.py qwen2 deepspeed-1 hotpass-1 --rate 10gbit
 
 With --rate or --delay the ranks run in a network namespace of their own, whose loopback is shaped
-with tc. Both directions share the rate. --delay needs the kernel's netem.
+with tc. Both directions share the rate. --delay needs the kernel's netem. The contestants take
+turns, round by round, so other load on the machine falls on all of them.
 
 step_ms     median step: forward, backward and fused AdamW. Where a workload's length changes, the
             ranks have different lengths in each step
@@ -139,14 +140,19 @@ def profile_link(step: Callable[[], None], trace: str | None) -> dict[str, float
     return result
 
 
-def run_rank(rank: int, contestant: str, options: argparse.Namespace, folder: str) -> None:
+def run_rank(process: int, options: argparse.Namespace, folder: str, barrier: Any) -> None:
+    number, rank = divmod(process, options.ranks)
+    contestant = options.contestants[number]
     os.environ["LOCAL_RANK"] = str(rank)
     on_gpu = options.device == "cuda"
     if on_gpu:
         torch.cuda.set_device(rank)
     torch.set_num_threads(max(1, (os.cpu_count() or 1) // options.ranks))
     dist.init_process_group(
-        "nccl" if on_gpu else "gloo", f"file://{folder}/store", rank=rank, world_size=options.ranks
+        "nccl" if on_gpu else "gloo",
+        f"file://{folder}/store-{number}",
+        rank=rank,
+        world_size=options.ranks,
     )
     workload = workloads(options.device)[options.workload]
     workload.config.num_hidden_layers = options.layers or workload.config.num_hidden_layers
@@ -167,6 +173,15 @@ def run_rank(rank: int, contestant: str, options: argparse.Namespace, folder: st
             torch.cuda.synchronize()
         return (time.perf_counter() - start) / len(batches)
 
+    def in_turn(work: Callable[[], Any]) -> Any:
+        """Works while all other contestants wait."""
+        for _ in range(number + 1):
+            barrier.wait()
+        result = work()
+        for _ in range(len(options.contestants) - number):
+            barrier.wait()
+        return result
+
     for _ in range(2):
         timed_round()
     gc.collect()
@@ -174,11 +189,12 @@ def run_rank(rank: int, contestant: str, options: argparse.Namespace, folder: st
         torch.cuda.reset_peak_memory_stats()
     else:
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    result = {"step_ms": 1e3 * statistics.median(timed_round() for _ in range(options.rounds))}
+    step_ms = 1e3 * statistics.median(in_turn(timed_round) for _ in range(options.rounds))
     peak = torch.cuda.max_memory_allocated() / 2**20 if on_gpu else resident_mib("VmHWM") - before
     trace = options.trace and f"{options.trace}-{contestant}.json"
-    result |= {"peak_mib": peak, **profile_link(lambda: step(batches[0]), trace)}
-    Path(folder, f"{rank}.json").write_text(json.dumps(result))
+    link = in_turn(lambda: profile_link(lambda: step(batches[0]), trace))
+    result = {"step_ms": step_ms, "peak_mib": peak, **link}
+    Path(folder, f"{process}.json").write_text(json.dumps(result))
     dist.destroy_process_group()
 
 
@@ -216,11 +232,14 @@ def main() -> None:
     if (options.rate or options.delay) and not options.is_shaped:
         sys.exit(run_on_slow_link(options))
 
+    count = len(options.contestants) * options.ranks
+    barrier = torch.multiprocessing.get_context("spawn").Barrier(count)
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(run_rank, (options, folder, barrier), count)
+        found = [json.loads(Path(folder, f"{k}.json").read_text()) for k in range(count)]
     print("".join(f"{column:>16}" for column in COLUMNS))
-    for contestant in options.contestants:
-        with tempfile.TemporaryDirectory() as folder:
-            torch.multiprocessing.spawn(run_rank, (contestant, options, folder), options.ranks)
-            results = [json.loads(path.read_text()) for path in sorted(Path(folder).glob("*.json"))]
+    for number, contestant in enumerate(options.contestants):
+        results = found[number * options.ranks : (number + 1) * options.ranks]
         worst = results[0] | {"peak_mib": max(result["peak_mib"] for result in results)}
         cells = [
             f"{worst[c]:.{2 if c == 'overlap' else 0}f}" if c in worst else "-" for c in COLUMNS[1:]
