@@ -76,8 +76,8 @@ Plan make_stages(const Graph& graph);
 /// mutating call work in place, and a library write straight into an output.
 void elide_copies(Plan& plan);
 
-/// Moves each write into a parameter up to the last use of its old value, so that it can fuse with
-/// the kernel that computes the new one however many parameters there are.
+/// Moves each write into a parameter, and the kernel that computes the new value, up to the last
+/// use of what they touch, so that they fuse however many parameters there are.
 void advance_writes(Plan& plan);
 
 /// Merges kernels that pass data to each other or read the same data.

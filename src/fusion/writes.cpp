@@ -1,8 +1,23 @@
 #include "fusion/plan.h"
 
 namespace hotpass {
+namespace {
+
+/// The buffers in which the new values of parameters wait.
+std::vector<bool> find_waiting(Plan& plan) {
+  std::vector<bool> waits(plan.buffers.size());
+  for (Step& step : plan.steps) {
+    if (!step.is_copy) continue;
+    std::vector<int> ends = buffers_of(step.kernel);
+    waits[ends.front()] = plan.buffers[ends.back()].source == Buffer::given;
+  }
+  return waits;
+}
+
+} // namespace
 
 void advance_writes(Plan& plan) {
+  std::vector<bool> waits = find_waiting(plan);
   std::vector<size_t> last_use(plan.buffers.size());
   std::vector<size_t> last_write(plan.buffers.size());
   std::vector<std::pair<size_t, size_t>> order; // The step that each goes after, and itself.
@@ -13,11 +28,16 @@ void advance_writes(Plan& plan) {
     size_t after = 0;
     step.for_each_buffer([&](int buffer, bool is_written) {
       const Buffer& b = plan.buffers[buffer];
-      may_move |= is_written && b.source == Buffer::given && step.node == nullptr;
+      may_move |=
+          is_written && (b.source == Buffer::given || waits[buffer]) && step.node == nullptr;
+      // Beside the last reader of a large input, it can share that read.
+      bool is_large = b.type.numel() == step.kernel.rows * step.kernel.columns;
       // The views of a shared buffer go by other names, so its last use is not known.
-      after = std::max(after, b.is_shared ? k : (is_written ? last_use : last_write)[buffer]);
+      after = std::max(after,
+                       b.is_shared ? k : (is_written || is_large ? last_use : last_write)[buffer]);
     });
-    if (step.node != nullptr && step.node->has_effect()) last_effect = k;
+    if (step.node != nullptr && (step.node->has_effect() || step.node->op == Op::parameter))
+      last_effect = k;
     size_t place = may_move ? std::max(after, last_effect) : k;
     step.for_each_buffer([&](int buffer, bool is_written) {
       last_use[buffer] = std::max(last_use[buffer], place);

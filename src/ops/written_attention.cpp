@@ -310,6 +310,7 @@ Tensor forward(Decomposer& out, Match& match) {
   if (mask && !is_never_empty(mask, {q.size(0), q.size(1), q.size(2), k.size(2)})) {
     if (scores.is_swamped) refuse("a query that sees nothing would still send a gradient back");
     match.is_empty = logical_not(mask.reduce(Math::max, {3}));
+    k = where(mask.reduce(Math::max, {2}).transpose(2, 3), k, 0); // Padding may hold anything.
     Tensor wide = q.widen();
     match.empty_weight = scores.hidden == -INFINITY ? wide.number(NAN) : 1 / wide.number(k.size(2));
   }

@@ -28,6 +28,14 @@ Graph drop_absent(const Graph& graph, const std::vector<bool>& missing) {
     }
     Flow state = node.op == Op::absent ? Flow::absent : Flow::independent;
     for (const Value* operand : node.operands) state = std::max(state, flow[operand]);
+    // A derivative that ignores its argument still adds its share.
+    if (state == Flow::absent && node.op == Op::pointwise && node.math == Math::add &&
+        std::ranges::any_of(node.operands, [&](const Value* term) {
+          auto known = constant_of(term);
+          return flow[term] == Flow::independent && !(known && equals(*known, 0));
+        })) {
+      state = Flow::independent;
+    }
     if (node.op == Op::parameter && node.marks.backward) {
       state = tangents < missing.size() && missing[tangents] ? Flow::absent : Flow::live;
       ++tangents;

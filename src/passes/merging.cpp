@@ -171,7 +171,6 @@ private:
                node.arguments[0].shape() == Shape{0};
       });
     });
-    const Node* start = first_of(inputs);
     for (Nodes* role : {&family.weight_gradients, &family.bias_gradients}) {
       if (!role->empty() && !std::ranges::all_of(inputs, [&](const Node* node) {
             return motion_.can_precede(node->value(0), *first_of(*role));
@@ -179,7 +178,8 @@ private:
         role->clear();
       }
     }
-    taken_.insert(start);
+    for (const Nodes& role : {inputs, family.weight_gradients, family.bias_gradients})
+      taken_.insert(role.begin(), role.end());
   }
 
   /// Whether the products go, through the same view, into one sum and nowhere else.

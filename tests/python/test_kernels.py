@@ -47,11 +47,12 @@ def test_cuda_kernels_stay_in_bounds():
         for name in ("libasan.so", "libstdc++.so")
     ]
     script = """
-import emulation, programs
+import emulation, programs, torch
 from hotpass import _kernels
 emulator = emulation.Emulator()
 _kernels.toolchain = lambda device: emulator
 for program in programs.PROGRAMS:
+    torch.manual_seed(0)
     programs.assert_as_accurate_as_eager(*program(programs.Maker("cpu")))
 """
     environment = {

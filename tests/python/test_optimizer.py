@@ -75,6 +75,32 @@ def test_other_optimizers_are_traced_as_they_stand(make_optimizer):
     assert_trains_as_eager(make_optimizer, layers=1)
 
 
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_parameter_that_is_listed_twice_takes_two_steps():
+    assert_trains_as_eager(lambda model: AdamW([model[0].weight] * 2, lr=0.1), layers=1)
+
+
+def test_gradient_scaler_that_comes_later_still_unscales():
+    def means(compile):
+        weight = nn.Parameter(torch.ones(4))
+        optimizer, scaler = AdamW([weight], fused=True), torch.amp.GradScaler("cpu")
+        step = compile(lambda: optimizer.step())
+        weight.sum().backward()
+        step()
+        optimizer.zero_grad()
+        scaler.scale(weight.sum()).backward()
+        optimizer.grad_scale, optimizer.found_inf = scaler._scale, torch.zeros(())
+        step()
+        return optimizer.state[weight]["exp_avg"]
+
+    torch.testing.assert_close(means(hotpass.compile), means(lambda function: function))
+
+
+def test_each_of_many_parameters_is_updated_in_one_pass(dumped):
+    assert_trains_as_eager(two_groups, layers=24)
+    assert dumped("forward-plan").count("kernel [1, 576]") == 2 * 24  # and one for its norm
+
+
 def test_launches_do_not_grow_with_the_parameters(emulated_cuda, dumped):
     assert_trains_as_eager(two_groups, layers=8)
     assert dumped("forward-plan").count("\nkernel ") < 16

@@ -59,6 +59,35 @@ def test_projection_that_needs_another_is_not_merged(dumped):
     assert products(dumped("forward")) == 2
 
 
+def test_weights_that_project_two_inputs():
+    def f(x, q, k, v):
+        keys, values, queries = (F.linear(x, weight) for weight in (k, v, q))
+        memory = x.detach().flip(0)
+        return (queries * keys).tanh() * values + F.linear(memory, k) * F.linear(memory, v)
+
+    assert_as_accurate_as_eager(f, input_and_weights("cpu", [(16, 16)] * 4))
+
+
+class AddsLoss(torch.autograd.Function):
+    """Its derivative ignores its argument, as with the auxiliary losses of some models."""
+
+    @staticmethod
+    def forward(ctx, x, loss):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, torch.ones(())
+
+
+def test_gradient_that_no_tangent_reaches_is_added():
+    def f(x, gate, up):
+        y = F.silu(F.linear(x, gate)) * F.linear(x, up)
+        return AddsLoss.apply(y, x.square().sum().float())
+
+    assert_as_accurate_as_eager(f, input_and_weights("cpu", [(16, 16)] * 3))
+
+
 def head(x, weight, bias, labels):
     logits = F.linear(x, weight, bias)
     return F.cross_entropy(logits.float().flatten(0, 1), labels.flatten()), logits

@@ -62,6 +62,12 @@ def test_query_that_sees_nothing_is_nan_as_in_eager():
     torch.testing.assert_close(got, want, equal_nan=True)
 
 
+def test_padding_may_hold_nans():
+    q, k, v, keys = inputs("cpu")
+    k = k.masked_fill(~keys[:, None, :, None], math.nan)
+    torch.testing.assert_close(hotpass.compile(padded)(q, k, v, keys), padded(q, k, v, keys))
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -24,9 +24,11 @@ def is_stock(optimizer: Any) -> bool:
     if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
         return False
     groups = optimizer.param_groups
-    gradients = (p.grad for group in groups for p in group["params"] if p.grad is not None)
+    parameters = [p for group in groups for p in group["params"]]
+    gradients = (p.grad for p in parameters if p.grad is not None)
     return not (
         hasattr(optimizer, "found_inf")  # a gradient scaler leaves the unscaling to the step
+        or len(set(parameters)) < len(parameters)
         or any(group["amsgrad"] or group["differentiable"] for group in groups)
         or any(type(g) is not Tensor or g.is_sparse or g.is_complex() for g in gradients)
     )
@@ -34,6 +36,8 @@ def is_stock(optimizer: Any) -> bool:
 
 def step(optimizer: Any) -> None:
     """Dynamo traces this in place of the optimizer's `step`."""
+    if hasattr(optimizer, "found_inf"):  # never so while tracing; asking makes it a guard
+        raise AssertionError("a gradient scaler needs torch's own step")
     with torch.no_grad():
         for group in optimizer.param_groups:
             lists: list[list[Tensor]] = [[], [], [], [], [], []]
