@@ -80,7 +80,7 @@ def recording(graph: GraphModule) -> Iterator[_history.GraphRecord]:
     frame = _frame()
     record = _history.GraphRecord(_function_name(), line_of_graph(graph), frame.notes)
     if failure := get_metrics_context()._metrics.get("recompile_reason"):
-        note("recompile", *explain_failure(failure, record.line))
+        note("recompile", *explain_failure(str(failure), record.line))
     start = time.time()
     record.seconds["dynamo"] = start - frame.counted_until
     yield record

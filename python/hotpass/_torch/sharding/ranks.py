@@ -25,8 +25,8 @@ class Ranks:
         backend = world._get_backend(device)
         is_fake = dist.get_backend() == "fake"
         timeout = None if is_fake else backend.options._timeout
-        self._data = dist.new_group(timeout=timeout)
-        self._host = self._data if is_fake else dist.new_group(backend="gloo", timeout=timeout)
+        self._data: Any = dist.new_group(timeout=timeout)
+        self._host: Any = self._data if is_fake else dist.new_group(backend="gloo", timeout=timeout)
         # Gloo's reduce-scatter is an all-reduce, which sends twice what an exchange of rows does.
         self._exchanges = device.type == "cpu" and not is_fake
         self.reduce_copies = 2 if self._exchanges else 1
