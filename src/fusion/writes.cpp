@@ -17,15 +17,18 @@ std::vector<bool> find_waiting(Plan& plan) {
 } // namespace
 
 void advance_writes(Plan& plan) {
+  // A step that stays, and then 0 for that step or a number for a chain of those that follow it.
+  using Position = std::pair<size_t, size_t>;
   std::vector<bool> waits = find_waiting(plan);
-  std::vector<size_t> last_use(plan.buffers.size());
-  std::vector<size_t> last_write(plan.buffers.size());
-  std::vector<std::pair<size_t, size_t>> order; // The step that each goes after, and itself.
-  size_t last_effect = 0;
+  std::vector<Position> last_use(plan.buffers.size());
+  std::vector<Position> last_write(plan.buffers.size());
+  std::vector<std::pair<Position, size_t>> order;
+  Position floor; // The last effect or parameter.
   for (size_t k = 0; k < plan.steps.size(); ++k) {
     Step& step = plan.steps[k];
+    Position own{k, 0};
     bool may_move = false;
-    size_t after = 0;
+    Position after = floor;
     step.for_each_buffer([&](int buffer, bool is_written) {
       const Buffer& b = plan.buffers[buffer];
       may_move |=
@@ -33,12 +36,13 @@ void advance_writes(Plan& plan) {
       // Beside the last reader of a large input, it can share that read.
       bool is_large = b.type.numel() == step.kernel.rows * step.kernel.columns;
       // The views of a shared buffer go by other names, so its last use is not known.
-      after = std::max(after,
-                       b.is_shared ? k : (is_written || is_large ? last_use : last_write)[buffer]);
+      after = std::max(
+          after, b.is_shared ? own : (is_written || is_large ? last_use : last_write)[buffer]);
     });
     if (step.node != nullptr && (step.node->has_effect() || step.node->op == Op::parameter))
-      last_effect = k;
-    size_t place = may_move ? std::max(after, last_effect) : k;
+      floor = own;
+    if (after.second == 0) after.second = k;
+    Position place = may_move ? after : own;
     step.for_each_buffer([&](int buffer, bool is_written) {
       last_use[buffer] = std::max(last_use[buffer], place);
       if (is_written) last_write[buffer] = place;
