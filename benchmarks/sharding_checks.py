@@ -2,11 +2,13 @@
 """Checks distributed training on one GPU, and fails if a check does.
 
     sharding_checks.py stages
+    torchrun --standalone --nproc-per-node 2 sharding_checks.py stages --backend gloo
     sharding_checks.py llama --stage 2 --budget 75GiB
     sharding_checks.py llama --stage 3 --budget 50GiB --offload
 
-stages   trains a small Llama over NCCL under DDP, FSDP2, each stage and offload, and compares the
-         losses with eager's. It is one rank, or as many as torchrun starts.
+stages   trains a small Llama under DDP, FSDP2, each stage and offload, and compares the losses with
+         those of eager DDP. It is one rank, or as many as torchrun starts, each with lengths of its
+         own. NCCL needs a GPU for each; over Gloo they can share one.
 llama    takes steps of Llama 13B as one rank of 8, in torch's fake process group. Nothing is sent,
          so the numbers mean nothing, but memory and compute are those of a real rank. The measured
          peak must be within the budget, and the planned one within 10% of it.
@@ -16,6 +18,7 @@ Without a GPU both run on the CPU, where no peak is measured; pass --layers and 
 
 import argparse
 import contextlib
+import faulthandler
 import functools
 import os
 import sys
@@ -35,6 +38,13 @@ import hotpass
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VOCABULARY = 32000
 PARTS = 2  # of a step; the plan allows for gradients that accumulate
+KINDS = ["ddp", "fsdp2", "stage-1", "stage-2", "stage-3", "offload", "bfloat16"]
+STARTED = time.perf_counter()
+
+
+def say(text: str) -> None:
+    if dist.get_rank() == 0:
+        print(f"{time.perf_counter() - STARTED:5.1f} s  {text}", flush=True)
 
 
 def llama(layers: int, width: int) -> nn.Module:
@@ -70,14 +80,15 @@ def under_fsdp2(model: Any) -> nn.Module:
 
 
 def check_stages(options: argparse.Namespace) -> bool:
-    backend = "nccl" if DEVICE == "cuda" else "gloo"
+    backend = options.backend or ("nccl" if DEVICE == "cuda" else "gloo")
     if "RANK" in os.environ:
         dist.init_process_group(backend)
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    torch.manual_seed(0)
-    longest = options.length or 1024
-    batches = [torch.randint(500, (4, longest - 3 * step)).to(DEVICE) for step in range(10)]
+    say(f"{dist.get_world_size()} on {DEVICE} over {backend}")
+    rank, longest = dist.get_rank(), options.length or 1024
+    torch.manual_seed(rank)
+    batches = [torch.randint(500, (4, longest - 3 * step - rank)).to(DEVICE) for step in range(10)]
 
     def build() -> nn.Module:
         return llama(options.layers or 4, options.width or 512).to(DEVICE)
@@ -96,19 +107,19 @@ def check_stages(options: argparse.Namespace) -> bool:
         raise AssertionError("a budget of one byte was accepted")
 
     wrappings = {
-        "DDP": lambda model: nn.parallel.DistributedDataParallel(hotpass.compile(model)),
-        "FSDP2": under_fsdp2,
-        **{f"stage {n}": functools.partial(hotpass.shard, stage=n) for n in (1, 2, 3)},
-        "stage 3, offloaded": offloading,
-        "stage 3, bfloat16": functools.partial(hotpass.shard, stage=3, dtype=torch.bfloat16),
+        "ddp": lambda model: nn.parallel.DistributedDataParallel(hotpass.compile(model)),
+        "fsdp2": under_fsdp2,
+        **{f"stage-{n}": functools.partial(hotpass.shard, stage=n) for n in (1, 2, 3)},
+        "offload": offloading,
+        "bfloat16": functools.partial(hotpass.shard, stage=3, dtype=torch.bfloat16),
     }
-    expected, passed = losses(lambda model: model), True
-    for name, wrap in wrappings.items():
-        gap = (losses(wrap) - expected).abs().max().item()
-        agrees = gap <= (0.05 if "bfloat16" in name else 1e-3)
-        print(f"{name:20} loss differs by at most {gap:.1e}{'' if agrees else '  FAILED'}")
+    expected, passed = losses(nn.parallel.DistributedDataParallel), True
+    say(f"In eager the loss falls from {expected[0]:.3f} to {expected[-1]:.3f}.")
+    for name in options.only or KINDS:
+        gap = (losses(wrappings[name]) - expected).abs().max().item()
+        agrees = gap <= (0.05 if name == "bfloat16" else 1e-3)
+        say(f"{name:9} differs by at most {gap:.1e}{'' if agrees else '  FAILED'}")
         passed &= agrees
-    print(f"The loss falls from {expected[0]:.3f} to {expected[-1]:.3f}.")
     return passed
 
 
@@ -128,12 +139,13 @@ def check_llama(options: argparse.Namespace) -> bool:
         offload=options.offload,
         init=model._init_weights,
     )
+    say("The model is built.")
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     ids = torch.randint(VOCABULARY, shape, device=DEVICE)
     for _ in range(4):
         start = time.perf_counter()
         take_step(model, optimizer, ids).item()
-        print(f"A step of {PARTS} batches takes {time.perf_counter() - start:.2f} s.", flush=True)
+        say(f"A step of {PARTS} batches takes {time.perf_counter() - start:.2f} s.")
 
     conductor = model.forward.session.conductor
     planned, budget = conductor.schedule.peak_bytes, conductor.planner.options.budget
@@ -158,9 +170,13 @@ def main() -> None:
     parser.add_argument("--offload", action="store_true")
     for size in ("--layers", "--width", "--length"):
         parser.add_argument(size, type=int)
+    parser.add_argument("--only", nargs="+", choices=KINDS)
+    parser.add_argument("--backend", choices=["nccl", "gloo"])
+    parser.add_argument("--timeout", type=float, default=900, help="then print the stacks and fail")
     options = parser.parse_args()
+    faulthandler.dump_traceback_later(options.timeout, exit=True)
     if DEVICE == "cuda":
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     passed = (check_stages if options.check == "stages" else check_llama)(options)
     dist.destroy_process_group()
     sys.exit(0 if passed else "A check failed.")
