@@ -63,6 +63,8 @@ Abi load() {
   FIND("torch_", new_list_reserve_size);
   FIND("torch_", list_push_back);
   FIND("torch_", new_string_handle);
+  FIND("aoti_", record_function_start);
+  FIND("aoti_", record_function_end);
   found.products = library.products("cpu");
 
   int32_t* dtype = found.dtypes;
@@ -106,6 +108,12 @@ const Abi& abi() {
 const CudaAbi& cuda_abi() {
   static const CudaAbi found = load_cuda();
   return found;
+}
+
+ProfiledSpan profile_as(const char* name) {
+  Handle handle = nullptr;
+  check(abi().record_function_start(name, nullptr, nullptr, 0, &handle), "tell its profiler");
+  return ProfiledSpan(handle);
 }
 
 Tensor share(const Tensor& tensor) {

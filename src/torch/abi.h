@@ -51,6 +51,9 @@ struct Abi {
   Status (*new_list_reserve_size)(size_t, Handle*);
   Status (*list_push_back)(Handle, Word);
   Status (*new_string_handle)(const char*, size_t, Handle*);
+  Status (*record_function_start)(const char* name, Handle keywords, const Handle* inputs,
+                                  uint64_t count, Handle*);
+  Status (*record_function_end)(Handle);
   Products products;
 
   // Torch's numbers for its enumerations.
@@ -83,6 +86,13 @@ struct DeleteTensor {
 };
 /// One reference to a tensor.
 using Tensor = std::unique_ptr<Opaque, DeleteTensor>;
+
+struct EndSpan {
+  void operator()(Handle handle) const { abi().record_function_end(handle); }
+};
+/// Work on the host that `torch.profiler` shows under a name, until this is destroyed.
+using ProfiledSpan = std::unique_ptr<Opaque, EndSpan>;
+ProfiledSpan profile_as(const char* name);
 
 Tensor share(const Tensor& tensor);
 std::span<const int64_t> sizes_of(const Tensor& tensor);

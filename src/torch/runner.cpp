@@ -108,6 +108,7 @@ void Runner::perform(Frame& frame, const Launch& launch) {
   const int64_t* sizes = frame.sizes(launch.sizes);
   const int64_t* grid = frame.sizes(launch.grid);
   if (!routine.device.is_cuda()) {
+    ProfiledSpan span = profile_as(routine.spec.name.c_str());
     for (size_t member = 0; member < members; ++member) {
       int32_t failure = run_on_cpu(reinterpret_cast<cpu::Entry>(entry), &words[member * count],
                                    sizes, grid[0], grid[1]);
@@ -135,6 +136,7 @@ void Runner::perform(Frame& frame, const Launch& launch) {
 }
 
 void Runner::perform(Frame& frame, const Product& product) const {
+  ProfiledSpan span = product.out.device.is_cuda() ? nullptr : profile_as("hotpass_matmul");
   multiply(frame, product, may_tune_);
 }
 
