@@ -81,27 +81,32 @@ class Schedule:
 # What a program holds during each action, and its stops.
 Pass = tuple[list[int], list[Stop]]
 
+class Usage:
+    def __init__(
+        self,
+        input_units: Sequence[int],
+        gradient_units: Sequence[int],
+        device: int,
+        sizes: Mapping[str, int],
+    ) -> None: ...
+
 def describe_step(
-    forward: Runner,
-    backward: Runner | None,
-    saved_tensors: int,
-    saved_sizes: int,
-    input_units: Sequence[int],
-    gradient_units: Sequence[int],
-    device: int,
-    sizes: Mapping[str, int],
+    forward: Runner, backward: Runner | None, saved_tensors: int, saved_sizes: int, usage: Usage
 ) -> tuple[Pass, Pass]: ...
-def plan_sharding(
-    stage: int,
-    ranks: int,
-    units: Sequence[tuple[int, int, int, int, bool]],
-    fixed_bytes: int,
-    reduce_copies: int,
-    forward: Pass,
-    backward: Pass,
-    budget: int | None,
-    offload: bool,
-) -> Schedule: ...
+
+class Request:
+    def __init__(
+        self,
+        stage: int,
+        ranks: int,
+        units: Sequence[tuple[int, int, int, int, bool]],
+        fixed_bytes: int,
+        reduce_copies: int,
+        offload: bool,
+    ) -> None: ...
+    def fit(self, compilation: Compilation, usage: Usage, budget: int, /) -> None: ...
+    def least_peak(self, passes: tuple[Pass, Pass], /) -> int: ...
+    def plan(self, passes: tuple[Pass, Pass], budget: int | None) -> Schedule: ...
 
 class Nvrtc:
     def __init__(self, path: str, /) -> None: ...

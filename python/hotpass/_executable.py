@@ -59,6 +59,12 @@ class Executable:
         self._count_saved()
         return peak
 
+    def fit_schedule(self, request: _core.Request, usage: _core.Usage, budget: int) -> None:
+        """Recomputes until a sharded model's step fits. Comes before `prepare`."""
+        with self._phase("passes"):
+            request.fit(self._compilation, usage, budget)
+        self._count_saved()
+
     def recompute_from_weights(self, positions: Sequence[int]) -> None:
         """Saves nothing that comes from these inputs alone. Comes before `prepare`."""
         with self._phase("passes"):

@@ -19,6 +19,7 @@ using namespace sharding;
 
 // Plain data, so that one rank can pickle it for the others.
 using PassTuple = std::pair<std::vector<int64_t>, std::vector<StopTuple>>;
+using PassTuples = std::pair<PassTuple, PassTuple>;
 using UnitTuple = std::tuple<int64_t, int64_t, int64_t, int, bool>;
 
 Pass from_tuple(const PassTuple& tuple) {
@@ -34,32 +35,19 @@ template <std::vector<Entry> Schedule::* member> auto entries(const Schedule& sc
   return named;
 }
 
-std::pair<PassTuple, PassTuple> describe_step(const Callable& forward, const Callable* backward,
-                                              size_t saved_tensors, size_t saved_sizes,
-                                              const std::vector<int>& input_units,
-                                              const std::vector<int>& gradient_units, int device,
-                                              const SymbolValues& sizes) {
+PassTuples describe_step(const Callable& forward, const Callable* backward, size_t saved_tensors,
+                         size_t saved_sizes, const Usage& usage) {
   auto [first, second] = describe({forward.runner.program(),
                                    backward != nullptr ? &backward->runner.program() : nullptr,
-                                   saved_tensors, saved_sizes, input_units, gradient_units},
-                                  {device}, sizes);
+                                   saved_tensors, saved_sizes},
+                                  usage);
   return {{first.bytes, to_tuples(first.stops)}, {second.bytes, to_tuples(second.stops)}};
 }
 
-Schedule plan_sharding(int stage, int ranks, const std::vector<UnitTuple>& units,
-                       int64_t fixed_bytes, int64_t reduce_copies, const PassTuple& forward,
-                       const PassTuple& backward, std::optional<int64_t> budget, bool offload) {
-  Request request{.stage = stage,
-                  .ranks = ranks,
-                  .fixed_bytes = fixed_bytes,
-                  .reduce_copies = reduce_copies,
-                  .forward = from_tuple(forward),
-                  .backward = from_tuple(backward),
-                  .budget = budget,
-                  .offload = offload};
-  for (auto [bytes, gradient_bytes, state_bytes, kind, is_layer] : units)
-    request.units.push_back({bytes, gradient_bytes, state_bytes, kind, is_layer});
-  return plan(request);
+Request with_passes(Request request, const PassTuples& passes) {
+  request.forward = from_tuple(passes.first);
+  request.backward = from_tuple(passes.second);
+  return request;
 }
 
 } // namespace
@@ -71,10 +59,50 @@ void bind_sharding(nb::module_& m) {
       .def_prop_ro("backward", entries<&Schedule::backward>)
       .def_prop_ro("repeat", entries<&Schedule::repeat>)
       .def_ro("peak_bytes", &Schedule::peak_bytes);
+
+  nb::class_<Usage>(m, "Usage")
+      .def(
+          "__init__",
+          [](Usage* self, std::vector<int> inputs, std::vector<int> gradients, int device,
+             SymbolValues sizes) {
+            new (self) Usage{std::move(inputs), std::move(gradients), {device}, std::move(sizes)};
+          },
+          "input_units"_a, "gradient_units"_a, "device"_a, "sizes"_a);
   m.def("describe_step", describe_step, "forward"_a, "backward"_a.none(), "saved_tensors"_a,
-        "saved_sizes"_a, "input_units"_a, "gradient_units"_a, "device"_a, "sizes"_a);
-  m.def("plan_sharding", plan_sharding, "stage"_a, "ranks"_a, "units"_a, "fixed_bytes"_a,
-        "reduce_copies"_a, "forward"_a, "backward"_a, "budget"_a.none(), "offload"_a);
+        "saved_sizes"_a, "usage"_a);
+
+  nb::class_<Request>(m, "Request")
+      .def(
+          "__init__",
+          [](Request* self, int stage, int ranks, const std::vector<UnitTuple>& units,
+             int64_t fixed_bytes, int64_t reduce_copies, bool offload) {
+            new (self) Request{.stage = stage,
+                               .ranks = ranks,
+                               .fixed_bytes = fixed_bytes,
+                               .reduce_copies = reduce_copies,
+                               .offload = offload};
+            for (auto [bytes, gradient_bytes, state_bytes, kind, is_layer] : units)
+              self->units.push_back({bytes, gradient_bytes, state_bytes, kind, is_layer});
+          },
+          "stage"_a, "ranks"_a, "units"_a, "fixed_bytes"_a, "reduce_copies"_a, "offload"_a)
+      .def(
+          "fit",
+          [](const Request& self, Compilation& compilation, const Usage& usage, int64_t budget) {
+            fit(compilation, usage, self, budget);
+          },
+          nb::call_guard<nb::gil_scoped_release>())
+      .def("least_peak",
+           [](const Request& self, const PassTuples& passes) {
+             return least_peak(with_passes(self, passes));
+           })
+      .def(
+          "plan",
+          [](const Request& self, const PassTuples& passes, std::optional<int64_t> budget) {
+            Request request = with_passes(self, passes);
+            request.budget = budget;
+            return plan(request);
+          },
+          "passes"_a, "budget"_a.none());
 }
 
 } // namespace hotpass

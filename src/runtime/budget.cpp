@@ -26,16 +26,15 @@ MemoryPlan plan_step(const Partition& halves, const std::vector<bool>& missing,
                    halves.saved_tensors, halves.saved_sizes);
 }
 
-Fit fit_budget(const Graph& joint, const Budget& budget, const std::vector<bool>& missing,
-               const Options& options) {
+Fit fit_budget(const Graph& joint, int64_t bytes, const PeakOf& peak_of) {
   auto attempt = [&](const Prices& prices) {
     Fit fit{partition(joint, prices)};
-    fit.peak = plan_step(fit.halves, missing, options).peak(budget.device, budget.sizes);
+    fit.peak = peak_of(fit.halves);
     return fit;
   };
   Prices prices;
   Fit best = attempt(prices);
-  while (best.peak > budget.bytes) {
+  while (best.peak > bytes) {
     if (prices.early >= kHighestPrice) return best;
     prices.late = prices.early;
     prices.early = std::max(2 * prices.early, int64_t{1});
@@ -49,8 +48,8 @@ Fit fit_budget(const Graph& joint, const Budget& budget, const std::vector<bool>
   for (int k = 0; k < kRefinements && prices.early > 0; ++k) {
     prices.early_share = (too_few + enough) / 2;
     Fit fit = attempt(prices);
-    (fit.peak <= budget.bytes ? enough : too_few) = prices.early_share;
-    if (fit.peak <= budget.bytes) best = std::move(fit);
+    (fit.peak <= bytes ? enough : too_few) = prices.early_share;
+    if (fit.peak <= bytes) best = std::move(fit);
   }
   return best;
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "passes/partition.h"
 #include "runtime/memory.h"
 
@@ -17,10 +19,11 @@ struct Fit {
   int64_t peak = 0; ///< Planned. If it is above the budget, it is the least that was found.
 };
 
-/// Splits a joint graph so that its step fits the budget, and recomputes as little as that allows.
-/// `missing` marks the tangents that are not expected to arrive.
-Fit fit_budget(const Graph& joint, const Budget& budget, const std::vector<bool>& missing,
-               const Options& options);
+/// The planned peak of a step through these halves.
+using PeakOf = std::function<int64_t(const Partition&)>;
+
+/// Splits a joint graph so that its step fits in `bytes`, and recomputes as little as that allows.
+Fit fit_budget(const Graph& joint, int64_t bytes, const PeakOf& peak_of);
 
 /// The memory of a step through `halves`. It generates no code.
 MemoryPlan plan_step(const Partition& halves, const std::vector<bool>& missing,

@@ -7,6 +7,16 @@
 
 namespace hotpass {
 
+Program make_forward(const Partition& halves, const Options& options) {
+  return make_program(prune(halves.forward), options);
+}
+
+Program make_backward(const Partition& halves, const std::vector<bool>& missing,
+                      const Options& options) {
+  HOTPASS_CHECK(!halves.backward.nodes().empty(), "the graph has no backward");
+  return make_program(prune(drop_absent(halves.backward, missing)), options);
+}
+
 Compilation::Compilation(std::string_view text, Options options, const Observer& observe)
     : options_(std::move(options)) {
   Graph graph = optimize(parse_module(text), options_, observe);
@@ -36,7 +46,14 @@ std::optional<std::vector<bool>> Compilation::likely_missing() const {
 int64_t Compilation::fit(const Budget& budget) {
   auto missing = likely_missing();
   if (!joint_ || !missing) return memory().peak(budget.device, budget.sizes);
-  Fit fit = fit_budget(*joint_, budget, *missing, options_);
+  return fit(budget.bytes, [&](const Partition& halves) {
+    return plan_step(halves, *missing, options_).peak(budget.device, budget.sizes);
+  });
+}
+
+int64_t Compilation::fit(int64_t bytes, const PeakOf& peak_of) {
+  HOTPASS_CHECK(joint_.has_value(), "the graph has no backward");
+  Fit fit = fit_budget(*joint_, bytes, peak_of);
   halves_ = std::move(fit.halves);
   if (options_.verify) {
     verify(halves_.forward);
@@ -53,13 +70,6 @@ void Compilation::recompute_from_weights(std::span<const int> positions) {
 
 MemoryPlan Compilation::memory() const {
   return plan_step(halves_, likely_missing().value_or(std::vector<bool>()), options_);
-}
-
-Program Compilation::forward() const { return make_program(prune(halves_.forward), options_); }
-
-Program Compilation::backward(const std::vector<bool>& missing) const {
-  HOTPASS_CHECK(!halves_.backward.nodes().empty(), "the graph has no backward");
-  return make_program(prune(drop_absent(halves_.backward, missing)), options_);
 }
 
 } // namespace hotpass

@@ -6,6 +6,11 @@
 
 namespace hotpass {
 
+Program make_forward(const Partition& halves, const Options& options);
+/// Backward for when the tangents marked in `missing` do not arrive. It does not take those.
+Program make_backward(const Partition& halves, const std::vector<bool>& missing,
+                      const Options& options);
+
 /// The compiler from end to end: the front end's text in, programs out.
 class Compilation {
 public:
@@ -23,14 +28,17 @@ public:
   /// Splits the graph anew, so that the likely step fits `budget` if it can. Gives the planned
   /// peak.
   int64_t fit(const Budget& budget);
+  /// The same, by another measure of the peak. There must be a backward.
+  int64_t fit(int64_t bytes, const PeakOf& peak_of);
   /// Splits the graph anew, and saves nothing that comes from these parameters alone.
   void recompute_from_weights(std::span<const int> positions);
   /// What the likely step holds.
   MemoryPlan memory() const;
 
-  Program forward() const;
-  /// Backward for when the tangents marked in `missing` do not arrive. It does not take those.
-  Program backward(const std::vector<bool>& missing) const;
+  Program forward() const { return make_forward(halves_, options_); }
+  Program backward(const std::vector<bool>& missing) const {
+    return make_backward(halves_, missing, options_);
+  }
 
 private:
   Options options_;

@@ -35,15 +35,17 @@ public:
     }
   }
 
-  /// The peak of the schedule that needs least.
+  /// The least budget for the choices so far.
   int64_t least() const { return peak(request_.offload); }
 
+  /// Overlap is worth more than the copies of whatever it pushes out to the host.
+  void overlap() {
+    attempt(in_flight_, size_t{1}, request_.offload);
+    prefetch(1, request_.offload);
+  }
+
   Schedule run() {
-    if (fits(request_.offload)) {
-      // Overlap is worth more than the copies of whatever it pushes out to the host.
-      attempt(in_flight_, size_t{1}, request_.offload);
-      prefetch(1, request_.offload);
-    }
+    if (fits(request_.offload)) overlap();
     if (request_.budget && request_.offload) evict(*request_.budget);
     if (request_.budget && fits(false)) {
       for (int k : std::views::reverse(indices())) {
@@ -283,6 +285,19 @@ Schedule plan(const Request& request) {
   if (!request.budget || merged.least() <= *request.budget) return merged.run();
   Planner separate(request, std::move(timeline));
   return (separate.least() < merged.least() ? separate : merged).run();
+}
+
+int64_t overlapped_peak(Request request) {
+  request.budget.reset();
+  Planner planner(request, merge_small(make_timeline(request)));
+  planner.overlap();
+  return planner.least();
+}
+
+int64_t least_peak(const Request& request) {
+  Timeline timeline = make_timeline(request);
+  return std::min(Planner(request, merge_small(timeline)).least(),
+                  Planner(request, timeline).least());
 }
 
 std::string_view name_of(Entry::Kind kind) {

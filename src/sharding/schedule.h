@@ -67,6 +67,11 @@ struct Schedule {
 /// further ahead. With no budget, it stops after the first.
 Schedule plan(const Request& request);
 
+/// The least budget with which `plan` overlaps every collective with compute.
+int64_t overlapped_peak(Request request);
+/// The least budget for which it finds any schedule.
+int64_t least_peak(const Request& request);
+
 std::string_view name_of(Entry::Kind kind);
 
 } // namespace hotpass::sharding

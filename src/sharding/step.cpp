@@ -2,17 +2,17 @@
 
 namespace hotpass::sharding {
 
-std::pair<Pass, Pass> describe(const CompiledStep& step, Device device, const SymbolValues& sizes) {
+std::pair<Pass, Pass> describe(const CompiledStep& step, const Usage& usage) {
   MemoryPlan memory = step.forward.memory;
   std::unordered_map<int, int> units; // By buffer.
-  for (size_t k = 0; k < step.input_units.size(); ++k) {
-    if (step.input_units[k] < 0) continue;
-    units[memory.parameters.at(k)] = step.input_units[k];
+  for (size_t k = 0; k < usage.input_units.size(); ++k) {
+    if (usage.input_units[k] < 0) continue;
+    units[memory.parameters.at(k)] = usage.input_units[k];
     memory.lifetimes[memory.parameters[k]].bytes = 0;
   }
-  Pass forward{.stops = place_stops(step.forward, step.input_units, {})};
+  Pass forward{.stops = place_stops(step.forward, usage.input_units, {})};
   if (step.backward == nullptr) {
-    forward.bytes = memory.profile(device, sizes);
+    forward.bytes = memory.profile(usage.device, usage.sizes);
     return {forward, {}};
   }
 
@@ -22,14 +22,29 @@ std::pair<Pass, Pass> describe(const CompiledStep& step, Device device, const Sy
     auto found = units.find(memory.results[first_saved + k]);
     saved_units.push_back(found != units.end() ? found->second : -1);
   }
-  Pass backward{.stops = place_stops(*step.backward, saved_units, step.gradient_units)};
+  Pass backward{.stops = place_stops(*step.backward, saved_units, usage.gradient_units)};
   std::vector<int64_t> bytes =
       plan_step(memory, step.backward->memory, step.saved_tensors, step.saved_sizes)
-          .profile(device, sizes);
+          .profile(usage.device, usage.sizes);
   auto turn = bytes.begin() + static_cast<ptrdiff_t>(memory.length);
   forward.bytes.assign(bytes.begin(), turn + 1);
   backward.bytes.assign(turn, bytes.end());
   return {forward, backward};
+}
+
+void fit(Compilation& compilation, const Usage& usage, Request request, int64_t budget) {
+  auto missing = compilation.likely_missing();
+  if (!missing) return;
+  auto fits_by = [&](auto peak_of) {
+    return budget >= compilation.fit(budget, [&](const Partition& halves) {
+      Program forward = make_forward(halves, compilation.options());
+      Program backward = make_backward(halves, *missing, compilation.options());
+      std::tie(request.forward, request.backward) =
+          describe({forward, &backward, halves.saved_tensors, halves.saved_sizes}, usage);
+      return peak_of(request);
+    });
+  };
+  if (!fits_by(overlapped_peak)) fits_by(least_peak);
 }
 
 } // namespace hotpass::sharding

@@ -1,21 +1,30 @@
 #pragma once
 
+#include "runtime/compilation.h"
 #include "sharding/schedule.h"
 
 namespace hotpass::sharding {
 
-/// A compiled graph that takes sharded weights.
+/// How a graph that takes sharded weights is called.
+struct Usage {
+  std::vector<int> input_units;    ///< For each parameter of forward, or -1.
+  std::vector<int> gradient_units; ///< For each result of backward, or -1.
+  Device device;
+  SymbolValues sizes; ///< The largest that it will be given.
+};
+
 struct CompiledStep {
   const Program& forward;
   const Program* backward; ///< Null if there is none.
   size_t saved_tensors;
   size_t saved_sizes;
-  std::vector<int> input_units;    ///< For each parameter of forward, or -1.
-  std::vector<int> gradient_units; ///< For each result of backward, or -1.
 };
 
-/// When its two programs use each unit, and what else they hold on `device` at
-/// these sizes.
-std::pair<Pass, Pass> describe(const CompiledStep& step, Device device, const SymbolValues& sizes);
+/// When its two programs use each unit, and what else they hold on the device.
+std::pair<Pass, Pass> describe(const CompiledStep& step, const Usage& usage);
+
+/// Recomputes as few activations as let the schedule overlap its collectives within `budget`, or,
+/// failing that, fit it at all. The passes of `request` are replaced by the graph's.
+void fit(Compilation& compilation, const Usage& usage, Request request, int64_t budget);
 
 } // namespace hotpass::sharding

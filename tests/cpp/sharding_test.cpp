@@ -72,6 +72,14 @@ TEST(Sharding, OffloadsOnlyWhatDoesNotFit) {
   EXPECT_EQ(count(with_budget(request, needed - kLayer / 2).forward, Entry::evict), 2);
 }
 
+TEST(Sharding, TheOverlappedPeakIsWhatOverlapNeeds) {
+  Request request = stack(3, 12);
+  int64_t needed = overlapped_peak(request);
+  EXPECT_GT(needed, least_peak(request));
+  EXPECT_EQ(with_budget(request, needed).peak_bytes, plan(request).peak_bytes);
+  EXPECT_NE(with_budget(request, needed - 1).backward, plan(request).backward);
+}
+
 TEST(Sharding, MergesSmallLayers) {
   Request request = stack(3, 64);
   for (Unit& unit : request.units) unit.bytes = unit.gradient_bytes = 1 << 20;
@@ -124,6 +132,7 @@ TEST(Sharding, RandomModelsGetSoundSchedulesWithinAnyBudgetFromTheLeast) {
     }
     expect_sound(request, plan(request));
     int64_t least = with_budget(request, 0).peak_bytes;
+    EXPECT_EQ(least_peak(request), least);
     EXPECT_EQ(with_budget(request, least - 1).peak_bytes, least);
     for (int64_t budget : {least, least + below(8) * kLayer / 3, 2 * least}) {
       Schedule schedule = with_budget(request, budget);

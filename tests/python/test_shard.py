@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import json
 import os
 import warnings
 from datetime import timedelta
@@ -358,6 +359,47 @@ def test_state_that_does_not_fit_is_offloaded(pool, stage):
     pool.run(2, offloads, stage)
 
 
+def recomputes():
+    def peak(net):
+        return conductor_of(net).schedule.peak_bytes
+
+    def products(net):
+        (graph,) = json.loads(hotpass.explain(net).to_json())["graphs"]
+        return [action["kind"] for action in graph["actions"]].count("product")
+
+    settings = {"stage": 2, "max_shapes": LARGEST}
+    roomy = hotpass.shard(seeded(Net), memory_budget="1GiB", **settings)
+    roomy(batch(0, 0, dist.get_rank())).backward()
+    budget = (least_budget(stage=2) + peak(roomy)) // 2
+    with no_repeats():
+        net = assert_trains_like_one_process(sharding(memory_budget=budget, **settings))
+    assert peak(net) <= budget < 0.9 * peak(roomy)
+    assert products(net) > products(roomy)
+    assert conductor_of(net).schedule.backward[1][0] == "reduce"  # the first is still under way
+
+
+@long
+def test_activations_that_do_not_fit_are_recomputed(pool):
+    pool.run(2, recomputes)
+
+
+def plans_for_the_optimizer():
+    with torch.compiler.set_stance("force_eager"):
+        saved = least_budget(stage=3) - least_budget(stage=3, optimizer_states=1)
+        net = hotpass.shard(Net(), stage=3, memory_budget="1GiB", optimizer_states=1)
+        with pytest.warns(hotpass.BudgetWarning) as caught:
+            train(net, steps=[0], optimizer=torch.optim.SGD(net.parameters(), momentum=0.9))
+            train(net, steps=[0, 1])
+    shards = [-(-len(p) // 2) * p.nbytes // len(p) for p in net.parameters() if p.requires_grad]
+    assert saved == sum(shards)
+    (message,) = [str(w.message) for w in caught if "more state" in str(w.message)]
+    assert message.startswith("AdamW") and "optimizer_states=2 " in message
+
+
+def test_the_budget_counts_the_optimizers_state(pool):
+    pool.run(2, plans_for_the_optimizer)
+
+
 def builds_from_meta():
     def shrink(module):
         if isinstance(module, Layer):
@@ -391,9 +433,6 @@ def refuses_differences():
         hotpass.shard(Net(), stage=2 + other)
 
     net = hotpass.shard(Net(), stage=3)
-    net.norm.weight.requires_grad_(not other)
-    with torch.compiler.set_stance("force_eager"), pytest.raises(ValueError, match=r"norm\.weight"):
-        net(batch(0, 0, 0))
     with pytest.raises(TypeError, match="not sharded yet"):
         hotpass.shard(net, stage=3)
     with pytest.raises(TypeError, match="cannot be copied"):
@@ -409,6 +448,27 @@ def test_ranks_that_differ_are_told_how(pool):
     pool.run(2, refuses_differences)
 
 
+def freezes_alone(stage):
+    net, ids = hotpass.shard(seeded(Net), stage=stage), batch(0, 0, 0)
+    for _ in range(2):  # before the first step, and between two
+        net.norm.weight.requires_grad_(dist.get_rank() == 0)
+        with pytest.raises(ValueError, match=r"norm\.weight is trained on rank 0 and frozen on"):
+            net(ids)
+        net.norm.weight.requires_grad_()
+        net(ids).backward()
+    if stage == 1:
+        with net.no_sync():
+            net(ids).backward()
+        net.norm.weight.requires_grad_(False)
+        with pytest.raises(RuntimeError, match="while gradients accumulate"):
+            net(ids)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_freezing_on_one_rank_alone_is_an_error_on_all(pool, stage):
+    pool.run(2, freezes_alone, stage)
+
+
 @pytest.mark.parametrize(
     ("settings", "error", "message"),
     [
@@ -417,6 +477,7 @@ def test_ranks_that_differ_are_told_how(pool):
         ({"stage": 3, "dtype": "bf16"}, TypeError, "floating dtype"),
         ({"stage": 3, "offload": True}, ValueError, "needs a memory_budget"),
         ({"stage": 3, "memory_budget": "lots"}, ValueError, "memory_budget"),
+        ({"stage": 3, "optimizer_states": -1}, ValueError, "optimizer_states"),
         ({"stage": 3}, RuntimeError, "torchrun"),
     ],
 )

@@ -19,7 +19,7 @@ from torch._C import _DisableAutocast, _DisableTorchDispatch
 from hotpass import _core
 from hotpass._torch.sharding.buckets import Bucket
 from hotpass._torch.sharding.offload import Offload
-from hotpass._torch.sharding.planning import Offer, Options, Planner
+from hotpass._torch.sharding.planning import Options, Passes, Planner
 from hotpass._torch.sharding.ranks import Ranks
 from hotpass._torch.sharding.weights import Weight, storage_of
 
@@ -68,6 +68,7 @@ class Conductor:
         self._outside: set[int] = set()  # buckets that are used outside the graph that was planned
         self._lent: list[int] = []
         self._discards = False
+        self._has_deferred = False  # whether the last backward has left its gradients unreduced
 
     # --- Passes ---
 
@@ -75,7 +76,17 @@ class Conductor:
         self._close_pass()
         trained = tuple(weight.shard.requires_grad for weight in self.weights)
         self._trains = torch.is_grad_enabled()
-        if trained != self._planned_for or (self._is_provisional and self._trains):
+        is_stale = trained != self._planned_for or (self._is_provisional and self._trains)
+        if not self._has_deferred:  # what one rank alone has changed must not make it act alone
+            with _unobserved():
+                is_stale, has_changed = self.ranks.any([is_stale, not self.is_current])
+            self.is_current = not has_changed
+        elif is_stale:
+            raise RuntimeError(
+                "At stage 1, parameters cannot be frozen or unfrozen while gradients accumulate. "
+                "Do it after the backward that is outside no_sync()."
+            )
+        if is_stale:
             self._bring_state_back()
             self.schedule, self._planned_for, self.is_current = None, trained, False
         self.phase = Phase.FORWARD
@@ -85,7 +96,7 @@ class Conductor:
         if self.schedule is not None:
             self._begin(self.schedule.forward)
 
-    def plan(self, offer: Offer | None) -> None:
+    def plan(self, offer: Passes | None) -> None:
         """Comes before a forward's first collective, unless there is a schedule."""
         try:
             with _unobserved():
@@ -120,6 +131,7 @@ class Conductor:
             self._finish_pass()
         assert self.schedule is not None
         self.phase, self.is_current = Phase.BACKWARD, self.accumulates
+        self._has_deferred = self._defers_reduction
         self._begin([] if self._defers_reduction else self.schedule.backward)
         return True
 

@@ -32,6 +32,7 @@ def split_model(
         "dtype": dtype,
         "memory_budget": options.budget,
         "offload": options.offload,
+        "optimizer_states": options.states,
     }
     ranks.expect_same(
         {name: str(value) for name, value in settings.items()}

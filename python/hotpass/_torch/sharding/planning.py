@@ -1,23 +1,26 @@
 """Has the ranks agree on a request, from which the core plans the same schedule on each."""
 
+import math
 import warnings
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from hotpass import _core
 from hotpass._budget import format_bytes
 from hotpass._errors import BudgetError, BudgetWarning
+from hotpass._executable import Executable
 from hotpass._torch.sharding.ranks import Ranks
 from hotpass._torch.sharding.weights import Weight
 
-_STATES = 2  # for each element of a shard, as Adam keeps; the optimizer does not exist yet
 _WORKSPACES = 128 << 20  # set aside on a GPU, for its libraries and the allocator's rounding
 
 Passes = tuple[Any, Any]  # what a graph's forward and backward do, as the core describes it
-Offer = Callable[[dict[Weight, int]], Passes]  # from the number of each weight's unit
+_NO_PASSES: Passes = (([], []), ([], []))
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Options:
     stage: int
     budget: int | None
     offload: bool
+    states: float  # that the optimizer keeps for each element of a shard
 
 
 class Planner:
@@ -38,42 +42,47 @@ class Planner:
             key = weight if layer is None else (layer, weight.stored_dtype)
             units.setdefault(key, []).append(weight)
         self.units = list(units.values())
+        self._numbers = {weight: k for k, unit in enumerate(self.units) for weight in unit}
+        self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._is_layer = [not isinstance(key, Weight) for key in units]
         self.in_layers = {w for w, layer in zip(weights, layers, strict=True) if layer is not None}
 
-    def shows_model(self, used: set[Weight]) -> bool:
+    def shows_model(self, inputs: Sequence[Weight | None]) -> bool:
         """Whether a graph that uses these weights is the model's step, and not a piece of it."""
-        counted = self.in_layers or self._weights
+        used, counted = set(inputs), self.in_layers or self._weights
         return 2 * sum(w.part for w in counted if w in used) > sum(w.part for w in counted)
 
-    def agree(self, offer: Offer | None, *, trains: bool) -> _core.Schedule:
-        """Follows the graph that needs the most memory. Only training is held to the budget."""
-        ranks, options = self._ranks, self.options
-        frozen = (weight.name for weight in self._weights if not weight.shard.requires_grad)
-        ranks.expect_same({f"the freezing of {name}": "set" for name in frozen})
-        numbers = {weight: number for number, unit in enumerate(self.units) for weight in unit}
-        offers = [found for found in ranks.collect(offer and offer(numbers)) if found]
-        nothing: Passes = (([], []), ([], []))
-        forward, backward = max(offers, key=lambda o: max(o[0][0] + o[1][0]), default=nothing)
+    def usage(
+        self,
+        inputs: Sequence[Weight | None],
+        trained: Sequence[Weight | None],
+        sizes: Mapping[str, int],
+    ) -> _core.Usage:
+        """Of a graph with these weights as forward's inputs, and as what backward's results are for."""
+        units = ([-1 if w is None else self._numbers[w] for w in ws] for ws in (inputs, trained))
+        index = self._ranks.device.index
+        return _core.Usage(*units, device=-1 if index is None else index, sizes=sizes)
 
-        budget = options.budget if trains else None
-        kinds: dict[torch.dtype, int] = {}
-        schedule = _core.plan_sharding(
-            stage=options.stage,
-            ranks=ranks.count,
-            units=[
-                (*self._bytes(unit), kinds.setdefault(unit[0].stored_dtype, len(kinds)), is_layer)
-                for unit, is_layer in zip(self.units, self._is_layer, strict=True)
-            ],
-            fixed_bytes=sum(w.part * w.stored_dtype.itemsize for w in self._weights)
-            + (_WORKSPACES if ranks.device.type == "cuda" else 0),
-            reduce_copies=ranks.reduce_copies,
-            forward=forward,
-            backward=backward,
-            # Without a graph nothing is known of the activations, which get all that is left.
-            budget=budget if offers or budget is None else 0,
-            offload=options.offload,
+    def fit(self, executable: Executable, usage: _core.Usage) -> None:
+        """Has a graph of the whole model recompute activations, if they would not fit."""
+        if self.options.budget is not None:
+            executable.fit_schedule(self._request(), usage, self.options.budget)
+
+    def agree(self, offer: Passes | None, *, trains: bool) -> _core.Schedule:
+        """Follows the graph that needs the most memory. Only training is held to the budget."""
+        ranks, request = self._ranks, self._request()
+        states = {True: "trained", False: "frozen"}
+        ranks.expect_same(
+            {f"the parameter {w.name}": states[w.shard.requires_grad] for w in self._weights}
         )
+        offers = [
+            found for found in ranks.collect(offer and (request.least_peak(offer), offer)) if found
+        ]
+        _, passes = max(offers, key=lambda found: found[0], default=(0, _NO_PASSES))
+
+        budget = self.options.budget if trains else None
+        # Without a graph nothing is known of the activations, which get all that is left.
+        schedule = request.plan(passes, budget if offers or budget is None else 0)
         if budget is not None and schedule.peak_bytes > budget:
             raise self._refusal(budget, schedule.peak_bytes)
         if budget is not None and not offers:
@@ -85,12 +94,46 @@ class Planner:
             )
         return schedule
 
+    def check_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Warns if it has made more state, in its first step, than the plan has room for."""
+        if optimizer in self._optimizers or self.options.budget is None:
+            return
+        self._optimizers.add(optimizer)
+        held = sum(
+            value._local_tensor.nbytes
+            for weight in self._weights
+            for value in optimizer.state.get(weight.shard, {}).values()
+            if isinstance(value, DTensor)
+        )
+        shards = sum(map(_trained_bytes, self.units))
+        if shards and held > self.options.states * shards:
+            warnings.warn(
+                f"{type(optimizer).__name__} keeps more state than memory_budget has been planned "
+                f"for. Pass optimizer_states={math.ceil(10 * held / shards) / 10:g} to hotpass.shard.",
+                BudgetWarning,
+                stacklevel=2,
+            )
+
+    def _request(self) -> _core.Request:
+        ranks, kinds = self._ranks, dict[torch.dtype, int]()
+        return _core.Request(
+            stage=self.options.stage,
+            ranks=ranks.count,
+            units=[
+                (*self._bytes(unit), kinds.setdefault(unit[0].stored_dtype, len(kinds)), is_layer)
+                for unit, is_layer in zip(self.units, self._is_layer, strict=True)
+            ],
+            fixed_bytes=sum(w.part * w.stored_dtype.itemsize for w in self._weights)
+            + (_WORKSPACES if ranks.device.type == "cuda" else 0),
+            reduce_copies=ranks.reduce_copies,
+            offload=self.options.offload,
+        )
+
     def _bytes(self, unit: list[Weight]) -> tuple[int, int, int]:
         """Of the gathered weights, of their gradients, and of one rank's state for them."""
-        count, first = self._ranks.count, unit[0]
-        trained = sum(w.part for w in unit if w.shard.requires_grad) * first.stored_dtype.itemsize
-        gathered = count * sum(w.part for w in unit) * first.dtype.itemsize
-        return gathered, count * trained, _STATES * trained
+        count, trained = self._ranks.count, _trained_bytes(unit)
+        gathered = count * sum(w.part for w in unit) * unit[0].dtype.itemsize
+        return gathered, count * trained, math.ceil(self.options.states * trained)
 
     def _refusal(self, budget: int, least: int) -> BudgetError:
         options = self.options
@@ -100,3 +143,8 @@ class Planner:
             f'The least that would do is "{format_bytes(least)}".',
             least=least,
         )
+
+
+def _trained_bytes(unit: list[Weight]) -> int:
+    """Of one rank's shards."""
+    return sum(w.part for w in unit if w.shard.requires_grad) * unit[0].stored_dtype.itemsize

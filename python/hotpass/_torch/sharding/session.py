@@ -21,8 +21,11 @@ class Session:
         self._shows_wholes = False
         self._hooked: set[Weight] = set()
         self._versions = 0
-        hook = functools.partial(_before_optimizer_step, weakref.ref(self))
-        weakref.finalize(self, optimizers.register_optimizer_step_pre_hook(hook).remove)
+        for register, hook in (
+            (optimizers.register_optimizer_step_pre_hook, _before_optimizer_step),
+            (optimizers.register_optimizer_step_post_hook, _after_optimizer_step),
+        ):
+            weakref.finalize(self, register(functools.partial(hook, weakref.ref(self))).remove)
 
     def weight_behind(self, value: object) -> Weight | None:
         """The weight that `value` is the whole of, or a view of that."""
@@ -40,11 +43,12 @@ class Session:
         for weight in conductor.weights:
             weight.find_shard()
             versions += weight.shard._version
-            if weight.whole.requires_grad != weight.shard.requires_grad:
-                self._follow_freezing(weight)
         conductor.is_current &= versions == self._versions
         self._versions = versions
         conductor.begin_forward()
+        for weight in conductor.weights:
+            if weight.whole.requires_grad != weight.shard.requires_grad:
+                self._follow_freezing(weight)
         outer, running.session = running.session, self
         try:
             self._show(wholes=True)
@@ -127,3 +131,11 @@ def _before_optimizer_step(
     if conductor.offload is not None:
         conductor.offload.watch(optimizer)
         conductor.offload.restore_all()
+
+
+@torch.compiler.disable
+def _after_optimizer_step(
+    owner: "weakref.ref[Session]", optimizer: torch.optim.Optimizer, *unused: Any
+) -> None:
+    if (session := owner()) is not None:
+        session.conductor.planner.check_optimizer(optimizer)

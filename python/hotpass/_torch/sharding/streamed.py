@@ -27,28 +27,38 @@ if TYPE_CHECKING:
 class Streams:
     """The sharded weights of a graph that is being compiled. It stands in for `Relays`."""
 
-    def __init__(self, positions: list[int], sizes: Mapping[str, int]) -> None:
-        self._positions, self._sizes, self._tokens = positions, sizes, 0
+    def __init__(self, session: Session, inputs: Sequence[Any], sizes: Mapping[str, int]) -> None:
+        self._planner, self._sizes, self._tokens = session.conductor.planner, sizes, 0
+        self._weights, self._trained = _weights_in(session, inputs)
 
     @staticmethod
     def of(inputs: Sequence[Any], budget: GraphBudget | None) -> Streams | None:
         session = running.session
-        positions = [i for i, x in enumerate(inputs) if session and session.weight_behind(x)]
-        return Streams(positions, budget.sizes if budget else {}) if positions else None
+        if session is None or not any(map(session.weight_behind, inputs)):
+            return None
+        return Streams(session, inputs, budget.sizes if budget else {})
 
     def follow(self, traced: Traced) -> None:
         """Finds the weights among the inputs that AOTAutograd has made of the graph's."""
-        inputs = traced.graph.find_nodes(op="placeholder")
-        wanted = set(map(PlainAOTInput, self._positions))
-        self._positions = [i for i, node in enumerate(inputs) if node.meta.get("desc") in wanted]
-        self._tokens = sum(
-            isinstance(node.meta.get("desc"), ForwardTokenAOTInput) for node in inputs
+        origins = [node.meta.get("desc") for node in traced.graph.find_nodes(op="placeholder")]
+        self._weights, self._trained = (
+            [
+                weights[origin.idx] if isinstance(origin, PlainAOTInput) else None
+                for origin in origins
+            ]
+            for weights in (self._weights, self._trained)
         )
+        self._tokens = sum(isinstance(origin, ForwardTokenAOTInput) for origin in origins)
 
     def fit(self, executable: Executable) -> None:
-        executable.recompute_from_weights(self._positions)
+        planner, weights = self._planner, self._weights
+        executable.recompute_from_weights([i for i, weight in enumerate(weights) if weight])
+        if planner.shows_model(weights):
+            usage = planner.usage(weights, self._trained[self._tokens :], self._sizes)
+            planner.fit(executable, usage)
 
     def adapt(self, executable: Executable) -> Compiled:
+        del self._planner, self._weights, self._trained  # a graph may outlive its model
         return _Streamed(executable, self._sizes, self._tokens)
 
     def around(self, function: Callable[..., Any], only_reads_inputs: bool) -> Callable[..., Any]:
@@ -73,22 +83,15 @@ class _Streamed:
 
     def forward(self, args: list[Any]) -> list[Any]:
         session, ticket = running.session, Ticket()
-        weights = [session.weight_behind(x) for x in args] if session else []
+        weights, trained = _weights_in(session, args) if session else ([], [])
         if session is None or not any(weights):
             results = self._executable.forward(args)
         else:
-            trained = [
-                w if w and x is w.whole and x.requires_grad else None
-                for w, x in zip(weights, args, strict=True)
-            ]
-            is_model = session.conductor.planner.shows_model({w for w in weights if w})
+            is_model = session.conductor.planner.shows_model(weights)
             call = ticket.holds = _Call(session, trained[self._tokens :], is_model)
             with _unwatched():
                 if session.conductor.schedule is None:
-                    offer = (
-                        (lambda units: self._describe(call, weights, units)) if is_model else None
-                    )
-                    session.conductor.plan(offer)
+                    session.conductor.plan(self._describe(call, weights) if is_model else None)
                 results = _run(call, self._executable.prepare(), args, weights, [])
         return [*results, ticket] if self._executable.trains else results
 
@@ -104,20 +107,24 @@ class _Streamed:
         trained = call.trained if torch.autograd._is_checkpoint_valid() else []
         return _run(call, runner, args, weights, trained)
 
-    def _describe(
-        self, call: _Call, weights: list[Weight | None], units: dict[Weight, int]
-    ) -> Passes:
-        executable, device = self._executable, call.session.conductor.ranks.device
+    def _describe(self, call: _Call, weights: list[Weight | None]) -> Passes:
+        executable = self._executable
         return _core.describe_step(
             executable.prepare(),
             executable.likely_backward(),
             executable.saved_tensors,
             executable.saved_sizes,
-            [-1 if weight is None else units[weight] for weight in weights],
-            [-1 if weight is None else units[weight] for weight in call.trained],
-            -1 if device.index is None else device.index,
-            self._sizes,
+            call.session.conductor.planner.usage(weights, call.trained, self._sizes),
         )
+
+
+def _weights_in(
+    session: Session, inputs: Sequence[Any]
+) -> tuple[list[Weight | None], list[Weight | None]]:
+    """The weight behind each input, and the weight that gets each input's gradient."""
+    weights = list(map(session.weight_behind, inputs))
+    pairs = zip(weights, inputs, strict=True)
+    return weights, [w if w and x is w.whole and x.requires_grad else None for w, x in pairs]
 
 
 def _run(
