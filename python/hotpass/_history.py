@@ -7,7 +7,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from hotpass._torch.contexts import running_context
+
 if TYPE_CHECKING:
+    from hotpass._core import Schedule
     from hotpass._errors import Line
     from hotpass._executable import Executable
 
@@ -37,8 +40,10 @@ class GraphRecord:
     function: str
     line: "Line"
     notes: list[Note]  # those of the frame that it is from
+    rank: int | None  # of this process, if it was in a process group
     seconds: dict[str, float] = field(default_factory=dict)  # in the front end, by phase
     is_from_cache: bool = False
+    is_sharded: bool = False
     executable: "Executable | None" = None
     calls: int = 0
 
@@ -47,11 +52,22 @@ class GraphRecord:
 
         def counted(*args: Any) -> Any:
             self.calls += 1
-            active.get().graphs[self] = None
+            current().graphs[self] = None
             return run(*args)
 
         everything.graphs[self] = None
         return counted
+
+
+@dataclass(eq=False)
+class ShardingRecord:
+    """One sharded model. It lives for as long as that does."""
+
+    model: str
+    stage: int
+    ranks: int
+    budget: int | None
+    schedule: "Schedule | None" = None
 
 
 class History:
@@ -59,22 +75,35 @@ class History:
 
     def __init__(self) -> None:
         self.graphs: MutableMapping[GraphRecord, None] = weakref.WeakKeyDictionary()
+        self.shardings: MutableMapping[ShardingRecord, None] = weakref.WeakKeyDictionary()
         self.notes: dict[Note, None] = {}
 
     def keep_graphs(self) -> None:
         """From now on, holds on to graphs whose model is gone."""
-        self.graphs = dict(self.graphs)
+        self.graphs, self.shardings = dict(self.graphs), dict(self.shardings)
 
 
 everything = History()
-# `torch.compile` does not tell a backend whose graph it gets, so all its graphs share a history.
-through_backend = History()
-active: ContextVar[History] = ContextVar("hotpass_history", default=through_backend)
+# That of the function from `hotpass.compile` that is running.
+active: ContextVar[History | None] = ContextVar("hotpass_history", default=None)
+_by_context: MutableMapping[object, History] = weakref.WeakKeyDictionary()
+
+
+def of_context(context: object) -> History:
+    """That of one `torch.compile` call."""
+    return _by_context.get(context) or _by_context.setdefault(context, History())
+
+
+def current() -> History:
+    if history := active.get():
+        return history
+    context = running_context()
+    return everything if context is None else of_context(context)
 
 
 def note(kind: Kind, line: "Line", reason: str) -> Note:
     made = Note(kind, line, reason)
     if made not in everything.notes:
         log.info("%s at %s: %s", HEADINGS[kind], line, reason)
-    active.get().notes[made] = everything.notes[made] = None
+    current().notes[made] = everything.notes[made] = None
     return made

@@ -58,6 +58,8 @@ void bind_sharding(nb::module_& m) {
       .def_prop_ro("forward", entries<&Schedule::forward>)
       .def_prop_ro("backward", entries<&Schedule::backward>)
       .def_prop_ro("repeat", entries<&Schedule::repeat>)
+      .def_ro("resident_bytes", &Schedule::resident_bytes)
+      .def_ro("bytes", &Schedule::bytes)
       .def_ro("peak_bytes", &Schedule::peak_bytes);
 
   nb::class_<Usage>(m, "Usage")

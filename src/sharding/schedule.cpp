@@ -264,6 +264,8 @@ private:
     Schedule result{.forward = entries(forward()),
                     .backward = entries(backward(false)),
                     .repeat = entries(backward(true)),
+                    .resident_bytes = resident(),
+                    .bytes = load(false),
                     .peak_bytes = peak(false)};
     for (const Bucket& b : timeline_.buckets) result.buckets.push_back(b.units);
     return result;

@@ -60,6 +60,8 @@ struct Schedule {
   std::vector<Entry> forward, backward;
   /// Backward with a gather for every bucket, for when a rank needs one that is gone.
   std::vector<Entry> repeat;
+  int64_t resident_bytes = 0; ///< What a rank holds between steps.
+  std::vector<int64_t> bytes; ///< What it holds in the course of forward and backward.
   int64_t peak_bytes = 0; ///< More than the budget only if no schedule needs less than this one.
 };
 

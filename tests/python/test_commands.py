@@ -139,6 +139,8 @@ sys.exit(7)
 def undo_run(monkeypatch):
     for owner, name in ((torch, "compile"), (sys, "argv"), (_history.log, "propagate")):
         monkeypatch.setattr(owner, name, getattr(owner, name))  # so that it is put back
+    for name in ("PYTHONPATH", "_HOTPASS_RUN"):
+        monkeypatch.setenv(name, os.environ.get(name, ""))
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(_history, "everything", _history.History())
     monkeypatch.setattr(_history.log, "handlers", [])
@@ -157,6 +159,45 @@ def test_run_sends_an_unchanged_script_to_hotpass(hotpass, tmp_path, capsys):
     assert [graph["function"] for graph in json.loads(report.read_text())["graphs"]] == ["scale"]
 
 
+LAUNCHER = """
+import multiprocessing
+
+def train():
+    import sitecustomize
+    import torch
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    assert sitecustomize.IS_THE_USERS
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=5, world_size=8)
+    weight = torch.ones(3, requires_grad=True)
+    optimizer, loss = torch.optim.SGD([weight]), torch.compile(lambda x: x.sin().sum())
+    for _ in range(3):
+        loss(weight).backward()
+        optimizer.step()
+
+if __name__ == "__main__":
+    child = multiprocessing.get_context("spawn").Process(target=train)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+"""
+
+
+def test_run_follows_the_script_into_its_processes(tmp_path, monkeypatch):
+    (tmp_path / "launch.py").write_text(LAUNCHER)
+    (tmp_path / "sitecustomize.py").write_text("IS_THE_USERS = True")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    words = ["run", "--report", "{rank}.json", "--profile-step", "3", "launch.py"]
+    done = subprocess.run(
+        [sys.executable, "-m", "hotpass", *words], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "did not" not in done.stderr, done.stderr
+    (path,) = tmp_path.glob("*.json")
+    report = json.loads(path.read_text())
+    assert (path.name, report["graphs"][0]["calls"]) == ("5.json", 3)
+    assert report["overlap"]["computing_seconds"] > 0
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -164,6 +205,7 @@ def test_run_sends_an_unchanged_script_to_hotpass(hotpass, tmp_path, capsys):
         (["missing.py"], "there is no script missing.py"),
         (["-m", "missing.train"], "there is no module missing.train"),
         (["--report", "missing/report.html", __file__], "cannot write the report"),
+        (["--profile-step", "3", __file__], "needs --report"),
     ],
 )
 def test_run_refuses_before_the_script_starts(hotpass, words, message):

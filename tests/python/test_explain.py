@@ -20,9 +20,7 @@ both = pytest.mark.parametrize("compile", [hotpass.compile, through_backend])
 
 @pytest.fixture(autouse=True)
 def no_past(monkeypatch):
-    for history in (_history.everything, _history.through_backend):
-        monkeypatch.setattr(history, "notes", {})
-        monkeypatch.setattr(history, "graphs", weakref.WeakKeyDictionary())
+    monkeypatch.setattr(_history, "everything", _history.History())
 
 
 def facts(*compiled):
@@ -161,6 +159,47 @@ def test_each_model_has_a_report_of_its_own():
         hotpass.explain(first[0])
     with pytest.raises(TypeError, match="not int"):
         hotpass.explain(3)
+
+
+def test_each_torch_compile_has_a_report_of_its_own():
+    class Cosine(nn.Module):
+        def forward(self, x):
+            return x.cos()
+
+    def sine(x):
+        torch._dynamo.graph_break()
+        return x.sin()
+
+    wrapped, in_place = through_backend(nn.Tanh()), Cosine()
+    in_place.compile(backend="hotpass")
+    called, uncalled = through_backend(sine), through_backend(sine)
+    for compiled in (wrapped, in_place, torch.no_grad()(called)):
+        compiled(torch.ones(2))
+    reports = [
+        facts(compiled) for compiled in (wrapped, in_place, torch.no_grad()(called), uncalled)
+    ]
+    assert [r["executors"].get("fusion", {}).get("operators", []) for r in reports] == [
+        ["aten.tanh.default"],
+        ["aten.cos.default"],
+        ["aten.sin.default"],
+        [],
+    ]
+    assert [len(report["notes"]) for report in reports] == [0, 0, 1, 0]
+
+
+def test_profile_shows_kernels_by_name(device):
+    compiled, x = hotpass.compile(lambda x: (x @ x).sin()), torch.ones(64, 64, device=device)
+    compiled(x)
+    with torch.profiler.profile() as profile:
+        with pytest.raises(ValueError, match="has not finished"):
+            hotpass.explain(compiled, profile=profile)
+        compiled(x)
+    report = json.loads(hotpass.explain(compiled, profile=profile).to_json())
+    assert report["graphs"][0]["actions"][-1]["name"] in [event.name for event in profile.events()]
+    assert 0 < report["overlap"]["computing_seconds"] <= report["overlap"]["seconds"]
+    assert "no collectives" in str(hotpass.explain(compiled, profile=profile))
+    with pytest.raises(TypeError, match="not str"):
+        hotpass.explain(compiled, profile="trace.json")
 
 
 def test_history_keeps_no_model_alive():

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from frontend import through_backend
 from ranks.pool import long, pool  # noqa: F401
 from ranks.training import (
     WIDTH,
@@ -398,6 +399,28 @@ def plans_for_the_optimizer():
 
 def test_the_budget_counts_the_optimizers_state(pool):
     pool.run(2, plans_for_the_optimizer)
+
+
+def is_explained():
+    through_backend(lambda x: x.sin())(torch.ones(2))
+    net = hotpass.shard(seeded(Net), stage=3)
+    train(net, steps=[0])
+    with torch.profiler.profile() as profile:
+        net(batch(0, 0, dist.get_rank())).backward()
+    report = hotpass.explain(net, profile=profile)
+    facts = json.loads(report.to_json())
+    (graph,), (sharding,), overlap = facts["graphs"], facts["shardings"], facts["overlap"]
+    assert graph["sharded"] and not any(graph["memory"]["timeline"]["gradient"])
+    assert sharding["peak_bytes"] == conductor_of(net).schedule.peak_bytes
+    assert sharding["resident_bytes"] < max(sharding["timeline"]) <= sharding["peak_bytes"]
+    gathers = count(net, "gather", "forward") + count(net, "gather", "backward")
+    assert [name for name, *_ in overlap["collectives"]].count("gloo:all_gather") == gathers
+    assert 0 < overlap["exposed_seconds"] <= overlap["communicating_seconds"] < overlap["seconds"]
+    assert "stage 3 on 2 ranks" in str(report) and f"has {gathers} gathers" in str(report)
+
+
+def test_the_report_has_the_schedule_and_the_collectives(pool):
+    pool.run(2, is_explained)
 
 
 def builds_from_meta():

@@ -6,23 +6,29 @@ import json
 import os
 from pathlib import Path
 
+import torch
+
 from hotpass import _history
 from hotpass._report import facts, page, text
 from hotpass._report.advice import advise
 from hotpass._report.bandwidth import measure
+from hotpass._report.overlap import overlap_in
 from hotpass._torch.owners import histories_of
 
 _JSON_VERSION = 1
 
 
-def explain(compiled: object = None, /) -> "Report":
+def explain(
+    compiled: object = None, /, *, profile: torch.profiler.profile | None = None
+) -> "Report":
     """A report of what `compiled` has run so far. With no argument, of the whole process.
 
     `compiled` is what `hotpass.compile` or `torch.compile(backend="hotpass")` gave, or a module
-    with such parts.
+    with such parts. `profile` is a finished profile of a step, from which the report shows all
+    collectives against compute, whoever started them.
     """
     histories = [_history.everything] if compiled is None else histories_of(compiled)
-    return Report(facts.gather(histories))
+    return Report(facts.gather(histories, None if profile is None else overlap_in(profile)))
 
 
 class Report:
@@ -48,6 +54,5 @@ class Report:
 
     @functools.cached_property
     def _bandwidth(self) -> dict[str, float | None]:
-
         devices = {action.device for action in self._facts.actions() if action.bytes}
         return {device: measure(device) for device in sorted(devices)}

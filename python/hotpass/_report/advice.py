@@ -18,7 +18,7 @@ _LIBRARY_WORK = ("convolution", "attention", "mm", "linalg", "fft")
 
 
 def advise(facts: Facts) -> list[str]:
-    rules = (_fallbacks, _recompiles, _precision, _breaks, _slow_calls, _memory, _layers)
+    rules = (_fallbacks, _recompiles, _exposure, _precision, _breaks, _slow_calls, _memory, _layers)
     return list(itertools.islice((line for rule in rules for line in rule(facts)), _MOST))
 
 
@@ -38,6 +38,18 @@ def _recompiles(facts: Facts) -> Iterator[str]:
                 f"A value read at {line} has caused {count} more compiles. Pass it as a tensor, or "
                 "keep it fixed."
             )
+
+
+def _exposure(facts: Facts) -> Iterator[str]:
+    overlap = facts.overlap
+    if overlap is None or overlap.exposed_seconds < 2 * _NOTABLE_SHARE * overlap.seconds:
+        return
+    gathers_again = any(("gather" in dict(sharding.backward)) for sharding in facts.shardings)
+    yield (
+        f"Nothing is computed for {wording.percent(overlap.exposed_seconds, overlap.seconds)} of "
+        "the profile, while collectives run. Give each rank a larger batch"
+        f"{', or raise memory_budget so that backward gathers less' * gathers_again}."
+    )
 
 
 def _precision(facts: Facts) -> Iterator[str]:

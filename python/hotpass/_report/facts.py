@@ -12,7 +12,8 @@ import torch
 
 from hotpass import __version__
 from hotpass._executable import Executable
-from hotpass._history import HEADINGS, GraphRecord, History, Kind
+from hotpass._history import HEADINGS, GraphRecord, History, Kind, ShardingRecord
+from hotpass._report.overlap import Overlap
 
 PHASES = ("dynamo", "autograd", "passes", "kernels")
 ROLES = ("input", "output", "gradient", "saved", "temporary")
@@ -64,6 +65,7 @@ class Graph:
     line: str
     calls: int
     from_cache: bool
+    sharded: bool  # then `memory` has no inputs and no gradients
     compile_seconds: dict[str, float]
     actions: list[Action]
     memory: Memory
@@ -91,6 +93,25 @@ class Share:
 
 
 @dataclass(frozen=True)
+class Sharding:
+    """The schedule of a model from `hotpass.shard`, on one rank."""
+
+    model: str
+    stage: int
+    ranks: int
+    budget_bytes: int | None
+    peak_bytes: int
+    resident_bytes: int
+    timeline: list[int]
+    buckets: int
+    forward: list[tuple[str, int]]
+    backward: list[tuple[str, int]]
+
+    def count(self, kind: str) -> int:
+        return sum(entry[0] == kind for entry in (*self.forward, *self.backward))
+
+
+@dataclass(frozen=True)
 class Facts:
     hotpass: str
     torch: str
@@ -98,6 +119,8 @@ class Facts:
     executors: dict[str, Share]
     notes: list[Note]
     graphs: list[Graph]
+    shardings: list[Sharding]
+    overlap: Overlap | None
     source: dict[str, str]  # the text of each line that is named
 
     def actions(self) -> Iterator[Action]:
@@ -112,7 +135,7 @@ class Facts:
         return max(self.graphs, key=lambda graph: graph.memory.peak_bytes, default=None)
 
 
-def gather(histories: Sequence[History]) -> Facts:
+def gather(histories: Sequence[History], overlap: Overlap | None) -> Facts:
     records = dict.fromkeys(record for history in histories for record in list(history.graphs))
     graphs = [_graph(record, record.executable) for record in records if record.executable]
     owners: list[History | GraphRecord] = [*histories, *records]
@@ -129,22 +152,46 @@ def gather(histories: Sequence[History]) -> Facts:
         executors=_shares(graphs),
         notes=notes,
         graphs=graphs,
+        shardings=[
+            _sharding(record) for history in histories for record in list(history.shardings)
+        ],
+        overlap=overlap,
         source={line: _source(line) for line in sorted(lines)},
     )
 
 
 def _graph(record: GraphRecord, executable: Executable) -> Graph:
     step = executable.describe()
+    left_out = ("input", "gradient") if record.is_sharded else ()  # they are never there whole
+    lifetimes = [life for life in step["lifetimes"] if life["role"] not in left_out]
     seconds = {**record.seconds, **executable.seconds}
     return Graph(
         function=record.function,
         line=_users(str(record.line)),
         calls=record.calls,
         from_cache=record.is_from_cache,
+        sharded=record.is_sharded,
         compile_seconds={phase: seconds.get(phase, 0.0) for phase in PHASES},
         actions=[_action(action) for action in step["actions"]],
-        memory=_memory(step["lifetimes"], len(step["actions"])),
+        memory=_memory(lifetimes, len(step["actions"])),
         code=step["code"],
+    )
+
+
+def _sharding(record: ShardingRecord) -> Sharding:
+    schedule = record.schedule
+    assert schedule is not None
+    return Sharding(
+        model=record.model,
+        stage=record.stage,
+        ranks=record.ranks,
+        budget_bytes=record.budget,
+        peak_bytes=schedule.peak_bytes,
+        resident_bytes=schedule.resident_bytes,
+        timeline=schedule.bytes,
+        buckets=len(schedule.buckets),
+        forward=schedule.forward,
+        backward=schedule.backward,
     )
 
 

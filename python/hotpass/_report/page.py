@@ -11,14 +11,17 @@ import jinja2
 
 from hotpass._history import HEADINGS
 from hotpass._report import wording
-from hotpass._report.facts import Action, Facts, Graph, Memory
+from hotpass._report.facts import Action, Facts, Graph, Sharding
+from hotpass._report.overlap import Overlap
+
+_SENTENCES = ("sharded", "rank_peak", "traffic", "hidden")
 
 
 def render(facts: Facts, advice: Sequence[str], bandwidth: Mapping[str, float | None]) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    for name in ("size", "duration", "percent", "counted", "place", "at", "operator"):
+    for name in ("size", "duration", "percent", "counted", "place", "at", "operator", *_SENTENCES):
         environment.filters[name] = getattr(wording, name)
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     return environment.from_string(template).render(
@@ -30,6 +33,8 @@ def render(facts: Facts, advice: Sequence[str], bandwidth: Mapping[str, float | 
         rows_of=_rows,
         areas_of=_areas,
         lanes_of=_lanes,
+        layers_of=_layers,
+        profiled_lanes_of=_profiled_lanes,
     )
 
 
@@ -65,15 +70,22 @@ def _rows(graph: Graph) -> list[_Row]:
     return sorted(rows.values(), key=lambda row: -row.seconds)
 
 
-def _areas(memory: Memory) -> list[tuple[str, str]]:
+def _layers(sharding: Sharding) -> dict[str, list[int]]:
+    """What a rank holds, as two roles. Offloading dips into the lower."""
+    resident = [min(held, sharding.resident_bytes) for held in sharding.timeline]
+    rest = [held - part for held, part in zip(sharding.timeline, resident, strict=True)]
+    return {"resident": resident, "transient": rest}
+
+
+def _areas(timeline: Mapping[str, list[int]], peak: int) -> list[tuple[str, str]]:
     """A polygon for each role, the topmost first. Actions count across; the peak is 100 high."""
     areas = []
-    below = [0] * len(memory.timeline["input"])
-    for role, held in memory.timeline.items():
+    below = [0] * max(map(len, timeline.values()))
+    for role, held in timeline.items():
         below = [a + b for a, b in zip(below, held, strict=True)]
         points, x = ["0,100"], 0
         for total, run in itertools.groupby(below):
-            y, start, x = 100 - 100 * total / max(memory.peak_bytes, 1), x, x + len(list(run))
+            y, start, x = 100 - 100 * total / max(peak, 1), x, x + len(list(run))
             points.append(f"{start},{y:.2f} {x},{y:.2f}")
         areas.append((role, " ".join([*points, f"{x},100"])))
     return areas[::-1]
@@ -106,3 +118,13 @@ def _lanes(graph: Graph) -> dict[str, list[_Bar]]:
     if not any(bar.style == "blocked" and bar.seconds for bar in step):
         return {}
     return {"Step": step, **({"In flight": list(flights.values())} if flights else {})}
+
+
+def _profiled_lanes(overlap: Overlap) -> dict[str, list[_Bar]]:
+    """Compute, and below it a lane for each kind of collective."""
+    lanes = {"Compute": [_Bar("compute", "compute", a, b - a) for a, b in overlap.compute]}
+    for name, start, end in overlap.collectives:
+        lanes.setdefault(name.partition("(")[0], []).append(
+            _Bar("flight", name, start, end - start)
+        )
+    return lanes

@@ -4,17 +4,19 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from hotpass._history import HEADINGS
+from hotpass._report import wording
 from hotpass._report.facts import Facts
 from hotpass._report.wording import at, counted, duration, operator, percent, place, size
 
 _WIDTH = 100
 _MOST_GRAPHS = 4
+_MOST_MODELS = 2
 _MOST_NOTES = 4
 _UNITS = {"fusion": "kernel", "matmul": "product"}
 
 
 def render(facts: Facts, advice: Sequence[str]) -> str:
-    if not facts.graphs and not facts.notes:
+    if not (facts.graphs or facts.notes or facts.shardings or facts.overlap):
         return "Hotpass has compiled nothing for this yet. Call it first."
     sections = (_summary(facts), _graphs(facts), _executors(facts), _notes(facts), _advice(advice))
     return "\n\n".join(filter(None, ("\n".join(map(_cut, lines)) for lines in sections)))
@@ -30,12 +32,18 @@ def _summary(facts: Facts) -> Iterator[str]:
     parts = ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in phases.items())
     graphs = counted(len(facts.graphs), "graph")
     yield f"Hotpass compiled {graphs} in {sum(phases.values()):.1f} s ({parts})"
-    if facts.largest is not None:
+    for sharding in facts.shardings[:_MOST_MODELS]:
+        yield wording.sharded(sharding)
+        yield f"Planned peak of a rank: {wording.rank_peak(sharding)}"
+        yield wording.traffic(sharding)
+    if facts.largest is not None and not facts.shardings:
         memory = facts.largest.memory
         roles = {role: held[memory.peak_action] for role, held in memory.timeline.items()}
         largest = sorted(roles.items(), key=lambda item: -item[1])[:3]
         parts = ", ".join(f"{role} {size(held)}" for role, held in largest if held)
         yield f"Planned peak: {size(memory.peak_bytes)} on {memory.device} ({parts})"
+    if facts.overlap is not None:
+        yield wording.hidden(facts.overlap)
 
 
 def _graphs(facts: Facts) -> Iterator[str]:

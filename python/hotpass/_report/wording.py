@@ -2,6 +2,9 @@
 
 import os
 
+from hotpass._report.facts import Sharding
+from hotpass._report.overlap import Overlap
+
 
 def size(count: float) -> str:
     for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
@@ -37,3 +40,33 @@ def operator(name: str) -> str:
     """`aten.mul.Tensor` is `mul`, and `mine.scale.default` is `mine.scale`."""
     parts = name.split(".")
     return parts[1] if parts[0] in ("aten", "hotpass") and parts[1:] else ".".join(parts[:2])
+
+
+def sharded(sharding: Sharding) -> str:
+    ranks = counted(sharding.ranks, "rank")
+    return f"{sharding.model} is sharded at stage {sharding.stage} on {ranks}"
+
+
+def rank_peak(sharding: Sharding) -> str:
+    budget = sharding.budget_bytes
+    within = "" if budget is None else f" of a budget of {size(budget)}"
+    return f"{size(sharding.peak_bytes)}{within} ({size(sharding.resident_bytes)} between steps)"
+
+
+def traffic(sharding: Sharding) -> str:
+    gathers, reductions, evictions = map(sharding.count, ("gather", "reduce", "evict"))
+    offloads = f", and offloads the state of {evictions}" if evictions else ""
+    return (
+        f"A step has {counted(gathers, 'gather')} and {counted(reductions, 'reduction')} for "
+        f"{counted(sharding.buckets, 'bucket')}{offloads}"
+    )
+
+
+def hidden(overlap: Overlap) -> str:
+    total = overlap.communicating_seconds
+    if not total:
+        return "The profile has no collectives"
+    return (
+        f"Collectives run for {duration(total)} of the {duration(overlap.seconds)} profiled, "
+        f"{percent(max(total - overlap.exposed_seconds, 0), total)} of that beside compute"
+    )

@@ -81,6 +81,7 @@ def _compile(
 ) -> Callable[..., Any]:
     cache, streams = TraceCache(graph, enabled=order is None), Streams.of(inputs, budget)
     relays, fitting = streams or Relays(inputs), streams or budget
+    record.is_sharded = streams is not None
 
     def built(trace: Trace) -> Compiled:
         record.executable = build(trace.text, trace.objects, fitting, order)

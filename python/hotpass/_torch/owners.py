@@ -1,11 +1,13 @@
 """Finds the histories behind a compiled module or function."""
 
 import inspect
+from typing import Any
 
 import torch
 from torch._dynamo.eval_frame import OptimizedModule
 
 from hotpass import _history
+from hotpass._torch.contexts import context_of
 
 
 def histories_of(compiled: object) -> list[_history.History]:
@@ -24,16 +26,17 @@ def histories_of(compiled: object) -> list[_history.History]:
 
 
 def _of_module(module: torch.nn.Module) -> _history.History | None:
-    if isinstance(module, OptimizedModule) or module._compiled_call_impl is not None:
-        return _history.through_backend
-    return _of_function(module.forward)
+    if isinstance(module, OptimizedModule):
+        return _history.of_context(module.dynamo_ctx)
+    return _of_function(module._compiled_call_impl) or _of_function(module.forward)
 
 
-def _of_function(function: object) -> _history.History | None:
+def _of_function(function: Any) -> _history.History | None:
     """Looks through decorators, such as the one with which Accelerate turns autocast on."""
-    marks = ("_hotpass_history", "_torchdynamo_orig_callable")
-    inner = inspect.unwrap(function, stop=lambda f: any(hasattr(f, m) for m in marks))  # type: ignore[arg-type]
-    is_dynamos = hasattr(inner, "_torchdynamo_orig_callable") and not hasattr(
-        inner, "_torchdynamo_disable"
-    )
-    return getattr(inner, "_hotpass_history", _history.through_backend if is_dynamos else None)
+
+    def own(layer: object) -> _history.History | None:
+        context = context_of(getattr(layer, "__func__", layer))
+        dynamos = None if context is None else _history.of_context(context)
+        return getattr(layer, "_hotpass_history", dynamos)
+
+    return own(inspect.unwrap(function, stop=own))

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 
 import torch
+import torch.distributed as dist
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import get_metrics_context
 from torch._guards import TracingContext
@@ -78,7 +79,8 @@ def _function_name() -> str:
 def recording(graph: GraphModule) -> Iterator[_history.GraphRecord]:
     """A record for the graph that the enclosed code compiles."""
     frame = _frame()
-    record = _history.GraphRecord(_function_name(), line_of_graph(graph), frame.notes)
+    rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else None
+    record = _history.GraphRecord(_function_name(), line_of_graph(graph), frame.notes, rank)
     if failure := get_metrics_context()._metrics.get("recompile_reason"):
         note("recompile", *explain_failure(str(failure), record.line))
     start = time.time()

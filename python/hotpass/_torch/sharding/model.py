@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from hotpass import _history
 from hotpass._torch.sharding.building import Init, build_weights, describe
 from hotpass._torch.sharding.conductor import Conductor
 from hotpass._torch.sharding.eager import Watch, wrap_modules
@@ -59,10 +60,11 @@ def _device_for(model: nn.Module) -> torch.device:
 
 
 class ShardedForward:
-    def __init__(
-        self, session: Session, compiled: Callable[..., Any], dtype: torch.dtype | None
-    ) -> None:
+    def __init__(self, session: Session, compiled: Any, dtype: torch.dtype | None) -> None:
         self.session, self._compiled, self._dtype = session, compiled, dtype
+        options, ranks = session.conductor.planner.options, session.conductor.ranks
+        name = type(compiled.__self__).__name__
+        self._record = _history.ShardingRecord(name, options.stage, ranks.count, options.budget)
 
     @torch.compiler.disable
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -74,6 +76,10 @@ class ShardedForward:
         with session.forward(), Watch(session):
             outputs = self._compiled(*args, **kwargs)
             outputs = _replace(outputs, session.weight_behind, torch.clone)
+        if self._record.schedule is not session.conductor.schedule:
+            self._record.schedule = session.conductor.schedule
+            for history in (self._hotpass_history, _history.everything):
+                history.shardings[self._record] = None
         for output in pytree.tree_leaves(outputs):
             if isinstance(output, torch.Tensor) and output.grad_fn is not None:
                 output.register_hook(session.expect_backward)
@@ -85,7 +91,7 @@ class ShardedForward:
 
     @property
     def _hotpass_history(self) -> Any:
-        return self._compiled._hotpass_history  # type: ignore[attr-defined]
+        return self._compiled._hotpass_history
 
     @property
     def __signature__(self) -> inspect.Signature:

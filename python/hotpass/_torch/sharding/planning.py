@@ -58,10 +58,13 @@ class Planner:
         trained: Sequence[Weight | None],
         sizes: Mapping[str, int],
     ) -> _core.Usage:
-        """Of a graph with these weights as forward's inputs, and as what backward's results are for."""
-        units = ([-1 if w is None else self._numbers[w] for w in ws] for ws in (inputs, trained))
+        """`inputs` go with those of a graph's forward, and `trained` with backward's results."""
+
+        def units(weights: Sequence[Weight | None]) -> list[int]:
+            return [-1 if weight is None else self._numbers[weight] for weight in weights]
+
         index = self._ranks.device.index
-        return _core.Usage(*units, device=-1 if index is None else index, sizes=sizes)
+        return _core.Usage(units(inputs), units(trained), -1 if index is None else index, sizes)
 
     def fit(self, executable: Executable, usage: _core.Usage) -> None:
         """Has a graph of the whole model recompute activations, if they would not fit."""
@@ -107,9 +110,10 @@ class Planner:
         )
         shards = sum(map(_trained_bytes, self.units))
         if shards and held > self.options.states * shards:
+            states = math.ceil(10 * held / shards) / 10
             warnings.warn(
                 f"{type(optimizer).__name__} keeps more state than memory_budget has been planned "
-                f"for. Pass optimizer_states={math.ceil(10 * held / shards) / 10:g} to hotpass.shard.",
+                f"for. Pass optimizer_states={states:g} to hotpass.shard.",
                 BudgetWarning,
                 stacklevel=2,
             )
