@@ -1,11 +1,13 @@
 """The report's page in headless Chromium: `make test-browser`."""
 
+import contextlib
 import json
 import shutil
 import subprocess
 import sys
 
 import pytest
+from isolation import temporary_cache  # noqa: F401
 from playwright.sync_api import sync_playwright
 
 # Two ranks, with markup in the script's name, in its source and in an executor's name.
@@ -42,33 +44,83 @@ dist.destroy_process_group()
 """
 
 
+# It starts its ranks itself, and trains one model under FSDP2, one under DDP and one sharded.
+SPAWNING = """
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+import hotpass
+
+def stack():
+    return torch.nn.Sequential(*(torch.nn.TransformerEncoderLayer(256, 4, 1024) for _ in range(3)))
+
+def train(rank):
+    dist.init_process_group("gloo", "file://store", rank=rank, world_size=2)
+    by_block = stack()
+    for layer in by_block:
+        layer.forward = torch.compile(layer.forward)
+        fully_shard(layer)
+    replicated = torch.nn.parallel.DistributedDataParallel(torch.compile(stack()), bucket_cap_mb=1)
+    sharded = hotpass.shard(stack(), stage=3, memory_budget="1GiB")
+    models = [fully_shard(by_block), replicated, sharded]
+    optimizer = torch.optim.SGD([{"params": model.parameters()} for model in models])
+    for _ in range(3):
+        for model in models:
+            model(torch.randn(64, 8, 256)).sum().backward()
+        optimizer.step()
+    dist.destroy_process_group()
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(train, nprocs=2)
+"""
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
     (folder / '<b>"train.py').write_text(SCRIPT)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     command = ["-m", "hotpass", "run", "--report", "report-{rank}.html", '<b>"train.py']
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HOTPASS_STRICT", "1")
-        patch.setenv("HOTPASS_CACHE_DIR", str(folder / "cache"))
-        subprocess.run(
-            [*torchrun, "--local-addr=127.0.0.1", *command], cwd=folder, check=True, timeout=300
-        )
+    subprocess.run(
+        [*torchrun, "--local-addr=127.0.0.1", *command], cwd=folder, check=True, timeout=600
+    )
     return folder
 
 
-@pytest.fixture
-def page(folder):
+@contextlib.contextmanager
+def opened(path):
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         requests, complaints = [], []
         page.on("request", lambda request: requests.append(request.url))
         page.on("console", lambda message: complaints.append(message.text))
-        page.goto((folder / "report-0.html").as_uri())
+        page.goto(path.as_uri())
         for summary in page.locator(".graph:not([open]) > summary").all():
             summary.click()
         yield page
         assert (requests, complaints) == ([page.url], [])
+
+
+@pytest.fixture
+def page(folder):
+    with opened(folder / "report-0.html") as page:
+        yield page
+
+
+def test_profiled_step_shows_every_librarys_collectives_and_the_schedule(tmp_path):
+    (tmp_path / "train.py").write_text(SPAWNING.replace("store", str(tmp_path / "store")))
+    command = ["-m", "hotpass", "run", "--report", "report.html", "--profile-step=3", "train.py"]
+    subprocess.run([sys.executable, *command], cwd=tmp_path, check=True, timeout=600)
+    with opened(tmp_path / "report.html") as page:
+        for lane in ("Compute", "gloo:all_gather", "gloo:all_reduce", "gloo:all_to_all"):
+            bars = page.locator(f'#overlap svg[aria-label="{lane}"] rect').all()
+            assert len(bars) >= 3 and any(bar.bounding_box()["width"] > 0 for bar in bars[:9]), lane
+        sharding = page.locator(".sharding")
+        sharding.locator("summary").click()
+        for shown in ("stage 3 on 2 ranks", "of a budget of 1.0 GiB", "gather 0, gather 1"):
+            assert shown in sharding.inner_text()
+        page.set_viewport_size({"width": 400, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 400
 
 
 def test_each_rank_saves_a_page(folder):

@@ -9,6 +9,7 @@ import torch.distributed._functional_collectives as collectives
 from frontend import through_backend
 from ranks.pool import long, pool  # noqa: F401
 from ranks.training import (
+    STEPS,
     WIDTH,
     Layer,
     Net,
@@ -58,6 +59,10 @@ WRAPPINGS = {
     "FSDP2 outside, not resharding": lambda net: by_block(compile_layers(net), reshard=False),
     "FSDP2 inside": lambda net: hotpass.compile(by_block(net)),
 }
+WRAPPING_NAMES = [
+    pytest.param(name, marks=[long] * (name in ("DDP inside", "FSDP2 inside")))
+    for name in WRAPPINGS
+]
 
 
 def trains_when_wrapped(name):
@@ -67,10 +72,7 @@ def trains_when_wrapped(name):
     assert len(graphs) == 1 if "DDP" in name else graphs
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=[long] * (n in ("DDP inside", "FSDP2 inside"))) for n in WRAPPINGS],
-)
+@pytest.mark.parametrize("name", WRAPPING_NAMES)
 def test_two_ranks_with_different_lengths_match_one_process(pool, name):
     pool.run(2, trains_when_wrapped, name)
 
@@ -202,18 +204,33 @@ def splits_tensors():
 
 
 def calls_collectives():
-    def mix(x, w):
-        pending = collectives.all_reduce((x @ w).sum(0), "sum", dist.group.WORLD)
-        rows = collectives.all_gather_tensor_autograd(w.tanh(), 0, dist.group.WORLD)
-        return (x @ rows.T).square().mean() + (x * pending.detach()).mean()
+    """Each rank has some rows of a weight, and all share a statistic of their batches."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
 
-    compiled = hotpass.compile(mix, fullgraph=True)
-    torch.manual_seed(dist.get_rank())
-    w = torch.randn(6, 6, requires_grad=True)
-    for step in range(3):
-        x = torch.randn(4 + step + dist.get_rank(), 6)
-        found, expected = ((y, torch.autograd.grad(y, w)) for y in (compiled(x, w), mix(x, w)))
-        torch.testing.assert_close(found, expected)
+    def rows(step, rank):
+        return batch(step, 0, rank).T.double() / 100
+
+    def loss(x, total, weight):
+        return ((x + total.detach()) @ weight.T).tanh().square().mean()
+
+    @hotpass.compile(fullgraph=True)
+    def on_a_rank(x, part):
+        total = collectives.all_reduce(x.mean(0), "sum", dist.group.WORLD)
+        return loss(
+            x, total, collectives.all_gather_tensor_autograd(part.sin(), 0, dist.group.WORLD)
+        )
+
+    weight = nn.Parameter(torch.randn(6, 2, dtype=torch.float64) / 4)
+    part = nn.Parameter(weight.detach().chunk(ranks)[rank].clone())
+    optimizer = torch.optim.SGD([weight, part], lr=0.1)
+    for step in range(STEPS):
+        batches = [rows(step, other) for other in range(ranks)]
+        total = sum(x.mean(0) for x in batches)
+        sum(loss(x, total, weight.sin()) for x in batches).backward()
+        on_a_rank(batches[rank], part).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.testing.assert_close(part, weight.chunk(ranks)[rank])
 
 
 @pytest.mark.parametrize("scenario", [splits_tensors, calls_collectives])
@@ -221,6 +238,11 @@ def test_collectives_inside_a_graph(pool, scenario):
     pool.run(2, scenario)
 
 
-@pytest.mark.parametrize("name", ["DDP outside", "FSDP2 outside"])
+@pytest.mark.parametrize("name", WRAPPING_NAMES)
 def test_three_ranks_match_one_process(pool, name):
     pool.run(3, trains_when_wrapped, name)
+
+
+@pytest.mark.parametrize("scenario", [leaves_parameters_unused, splits_tensors, calls_collectives])
+def test_three_ranks_in_the_other_modes(pool, scenario):
+    pool.run(3, scenario)

@@ -15,6 +15,7 @@ import torch.distributed.checkpoint as dcp
 from frontend import through_backend
 from ranks.pool import long, pool  # noqa: F401
 from ranks.training import (
+    STEPS,
     WIDTH,
     Layer,
     Net,
@@ -284,18 +285,26 @@ def computes_in_bfloat16():
     def make():
         return Net(layers=3).float()
 
-    compiled, ranks = hotpass.compile(seeded(make).bfloat16()), range(dist.get_world_size())
-    expected = 0
-    for rank in ranks:
-        compiled.zero_grad()
-        compiled(batch(0, 0, rank)).backward()
-        expected += torch.cat([g.float().flatten() for g in gradients(compiled)]) / len(ranks)
+    def descend(model):  # its rate is a power of two, so shards round as the whole does
+        return torch.optim.SGD(model.parameters(), lr=2**-3)
+
+    master, ranks = seeded(make), range(dist.get_world_size())
+    narrow, optimizer = hotpass.compile(seeded(make).bfloat16()), descend(master)
+    trained = [p for p in master.parameters() if p.requires_grad]
+    for step in range(STEPS):
+        narrow.load_state_dict(master.state_dict())
+        each = []
+        for rank in ranks:
+            narrow.zero_grad()
+            narrow(batch(step, 0, rank)).backward()
+            each.append(gradients(narrow))
+        for parameter, *parts in zip(trained, *each, strict=True):
+            parameter.grad = torch.stack(parts).float().sum(0).div_(len(ranks))
+        optimizer.step()
+
     net = hotpass.shard(seeded(make), stage=3, dtype=torch.bfloat16)
-    loss = net(batch(0, 0, dist.get_rank()))
-    loss.backward()
-    assert loss.dtype == torch.bfloat16
-    torch.testing.assert_close(torch.cat([g.flatten() for g in gradients(net)]), expected)
-    torch.testing.assert_close(list(map(whole, net.parameters())), list(seeded(make).parameters()))
+    torch.testing.assert_close(train(net, optimizer=descend(net)), list(master.parameters()))
+    assert net(batch(0, 0, 0)).dtype == torch.bfloat16
 
 
 def test_bfloat16_compute_keeps_float32_weights_and_reduction(pool):
@@ -541,6 +550,19 @@ def test_a_checkpoint_resumes_on_more_ranks_at_another_stage(pool, tmp_path):
 @pytest.mark.parametrize("stage", STAGES)
 def test_three_ranks_match_one_process(pool, stage):
     pool.run(3, trains, stage)
+
+
+def checkpoints_and_offloads():
+    make, settings = functools.partial(Net, checkpoints=True), {"stage": 3, "offload": True}
+    wrap = sharding(memory_budget=least_budget(make, **settings), max_shapes=LARGEST, **settings)
+    assert count(assert_trains_like_one_process(wrap, make), "evict", "forward") > 0
+
+
+@pytest.mark.parametrize(
+    "scenario", [computes_in_bfloat16, builds_from_meta, checkpoints_and_offloads]
+)
+def test_three_ranks_in_the_other_modes(pool, scenario):
+    pool.run(3, scenario)
 
 
 @long

@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+from isolation import temporary_cache  # noqa: F401
 from ranks.pool import pool  # noqa: F401
 from ranks.training import STEPS, Net, batch, counting_graphs, seeded, train
 
@@ -13,12 +14,6 @@ import hotpass
 # ruff: noqa: F811
 
 PARTS = 2
-
-
-@pytest.fixture(scope="module", autouse=True)
-def environment(tmp_path_factory):
-    cache = str(tmp_path_factory.mktemp("cache"))
-    os.environ.update(HOTPASS_STRICT="1", HOTPASS_CACHE_DIR=cache, DS_ACCELERATOR="cpu")
 
 
 def wide():
@@ -34,7 +29,7 @@ def loss(net, ids, rank):  # a batch of one is compiled apart, here on one rank 
 
 
 def trains(stage, by_backend):
-    os.environ["LOCAL_RANK"] = str(dist.get_rank())
+    os.environ.update(LOCAL_RANK=str(dist.get_rank()), DS_ACCELERATOR="cpu")
     import deepspeed
 
     deepspeed.ops.__compatible_ops__.clear()  # or it builds an extension for shared memory
