@@ -12,8 +12,8 @@ step_ms     median step: forward, backward and fused AdamW. Where a workload's l
             ranks have different lengths in each step
 peak_mib    the most that a rank held during those steps: torch's allocator on a GPU, and on a CPU
             resident memory beyond that before the model was built, the compiler's included
-link_ms     for how long one profiled step had a Gloo collective under way
-overlap     the share of that in which `hotpass.shard` was not waiting for one
+link_ms     for how long one profiled step had a collective under way
+overlap     the share of that beside compute; a CPU profile does not show Inductor's own kernels
 """
 
 import argparse
@@ -40,7 +40,6 @@ from workloads import Workload, workloads
 import hotpass
 
 Step = Callable[[dict[str, torch.Tensor]], None]
-Span = tuple[float, float]
 
 CONTESTANTS = [
     *(
@@ -113,31 +112,14 @@ def resident_mib(field: str) -> float:
     return int(found[1]) / 1024
 
 
-def covered(spans: list[Span]) -> float:
-    """The length of the union."""
-    total, reached = 0.0, float("-inf")
-    for start, end in sorted(spans):
-        total += max(0, end - max(start, reached))
-        reached = max(reached, end)
-    return total
-
-
 def profile_link(step: Callable[[], None], trace: str | None) -> dict[str, float]:
-    activities = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(activities=activities, acc_events=True) as profile:
+    with torch.profiler.profile(acc_events=True) as profile:
         step()
     if trace is not None and dist.get_rank() == 0:
         profile.export_chrome_trace(trace)
-
-    def spans(prefix: str) -> list[Span]:
-        named = (event for event in profile.events() if event.name.startswith(prefix))
-        return [(event.time_range.start, event.time_range.end) for event in named]
-
-    link, waits = spans("gloo:"), spans("hotpass.wait")
-    result = {"link_ms": covered(link) / 1e3} if link else {}
-    if link and waits:
-        result["overlap"] = (covered(link + waits) - covered(waits)) / covered(link)
-    return result
+    overlap = json.loads(hotpass.explain(profile=profile).to_json())["overlap"]
+    link = overlap["communicating_seconds"]
+    return {"link_ms": 1e3 * link, "overlap": 1 - overlap["exposed_seconds"] / link}
 
 
 def run_rank(process: int, options: argparse.Namespace, folder: str, barrier: Any) -> None:

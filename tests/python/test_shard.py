@@ -223,7 +223,7 @@ class Odd(nn.Module):
 
 
 def has_odd_inputs_and_outputs():
-    net, plain, found = hotpass.shard(seeded(Odd), stage=3), seeded(Odd), []
+    net, plain, found = hotpass.shard(seeded(Odd), stage=3, memory_budget="1GiB"), seeded(Odd), []
     for model in (net, plain):
         x = torch.arange(3.0 * WIDTH, dtype=torch.float64).view(3, -1).sin().requires_grad_()
         (alone,) = torch.autograd.grad(model(x)[0].sum(), x)
@@ -273,7 +273,7 @@ def follows_changes_to_the_shards():
         pytest.param(leaves_the_schedule, marks=long),
         pytest.param(survives_interruptions, marks=long),
         pytest.param(follows_changes_to_the_shards, marks=long),
-        pytest.param(has_odd_inputs_and_outputs, marks=long),
+        has_odd_inputs_and_outputs,
         pytest.param(is_called_from_compiled_code, marks=long),
     ],
 )

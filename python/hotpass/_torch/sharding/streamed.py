@@ -15,6 +15,7 @@ from hotpass import _core
 from hotpass._executable import Executable
 from hotpass._torch.budget import GraphBudget
 from hotpass._torch.core import Compiled, Traced
+from hotpass._torch.importer.function import is_tangent
 from hotpass._torch.sharding.running import running
 from hotpass._torch.tickets import Ticket
 
@@ -40,7 +41,8 @@ class Streams:
 
     def follow(self, traced: Traced) -> None:
         """Finds the weights among the inputs that AOTAutograd has made of the graph's."""
-        origins = [node.meta.get("desc") for node in traced.graph.find_nodes(op="placeholder")]
+        inputs = traced.graph.find_nodes(op="placeholder")
+        origins = [node.meta.get("desc") for node in inputs if not is_tangent(node)]
         self._weights, self._trained = (
             [
                 weights[origin.idx] if isinstance(origin, PlainAOTInput) else None
