@@ -44,6 +44,9 @@ class Executable:
                 text, options, self._dump if self._dump_folder else None
             )
         self.trains = self._compilation.likely_missing is not None
+        # The devices whose generators forward may draw from.
+        self.generators = tuple(sorted(devices)) if self._compilation.draws else ()
+        self.draws_in_attention = self._compilation.draws_in_attention
         self._count_saved()
         self._forward: _core.Runner | None = None
         self._backwards: dict[tuple[bool, ...], _core.Runner] = {}

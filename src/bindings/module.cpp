@@ -16,12 +16,22 @@
 #include "ops/table.h"
 #include "passes/passes.h"
 #include "runtime/compilation.h"
+#include "support/interrupt.h"
 
 namespace hotpass {
 namespace {
 
 using namespace nb::literals;
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+/// Python's signal handlers get to run, so Ctrl-C ends the work.
+struct HandlingSignals : Interruptible {
+  HandlingSignals()
+      : Interruptible([] {
+          nb::gil_scoped_acquire locked;
+          if (PyErr_CheckSignals() != 0) throw nb::python_error();
+        }) {}
+};
+using Unlocked = nb::call_guard<nb::gil_scoped_release, HandlingSignals>;
 using Dump = std::function<void(std::string_view stage, const std::string& text)>;
 
 /// The text after the named passes, or after all of them.
@@ -102,6 +112,8 @@ void bind_compiler(nb::module_& m) {
       .def_prop_ro("saved_tensors", &Compilation::saved_tensors)
       .def_prop_ro("saved_sizes", &Compilation::saved_sizes)
       .def_prop_ro("likely_missing", &Compilation::likely_missing)
+      .def_prop_ro("draws", &Compilation::draws)
+      .def_prop_ro("draws_in_attention", &Compilation::draws_in_attention)
       .def("memory", &Compilation::memory, Unlocked())
       .def(
           "recompute_from_weights",

@@ -1,5 +1,7 @@
 #include "ir/graph.h"
 
+#include "support/interrupt.h"
+
 namespace hotpass {
 namespace {
 
@@ -42,6 +44,7 @@ Node Node::with(std::vector<Value*> others) const {
 
 Node& Graph::append(Node node, std::vector<Type> types) {
   static const auto unknown = std::make_shared<const Origin>();
+  allow_interrupt();
   Node& added = *nodes_.emplace_back(std::make_unique<Node>(std::move(node)));
   if (!added.origin) added.origin = unknown;
   added.results.clear();

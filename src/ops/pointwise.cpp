@@ -9,8 +9,7 @@ namespace hotpass {
 namespace {
 
 /// Eager raises on an integer divisor of zero on a CPU, and carries on with garbage on a GPU.
-Tensor divisor(const Call& c) {
-  Tensor b = c(1);
+Tensor divisor(Tensor b) {
   return is_float(b.dtype()) || b.device().is_cuda() ? b : b.require(ne(b, 0), "ZeroDivisionError");
 }
 
@@ -32,8 +31,8 @@ Tensor floor_division(Tensor a, Tensor b) {
 
 Tensor division(const Call& c) {
   if (!c.has(2)) return c(0) / c(1);
-  if (c.text(2) == "floor") return floor_division(c(0), divisor(c));
-  Tensor quotient = c(0) / divisor(c);
+  if (c.text(2) == "floor") return floor_division(c(0), divisor(c(1)));
+  Tensor quotient = c(0) / divisor(c(1));
   return is_float(quotient.dtype()) ? apply(Math::trunc, {quotient.to(c.out().dtype)}) : quotient;
 }
 
@@ -171,11 +170,15 @@ void add_arithmetic(OperatorTable& t) {
   t.add("rsub", [](const Call& c) { return c(1) - c(0) * c(2); });
   t.add("mul", [](const Call& c) { return c(0) * c(1); });
   t.add("div", division);
-  t.add("floor_divide", [](const Call& c) { return floor_division(c(0), divisor(c)); });
-  t.add("fmod", [](const Call& c) { return apply(Math::rem, {c(0), divisor(c)}); });
-  t.add("remainder", [](const Call& c) {
-    Tensor remainder = apply(Math::rem, {c(0), divisor(c)});
-    return where(rounded_up(remainder, c(1)), remainder + c(1), remainder);
+  t.add("floor_divide", [](const Call& c) { return floor_division(c(0), divisor(c(1))); });
+  // For these two, eager rounds a number from the host to the result's dtype.
+  auto rounded = [](const Call& c, size_t k) { return c.as(k, c.out().dtype).to(c.compute()); };
+  t.add("fmod",
+        [=](const Call& c) { return apply(Math::rem, {rounded(c, 0), divisor(rounded(c, 1))}); });
+  t.add("remainder", [=](const Call& c) {
+    Tensor b = rounded(c, 1);
+    Tensor remainder = apply(Math::rem, {rounded(c, 0), divisor(b)});
+    return where(rounded_up(remainder, b), remainder + b, remainder);
   });
   t.add("pow", power);
   t.add("addcmul", [](const Call& c) { return c(0) + c(3) * c(1) * c(2); });

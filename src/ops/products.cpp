@@ -34,7 +34,7 @@ Tensor product_of(const Call& c, size_t first, Tensor bias = {}) {
   DType dtype = c.out().dtype;
   if (!is_float(dtype) || a.dtype() != dtype || b.dtype() != dtype)
     refuse("it is not a float product");
-  if (a.size(-1) != 1) return matmul(a, b, bias, dtype);
+  if (a.size(-1) != 1 || b.size(-2) != 1) return matmul(a, b, bias, dtype);
   Tensor outer = a.widen() * b.widen();
   return bias ? outer + bias.widen() : outer;
 }

@@ -22,6 +22,7 @@ struct WrittenAttention::Match {
   Node* forward = nullptr;
   Tensor is_empty;     ///< For each query, whether it sees no key. Null if none can.
   Tensor empty_weight; ///< What the softmax then gives each key.
+  Tensor is_spoilt;    ///< For each query, whether it sees a key that the kernel was spared.
 };
 
 namespace {
@@ -213,6 +214,7 @@ struct Scores {
   Tensor is_seen;
   double hidden = 0;       ///< The score of the keys that are not.
   bool is_swamped = false; ///< Whether those are finite, and were added and not filled in.
+  bool is_filled = false;  ///< Whether any were filled in, which hides a NaN too.
 
   void hide(Tensor seen, double score, bool is_added) {
     if (!(score <= kHiddenScore)) refuse("it does not mask");
@@ -220,6 +222,7 @@ struct Scores {
     is_seen = is_seen ? is_seen & seen : seen;
     hidden = score;
     is_swamped |= is_added && score != -INFINITY;
+    is_filled |= !is_added;
   }
 
   void add(const Call& c) {
@@ -265,6 +268,12 @@ bool is_never_empty(Tensor is_seen, const Shape& scores) {
                      (scores[2] == scores[3] && Substitution(3, query)(*formula) == 1));
 }
 
+bool is_causal(Tensor is_seen, const Shape& scores) {
+  Shape at = coordinates(scores);
+  auto formula = formula_of(is_seen.broadcast(scores).value());
+  return formula == nonneg(at[2] - at[3]) || formula == 1 - less(at[2], at[3]);
+}
+
 void check_kernels_take(const Decomposer& out, Tensor q, Tensor k, Tensor v, double dropout) {
   DType dtype = q.dtype();
   if (k.dtype() != dtype || v.dtype() != dtype || k.sizes() != v.sizes() || !is_float(dtype) ||
@@ -307,7 +316,14 @@ Tensor forward(Decomposer& out, Match& match) {
     if (sizes.size() == 3) sizes.insert(sizes.begin() + 1, 1);
     mask = mask.reshape(sizes);
   }
-  if (mask && !is_never_empty(mask, {q.size(0), q.size(1), q.size(2), k.size(2)})) {
+  Shape all{q.size(0), q.size(1), q.size(2), k.size(2)};
+  if (scores.is_filled && !is_causal(mask, all)) {
+    // A kernel may add any other mask to the scores, and a NaN would get through that.
+    Tensor is_broken = logical_not(abs(k.widen()) < INFINITY).reduce(Math::max, {3});
+    match.is_spoilt = (mask & is_broken.transpose(2, 3)).reduce(Math::max, {3});
+    k = where(is_broken, 0, k);
+  }
+  if (mask && !is_never_empty(mask, all)) {
     if (scores.is_swamped) refuse("a query that sees nothing would still send a gradient back");
     match.is_empty = logical_not(mask.reduce(Math::max, {3}));
     k = where(mask.reduce(Math::max, {2}).transpose(2, 3), k, 0); // Padding may hold anything.
@@ -317,12 +333,14 @@ Tensor forward(Decomposer& out, Match& match) {
 
   match.forward = &attention(out, {q, k, v, mask, dropout, false, scores.scale});
   Tensor result(out, match.forward->result());
+  if (match.is_spoilt) result = where(match.is_spoilt, NAN, result);
   if (!match.is_empty) return result;
   return where(match.is_empty, (v.widen().sum({2}) * match.empty_weight).to(v.dtype()), result);
 }
 
 Tensor backward(Decomposer& out, const Match& match, const Node& node) {
   Tensor gradient = with_heads({out, out[match.gradient]}, match);
+  if (match.is_spoilt) gradient = where(match.is_spoilt, NAN, gradient);
   Node& added = attention_backward(out, *match.forward,
                                    match.is_empty ? where(match.is_empty, 0, gradient) : gradient);
   if (&node == match.d_q) return {out, &added.results[0]};

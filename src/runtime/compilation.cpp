@@ -43,6 +43,19 @@ std::optional<std::vector<bool>> Compilation::likely_missing() const {
   return has_loss ? has_axes : std::vector<bool>(has_axes.size());
 }
 
+bool Compilation::draws() const {
+  return std::ranges::any_of(halves_.forward.nodes(),
+                             [](const auto& node) { return node->marks.random; });
+}
+
+bool Compilation::draws_in_attention() const {
+  return std::ranges::any_of(halves_.forward.nodes(), [](const auto& node) {
+    return node->op == Op::attention
+               ? node->value(AttentionArgument::seed) != nullptr
+               : node->marks.random && node->name.starts_with("aten._scaled_dot_product");
+  });
+}
+
 int64_t Compilation::fit(const Budget& budget) {
   auto missing = likely_missing();
   if (!joint_ || !missing) return memory().peak(budget.device, budget.sizes);

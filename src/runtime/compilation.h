@@ -25,6 +25,11 @@ public:
   /// Nothing if there is no backward.
   std::optional<std::vector<bool>> likely_missing() const;
 
+  /// Whether forward may take numbers from torch's generators.
+  bool draws() const;
+  /// Whether an attention kernel has dropout, whose mask nothing else can make.
+  bool draws_in_attention() const;
+
   /// Splits the graph anew, so that the likely step fits `budget` if it can. Gives the planned
   /// peak.
   int64_t fit(const Budget& budget);

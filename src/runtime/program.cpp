@@ -50,6 +50,7 @@ private:
     bool is_addressed = false;
     bool is_tensor = false; ///< Torch gets to see it.
     bool is_allocated = false;
+    bool is_assigned = false;
   };
 
   bool is_whole(const Place& place) const {
@@ -126,6 +127,7 @@ private:
       Arrival& arrival = result.values[k];
       const Type& type = plan_.buffers[buffers[k]].type;
       arrival.is_addressed = uses_[buffers[k]].is_addressed && type.has_elements();
+      arrival.is_assigned = uses_[buffers[k]].is_assigned;
       arrival.view =
           arrival.is_addressed ? whole(buffers[k]) : View{.buffer = buffers[k], .kind = type.kind};
     }
@@ -133,11 +135,16 @@ private:
   }
 
   void link_inputs() {
+    PerValue<bool> assigned(*program_.graph);
+    for (const auto& node : program_.graph->nodes()) {
+      if (node->op == Op::assign) assigned[storage_of(node->operands[0])] = true;
+    }
     std::vector<int> buffers;
     for (const Step& step : plan_.steps) {
       if (step.node == nullptr || (step.node->op != Op::parameter && step.node->op != Op::held))
         continue;
       buffers.push_back(step.results[0]);
+      uses_[step.results[0]].is_assigned = assigned[&step.node->results[0]];
       if (!uses_[step.results[0]].last) program_.unused_inputs.push_back(step.results[0]);
       if (step.node->op == Op::held)
         program_.held.push_back(step.node->arguments[0].as<Argument::Object>().index);

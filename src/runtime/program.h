@@ -35,6 +35,7 @@ struct Arrival {
   View view;
   /// Generated code will address it, so its dtype, sizes and strides must be the expected ones.
   bool is_addressed = false;
+  bool is_assigned = false; ///< The caller must see what the program writes into it.
 
   /// A symbol that gets its value from here.
   struct Binding {

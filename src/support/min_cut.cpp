@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "support/error.h"
+#include "support/interrupt.h"
 
 namespace hotpass {
 
@@ -32,6 +33,7 @@ void MinCut::push_blocking_flow() {
   std::vector<size_t> tried(arcs_of_.size());
   std::vector<int> path;
   while (true) {
+    allow_interrupt();
     int vertex = path.empty() ? kSource : arcs_[path.back()].to;
     if (vertex == kSink) {
       int64_t flow = kInfinite;

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "support/hash.h"
+#include "support/interrupt.h"
 #include "symbolic/expr.h"
 
 namespace hotpass {
@@ -34,6 +35,7 @@ std::mutex& table_mutex();
 template <class Result> class Memo {
 public:
   template <class Compute> Result operator()(Expr a, Expr b, const Compute& compute) {
+    allow_interrupt(); // Every stage of the compiler passes here often.
     {
       std::lock_guard lock(table_mutex());
       if (auto found = results_.find({a, b}); found != results_.end()) return found->second;

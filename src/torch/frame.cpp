@@ -106,11 +106,18 @@ void Frame::place(const Arrival& arrival, std::string_view source) {
   if (!fits) {
     Tensor copy = empty(view);
     check(abi().copy(copy.get(), tensor.get(), 0), "copy a tensor");
+    if (arrival.is_assigned) stand_ins_.push_back({std::move(tensor), share(copy)});
     tensor = std::move(copy);
   }
   hold(view.buffer, std::move(tensor));
   HOTPASS_CHECK(is_empty || data(view.buffer) != nullptr, "expected ", expected(),
                 " but its memory has been freed");
+}
+
+void Frame::write_back() {
+  for (const auto& [input, copy] : stand_ins_)
+    check(abi().copy(input.get(), copy.get(), 0), "write into an input");
+  stand_ins_.clear();
 }
 
 Argument Frame::list(SizeSlot first, int count) const {

@@ -29,6 +29,8 @@ public:
   /// The two halves of `receive`. Only the second needs a value to have its memory.
   void bind(const Arrivals& arrivals, std::vector<Item> items, std::string_view source);
   void place(const Arrival& arrival, std::string_view source);
+  /// Brings the writes into such copies to the inputs that they stand for.
+  void write_back();
   void allocate(const Allocation& allocation);
   void release(int buffer);
 
@@ -57,6 +59,10 @@ private:
     void (*free)(void*) = nullptr; ///< For bare memory.
   };
 
+  struct StandIn {
+    Tensor input, copy;
+  };
+
   void hold(int buffer, Tensor tensor);
   bool acquire(Slot& slot, Device device, size_t bytes);
 
@@ -64,6 +70,7 @@ private:
   Host& host_;
   std::vector<int64_t> sizes_;
   std::vector<Slot> slots_; ///< One for each buffer, and a last one for scratch memory.
+  std::vector<StandIn> stand_ins_;
   Slabs slabs_;
   size_t scratch_bytes_ = 0;
   Handle guard_ = nullptr;

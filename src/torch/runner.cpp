@@ -234,6 +234,7 @@ void Runner::Run::advance(size_t action) {
   if (stopwatch_ && next_ < action) stopwatch_->pause(next_);
   while (next_ < action) perform_next();
   if (action == program.actions.size() && !std::exchange(has_empty_outputs_, true)) {
+    frame_.write_back();
     for (const Allocation& allocation : program.empty_outputs) frame_.allocate(allocation);
     if (stopwatch_ && stopwatch_->is_valid()) {
       stopwatch_->sizes = frame_.sizes();

@@ -55,7 +55,7 @@ def cross_entropy_over_many_classes(new):
 
 def cross_entropy_as_autocast_runs_it(new):
     def f(x, bias, y):
-        return F.nll_loss((x + bias).log_softmax(1).float(), y)
+        return F.nll_loss((x + bias).log_softmax(1).float(), y, reduction="none")
 
     return f, [new(40, 8200, dtype=BF16), new(8200, dtype=BF16), new.integers(8200, 40)]
 

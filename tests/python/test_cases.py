@@ -20,8 +20,6 @@ ENTRY_POINTS = {
     "compile": hotpass.compile,
     "backend": functools.partial(torch.compile, backend="hotpass"),
 }
-# After a device assert, CUDA is unusable for the rest of the process.
-TRIPS_DEVICE_ASSERT = {cases.invalid_token_id_is_refused}
 
 
 def each_program(module):
@@ -55,8 +53,8 @@ def assert_same(got, want, path="result"):
 
 
 def assert_matches_eager(program, compile, device):
-    if device == "cuda" and program in TRIPS_DEVICE_ASSERT:
-        pytest.skip("eager trips a device assert")
+    if device == "cuda" and program.__name__.startswith("invalid_"):
+        pytest.skip("eager trips a device assert, which leaves CUDA unusable")
     torch.manual_seed(0)
     want = program(lambda function, **settings: function, device)
     torch._dynamo.utils.counters.clear()

@@ -7,13 +7,16 @@ import pytest
 import torch
 from frontend import assert_same_step, graphs, through_backend, twins
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import hotpass
+from hotpass import _kernels
 
 
-def penalty_gradients(net, x):
+def penalty_gradients(net, x, function=None):
+    net.zero_grad()
     x = x.clone().requires_grad_()
-    (slope,) = torch.autograd.grad(net(x).sin().sum(), x, create_graph=True)
+    (slope,) = torch.autograd.grad((function or net)(x).sin().sum(), x, create_graph=True)
     slope.square().sum().backward()
     return [x.grad, *(p.grad for p in net.parameters()), *net.buffers()]
 
@@ -55,12 +58,97 @@ def test_views_are_returned_as_views_and_can_be_differentiated_twice():
         torch.testing.assert_close(run(compiled, start), run(function, start))
 
 
-def test_second_derivative_of_dropout_is_refused_with_a_remedy_that_works():
+class Noisy(nn.Module):
+    """Returns its noise beside its result, or else takes it."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.dropout = nn.Linear(6, 6), nn.Dropout(0.3)
+
+    def forward(self, x, noise=None):
+        if noise is None:
+            ones = torch.ones_like(x.t()).t()
+            noise = self.dropout(ones) + torch.randn_like(x) * checkpointed(self.dropout, ones)
+        return (self.linear(x) * noise).tanh(), noise
+
+
+class NoisyStack(nn.ModuleList):
+    def forward(self, x, noises=(None,) * 3):
+        drawn = []
+        for layer, given in zip(self, noises, strict=True):
+            x, noise = layer(x, given)
+            drawn.append(noise)
+        return x, drawn
+
+
+def checkpointed(function, *args):
+    return checkpoint(function, *args, use_reentrant=False)
+
+
+@pytest.mark.parametrize("compile", [hotpass.compile, through_backend])
+def test_second_derivative_uses_the_random_numbers_of_forward(compile, device):
+    eager, net = twins(NoisyStack(Noisy() for _ in range(3)).to(device), compile)
+    x, noises = torch.randn(37, 6, device=device), []
+
+    def drawing(x):
+        y, noises[:] = net(x)
+        torch.rand(3, device=device)
+        return y
+
+    got = penalty_gradients(net, x, drawing)
+    torch.testing.assert_close(got, penalty_gradients(eager, x, lambda x: eager(x, noises)[0]))
+
+    torch.manual_seed(1)
+    drawing(x)
+    following = torch.rand(3, device=device)
+    torch.manual_seed(1)
+    penalty_gradients(net, x, drawing)
+    assert torch.equal(torch.rand(3, device=device), following)
+
+
+def test_second_derivative_is_refused_with_a_remedy_that_works():
     net = hotpass.compile(nn.Sequential(nn.Linear(4, 6), nn.Dropout(), nn.Tanh()))
+    with torch.autograd.graph.save_on_cpu():
+        with pytest.raises(RuntimeError, match="force_eager"):
+            penalty_gradients(net, torch.randn(5, 4))
+        with torch.compiler.set_stance("force_eager"):
+            assert penalty_gradients(net, torch.randn(5, 4))[0].isfinite().all()
+
+
+def test_second_derivative_is_refused_if_the_second_run_draws_otherwise():
+    def function(x):
+        torch.rand(100)  # which the compiler drops
+        return (x * torch.rand(3)).sin()
+
+    x = torch.ones(3, requires_grad=True)
+    (slope,) = torch.autograd.grad(hotpass.compile(function)(x).sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="force_eager"):
-        penalty_gradients(net, torch.randn(5, 4))
-    with torch.compiler.set_stance("force_eager"):
-        assert penalty_gradients(net, torch.randn(5, 4))[0].isfinite().all()
+        slope.sum().backward()
+
+
+def test_backward_that_fails_to_compile_runs_eagerly_with_one_warning(monkeypatch):
+    def function(x):
+        dropped = nn.functional.dropout(x)
+        return dropped.square().sum(), dropped
+
+    def fail(*args):
+        raise RuntimeError("no registers left")
+
+    compiled, x = hotpass.compile(function), torch.ones(50, requires_grad=True)
+    compiled(x)[0].backward()
+    monkeypatch.setenv("HOTPASS_STRICT", "0")
+    monkeypatch.setattr(_kernels, "load", fail)
+    with pytest.warns(hotpass.FallbackWarning, match="no registers left") as warnings:
+        for _ in range(2):
+            _, dropped = compiled(x)
+            torch.testing.assert_close(torch.autograd.grad(dropped.sum(), x)[0], dropped)
+    assert len(warnings) == 1
+
+
+def test_returned_view_sends_no_gradient_outside_the_slice_that_it_was_made_of():
+    x = torch.ones(3, requires_grad=True)
+    hotpass.compile(lambda x: x[:1].as_strided((2,), (1,)), dynamic=False)(x).sum().backward()
+    assert x.grad.tolist() == [1, 0, 0]
 
 
 def test_second_derivative_is_refused_after_an_input_is_overwritten():

@@ -31,6 +31,14 @@ def test_tangent_whose_size_depends_on_data(device):
     assert_as_accurate_as_eager(f, [Maker(device)(7, 2), torch.tensor([3, 4])])
 
 
+def test_mean_loss_rounds_each_log_probability_once(device):
+    """Eager's own rounding errors may cancel in a mean, so they are no yardstick for one."""
+    new = Maker(device)
+    x, labels = new(40, 8200, dtype=torch.bfloat16), new.integers(8200, 40)
+    loss = hotpass.compile(lambda x, y: F.nll_loss(x.log_softmax(1).float(), y))(x, labels)
+    torch.testing.assert_close(loss, F.nll_loss(x.double().log_softmax(1).to(x).float(), labels))
+
+
 def test_gradient_of_a_large_table(device):
     new = Maker(device)
     inputs = [new(40000, 40, dtype=torch.bfloat16), new.integers(40, 4, 9) * 1025]
@@ -71,3 +79,16 @@ def test_unmarked_effect_on_a_tangent_runs_in_backward():
     executable = Executable(text, [torch.neg])
     assert executable.forward([torch.ones(2)])[0].tolist() == [-1, -1]
     assert executable.backward([torch.full((2,), 3.0)])[0].tolist() == [-3, -3]
+
+
+def test_write_reaches_an_input_whose_strides_are_not_the_expected_ones(device):
+    x = torch.arange(6.0, device=device).view(3, 2)
+    matrix = f"f32[2, 3]{{3, 1}}@{x.device}"
+    text = f"""
+    func @main(%x: {matrix}) {{
+      %y: {matrix} = aten.neg.default(%x)
+      %z: {matrix} = aten.copy_.default(%x, %y, false)
+      return ()
+    }}"""
+    Executable(text, []).forward([x.t()])
+    assert x.flatten().tolist() == [0, -1, -2, -3, -4, -5]

@@ -5,6 +5,7 @@ import gc
 import inspect
 import os
 import resource
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,6 +16,7 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader
 
 import hotpass
+from hotpass import _core
 
 
 def loss_of(x, weight, ids):
@@ -85,6 +87,21 @@ def test_threads_share_a_compiled_function():
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
+
+
+def test_ctrl_c_reaches_the_core():
+    vector = "f32[8]{1}@cpu"
+    lines = (f'%x{k + 1}: {vector} = aten.gelu.default(%x{k}, "tanh")' for k in range(50_000))
+    text = "\n".join([f"func @main(%x0: {vector}) {{", *lines, "return (%x50000) }"])
+    stages = {}  # filled by C code, so that no Python runs that could see the signal
+    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.02)
+        with pytest.raises(KeyboardInterrupt):
+            _core.Compilation(text, _core.Options({-1: _core.Target(False)}), stages.__setitem__)
+    finally:
+        signal.signal(signal.SIGVTALRM, previous)
+    assert "share-buffers" not in stages
 
 
 def standardize(x):

@@ -68,6 +68,21 @@ def test_padding_may_hold_nans():
     torch.testing.assert_close(hotpass.compile(padded)(q, k, v, keys), padded(q, k, v, keys))
 
 
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize("reach", [5, None])
+def test_key_that_is_not_finite_spoils_only_the_queries_that_see_it(bad, reach, device, dumped):
+    def f(q, k, v):
+        seen = causal(q) if reach is None else causal(q).triu(-reach)
+        return (q @ k.mT / 8).masked_fill(~seen, -math.inf).softmax(-1) @ v
+
+    q, k, v = (x.detach() for x in inputs(device)[:3])
+    k[1, 0, 20] = bad
+    want = f(q, k, v)
+    assert 0 < want.isnan().any(-1).sum() <= 25
+    torch.testing.assert_close(hotpass.compile(f)(q, k, v), want, equal_nan=True)
+    assert "attention" in dumped("forward-plan")
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -4,14 +4,17 @@ AOTAutograd expects to split the joint graph itself and to hand each half to a c
 does both, so AOTAutograd gets two stub graphs that only say how many values pass between them.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
 from torch._functorch import config
+from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch.aot_autograd import aot_module_simplified
@@ -34,8 +37,12 @@ _SETTINGS = {
     "enable_autograd_cache": False,
     "unlift_effect_tokens": False,
 }
-# Traced as it stands, `zero_` makes its tensor contiguous, which eager does not.
-_DECOMPOSITIONS: Any = {torch.ops.aten.zero.default: torch.zeros_like}
+_DECOMPOSITIONS: Any = {
+    # Traced as it stands, `zero_` makes its tensor contiguous, which eager does not.
+    torch.ops.aten.zero.default: torch.zeros_like,
+    # Without a message, it would be dropped as dead code.
+    torch.ops.aten._assert_async.default: lambda x: torch._assert_async(x, "an assertion failed"),
+}
 _OWN_OUTPUTS = (OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.custom_function_view)
 
 
@@ -48,6 +55,7 @@ class Lowered:
     layout: Layout | None  # None if only `wrapped` can present the results as eager does
     wrapped: Callable[..., Any]
     only_reads_inputs: bool  # those that need a gradient reach the graph as they are, to be read
+    written: tuple[int, ...]  # the inputs that it may write into
 
 
 def lower(
@@ -58,6 +66,7 @@ def lower(
     with (
         config.patch(_SETTINGS),  # type: ignore[attr-defined]
         eager_strides(TracingContext.get().fake_mode),
+        _floats_as_they_are(),
     ):
         wrapped = aot_module_simplified(
             graph,
@@ -76,6 +85,7 @@ def lower(
         layout,
         _with_absent_gradients(wrapped, handover.metadata),
         _only_reads_inputs(handover.traced, handover.metadata, len(inputs)),
+        _written(handover.traced, handover.metadata, len(inputs)),
     )
 
 
@@ -84,6 +94,17 @@ def trace(graph: GraphModule, inputs: Sequence[Any]) -> tuple[Traced, Layout | N
     unused: Any = SimpleNamespace(saved_tensors=0, saved_sizes=0, forward=None, backward=None)
     lowered = lower(graph, inputs, lambda traced: unused)
     return lowered.traced, lowered.layout
+
+
+def _floats_as_they_are() -> contextlib.AbstractContextManager[Any]:
+    """Keeps a Python float that has been seen to change as an input, whatever is done with it.
+
+    Torch would make a tensor of it for a few operators, and compile each value anew for the rest.
+    That is still wanted under `dynamic=True`, where even a norm's epsilon starts as a symbol.
+    """
+    if not torch._dynamo.config.assume_static_by_default:
+        return contextlib.nullcontext()
+    return mock.patch.object(graph_compile, "_apply_tensorify_python_scalars", lambda graph: None)
 
 
 class _Handover:
@@ -176,6 +197,12 @@ def _only_reads_inputs(traced: Traced, metadata: Any, count: int) -> bool:
     return not any(metadata.input_info[i].requires_grad for i in (*exposed, *changed))
 
 
+def _written(traced: Traced, metadata: Any, count: int) -> tuple[int, ...]:
+    written = tuple(i for i, info in enumerate(metadata.input_info) if info.mutates_data)
+    # Where AOTAutograd has merged or unpacked inputs, its positions are not Dynamo's.
+    return tuple(range(count)) if written and not _takes_plain_inputs(traced, count) else written
+
+
 def _layout(traced: Traced, metadata: Any, input_count: int) -> Layout | None:
     """Describes a graph whose inputs and outputs are those of the Dynamo graph, one for one."""
     primals, outputs = _primals(traced), metadata.output_info
@@ -223,7 +250,18 @@ def _view(output: int, traced: Traced, metadata: Any, primals: list[Node]) -> Vi
     tensors = [node.meta.get("val") for node in (base, traced.outputs[output])]
     if not all(map(has_tensor_type, tensors)) or tensors[0].dtype != tensors[1].dtype:
         return None
+    if info.requires_grad and _is_restrided(traced.outputs[output], base):
+        return None
     return View(output, index, info.requires_grad)
+
+
+def _is_restrided(view: Node, base: Node) -> bool:
+    """Whether `as_strided` leads to `view`, which may then show elements that get no gradient."""
+    while view is not base and view.all_input_nodes:
+        if view.target is torch.ops.aten.as_strided.default:
+            return True
+        view = view.all_input_nodes[0]
+    return False
 
 
 def _has_subclasses(metadata: Any) -> bool:

@@ -19,6 +19,7 @@ from hotpass._errors import CompileError, Line, fall_back
 from hotpass._options import Settings
 from hotpass._torch import tracer
 from hotpass._torch.budget import within_budget
+from hotpass._torch.corrections import RankDependsOnData
 from hotpass._torch.entry import entry_for
 from hotpass._torch.graphs import compile_graph
 from hotpass._torch.lines import line_of_error
@@ -28,6 +29,8 @@ from hotpass._torch.settings import compiling, dynamo_settings
 from hotpass._torch.tracer import breaks
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_NEEDS_SIZES = (GuardOnDataDependentSymNode, RankDependsOnData)
 
 # Compiling one of these again starts from what it was made of.
 _compiled: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -93,7 +96,7 @@ def _backend(settings: Settings) -> Callable[..., Any]:
     @tracer.extend_for
     def hotpass(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         can_retry = config.capture_scalar_outputs and not settings.fullgraph
-        retry_on = (GuardOnDataDependentSymNode,) if can_retry else ()
+        retry_on = _NEEDS_SIZES if can_retry else ()
         return compile_graph(
             graph,
             inputs,
@@ -161,9 +164,9 @@ class _FrameCompiler:
             with dynamo_settings(trace_data=True):
                 return convert(*args)
         except exc.BackendCompilerFailed as error:
-            if not isinstance(error.inner_exception, GuardOnDataDependentSymNode):
+            if not isinstance(error.inner_exception, _NEEDS_SIZES):
                 raise
-        # A derivative branches on a size that depends on data. After a graph break, it is known.
+        # A derivative or a rank hangs on a size that comes from data. After a break, it is known.
         with dynamo_settings(trace_data=False):
             return convert(*args)
 

@@ -12,7 +12,7 @@ from hotpass._budget import Budget
 from hotpass._errors import BudgetError, fall_back
 from hotpass._executors import BUILT_IN, Executor, claims_of
 from hotpass._history import GraphRecord
-from hotpass._torch import aot
+from hotpass._torch import aot, corrections
 from hotpass._torch.attention import substitute_attention
 from hotpass._torch.blocks.functions import blocks_in, opaque_blocks
 from hotpass._torch.budget import GraphBudget
@@ -22,11 +22,12 @@ from hotpass._torch.core import Compiled, Traced, build, compile_main, shape_env
 from hotpass._torch.importer import Module
 from hotpass._torch.importer.calls import attribute
 from hotpass._torch.lines import line_of_graph
+from hotpass._torch.overlaps import guard_overlaps
 from hotpass._torch.records import recording
 from hotpass._torch.relay import Relays
 from hotpass._torch.settings import compiling
 from hotpass._torch.sharding.streamed import Streams
-from hotpass._torch.step import Step
+from hotpass._torch.step import Layout, Step
 from hotpass._torch.trace_cache import Trace, TraceCache
 
 # The bodies of other higher-order operators, such as `cond`, are kept and run as Python.
@@ -53,10 +54,14 @@ def compile_graph(
         *retry_on,
     )
     order = None if executors == BUILT_IN else claims_of(executors)
+    parts = _parts(graph)
     try:
         with compiling(), recording(graph) as record:
-            for part in _parts(graph):
+            for part in parts:
                 _inline_regions(part)
+                corrections.check_classes(part)
+                if corrections.RankDependsOnData in retry_on:
+                    corrections.check_ranks(part)
                 if "attention" in executors:
                     substitute_attention(part)
             if check:
@@ -64,12 +69,15 @@ def compile_graph(
             else:
                 graph_budget = GraphBudget(budget, graph, inputs) if budget else None
                 run = _compile(graph, inputs, graph_budget, order, record)
-            return record.counting(run)
+            run = record.counting(run)
     except passed_on:
         raise
     except Exception as error:
         fall_back(line_of_graph(graph), error, graph.print_readable(print_output=False))
-        return graph.forward
+        run = graph
+    for part in parts:
+        corrections.drop_checkpoints(part)
+    return graph.forward if run is graph else run
 
 
 def _compile(
@@ -96,9 +104,10 @@ def _compile(
     def runner(trace: Trace, executable: Compiled) -> Callable[..., Any]:
         if streams is not None:  # running the graph again would find its weights gone
             return Step(executable, dataclasses.replace(trace.layout, repeatable=False), graph).run
-        step = Step(executable, trace.layout, graph)
+        step = _step(executable, trace.layout, graph, record)
         run = step.run if budget is None else budget.follow(step, lambda: built(trace))
-        return relays.around(run, trace.only_reads_inputs)
+        run = relays.around(run, trace.only_reads_inputs)
+        return guard_overlaps(run, graph, inputs, trace.written)
 
     if trace := cache.load():
         record.is_from_cache = True
@@ -108,10 +117,11 @@ def _compile(
     with opaque_blocks(graph, module) as functions:
         lowered = aot.lower(graph, inputs, compiled)
     if lowered.layout is None:
-        return relays.around(lowered.wrapped, lowered.only_reads_inputs)
+        run = relays.around(lowered.wrapped, lowered.only_reads_inputs)
+        return run if streams else guard_overlaps(run, graph, inputs, lowered.written)
     repeatable = lowered.layout.repeatable and all(f.repeatable for f in functions)
     layout = dataclasses.replace(lowered.layout, repeatable=repeatable)
-    trace = Trace(module.text(), module.objects, layout, lowered.only_reads_inputs)
+    trace = Trace(module.text(), module.objects, layout, lowered.only_reads_inputs, lowered.written)
     cache.store(trace)
     return runner(trace, lowered.compiled)
 
@@ -128,9 +138,17 @@ def _compile_checked(
         return checked
 
     lowered = aot.lower(graph, inputs, compiled)
-    if lowered.layout is None:
-        return lowered.wrapped
-    return Step(lowered.compiled, lowered.layout, graph).run
+    layout = lowered.layout
+    run = lowered.wrapped if layout is None else _step(lowered.compiled, layout, graph, record).run
+    return guard_overlaps(run, graph, inputs, lowered.written)
+
+
+def _step(compiled: Compiled, layout: Layout, graph: GraphModule, record: GraphRecord) -> Step:
+    core = record.executable
+    assert core is not None
+    if core.draws_in_attention:
+        layout = dataclasses.replace(layout, repeatable=False)
+    return Step(compiled, layout, graph, core.generators)
 
 
 def _parts(graph: GraphModule) -> list[GraphModule]:

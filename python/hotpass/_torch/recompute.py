@@ -1,56 +1,71 @@
-"""Derivatives of higher order, from running a graph again in eager."""
+"""Gradients from running a graph again in eager: for a second derivative, or as a last resort."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 
-from hotpass._torch.importer.calls import attribute
+from hotpass._torch.draws import Draws, Unrepeatable
 from hotpass._torch.importer.marks import is_backward
-from hotpass._torch.importer.operators import describe
 from hotpass._torch.modes import Modes
 
 aten = torch.ops.aten
 
 
 class Recording:
-    """The inputs of one call of a graph, kept in case its backward is to be differentiated."""
+    """What it takes to repeat the call of a graph that runs between `Recording(...)` and `end`."""
 
-    def __init__(self, inputs: Sequence[Any], mutated: Sequence[int]) -> None:
+    def __init__(
+        self, inputs: Sequence[Any], mutated: Sequence[int], generators: Sequence[int]
+    ) -> None:
         self._inputs = inputs
         self._mutated = mutated
         self._versions = _versions(inputs)
         self._modes = Modes.current()._replace(gradients=True)
+        self._draws = Draws(generators) if generators else None
 
-    def is_current(self) -> bool:
-        """Whether the inputs that the outputs depend on still hold what they did."""
-        pairs = enumerate(zip(self._versions, _versions(self._inputs), strict=True))
-        return all(then == now or i in self._mutated for i, (then, now) in pairs)
+    def end(self) -> None:
+        if self._draws is not None:
+            self._draws.end()
 
     def differentiate(
         self, function: Callable[..., Sequence[Any]], tangents: Sequence[Any]
-    ) -> list[Any]:
-        """The gradient of each input, with a graph that leads back to the inputs and tangents."""
-        # Aliases keep the gradients apart when one input was computed from another.
-        inputs = [x.view_as(x) if _requires_grad(x) else x for x in self._inputs]
-        for i in self._mutated:
-            inputs[i] = inputs[i].clone()
-        with self._modes.restored():
-            outputs = function(*inputs)
+    ) -> list[Any] | None:
+        """The gradient of each input, or None if the call cannot be repeated.
+
+        Where gradients are enabled, they have a graph that leads back to the inputs and tangents.
+        """
+        if not self._is_current():
+            return None
+        drawing = contextlib.nullcontext() if self._draws is None else self._draws.repeated()
+        try:
+            with self._modes.restored(), drawing:
+                # Aliases keep the gradients apart when one input was computed from another.
+                inputs = [x.view_as(x) if _requires_grad(x) else x for x in self._inputs]
+                for i in self._mutated:
+                    inputs[i] = inputs[i].clone()
+                outputs = function(*inputs)
+        except Unrepeatable:
+            return None
         used = [(o, t) for o, t in zip(outputs, tangents, strict=True) if t is not None]
         gradients = iter(
             torch.autograd.grad(
                 [output for output, _ in used],
                 list(filter(_requires_grad, inputs)),
                 [tangent for _, tangent in used],
-                create_graph=True,
+                create_graph=torch.is_grad_enabled(),
                 allow_unused=True,
             )
         )
         return [next(gradients) if _requires_grad(x) else None for x in inputs]
+
+    def _is_current(self) -> bool:
+        """Whether the inputs that the outputs depend on still hold what they did."""
+        pairs = enumerate(zip(self._versions, _versions(self._inputs), strict=True))
+        return all(then == now or i in self._mutated for i, (then, now) in pairs)
 
 
 def refuse_second_derivative(gradients: list[Any]) -> list[Any]:
@@ -67,8 +82,8 @@ class _Refuse(torch.autograd.Function):
     def backward(ctx: Any, *unused: Any) -> None:
         raise RuntimeError(
             "Hotpass differentiates twice by running a graph again, and cannot repeat this one: "
-            "it draws random numbers, ran under saved-tensor hooks, or has had an input "
-            "overwritten. Run this pass under torch.compiler.set_stance('force_eager')."
+            "it has dropout inside an attention kernel, ran under saved-tensor hooks, or has had "
+            "an input overwritten. Run this pass under torch.compiler.set_stance('force_eager')."
         )
 
 
@@ -79,21 +94,9 @@ def is_repeatable(graph: Graph, outputs: Sequence[Any]) -> bool:
     for node in graph.nodes:
         if is_backward(node):
             continue
-        if draws(node) or not changed.isdisjoint(_sources(node)):
+        if not changed.isdisjoint(_sources(node)):
             changed.add(node)
     return not any(isinstance(output, Node) and output in changed for output in outputs)
-
-
-def draws(node: Node) -> bool:
-    """Whether the result of `node` is random."""
-    if node.op == "get_attr" and isinstance(body := attribute(node), GraphModule):
-        return any(map(draws, body.graph.nodes))
-    if not isinstance(node.target, OpOverload):
-        return False
-    if torch.Tag.nondeterministic_seeded not in node.target.tags:
-        return False
-    op = describe(node.target)
-    return op.dropout_rate is None or op.bind(node.args, node.kwargs)[op.dropout_rate] != 0
 
 
 def _sources(node: Node) -> Sequence[Any]:

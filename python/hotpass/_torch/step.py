@@ -1,13 +1,16 @@
 """A compiled graph as one node of torch's autograd graph."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch._C import _autograd, _DisableAutocast
+from torch.fx import GraphModule
 
+from hotpass._errors import CompileError, fall_back
 from hotpass._torch.core import Compiled
+from hotpass._torch.lines import line_of_graph
 from hotpass._torch.recompute import Recording, refuse_second_derivative
 
 
@@ -42,11 +45,14 @@ class Layout:
 
 @dataclass(frozen=True)
 class Step:
-    """Runs a compiled graph. `eager` computes the same, for derivatives of higher order."""
+    """Runs a compiled graph. `eager` computes the same, for the gradients that the core cannot."""
 
     executable: Compiled
     layout: Layout
-    eager: Callable[..., Sequence[Any]]
+    eager: GraphModule
+    generators: tuple[int, ...] = ()  # the devices on which forward may draw random numbers
+    # For each pattern of absent tangents that has come up, whether its backward compiled.
+    compiles: dict[tuple[bool, ...], bool] = field(default_factory=dict)
 
     def run(self, *args: Any) -> Sequence[Any]:
         layout = self.layout
@@ -57,6 +63,14 @@ class Step:
             base = args[view.base] if view.base < len(args) else outputs[view.base - len(args)]
             outputs[view.output] = view.of(base, like=outputs[view.output])
         return outputs
+
+    def record(self, args: Sequence[Any]) -> Recording | None:
+        # Hooks on saved tensors are there to free memory, which holding the inputs would undo.
+        if not self.layout.repeatable or _autograd._top_saved_tensors_default_hooks(False):
+            return None
+        if max(self.generators, default=-1) >= 0 and torch.cuda.is_current_stream_capturing():
+            return None  # each replay of a CUDA graph draws other numbers
+        return Recording(args, self.layout.mutated, self.generators)
 
     def _infer(self, args: Sequence[Any]) -> list[Any]:
         with torch.no_grad(), _DisableAutocast():
@@ -74,11 +88,11 @@ class HotpassGraph(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, step: Step, *args: Any) -> tuple[Any, ...]:
         layout, executable = step.layout, step.executable
-        # Hooks on saved tensors are there to free memory, which holding the inputs would undo.
-        can_record = layout.repeatable and not _autograd._top_saved_tensors_default_hooks(False)
-        ctx.recording = Recording(args, layout.mutated) if can_record else None
+        ctx.recording = step.record(args)
         with _DisableAutocast():
             results = executable.forward(list(args))
+        if ctx.recording is not None:
+            ctx.recording.end()
         sizes_start = layout.outputs + executable.saved_tensors
         ctx.save_for_backward(*results[layout.outputs : sizes_start])
         ctx.sizes, ctx.step = results[sizes_start:], step
@@ -93,14 +107,29 @@ class HotpassGraph(torch.autograd.Function):
     @torch.compiler.disable  # backward may be called from a function that is being compiled
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         step: Step = ctx.step
-        args = [*ctx.sizes, *ctx.saved_tensors, *(gradients[i] for i in step.layout.differentiable)]
+        tangents = [gradients[i] for i in step.layout.differentiable]
+        args, absent = (
+            [*ctx.sizes, *ctx.saved_tensors, *tangents],
+            tuple(t is None for t in tangents),
+        )
         creates_graph, recording = torch.is_grad_enabled(), ctx.recording
         if not _autograd._get_current_graph_task_keep_graph():
             ctx.recording = None
             ctx.maybe_clear_saved_tensors()  # so that the core frees each after its last use
-        if creates_graph and recording is not None and recording.is_current():
-            return (None, *recording.differentiate(step.eager, gradients))
-        del recording
-        with torch.no_grad(), _DisableAutocast():
-            results = step.executable.backward(args)
+        compiles = step.compiles.get(absent)
+        wants_eager = recording is not None and (creates_graph or compiles is False)
+        if wants_eager and (results := recording.differentiate(step.eager, gradients)):
+            return (None, *results)
+        if compiles:
+            recording = None  # it holds the inputs
+        try:
+            with torch.no_grad(), _DisableAutocast():
+                results = step.executable.backward(args)
+        except CompileError as error:
+            if not (results := recording and recording.differentiate(step.eager, gradients)):
+                raise
+            fall_back(line_of_graph(step.eager), error.__cause__ or error)
+            step.compiles[absent] = False
+        else:
+            step.compiles[absent] = True
         return (None, *(refuse_second_derivative(results) if creates_graph else results))

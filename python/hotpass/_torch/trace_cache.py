@@ -48,6 +48,7 @@ class Trace:
     objects: list[object]
     layout: Layout
     only_reads_inputs: bool
+    written: tuple[int, ...]
 
 
 class _Unkeyable(Exception):

@@ -1,5 +1,6 @@
 """Small programs, each of a kind that tensor compilers get wrong. Eager gives the right value."""
 
+import pytest
 import torch
 import torch.nn as nn
 import torch.nn.functional as F
@@ -666,3 +667,76 @@ def autograd_function_updates_buffer_in_backward(compile, device):
     after_forward = peak.clone()
     loss.backward()
     return after_forward, peak, x.grad
+
+
+def inputs_may_overlap_otherwise_at_each_call(compile, device):
+    """A write into one input shows in another wherever the two share memory this time."""
+
+    def fn(a, b):
+        a.add_(1)
+        doubled = b * 2
+        b.mul_(3)
+        return doubled + a
+
+    results = []
+    for starts in ([(0, 6), (0, 2), (3, 3)], [(0, 2), (1, 2), (6, 0)]):
+        torch._dynamo.reset()
+        f = compile(fn)
+        for first, second in starts:
+            flat = torch.arange(12.0, device=device)
+            results.append((f(flat[first : first + 6], flat[second : second + 6]), flat))
+    return results
+
+
+def remainder_rounds_its_python_divisor(compile, device):
+    """In 16 bits, 0.3 is another number, and the remainder shows each multiple of the gap."""
+    x = torch.tensor([0.3, 5.0, -7.7, 90.0], device=device).bfloat16()
+    return compile(lambda x: (x % 0.3, x.fmod(0.3)))(x)
+
+
+def invalid_class_is_refused_by_one_hot(compile, device):
+    """A class out of range is an error, and not a row of zeros."""
+    f = compile(lambda labels: F.one_hot(labels, 4) * 2)
+    for bad in (4, -1):
+        with pytest.raises((IndexError, RuntimeError)):
+            f(torch.tensor([0, bad], device=device)).cpu()
+    return f(torch.tensor([[0, 3], [1, 1]], device=device))
+
+
+def invalid_data_trips_an_assertion_without_a_message(compile, device):
+    """An assertion is no dead code."""
+
+    def fn(x):
+        torch._assert_async((x > 0).all())
+        return x + 1
+
+    f, x = compile(fn), torch.ones(3, device=device)
+    result = f(x)
+    with pytest.raises(RuntimeError):
+        f(-x).cpu()
+    return result
+
+
+def squeeze_drops_an_axis_of_one_chosen_row(compile, device):
+    """The rank after `squeeze` depends on how many rows a mask picks."""
+    f = compile(lambda x, keep: x[keep.nonzero().squeeze()] * 2)
+    x = torch.randn(5, 3, device=device)
+    return [f(x, torch.arange(5, device=device) < count) for count in (3, 1, 0)]
+
+
+def product_with_one_chosen_row(compile, device):
+    """An inner size is 1 on one side, and known only at run time on the other."""
+    f = compile(lambda column, x, keep: column @ x[keep], fullgraph=True)
+    x = torch.randn(5, 3, device=device)
+    return f(torch.randn(4, 1, device=device), x, torch.arange(5, device=device) == 2)
+
+
+def changing_numbers_go_through_any_arithmetic(compile, device):
+    """A cyclic schedule, and a changing float beside `alpha`."""
+
+    def fn(x, rate, step):
+        return torch.add(x * 0.9 ** (step % 3), rate % 0.3, alpha=2).clamp(max=rate).sin()
+
+    f, x = compile(fn), torch.randn(7, device=device, requires_grad=True)
+    outputs = [f(x, 0.1 + step / 7, step) for step in range(2, 7)]
+    return outputs, [torch.autograd.grad(y.sum(), x) for y in outputs]

@@ -10,7 +10,7 @@ import torch
 from torch.testing._comparison import default_tolerances
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from hotpass import _core
+from hotpass._executable import Executable
 
 
 @dataclass
@@ -57,13 +57,13 @@ def assert_matches(got: Observed, want: Observed, exact: Callable[[], Observed] 
 def calls_left_to_torch():
     """Gives a set that collects the operators for which the compiler generates no code."""
     names = set()
-    runner = _core.Runner
+    load = Executable._load
 
-    def watched(program, *args, **kwargs):
+    def watched(executable, name, program):
         names.update(program.calls)
-        return runner(program, *args, **kwargs)
+        return load(executable, name, program)
 
-    with mock.patch.object(_core, "Runner", watched):
+    with mock.patch.object(Executable, "_load", watched):
         yield names
 
 

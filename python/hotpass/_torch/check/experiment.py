@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from hotpass._errors import CheckError
 from hotpass._executable import Executable
@@ -14,9 +14,9 @@ from hotpass._torch.check.reference import Reference, copies
 from hotpass._torch.check.variants import ancestors, up_to, without_dropout
 from hotpass._torch.core import Traced
 from hotpass._torch.importer import is_tangent
+from hotpass._torch.importer.calls import attribute
 from hotpass._torch.importer.operators import describe
 from hotpass._torch.lines import line_of_node
-from hotpass._torch.recompute import draws
 
 _CALLS = 3
 Compile = Callable[[Traced], Executable]
@@ -50,11 +50,11 @@ class _Experiment:
         self._compile, self._in_use = compile, compiled
         # Compiled code has a random stream of its own, so dropout is checked at a rate of zero.
         self._traced = Traced(without_dropout(traced.graph), traced.returns)
-        is_random = any(map(draws, traced.graph.nodes))
+        is_random = any(map(_draws, traced.graph.nodes))
         self._compiled = compile(self._traced) if is_random else compiled
         self._random: set[Node] = set()
         for node in self._traced.graph.nodes:
-            if draws(node) or not self._random.isdisjoint(node.all_input_nodes):
+            if _draws(node) or not self._random.isdisjoint(node.all_input_nodes):
                 self._random.add(node)
 
     def run(self, primals: Sequence[Any]) -> None:
@@ -115,6 +115,18 @@ def _made_up(output: torch.Tensor, example: torch.Tensor) -> torch.Tensor:
     order = sorted(range(output.ndim), key=lambda axis: -strides[axis])
     tangent = torch.empty_permuted(output.shape, order, dtype=output.dtype, device=output.device)
     return tangent.normal_()
+
+
+def _draws(node: Node) -> bool:
+    """Whether the result of `node` is random."""
+    if node.op == "get_attr" and isinstance(body := attribute(node), GraphModule):
+        return any(map(_draws, body.graph.nodes))
+    if not isinstance(node.target, OpOverload):
+        return False
+    if torch.Tag.nondeterministic_seeded not in node.target.tags:
+        return False
+    op = describe(node.target)
+    return op.dropout_rate is None or op.bind(node.args, node.kwargs)[op.dropout_rate] != 0
 
 
 def _has_effect(node: Node) -> bool:

@@ -1,0 +1,66 @@
+"""Mends the calls in a Dynamo graph that would lose a part of their meaning further on."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+from torch.nn import functional
+
+
+class RankDependsOnData(Exception):
+    """The frame has to be traced again, with a graph break where its sizes come from data."""
+
+
+def check_classes(graph: GraphModule) -> None:
+    """`one_hot` is traced as a comparison, which gives a row of zeros for a bad class."""
+    _retarget(graph, functional.one_hot, one_hot)
+
+
+def one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    if num_classes > 0:
+        classes = torch.arange(num_classes, device=tensor.device)
+        tensor = classes.index_select(0, tensor.flatten()).view(tensor.shape)
+    return functional.one_hot(tensor, num_classes)
+
+
+def check_ranks(graph: GraphModule) -> None:
+    """`squeeze` is traced as if a size that depends on data were never 1."""
+    calls = (
+        ("call_method", "squeeze"),
+        ("call_method", "squeeze_"),
+        ("call_function", torch.squeeze),
+    )
+    for op, target in calls:
+        for node in graph.graph.find_nodes(op=op, target=target, sort=False):
+            if any(map(_may_be_one, _squeezed_sizes(node))):
+                raise RankDependsOnData
+
+
+def _squeezed_sizes(node: Node) -> list[Any]:
+    sizes = node.all_input_nodes[0].meta["example_value"].shape
+    axes: Any = node.args[1:] or node.kwargs.get("dim")
+    named = [axis for axis in torch.utils._pytree.tree_leaves(axes) if isinstance(axis, int)]
+    return [sizes[axis] for axis in named] if named and sizes else list(sizes)
+
+
+def _may_be_one(size: Any) -> bool:
+    return has_free_unbacked_symbols(size) and not statically_known_true(size != 1)
+
+
+def drop_checkpoints(graph: GraphModule) -> None:
+    """For a graph that is to run eagerly, where a checkpoint would draw new numbers in backward."""
+    _retarget(graph, torch.ops.higher_order.tag_activation_checkpoint, _call_body)
+
+
+def _call_body(body: GraphModule, *args: Any, **settings: Any) -> Any:
+    return body(*args)
+
+
+def _retarget(graph: GraphModule, old: Callable[..., Any], new: Callable[..., Any]) -> None:
+    nodes = [node for node in graph.graph.nodes if node.target is old]
+    for node in nodes:
+        node.target = new
+    if nodes:
+        graph.recompile()
