@@ -258,7 +258,8 @@ private:
     case Code::require:
       enter(depth_of(id));
       out_.line("REQUIRE(", x[0], " || !(", is_live(depth_of(id)), "), ", quoted(op.message), ");");
-      return define(id, x[1]);
+      // A thread past the edge carries on, with whatever a scan or a reduction has left it.
+      return define(id, str(x[0], " ? ", x[1], " : 0"));
     case Code::load: return write_load(id, op);
     case Code::store: return write_store(op);
     case Code::reduce_row:

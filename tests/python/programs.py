@@ -95,6 +95,15 @@ def gather_and_scatter(new):
     return f, [new(6, 33), new.integers(33, 6, 50)]
 
 
+def indices_from_a_scan_and_a_reduction(new):
+    """Threads past the last row take part in both, and so come by indices that no row has."""
+
+    def f(x, keep):
+        return x.masked_scatter(keep, x), x.gather(1, x.argmax(1, keepdim=True)) - x
+
+    return f, [new(5, 23), new.integers(1, 5, 23) == 0]
+
+
 def running_sums(new):
     return lambda x, n: (x.cumsum(1), (n > 3).cumsum(0)), [new(3, 2100), new.integers(9, 77, 2)]
 
@@ -129,6 +138,7 @@ PROGRAMS = [
     gated_unit_with_bias,
     embedding_with_repeats,
     gather_and_scatter,
+    indices_from_a_scan_and_a_reduction,
     running_sums,
     pad_and_slice,
     input_at_an_odd_address,

@@ -166,7 +166,10 @@ class _FrameCompiler:
         except exc.BackendCompilerFailed as error:
             if not isinstance(error.inner_exception, _NEEDS_SIZES):
                 raise
-        # A derivative or a rank hangs on a size that comes from data. After a break, it is known.
+        except exc.InternalTorchDynamoError as error:
+            if self._settings.fullgraph or "Unbacked" not in str(error).partition(":")[0]:
+                raise
+        # Tracing has tripped over a size that depends on data. After a graph break, it is known.
         with dynamo_settings(trace_data=False):
             return convert(*args)
 

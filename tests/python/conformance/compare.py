@@ -25,6 +25,10 @@ class Observed:
 def observe(function: Callable[..., Any], inputs: Any, *, exact: bool = False) -> Observed:
     """Runs `function` on a copy of `inputs`, then backward. `exact` runs both in float64."""
     inputs = tree_map_only(torch.Tensor, _widened if exact else _copy, inputs)
+    if exact:
+        inputs = tree_map_only(
+            torch.dtype, lambda d: torch.float64 if d.is_floating_point else d, inputs
+        )
     torch.manual_seed(0)
     outputs = tree_leaves(function(*inputs))
     tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
