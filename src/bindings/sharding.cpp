@@ -93,6 +93,10 @@ void bind_sharding(nb::module_& m) {
             fit(compilation, usage, self, budget);
           },
           nb::call_guard<nb::gil_scoped_release>())
+      .def("overlapped_peak",
+           [](const Request& self, const PassTuples& passes) {
+             return overlapped_peak(with_passes(self, passes));
+           })
       .def("least_peak",
            [](const Request& self, const PassTuples& passes) {
              return least_peak(with_passes(self, passes));

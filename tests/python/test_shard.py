@@ -393,6 +393,17 @@ def test_activations_that_do_not_fit_are_recomputed(pool):
     pool.run(2, recomputes)
 
 
+def starts_with_a_batch_of_one():
+    net = hotpass.shard(seeded(Net), stage=3, memory_budget="1GiB", max_shapes=LARGEST)
+    net(batch(0, 0, 0)[:1]).backward()
+    assert count(net, "gather", "backward") > 0
+
+
+@long
+def test_room_is_left_if_the_first_graph_cannot_take_the_largest_shapes(pool):
+    pool.run(2, starts_with_a_batch_of_one)
+
+
 def plans_for_the_optimizer():
     with torch.compiler.set_stance("force_eager"):
         saved = least_budget(stage=3) - least_budget(stage=3, optimizer_states=1)

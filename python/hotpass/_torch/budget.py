@@ -74,6 +74,7 @@ class GraphBudget:
         self._total = budget.bytes
         self._line = line_of_graph(graph)
         self.sizes = largest_sizes(graph, inputs, _call.largest or [])
+        self.takes_largest = _takes_largest(graph, inputs, _call.largest or [])
         self._device = max((x.device.index for x in inputs if _is_on_gpu(x)), default=-1)
         self._room: int | None = None  # the most that may be resident before a new plan is due
 
@@ -140,6 +141,17 @@ def largest_sizes(graph: GraphModule, inputs: Sequence[Any], largest: Largest) -
             name = size.node.expr.name
             sizes[name] = max(sizes.get(name, 0), value.shape[axis], *limits)
     return sizes
+
+
+def _takes_largest(graph: GraphModule, inputs: Sequence[Any], largest: Largest) -> bool:
+    """False if the graph is only for a smaller size, such as a batch of 1."""
+    return all(
+        isinstance(size, torch.SymInt) or size >= limit
+        for node, value in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True)
+        for tensor, shape in largest
+        if tensor is value
+        for size, limit in zip(node.meta["example_value"].shape, shape, strict=True)
+    )
 
 
 def _is_on_gpu(value: Any) -> bool:

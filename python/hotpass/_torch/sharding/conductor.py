@@ -19,7 +19,7 @@ from torch._C import _DisableAutocast, _DisableTorchDispatch
 from hotpass import _core
 from hotpass._torch.sharding.buckets import Bucket
 from hotpass._torch.sharding.offload import Offload
-from hotpass._torch.sharding.planning import Options, Passes, Planner
+from hotpass._torch.sharding.planning import Offer, Options, Planner
 from hotpass._torch.sharding.ranks import Ranks
 from hotpass._torch.sharding.weights import Weight, storage_of
 
@@ -96,7 +96,7 @@ class Conductor:
         if self.schedule is not None:
             self._begin(self.schedule.forward)
 
-    def plan(self, offer: Passes | None) -> None:
+    def plan(self, offer: Offer | None) -> None:
         """Comes before a forward's first collective, unless there is a schedule."""
         try:
             with _unobserved():

@@ -31,6 +31,15 @@ class Options:
     states: float  # that the optimizer keeps for each element of a shard
 
 
+@dataclass(frozen=True)
+class Offer:
+    """One rank's graph of the whole model."""
+
+    passes: Passes
+    least: int  # the budget that it needs
+    takes_largest: bool  # whether it can be called with `max_shapes`
+
+
 class Planner:
     def __init__(
         self, weights: Sequence[Weight], layers: Sequence[object], ranks: Ranks, options: Options
@@ -71,21 +80,32 @@ class Planner:
         if self.options.budget is not None:
             executable.fit_schedule(self._request(), usage, self.options.budget)
 
-    def agree(self, offer: Passes | None, *, trains: bool) -> _core.Schedule:
+    def offer(self, executable: Executable, usage: _core.Usage, takes_largest: bool) -> Offer:
+        passes = _core.describe_step(
+            executable.prepare(),
+            executable.likely_backward(),
+            executable.saved_tensors,
+            executable.saved_sizes,
+            usage,
+        )
+        return Offer(passes, self._request().least_peak(passes), takes_largest)
+
+    def agree(self, offer: Offer | None, *, trains: bool) -> _core.Schedule:
         """Follows the graph that needs the most memory. Only training is held to the budget."""
         ranks, request = self._ranks, self._request()
         states = {True: "trained", False: "frozen"}
         ranks.expect_same(
             {f"the parameter {w.name}": states[w.shard.requires_grad] for w in self._weights}
         )
-        offers = [
-            found for found in ranks.collect(offer and (request.least_peak(offer), offer)) if found
-        ]
-        _, passes = max(offers, key=lambda found: found[0], default=(0, _NO_PASSES))
+        offers = [found for found in ranks.collect(offer) if found]
+        passes = max(offers, key=lambda o: o.least).passes if offers else _NO_PASSES
 
-        budget = self.options.budget if trains else None
-        # Without a graph nothing is known of the activations, which get all that is left.
-        schedule = request.plan(passes, budget if offers or budget is None else 0)
+        budget = spent = self.options.budget if trains else None
+        if budget is not None and not offers:
+            spent = 0  # nothing is known of the activations, which get all that is left
+        elif budget is not None and not any(o.takes_largest for o in offers):
+            spent = min(budget, request.overlapped_peak(passes))  # the rest is for larger graphs
+        schedule = request.plan(passes, spent)
         if budget is not None and schedule.peak_bytes > budget:
             raise self._refusal(budget, schedule.peak_bytes)
         if budget is not None and not offers:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +20,7 @@ from hotpass._torch.sharding.running import running
 from hotpass._torch.tickets import Ticket
 
 if TYPE_CHECKING:
-    from hotpass._torch.sharding.planning import Passes
+    from hotpass._torch.sharding.planning import Offer
     from hotpass._torch.sharding.session import Session
     from hotpass._torch.sharding.weights import Weight
 
@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 class Streams:
     """The sharded weights of a graph that is being compiled. It stands in for `Relays`."""
 
-    def __init__(self, session: Session, inputs: Sequence[Any], sizes: Mapping[str, int]) -> None:
-        self._planner, self._sizes, self._tokens = session.conductor.planner, sizes, 0
+    def __init__(self, session: Session, inputs: Sequence[Any], budget: GraphBudget | None) -> None:
+        self._planner, self._budget, self._tokens = session.conductor.planner, budget, 0
         self._weights, self._trained = _weights_in(session, inputs)
 
     @staticmethod
@@ -37,7 +37,7 @@ class Streams:
         session = running.session
         if session is None or not any(map(session.weight_behind, inputs)):
             return None
-        return Streams(session, inputs, budget.sizes if budget else {})
+        return Streams(session, inputs, budget)
 
     def follow(self, traced: Traced) -> None:
         """Finds the weights among the inputs that AOTAutograd has made of the graph's."""
@@ -55,13 +55,13 @@ class Streams:
     def fit(self, executable: Executable) -> None:
         planner, weights = self._planner, self._weights
         executable.recompute_from_weights([i for i, weight in enumerate(weights) if weight])
-        if planner.shows_model(weights):
-            usage = planner.usage(weights, self._trained[self._tokens :], self._sizes)
+        if self._budget is not None and planner.shows_model(weights):
+            usage = planner.usage(weights, self._trained[self._tokens :], self._budget.sizes)
             planner.fit(executable, usage)
 
     def adapt(self, executable: Executable) -> Compiled:
         del self._planner, self._weights, self._trained  # a graph may outlive its model
-        return _Streamed(executable, self._sizes, self._tokens)
+        return _Streamed(executable, self._budget, self._tokens)
 
     def around(self, function: Callable[..., Any], only_reads_inputs: bool) -> Callable[..., Any]:
         return function
@@ -77,9 +77,9 @@ class _Call:
 class _Streamed:
     """Gives the weights' gradients straight to the conductor. Autograd sees None for them."""
 
-    def __init__(self, executable: Executable, sizes: Mapping[str, int], tokens: int) -> None:
-        """`sizes` are the largest that it will get. Its first `tokens` inputs order effects."""
-        self._executable, self._sizes, self._tokens = executable, sizes, tokens
+    def __init__(self, executable: Executable, budget: GraphBudget | None, tokens: int) -> None:
+        """Its first `tokens` inputs order effects."""
+        self._executable, self._budget, self._tokens = executable, budget, tokens
         self.saved_tensors = executable.saved_tensors
         self.saved_sizes = executable.saved_sizes + executable.trains
 
@@ -93,7 +93,7 @@ class _Streamed:
             call = ticket.holds = _Call(session, trained[self._tokens :], is_model)
             with _unwatched():
                 if session.conductor.schedule is None:
-                    session.conductor.plan(self._describe(call, weights) if is_model else None)
+                    session.conductor.plan(self._offer(call, weights) if is_model else None)
                 results = _run(call, self._executable.prepare(), args, weights, [])
         return [*results, ticket] if self._executable.trains else results
 
@@ -109,15 +109,10 @@ class _Streamed:
         trained = call.trained if torch.autograd._is_checkpoint_valid() else []
         return _run(call, runner, args, weights, trained)
 
-    def _describe(self, call: _Call, weights: list[Weight | None]) -> Passes:
-        executable = self._executable
-        return _core.describe_step(
-            executable.prepare(),
-            executable.likely_backward(),
-            executable.saved_tensors,
-            executable.saved_sizes,
-            call.session.conductor.planner.usage(weights, call.trained, self._sizes),
-        )
+    def _offer(self, call: _Call, weights: list[Weight | None]) -> Offer:
+        executable, budget, planner = self._executable, self._budget, call.session.conductor.planner
+        usage = planner.usage(weights, call.trained, budget.sizes if budget else {})
+        return planner.offer(executable, usage, budget is None or budget.takes_largest)
 
 
 def _weights_in(
