@@ -97,6 +97,11 @@ std::optional<Scalar> constant_of(const Value* value) {
   return is_float(value->type.dtype) ? Scalar(number.as<double>()) : Scalar(number.integer());
 }
 
+bool is_constant(const Value* value, double number) {
+  auto known = constant_of(value);
+  return known && equals(*known, number);
+}
+
 std::optional<Expr> formula_of(const Value* value) {
   Op op = value->node->op;
   if ((op != Op::index && op != Op::constant) || is_float(value->type.dtype)) return std::nullopt;

@@ -56,6 +56,10 @@ private:
 };
 
 std::optional<Scalar> constant_of(const Value* value);
+bool is_constant(const Value* value, double number);
+inline bool is_math(const Node& node, Math math) {
+  return node.op == Op::pointwise && node.math == math;
+}
 /// The expression of an integer or bool value that depends on its coordinates alone.
 std::optional<Expr> formula_of(const Value* value);
 

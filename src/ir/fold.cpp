@@ -60,23 +60,19 @@ bool is_detour(DType first, DType middle, DType last) {
   return is_direct && holds_every_value(middle, first);
 }
 
-bool is(const Value* value, double number) {
-  auto known = constant_of(value);
-  return known && equals(*known, number);
-}
-
 /// The operand that the result equals, if there is one. Adding 0.0 is not among them: it turns
 /// -0.0 into 0.0.
 Value* surviving_operand(Math math, const std::vector<Value*>& x, DType dtype) {
   auto unless = [&](double neutral) {
-    return is(x[1], neutral) ? x[0] : is(x[0], neutral) ? x[1] : nullptr;
+    return is_constant(x[1], neutral) ? x[0] : is_constant(x[0], neutral) ? x[1] : nullptr;
   };
   switch (math) {
   case Math::convert:
   case Math::bitcast: return x[0]->type.dtype == dtype ? x[0] : nullptr;
-  case Math::where: return is(x[0], 1) || x[1] == x[2] ? x[1] : is(x[0], 0) ? x[2] : nullptr;
+  case Math::where:
+    return is_constant(x[0], 1) || x[1] == x[2] ? x[1] : is_constant(x[0], 0) ? x[2] : nullptr;
   case Math::mul: return unless(1);
-  case Math::div: return is(x[1], 1) ? x[0] : nullptr;
+  case Math::div: return is_constant(x[1], 1) ? x[0] : nullptr;
   case Math::add: return is_float(dtype) ? nullptr : unless(0);
   case Math::bit_or: return unless(0);
   case Math::bit_and: return dtype == DType::boolean ? unless(1) : nullptr;

@@ -98,7 +98,7 @@ Tensor Tensor::mean(const Order& axes) const {
 }
 
 Tensor Tensor::require(Tensor ok, const std::string& message) const {
-  if (auto known = constant_of(ok.value_); known && equals(*known, 1)) return *this;
+  if (is_constant(ok.value_, 1)) return *this;
   Node node{.op = Op::require,
             .operands = {ok.broadcast(sizes()).value_, value_},
             .arguments = {message}};

@@ -31,8 +31,7 @@ Graph drop_absent(const Graph& graph, const std::vector<bool>& missing) {
     // A derivative that ignores its argument still adds its share.
     if (state == Flow::absent && node.op == Op::pointwise && node.math == Math::add &&
         std::ranges::any_of(node.operands, [&](const Value* term) {
-          auto known = constant_of(term);
-          return flow[term] == Flow::independent && !(known && equals(*known, 0));
+          return flow[term] == Flow::independent && !is_constant(term, 0);
         })) {
       state = Flow::independent;
     }

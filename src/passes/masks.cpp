@@ -5,15 +5,6 @@ namespace {
 
 enum Axis : uint8_t { batch, head, query, key };
 
-bool is_math(const Value* value, Math math) {
-  return value->node->op == Op::pointwise && value->node->math == math;
-}
-
-bool is_constant(const Value* value, double number) {
-  auto known = constant_of(value);
-  return known && equals(*known, number);
-}
-
 bool uses(const Shape& map, Axis axis) {
   return std::any_of(map.begin(), map.end(), [&](Expr e) { return uses_variable(e, axis); });
 }
@@ -23,7 +14,7 @@ bool never_falls(const Value* value, int axis) {
   const Node& node = *value->node;
   if (node.op != Op::scan || node.math != Math::add || node.arguments[0].shape()[0] != axis)
     return false;
-  return is_math(node.operands[0], Math::convert) &&
+  return is_math(*node.operands[0]->node, Math::convert) &&
          node.operands[0]->node->operands[0]->type.dtype == DType::boolean;
 }
 
@@ -42,9 +33,9 @@ public:
       structure.keys = structure.keys ? structure.keys & keys : keys;
       return true;
     }
-    if (is_math(window.source, Math::bit_and))
+    if (is_math(*window.source->node, Math::bit_and))
       return add(operand(mask, 0)) && add(operand(mask, 1));
-    return is_math(window.source, Math::eq) && !structure.documents &&
+    return is_math(*window.source->node, Math::eq) && !structure.documents &&
            (add_documents(operand(mask, 0), operand(mask, 1)) ||
             add_documents(operand(mask, 1), operand(mask, 0)));
   }
@@ -70,9 +61,9 @@ private:
     Window window = window_of(mask.value());
     if (is_constant(window.source, 0)) return true;
     if (window.valid != 1) return false;
-    if (is_math(window.source, Math::convert) && is_float(operand(mask, 0).dtype()))
+    if (is_math(*window.source->node, Math::convert) && is_float(operand(mask, 0).dtype()))
       return add(operand(mask, 0));
-    if (!is_math(window.source, Math::where)) return false;
+    if (!is_math(*window.source->node, Math::where)) return false;
     const auto& choice = window.source->node->operands;
     if (is_constant(choice[1], 0) && is_constant(choice[2], -INFINITY))
       return add(operand(mask, 0));

@@ -17,7 +17,6 @@ constexpr int kLongestSum = 32;
 
 using Nodes = std::vector<const Node*>;
 
-bool is_math(const Node& node, Math math) { return node.op == Op::pointwise && node.math == math; }
 bool is_product(const Node& node) { return node.op == Op::matmul && node.type().rank() == 2; }
 
 bool is_transpose(Value* a, Value* b) {
@@ -73,11 +72,11 @@ public:
     return families;
   }
 
+private:
   const Node* first_of(const Nodes& nodes) const {
     return std::ranges::min(nodes, {}, [&](const Node* node) { return motion_.position(*node); });
   }
 
-private:
   bool is_candidate(const Node& node) const {
     if (!is_product(node) || !forward_.contains(&node) || taken_.contains(&node)) return false;
     auto width = node.type().sizes[1].constant();
@@ -134,8 +133,9 @@ private:
       if (node == nullptr || std::ranges::count(nodes, node) != 0) return {};
       nodes.push_back(node);
     }
+    const Node* first = first_of(nodes);
     for (const Node* node : nodes) {
-      if (!can_join(*node, *first_of(nodes))) return {};
+      if (!can_join(*node, *first)) return {};
     }
     return nodes;
   }
@@ -172,11 +172,10 @@ private:
       });
     });
     for (Nodes* role : {&family.weight_gradients, &family.bias_gradients}) {
-      if (!role->empty() && !std::ranges::all_of(inputs, [&](const Node* node) {
-            return motion_.can_precede(node->value(0), *first_of(*role));
-          })) {
-        role->clear();
-      }
+      if (role->empty()) continue;
+      const Node* first = first_of(*role);
+      auto is_ready = [&](const Node* node) { return motion_.can_precede(node->value(0), *first); };
+      if (!std::ranges::all_of(inputs, is_ready)) role->clear();
     }
     for (const Nodes& role : {inputs, family.weight_gradients, family.bias_gradients})
       taken_.insert(role.begin(), role.end());

@@ -14,8 +14,7 @@ bool adds_rows_to_zeros(const Node& scatter) {
     return false;
   const Shape& domain = scatter.operands[1]->type.sizes;
   const Shape& table = scatter.type().sizes;
-  auto base = constant_of(scatter.operands[0]);
-  if (!base || !equals(*base, 0) || table.size() != 2 || domain.empty() ||
+  if (!is_constant(scatter.operands[0], 0) || table.size() != 2 || domain.empty() ||
       domain.back() != table[1])
     return false;
   auto last = static_cast<int>(domain.size()) - 1;
