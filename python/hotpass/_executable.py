@@ -32,11 +32,12 @@ class Executable:
         self._deterministic = torch.are_deterministic_algorithms_enabled()
         devices = {-1, *map(int, re.findall(r"@cuda:(\d+)", text))}
         self._targets = {device: _kernels.target(device) for device in devices}
+        self._skipped = {*skipped, *os.environ.get("HOTPASS_SKIP", "").split(",")}
         options = _core.Options(
             self._targets,
             deterministic=self._deterministic,
             verify=bool(self._dump_folder or os.environ.get("HOTPASS_VERIFY")),
-            skipped={*skipped, *os.environ.get("HOTPASS_SKIP", "").split(",")},
+            skipped=self._skipped,
         )
         self._dump("input", text)
         with self._phase("passes"):
@@ -156,7 +157,12 @@ class Executable:
             self._dump(f"{name}-plan", program.listing)
             for kernel, source in program.sources().items():
                 self._dump(kernel, source)
-        return _core.Runner(program, self._host, may_tune=not self._deterministic)
+        return _core.Runner(
+            program,
+            self._host,
+            may_tune=not self._deterministic,
+            may_replay="replay" not in self._skipped,
+        )
 
     def _dump(self, name: str, text: str) -> None:
         if self._dump_folder:

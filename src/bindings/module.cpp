@@ -141,12 +141,13 @@ void bind_compiler(nb::module_& m) {
   nb::class_<Callable> runner(m, "Runner");
   runner.def(
       "__init__",
-      [](Callable* self, Program& program, const nb::object& host, bool may_tune) {
-        new (self) Callable(std::move(program), host, may_tune);
+      [](Callable* self, Program& program, const nb::object& host, bool may_tune, bool may_replay) {
+        new (self) Callable(std::move(program), host, may_tune, may_replay);
       },
-      "program"_a, "host"_a, "may_tune"_a);
+      "program"_a, "host"_a, "may_tune"_a, "may_replay"_a);
   bind_runs(m, runner);
   runner.def_prop_ro("runs", [](const Callable& self) { return self.runner.runs(); });
+  runner.def_prop_ro("replayed", [](const Callable& self) { return self.runner.replayed(); });
   m.def(
       "describe",
       [](const Compilation& compilation, const Callable& forward, const Callable* backward) {

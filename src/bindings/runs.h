@@ -8,8 +8,9 @@ namespace hotpass {
 
 /// A program that Python can call.
 struct Callable {
-  Callable(Program program, const nb::object& python, bool may_tune)
-      : host(std::make_shared<PythonHost>(python)), runner(std::move(program), host, may_tune) {}
+  Callable(Program program, const nb::object& python, bool may_tune, bool may_replay)
+      : host(std::make_shared<PythonHost>(python)),
+        runner(std::move(program), host, may_tune, may_replay) {}
 
   std::shared_ptr<PythonHost> host;
   torch::Runner runner;

@@ -169,12 +169,12 @@ public:
     if (!first.empty()) algorithm_ = first.front();
   }
 
-  bool run(const Product& product, Stream stream, void* workspace, bool may_tune) {
+  bool run(const Product& product, Stream stream, void* workspace, Tuning tuning) {
     if (!algorithm_) return false;
     point_at_bias(product);
     // Timing repeats the product, which must therefore not read what it writes.
-    if (may_tune && !settled_ && product.addend != product.c.data &&
-        ++calls_ >= kCallsBeforeTuning && !is_capturing(stream)) {
+    if (tuning != Tuning::never && !settled_ && product.addend != product.c.data &&
+        (++calls_ >= kCallsBeforeTuning || tuning == Tuning::now) && !is_capturing(stream)) {
       settled_ = true;
       algorithm_ = fastest(*algorithm_, product, stream, workspace);
     }
@@ -308,10 +308,10 @@ class Planner {
 public:
   Planner() { check(api().create(&handle_)); }
 
-  bool multiply(const Product& product, Stream stream, void* workspace, bool may_tune) {
+  bool multiply(const Product& product, Stream stream, void* workspace, Tuning tuning) {
     // Held through the call, because a plan's descriptor carries the bias of the moment.
     const std::scoped_lock lock(mutex_);
-    return plan_for(product).run(product, stream, workspace, may_tune);
+    return plan_for(product).run(product, stream, workspace, tuning);
   }
 
 private:
@@ -343,9 +343,9 @@ Planner& planner_of(int device) {
 
 } // namespace
 
-bool multiply(const Product& product, int device, Stream stream, void* workspace, bool may_tune) {
+bool multiply(const Product& product, int device, Stream stream, void* workspace, Tuning tuning) {
   make_current(device);
-  return planner_of(device).multiply(product, stream, workspace, may_tune);
+  return planner_of(device).multiply(product, stream, workspace, tuning);
 }
 
 } // namespace hotpass::cuda

@@ -28,10 +28,13 @@ struct Product {
 
 constexpr size_t kBlasWorkspace = size_t{32} << 20;
 
+/// When a small product has its algorithm chosen by timing. That happens once, waits for the
+/// stream, and may change the order of summation from then on.
+enum class Tuning : uint8_t { never, when_frequent, now };
+
 /// Queues the product through cuBLASLt and makes `device` current. Returns false, having done
 /// nothing, if cuBLASLt has no algorithm for it. `workspace` holds kBlasWorkspace bytes, aligned to
-/// 256. With `may_tune`, a small product that keeps coming back has its algorithm chosen by timing,
-/// once, which waits for the stream and may change the order of summation from then on.
-bool multiply(const Product& product, int device, Stream stream, void* workspace, bool may_tune);
+/// 256.
+bool multiply(const Product& product, int device, Stream stream, void* workspace, Tuning tuning);
 
 } // namespace hotpass::cuda

@@ -1,6 +1,7 @@
 #include "cuda/driver.h"
 
 #include <mutex>
+#include <utility>
 #include <vector>
 
 #include "cuda/library.h"
@@ -17,6 +18,8 @@ constexpr int kDeviceSharedLimit = 97;
 constexpr int kFunctionStaticShared = 1;
 constexpr int kFunctionDynamicSharedLimit = 8;
 constexpr int kLaunchProgrammaticSerialization = 6;
+constexpr unsigned kStreamNonBlocking = 1;
+constexpr int kCaptureRelaxed = 2;
 constexpr int kMapUint16 = 1;
 constexpr int kMapNoInterleave = 0;
 constexpr int kMapSwizzle128 = 3;
@@ -34,6 +37,14 @@ struct LaunchConfig {
   Stream stream;
   const LaunchAttribute* attributes;
   unsigned attribute_count;
+};
+
+struct KernelNode {
+  void* function;
+  Dim grid, block;
+  unsigned shared_bytes;
+  void** arguments;
+  void** extra;
 };
 
 struct Api {
@@ -54,6 +65,18 @@ struct Api {
   int (*launch)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Stream,
                 void**, void**) = library.require("cuLaunchKernel");
   int (*is_capturing)(Stream, int*) = library.require("cuStreamIsCapturing");
+  int (*create_stream)(Stream*, unsigned) = library.require("cuStreamCreate");
+  int (*destroy_stream)(Stream) = library.require("cuStreamDestroy_v2");
+  int (*begin_capture)(Stream, int) = library.require("cuStreamBeginCapture_v2");
+  int (*end_capture)(Stream, void**) = library.require("cuStreamEndCapture");
+  int (*describe_capture)(Stream, int*, uint64_t*, void**, void* const**,
+                          size_t*) = library.require("cuStreamGetCaptureInfo_v2");
+  int (*instantiate)(void**, void*, uint64_t) = library.require("cuGraphInstantiateWithFlags");
+  int (*update_kernel)(void*, void*,
+                       const KernelNode*) = library.require("cuGraphExecKernelNodeSetParams");
+  int (*launch_graph)(void*, Stream) = library.require("cuGraphLaunch");
+  int (*destroy_graph)(void*) = library.require("cuGraphDestroy");
+  int (*destroy_executable)(void*) = library.require("cuGraphExecDestroy");
   int (*create_event)(void**, unsigned) = library.require("cuEventCreate");
   int (*destroy_event)(void*) = library.require("cuEventDestroy_v2");
   int (*record_event)(void*, Stream) = library.require("cuEventRecord");
@@ -136,6 +159,15 @@ private:
   void* previous_ = nullptr;
 };
 
+/// The driver copies each argument from its address. Valid until the thread's next call.
+void** arguments_of(const KernelCall& call) {
+  thread_local std::vector<void*> arguments;
+  arguments.clear();
+  for (size_t k = 0; k < call.words.size(); k += k == 0 ? call.first_words : 1)
+    arguments.push_back(const_cast<void*>(static_cast<const void*>(&call.words[k])));
+  return arguments.data();
+}
+
 } // namespace
 
 DeviceInfo device_info(int device) { return device_at(device).info; }
@@ -169,10 +201,9 @@ void* Module::function(const std::string& name) const {
   return function;
 }
 
-void launch(void* function, Dim grid, Dim block, unsigned shared_bytes, Stream stream,
-            void** arguments) {
-  check(api().launch(function, grid.x, grid.y, grid.z, block.x, block.y, block.z, shared_bytes,
-                     stream, arguments, nullptr),
+void launch(const KernelCall& call, Stream stream) {
+  check(api().launch(call.function, call.grid.x, call.grid.y, call.grid.z, call.block.x,
+                     call.block.y, call.block.z, 0, stream, arguments_of(call), nullptr),
         "launch a kernel");
 }
 
@@ -188,6 +219,48 @@ bool is_capturing(Stream stream) {
   int status = 0;
   check(api().is_capturing(stream, &status), "query a stream");
   return status != 0;
+}
+
+Recording::Recording() {
+  check(api().create_stream(&stream_, kStreamNonBlocking), "create a stream");
+  const int result = api().begin_capture(stream_, kCaptureRelaxed);
+  if (result != 0) api().destroy_stream(stream_);
+  check(result, "capture a stream");
+}
+
+Recording::~Recording() {
+  if (stream_ != nullptr) {
+    api().end_capture(stream_, &graph_);
+    api().destroy_stream(stream_);
+  }
+  if (executable_ != nullptr) api().destroy_executable(executable_);
+  if (graph_ != nullptr) api().destroy_graph(graph_);
+}
+
+Recording::Node Recording::last_node() const {
+  int status = 0;
+  void* const* nodes = nullptr;
+  size_t count = 0;
+  check(api().describe_capture(stream_, &status, nullptr, nullptr, &nodes, &count),
+        "query a stream");
+  HOTPASS_CHECK(count == 1, "a capture has been interrupted");
+  return nodes[0];
+}
+
+void Recording::finish() {
+  const int result = api().end_capture(stream_, &graph_);
+  api().destroy_stream(std::exchange(stream_, nullptr));
+  check(result, "end a capture");
+  check(api().instantiate(&executable_, graph_, 0), "build a graph");
+}
+
+void Recording::update(Node node, const KernelCall& call) {
+  const KernelNode kernel{call.function, call.grid, call.block, 0, arguments_of(call), nullptr};
+  check(api().update_kernel(executable_, node, &kernel), "change a kernel of a graph");
+}
+
+void Recording::replay(Stream stream) {
+  check(api().launch_graph(executable_, stream), "launch a graph");
 }
 
 Event::Event() { check(api().create_event(&handle_, 0), "create an event"); }

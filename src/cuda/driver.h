@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 /// The CUDA driver, opened on first use. Every function here may be called from any thread.
 namespace hotpass::cuda {
@@ -23,6 +24,7 @@ void make_current(int device);
 
 struct Dim {
   unsigned x = 1, y = 1, z = 1;
+  bool operator==(const Dim&) const = default;
 };
 
 /// Device code. It is never unloaded, since a queued kernel or a captured graph may still need it.
@@ -41,17 +43,50 @@ private:
   void* handle_ = nullptr;
 };
 
-/// The function's device must be current.
-void launch(void* function, Dim grid, Dim block, unsigned shared_bytes, Stream stream,
-            void** arguments);
+/// A kernel with its arguments. Each takes one word, or its low half, but the first may take more.
+struct KernelCall {
+  void* function = nullptr;
+  Dim grid, block;
+  std::vector<void*> words;
+  size_t first_words = 1;
+  bool operator==(const KernelCall&) const = default;
+};
 
-/// Like `launch`, but the kernel may start before the previous one on the stream has ended, and
+/// The function's device must be current.
+void launch(const KernelCall& call, Stream stream);
+
+/// Launches a kernel that may start before the previous one on the stream has ended, and so
 /// must run `griddepcontrol.wait` before it touches global memory. Needs capability 90.
 void launch_overlapped(void* function, Dim grid, Dim block, unsigned shared_bytes, Stream stream,
                        void** arguments);
 
 /// Whether work sent to `stream` is being recorded into a graph instead of run.
 bool is_capturing(Stream stream);
+
+/// A CUDA graph on the current device, made of what is sent to `stream` until `finish`.
+class Recording {
+public:
+  using Node = void*;
+
+  Recording();
+  ~Recording();
+  Recording(const Recording&) = delete;
+  Recording& operator=(const Recording&) = delete;
+
+  Stream stream() const { return stream_; }
+  /// Of the kernel that has just been launched.
+  Node last_node() const;
+  void finish();
+
+  /// Changes later replays, and not those that are queued.
+  void update(Node node, const KernelCall& call);
+  void replay(Stream stream);
+
+private:
+  Stream stream_ = nullptr; ///< Its own, since the default stream cannot be captured.
+  void* graph_ = nullptr;
+  void* executable_ = nullptr;
+};
 
 /// A point in a stream, for timing on the current device.
 class Event {

@@ -87,7 +87,7 @@ void fuse(Plan& plan, const Options& options);
 void tile(Plan& plan, const Options& options);
 
 /// Puts independent GPU kernels that differ only in their buffers into one launch. An optimizer has
-/// one of each kind for every parameter.
+/// one of each kind for every parameter, and a model for every layer.
 void batch(Plan& plan, const Options& options);
 
 /// All six, in that order.

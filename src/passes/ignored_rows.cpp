@@ -15,13 +15,10 @@ namespace {
 // In multiply-adds. Below these, sorting the rows costs about as much as it can save.
 constexpr int64_t kLeastWorkOnGpu = int64_t{1} << 36;
 constexpr int64_t kLeastWorkOnCpu = int64_t{1} << 24;
+/// With fewer ignored rows than one in this many, a GPU gains less than waiting for them costs.
+constexpr int64_t kLeastShareOnGpu = 4;
 constexpr int kDeepestSearch = 24;
 constexpr std::string_view kPost = "runtime.post";
-
-bool is_zero(const Value* value) {
-  auto known = constant_of(value);
-  return known && equals(*known, 0);
-}
 
 /// A gradient as it is if `tangent`, which may be null, does not arrive. It is then zero wherever
 /// `support` is false.
@@ -33,8 +30,7 @@ struct Sparse {
 
 /// The tangent that `value` is a view or a cast of, or null.
 Value* tangent_behind(Value* value) {
-  while (value->node->op == Op::view ||
-         (value->node->op == Op::pointwise && value->node->math == Math::convert))
+  while (value->node->op == Op::view || is_math(*value->node, Math::convert))
     value = value->node->operands[0];
   bool is_tangent = value->node->op == Op::parameter && value->node->marks.backward;
   return is_tangent && value->type.rank() > 0 ? value : nullptr;
@@ -77,7 +73,7 @@ private:
     case Math::div: return through(0);
     case Math::mul: return operand(1) ? through(1) : through(0);
     case Math::where:
-      if (!is_zero(node.operands[2])) return {};
+      if (!is_constant(node.operands[2], 0)) return {};
       if (operand(1)) return through(1);
       if (!node.origin || !node.origin->op.starts_with("aten.nll_loss_backward")) return {};
       return {x, x.with(node.operands[0])};
@@ -146,25 +142,27 @@ public:
     if (!sums_rows && !is_large_product(node)) return false;
     Tensor a(out, out[node.operands[0]]);
     auto shrunk = [&](Tensor x) { return match(out, node, x, !sums_rows); };
+    Match found = shrunk(a);
     Tensor result;
     if (sums_rows) {
-      if (Tensor x = shrunk(a)) result = x.sum({0});
+      if (found) result = found.rows.sum({0});
     } else {
       Tensor b(out, out[node.value(1)]);
       DType dtype = node.type().dtype;
-      if (Tensor x = shrunk(a)) {
-        result = sorting_->expand(matmul(x, b, {}, dtype));
-      } else if (Tensor y = shrunk(a.transpose(0, 1))) {
-        result = matmul(y.transpose(0, 1), sorting_->shrink(b), {}, dtype);
-      } else if (Tensor z = shrunk(b)) {
-        result = matmul(sorting_->shrink(a.transpose(0, 1)).transpose(0, 1), z, {}, dtype);
+      Tensor flipped = a.transpose(0, 1);
+      if (found) {
+        result = found.sorting->expand(matmul(found.rows, b, {}, dtype));
+      } else if (found = shrunk(flipped); found) {
+        result = matmul(found.rows.transpose(0, 1), found.sorting->shrink(b), {}, dtype);
+      } else if (found = shrunk(b); found) {
+        result = matmul(found.sorting->shrink(flipped).transpose(0, 1), found.rows, {}, dtype);
       }
     }
     if (!result) return false;
     Value* value = result.value();
-    if (tangent_ != nullptr) {
+    if (found.tangent != nullptr) {
       Value* whole = out.copy(node, out.operands_of(node))[0];
-      value = out.single({.op = Op::either, .operands = {tangent_, value, whole}},
+      value = out.single({.op = Op::either, .operands = {found.tangent, value, whole}},
                          {.dtype = result.dtype(), .device = a.device(), .sizes = result.sizes()},
                          whole);
     }
@@ -179,16 +177,21 @@ private:
            (node.type().device.is_cuda() ? kLeastWorkOnGpu : kLeastWorkOnCpu);
   }
 
-  /// The rows of `x` that count, if it is a gradient with ignored rows.
-  Tensor match(Rewriter& out, const Node& node, Tensor x, bool may_sort) {
+  /// The rows that count of a gradient with ignored rows, as they are if `tangent` does not arrive.
+  struct Match {
+    Tensor rows;
+    const Sorting* sorting = nullptr;
+    Value* tangent = nullptr;
+    explicit operator bool() const { return sorting != nullptr; }
+  };
+
+  Match match(Rewriter& out, const Node& node, Tensor x, bool may_sort) {
     Sparse sparse = analysis_.of(x);
     Tensor counts = sparse ? rows_of(sparse.support) : Tensor();
     if (!counts || (!may_sort && !sortings_.contains(counts.value()))) return {};
     auto [entry, is_new] = sortings_.try_emplace(counts.value());
     if (is_new) entry->second = sort(out, node, counts);
-    sorting_ = &entry->second;
-    tangent_ = sparse.tangent;
-    return sorting_->shrink(sparse.value);
+    return {entry->second.shrink(sparse.value), &entry->second, sparse.tangent};
   }
 
   Sorting sort(Rewriter& out, const Node& node, Tensor counts) const {
@@ -199,12 +202,16 @@ private:
 
     out.continue_from({.origin = node.origin});
     Tensor total = logical_not(counts).to(DType::i64).sum({0});
+    if (counts.device().is_cuda())
+      total = where(total * kLeastShareOnGpu >= total.formula(rows), total, 0);
     Node post{.name = std::string(kPost), .marks = {.effect = true}};
     post.arguments = {post.refer(out.buffer(total.value(), dense(total.value()->type)))};
     out.single(std::move(post), {.kind = Type::integer, .offset = ticket});
 
     out.continue_from({.marks = {.backward = true}, .origin = node.origin});
-    out.single({.name = "runtime.collect", .arguments = {ticket}, .marks = {.effect = true}},
+    out.single({.name = "runtime.collect",
+                .arguments = {ticket, Expr(std::ssize(sortings_))},
+                .marks = {.effect = true}},
                {.kind = Type::integer, .offset = ignored});
     // Few distinct sizes suit both the allocator and the library's choice of kernels.
     Expr kept = min(round_up(max(rows - ignored, 1), counts.device().is_cuda() ? 128 : 8), rows);
@@ -220,9 +227,6 @@ private:
   NodeSet forward_;
   Analysis analysis_;
   std::unordered_map<const Value*, Sorting> sortings_;
-  // Of the last match.
-  const Sorting* sorting_ = nullptr;
-  Value* tangent_ = nullptr;
 };
 
 /// Moves each post up to the first step of forward before which its number can be known.

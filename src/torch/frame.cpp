@@ -1,5 +1,7 @@
 #include "torch/frame.h"
 
+#include <utility>
+
 #include "runtime/pool.h"
 
 namespace hotpass::torch {
@@ -130,18 +132,24 @@ std::vector<Item> Frame::call(const std::string& name, const std::vector<Argumen
 }
 
 Tensor Frame::empty(const View& view) const {
+  return empty(view.dtype, view.device, view.rank, sizes(view.sizes), sizes(view.strides));
+}
+
+Tensor Frame::empty(DType dtype, Device device, int rank, const int64_t* sizes,
+                    const int64_t* strides) const {
   Handle handle = nullptr;
-  if (abi().empty_strided(view.rank, sizes(view.sizes), sizes(view.strides), abi().code(view.dtype),
-                          abi().code(view.device), view.device.cuda, &handle) == 0) {
+  if (abi().empty_strided(rank, sizes, strides, abi().code(dtype), abi().code(device), device.cuda,
+                          &handle) == 0) {
     return Tensor(handle);
   }
-  return std::get<Tensor>(
-      std::move(call("aten.empty_strided.default", {list(view.sizes, view.rank),
-                                                    list(view.strides, view.rank),
-                                                    view.dtype,
-                                                    {},
-                                                    view.device,
-                                                    {}})[0]));
+  return std::get<Tensor>(std::move(call(
+      "aten.empty_strided.default",
+      {Shape(sizes, sizes + rank), Shape(strides, strides + rank), dtype, {}, device, {}})[0]));
+}
+
+Tensor Frame::flat(DType dtype, int64_t length, Device device) const {
+  const int64_t stride = 1;
+  return empty(dtype, device, 1, &length, &stride);
 }
 
 bool Frame::acquire(Slot& slot, Device device, size_t bytes) {
@@ -175,18 +183,56 @@ void Frame::allocate(const Allocation& allocation) {
   slot.item = Tensor(handle);
 }
 
-Item Frame::item(const View& view) const {
-  const Item& held = slots_[view.buffer].item;
-  if (view.kind == Type::real) return *static_cast<const double*>(data(view));
-  if (view.is_whole) return share(held);
+void Frame::allocate(const Stretch::Block& block, Device device) {
+  constexpr int64_t kAlignment = 256;
+  // Torch keeps anything smaller in a pool that batches and losses stir. Larger cells stay apart,
+  // since large blocks of changing sizes would splinter its memory.
+  constexpr int64_t kSmallestSteady = (1 << 20) + kAlignment;
+  int width = size_of(block.dtype);
+  std::vector<std::pair<Tensor, int64_t>> cells(
+      block.cells.size()); // Its own tensor, or an offset.
+  int64_t packed = 0;
+  for (size_t k = 0; k < cells.size(); ++k) {
+    int64_t bytes = (size(block.cells[k]) / kAlignment + 1) * kAlignment;
+    if (bytes < kSmallestSteady) {
+      cells[k].second = std::exchange(packed, packed + bytes);
+    } else {
+      cells[k].first = flat(block.dtype, bytes / width, device);
+    }
+  }
+  Tensor common;
+  if (packed > 0) common = flat(block.dtype, std::max(packed, kSmallestSteady) / width, device);
+  for (const auto& [allocation, cell] : block.pieces) {
+    const auto& [own, offset] = cells[cell];
+    const Tensor& base = own ? own : common;
+    Slot& slot = slots_[allocation.view.buffer];
+    check(abi().get_data_ptr(base.get(), &slot.data), "give the address of a tensor");
+    slot.data = static_cast<char*>(slot.data) + offset;
+    if (allocation.owner == Allocation::runtime) {
+      slot.block = share(base);
+    } else {
+      slot.item = window(base, allocation.view, offset / width);
+    }
+  }
+}
+
+Tensor Frame::window(const Tensor& base, const View& view, int64_t offset) const {
   Handle handle = nullptr;
-  check(abi().reinterpret_tensor(std::get<Tensor>(held).get(), view.rank, sizes(view.sizes),
-                                 sizes(view.strides), size(view.offset), &handle),
+  check(abi().reinterpret_tensor(base.get(), view.rank, sizes(view.sizes), sizes(view.strides),
+                                 offset, &handle),
         "make a view");
   return Tensor(handle);
 }
 
+Item Frame::item(const View& view) const {
+  const Item& held = slots_[view.buffer].item;
+  if (view.kind == Type::real) return *static_cast<const double*>(data(view));
+  if (view.is_whole) return share(held);
+  return window(std::get<Tensor>(held), view, size(view.offset));
+}
+
 Tensor Frame::borrow(const View& view) const {
+  ++requests_;
   if (std::holds_alternative<Tensor>(slots_[view.buffer].item)) return std::get<Tensor>(item(view));
   Handle handle = nullptr;
   check(abi().from_blob(
@@ -214,12 +260,9 @@ void* Frame::scratch(size_t bytes) {
   auto buffer = static_cast<int>(program_.buffer_count);
   if (bytes > scratch_bytes_) {
     release(buffer);
-    if (!acquire(slots_[buffer], device_, bytes)) {
-      Shape length{static_cast<int64_t>(bytes)};
-      hold(buffer,
-           std::get<Tensor>(std::move(call("aten.empty_strided.default",
-                                           {length, Shape{1}, DType::u8, {}, device_, {}})[0])));
-    }
+    if (!acquire(slots_[buffer], device_, bytes))
+      hold(buffer, flat(DType::u8, static_cast<int64_t>(bytes), device_));
+    ++requests_;
     scratch_bytes_ = bytes;
   }
   return data(buffer);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/program.h"
+#include "runtime/stretches.h"
 #include "torch/host.h"
 #include "torch/slabs.h"
 
@@ -32,6 +32,7 @@ public:
   /// Brings the writes into such copies to the inputs that they stand for.
   void write_back();
   void allocate(const Allocation& allocation);
+  void allocate(const Stretch::Block& block, Device device);
   void release(int buffer);
 
   /// The value that torch or the user gets for `view`.
@@ -49,14 +50,20 @@ public:
   cuda::Stream use(Device device);
   /// Gives the thread its own current GPU back.
   void leave();
+  /// Sends what follows on the current GPU to another stream.
+  void divert(cuda::Stream stream) { stream_ = stream; }
   /// Scratch memory on the current GPU, valid until the next request.
   void* scratch(size_t bytes);
+  size_t scratch_bytes() const { return scratch_bytes_; }
+  /// Grows whenever an action turns to torch, for scratch memory or to work on a buffer.
+  size_t requests() const { return requests_; }
 
 private:
   struct Slot {
     Item item;
     void* data = nullptr;
     void (*free)(void*) = nullptr; ///< For bare memory.
+    Tensor block;                  ///< For bare memory that is cut from one.
   };
 
   struct StandIn {
@@ -64,6 +71,10 @@ private:
   };
 
   void hold(int buffer, Tensor tensor);
+  Tensor empty(DType dtype, Device device, int rank, const int64_t* sizes,
+               const int64_t* strides) const;
+  Tensor window(const Tensor& base, const View& view, int64_t offset) const;
+  Tensor flat(DType dtype, int64_t length, Device device) const;
   bool acquire(Slot& slot, Device device, size_t bytes);
 
   const Program& program_;
@@ -73,6 +84,7 @@ private:
   std::vector<StandIn> stand_ins_;
   Slabs slabs_;
   size_t scratch_bytes_ = 0;
+  mutable size_t requests_ = 0;
   Handle guard_ = nullptr;
   Device device_;
   cuda::Stream stream_ = nullptr;

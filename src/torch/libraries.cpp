@@ -121,7 +121,7 @@ void multiply_groups(Frame& frame, const Product& product) {
 
 } // namespace
 
-void multiply(Frame& frame, const Product& product, bool may_tune) {
+void multiply(Frame& frame, const Product& product, cuda::Tuning tuning) {
   if (product.ends.buffer >= 0) return multiply_groups(frame, product);
   Matrices a(frame, product.a);
   Matrices b(frame, product.b);
@@ -135,7 +135,7 @@ void multiply(Frame& frame, const Product& product, bool may_tune) {
     if (is_half(product.a.dtype) && a.columns > 0 &&
         cuda::multiply({element_of(product.a.dtype), element_of(product.out.dtype), c.batch, c.rows,
                         c.columns, a.columns, a.at, b.at, c.at, bias, addend},
-                       device.cuda, stream, frame.scratch(cuda::kBlasWorkspace), may_tune)) {
+                       device.cuda, stream, frame.scratch(cuda::kBlasWorkspace), tuning)) {
       return;
     }
   } else if (product.a.dtype == DType::f32 && std::min(c.rows, c.columns) >= kLeastForGemm &&

@@ -4,9 +4,8 @@
 
 namespace hotpass::torch {
 
-/// Runs a matrix product on the fastest library that takes it. With `may_tune`, the library may
-/// choose its algorithm by timing.
-void multiply(Frame& frame, const Product& product, bool may_tune);
+/// Runs a matrix product on the fastest library that takes it.
+void multiply(Frame& frame, const Product& product, cuda::Tuning tuning);
 
 void attend(Frame& frame, const Attend& step, const AttentionRoutine& routine,
             const cuda::Attention& kernel);

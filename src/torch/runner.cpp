@@ -1,5 +1,6 @@
 #include "torch/runner.h"
 
+#include <bit>
 #include <cstring>
 #include <utility>
 
@@ -33,10 +34,10 @@ int32_t run_on_cpu(cpu::Entry entry, void* const* buffers, const int64_t* sizes,
 
 } // namespace
 
-Runner::Runner(Program program, std::shared_ptr<Host> host, bool may_tune)
+Runner::Runner(Program program, std::shared_ptr<Host> host, bool may_tune, bool may_replay)
     : program_(std::move(program)), host_(std::move(host)), may_tune_(may_tune),
       general_entries_(program_.routines.size()), times_returned_(program_.buffer_count),
-      first_uses_(first_uses(program_)) {
+      first_uses_(first_uses(program_)), starting_(program_.actions.size()) {
   for (int index : program_.held) held_.push_back(host_->object(index));
   for (const View& output : program_.outputs) ++times_returned_[output.buffer];
   for (const Program::Action& action : program_.actions) {
@@ -47,6 +48,9 @@ Runner::Runner(Program program, std::shared_ptr<Host> host, bool may_tune)
     if (route) dispatched_.emplace(step->node, std::move(*route));
   }
   load();
+  if (!may_replay || !may_share_allocations()) return;
+  for (const Stretch& stretch : find_stretches(program_))
+    starting_[stretch.begin] = &replayers_.emplace_back(*this, stretch);
 }
 
 void Runner::load() {
@@ -83,61 +87,68 @@ void* Runner::general_variant(size_t index) {
   return general_entries_[index];
 }
 
-void Runner::perform(Frame& frame, const Launch& launch) {
+void Runner::bind(const Frame& frame, const Launch& launch, cuda::KernelCall& call) {
   const Routine& routine = program_.routines[launch.routine];
   const auto& parameters = routine.spec.parameters;
-  size_t count = std::max<size_t>(parameters.size(), 1);
-  size_t members = std::max<size_t>(launch.buffers.size() / count, 1);
+  size_t count = parameters.size();
+  size_t members = count == 0 ? 1 : launch.buffers.size() / count;
 
   // For each parameter its address or, if it goes to a GPU by value, its bytes.
-  thread_local std::vector<void*> words;
-  words.resize(std::max(routine.spec.batch, members) * count);
+  call.words.assign(std::max(routine.spec.batch, members) * count, nullptr);
+  call.first_words = std::max<size_t>(routine.spec.batch * count, 1);
   for (size_t k = 0; k < launch.buffers.size(); ++k) {
-    words[k] = frame.data(launch.buffers[k]);
-    if (const auto& parameter = parameters[k % count]; parameter.is_on_host)
-      std::memcpy(static_cast<void*>(&words[k]), words[k], size_of(parameter.dtype));
+    void* data = frame.data(launch.buffers[k]);
+    if (const auto& parameter = parameters[k % count]; parameter.is_on_host) {
+      std::memcpy(static_cast<void*>(&call.words[k]), data, size_of(parameter.dtype));
+    } else {
+      call.words[k] = data;
+    }
   }
+  for (size_t k = 0; k < routine.source.sizes.size(); ++k)
+    call.words.push_back(std::bit_cast<void*>(frame.sizes(launch.sizes)[k]));
+
   uintptr_t addresses = 0;
   for (size_t member = 0; member < members; ++member) {
     for (int parameter : routine.source.aligned)
-      addresses |= reinterpret_cast<uintptr_t>(words[member * count + parameter]);
+      addresses |= reinterpret_cast<uintptr_t>(call.words[member * count + parameter]);
   }
   bool is_usual = addresses % 16 == 0 && frame.size(launch.magnitude) <= cuda::kLargestNarrowIndex;
-  void* entry = is_usual ? entries_[launch.routine] : general_variant(launch.routine);
-
-  const int64_t* sizes = frame.sizes(launch.sizes);
+  call.function = is_usual ? entries_[launch.routine] : general_variant(launch.routine);
   const int64_t* grid = frame.sizes(launch.grid);
-  if (!routine.device.is_cuda()) {
-    ProfiledSpan span = profile_as(routine.spec.name.c_str());
-    for (size_t member = 0; member < members; ++member) {
-      int32_t failure = run_on_cpu(reinterpret_cast<cpu::Entry>(entry), &words[member * count],
-                                   sizes, grid[0], grid[1]);
-      if (failure == 0) continue;
-      std::string message =
-          routine.is_cuda ? "index out of range" : routine.source.failures.at(failure - 1);
-      message.starts_with("index") ? fail<IndexError>(message) : fail(message);
-    }
-    return;
-  }
-
-  // The driver copies each argument from its address. A 32-bit size is the low half of its slot.
-  thread_local std::vector<void*> arguments;
-  arguments.clear();
-  for (size_t k = 0; k < (routine.spec.batch > 0 ? 1 : parameters.size()); ++k)
-    arguments.push_back(static_cast<void*>(&words[k]));
-  for (size_t k = 0; k < routine.source.sizes.size(); ++k)
-    arguments.push_back(const_cast<int64_t*>(sizes + k));
   const Tiling& tiling = routine.spec.tiling;
-  cuda::launch(entry,
-               {static_cast<unsigned>(grid[0]), static_cast<unsigned>(grid[1]),
-                static_cast<unsigned>(members)},
-               {static_cast<unsigned>(tiling.across), static_cast<unsigned>(tiling.down)}, 0,
-               frame.use(routine.device), arguments.data());
+  call.grid = {static_cast<unsigned>(grid[0]), static_cast<unsigned>(grid[1]),
+               static_cast<unsigned>(members)};
+  call.block = {static_cast<unsigned>(tiling.across), static_cast<unsigned>(tiling.down)};
 }
 
-void Runner::perform(Frame& frame, const Product& product) const {
-  ProfiledSpan span = product.out.device.is_cuda() ? nullptr : profile_as("hotpass_matmul");
-  multiply(frame, product, may_tune_);
+void Runner::perform(Frame& frame, const Program::Action& action, cuda::Tuning tuning) {
+  std::visit(
+      [&]<class Work>(const Work& work) {
+        if constexpr (std::is_same_v<Work, Product>) {
+          ProfiledSpan span = work.out.device.is_cuda() ? nullptr : profile_as("hotpass_matmul");
+          multiply(frame, work, may_tune_ ? tuning : cuda::Tuning::never);
+        } else {
+          perform(frame, work);
+        }
+      },
+      action.work);
+}
+
+void Runner::perform(Frame& frame, const Launch& launch) {
+  const Routine& routine = program_.routines[launch.routine];
+  thread_local cuda::KernelCall call;
+  bind(frame, launch, call);
+  if (routine.device.is_cuda()) return cuda::launch(call, frame.use(routine.device));
+  ProfiledSpan span = profile_as(routine.spec.name.c_str());
+  for (size_t member = 0; member < call.grid.z; ++member) {
+    int32_t failure = run_on_cpu(reinterpret_cast<cpu::Entry>(call.function),
+                                 call.words.data() + member * routine.spec.parameters.size(),
+                                 frame.sizes(launch.sizes), call.grid.x, call.grid.y);
+    if (failure == 0) continue;
+    std::string message =
+        routine.is_cuda ? "index out of range" : routine.source.failures.at(failure - 1);
+    message.starts_with("index") ? fail<IndexError>(message) : fail(message);
+  }
 }
 
 void Runner::perform(Frame& frame, const Attend& step) const {
@@ -216,10 +227,34 @@ void Runner::Run::perform_next() {
   size_t index = next_++;
   const Program::Action& action = program.actions[index];
   for (const Allocation& allocation : action.allocations) frame_.allocate(allocation);
-  if (stopwatch_) stopwatch_->start(frame_, index);
-  std::visit([&](const auto& work) { runner_.perform(frame_, work); }, action.work);
-  if (stopwatch_) stopwatch_->stop(frame_, index);
+  perform(index);
   for (int buffer : action.releases) frame_.release(buffer);
+}
+
+void Runner::Run::perform_stretch(Replayer& replayer) {
+  const Stretch& stretch = replayer.stretch();
+  auto actions = stretch.actions(runner_.program_);
+  for (const Stretch::Block& block : stretch.blocks) frame_.allocate(block, stretch.device);
+  for (const Program::Action& action : actions) {
+    for (const Allocation& allocation : action.allocations) {
+      if (allocation.owner == Allocation::user) frame_.allocate(allocation);
+    }
+  }
+  if (stopwatch_) {
+    for (size_t index = stretch.begin; index < stretch.end; ++index) perform(index);
+  } else if (replayer.run(frame_)) {
+    runner_.replayed_ += actions.size();
+  }
+  for (const Program::Action& action : actions) {
+    for (int buffer : action.releases) frame_.release(buffer);
+  }
+  next_ = stretch.end;
+}
+
+void Runner::Run::perform(size_t action) {
+  if (stopwatch_) stopwatch_->start(frame_, action);
+  runner_.perform(frame_, runner_.program_.actions[action], cuda::Tuning::when_frequent);
+  if (stopwatch_) stopwatch_->stop(frame_, action);
 }
 
 void Runner::Run::advance(size_t action) {
@@ -232,7 +267,12 @@ void Runner::Run::advance(size_t action) {
     ~Pause() { frame.leave(); }
   } pause{frame_};
   if (stopwatch_ && next_ < action) stopwatch_->pause(next_);
-  while (next_ < action) perform_next();
+  while (next_ < action) {
+    Replayer* replayer = runner_.starting_[next_];
+    bool is_whole = replayer != nullptr && replayer->stretch().end <= action && late_.empty();
+    is_whole && replayer->stretch().is_light(program, frame_.sizes()) ? perform_stretch(*replayer)
+                                                                      : perform_next();
+  }
   if (action == program.actions.size() && !std::exchange(has_empty_outputs_, true)) {
     frame_.write_back();
     for (const Allocation& allocation : program.empty_outputs) frame_.allocate(allocation);

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <mutex>
 
 #include "torch/dispatcher.h"
+#include "torch/replay.h"
 #include "torch/stopwatch.h"
 
 namespace hotpass::torch {
@@ -11,13 +13,15 @@ namespace hotpass::torch {
 /// A program with its code loaded. Several threads may run it at once.
 class Runner {
 public:
-  Runner(Program program, std::shared_ptr<Host> host, bool may_tune);
+  Runner(Program program, std::shared_ptr<Host> host, bool may_tune, bool may_replay);
 
   /// Takes one item for each of the graph's parameters, and gives one for each of its results.
   std::vector<Item> run(std::vector<Item> inputs);
 
   const Program& program() const { return program_; }
   uint64_t runs() const { return runs_; }
+  /// How many actions have been queued as parts of CUDA graphs.
+  uint64_t replayed() const { return replayed_; }
   /// Null if no run has been timed to its end.
   std::shared_ptr<const Stopwatch> latest_timed_run() const;
 
@@ -36,6 +40,8 @@ public:
 
   private:
     void perform_next();
+    void perform_stretch(Replayer& replayer);
+    void perform(size_t action);
 
     Runner& runner_;
     Frame frame_;
@@ -48,12 +54,16 @@ public:
   };
 
 private:
+  friend Replayer;
+
   void load();
   void* entry_of(const Routine& routine, void* loaded) const;
   void* general_variant(size_t routine);
 
+  /// For a routine of the CPU, the words are one set of buffers after another.
+  void bind(const Frame& frame, const Launch& launch, cuda::KernelCall& call);
+  void perform(Frame& frame, const Program::Action& action, cuda::Tuning tuning);
   void perform(Frame& frame, const Launch& launch);
-  void perform(Frame& frame, const Product& product) const;
   void perform(Frame& frame, const Attend& step) const;
   void perform(Frame& frame, const Invoke& step) const;
   static void perform(Frame& frame, const Check& step);
@@ -69,7 +79,9 @@ private:
   std::unordered_map<const Node*, Dispatched> dispatched_;
   std::vector<int> times_returned_; ///< For each buffer.
   std::vector<std::optional<size_t>> first_uses_;
-  std::atomic<uint64_t> runs_ = 0;
+  std::deque<Replayer> replayers_;
+  std::vector<Replayer*> starting_; ///< For each action, the stretch that it starts, or null.
+  std::atomic<uint64_t> runs_ = 0, replayed_ = 0;
   mutable std::mutex timed_lock_;
   std::shared_ptr<const Stopwatch> timed_;
 };

@@ -7,6 +7,12 @@
 
 namespace hotpass::torch {
 
+/// A sanitizer only knows the bounds of allocations, and is run with this variable set.
+inline bool may_share_allocations() {
+  static const bool is_checked = std::getenv("PYTORCH_NO_CUDA_MEMORY_CACHING") != nullptr;
+  return !is_checked;
+}
+
 /// Small buffers of one run on one GPU, cut from a few allocations that last until the run ends. A
 /// trip to torch's allocator costs about as much as a launch, and an optimizer needs thousands.
 class Slabs {
@@ -20,9 +26,7 @@ public:
 
   /// Null if the buffer should have an allocation of its own. `stream` is the current one.
   void* take(size_t bytes, Device device, void* stream) {
-    // A sanitizer only knows the bounds of allocations, and is run with this set.
-    static const bool is_checked = std::getenv("PYTORCH_NO_CUDA_MEMORY_CACHING") != nullptr;
-    if (bytes > kLargest || is_checked) return nullptr;
+    if (bytes > kLargest || !may_share_allocations()) return nullptr;
     bytes = (bytes / kAlignment + 1) * kAlignment;
     if (bytes > room_ || device != device_ || stream != stream_) {
       void* slab = nullptr;

@@ -117,7 +117,7 @@ def loss_of(function):
 @pytest.mark.parametrize("function", [head, shifted_head])
 def test_ignored_rows_are_not_multiplied(function, dtype, device, dumped):
     compiled = hotpass.compile(function)
-    for counted, length in ((0.15, 64), (1, 37), (0.01, 50)):
+    for counted, length in ((0.15, 64), (1, 37), (0.01, 50), (0.3, 50)):
         inputs = head_inputs(device, dtype, counted, length)
         assert_as_accurate_as_eager(loss_of(function), inputs, loss_of(compiled))
     assert re.search(r"\[min\([^\n]*ignored[^\n]* = matmul", dumped("backward-plan"))

@@ -1,6 +1,7 @@
 """What a running program asks of Python: code, constants, and operators that it cannot call."""
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -62,6 +63,8 @@ def _is_dispatched(operator: Any) -> bool:
 def _function(name: str) -> Callable[..., Any]:
     """The operator, as a function of positional arguments alone."""
     namespace, _, rest = name.partition(".")
+    if name == "runtime.collect":
+        return mailbox.Collector()
     if namespace == "runtime":
         return _RUNTIME[rest]
     if namespace == "relative":
@@ -71,6 +74,11 @@ def _function(name: str) -> Callable[..., Any]:
     keywords = [argument.name for argument in operator._schema.arguments if argument.kwarg_only]
     count = len(operator._schema.arguments) - len(keywords)
     return lambda *args: operator(*args[:count], **dict(zip(keywords, args[count:], strict=False)))
+
+
+def _may_record() -> bool:
+    """Whether no other thread is likely to wait for the GPU, which fails during a capture."""
+    return sum(not thread.daemon for thread in threading.enumerate()) <= 1
 
 
 def _multiply(
@@ -90,8 +98,8 @@ def _shared_view(
 
 
 _RUNTIME: dict[str, Callable[..., Any]] = {
-    "collect": mailbox.collect,
     "literal": lambda value: value,
+    "may_record": _may_record,
     "multiply": _multiply,
     "multiply_groups": multiply_groups,
     "post": mailbox.post,

@@ -47,7 +47,25 @@ def post(count: torch.Tensor) -> int:
     return ticket
 
 
-def collect(ticket: int) -> int:
+class Collector:
+    """Collects the counts of one graph, each of which comes from a numbered source.
+
+    Waiting keeps the host from running ahead. So where the last step's count was 0, it takes this
+    step's to be 0 too, and only looks at it a step later.
+    """
+
+    def __init__(self) -> None:
+        self._previous: dict[int, int] = {}
+
+    def __call__(self, ticket: int, source: int) -> int:
+        previous, self._previous[source] = self._previous.get(source, -1), ticket
+        may_guess = min(previous, ticket) >= 0 and not torch.are_deterministic_algorithms_enabled()
+        return (
+            0 if may_guess and _collect(previous, expired=1) == 0 else _collect(ticket, expired=0)
+        )
+
+
+def _collect(ticket: int, expired: int) -> int:
     if ticket < 0:
         return -1 - ticket
     slot = _slots()[ticket % _SLOTS]
@@ -55,4 +73,4 @@ def collect(ticket: int) -> int:
         return 0
     slot.arrival.synchronize()
     count = int(slot.count)
-    return count if slot.ticket == ticket else 0
+    return count if slot.ticket == ticket else expired

@@ -1,0 +1,78 @@
+// What keeps launches few and cheap: batches of kernels, and stretches of actions.
+
+#include "graphs.h"
+#include "runtime/compilation.h"
+#include "runtime/stretches.h"
+
+namespace hotpass {
+namespace {
+
+/// Layers with f32 weights that are cast, whose small sums nothing in the graph reads.
+Program layers(int depth, int rows, const std::string& skipped = "") {
+  std::string parameters = "%0: $X";
+  std::string body;
+  std::string results;
+  for (int k = 0; k < depth; ++k) {
+    parameters += str(", %w", k, ": $W");
+    body +=
+        str("%c", k, ": $C = aten._to_copy.default(%w", k,
+            ", dtype(bf16), none, none, none, false, none)", "%h", k, ": $X = aten.mm.default(%", k,
+            ", %c", k, ')', "%", k + 1, ": $X = aten.tanh.default(%h", k, ')', "%s", k,
+            ": $S = aten.sum.dim_IntList(%", k + 1, ", [0], false, none)");
+    results += str(", %s", k);
+  }
+  Options options = test_options();
+  options.skipped.insert(skipped);
+  std::string text =
+      str("func @main(", parameters, ") {", body, "return (%", depth, results, ") }");
+  return Compilation(with_types(text,
+                                {{'X', str("bf16[", rows, ", 256]{256, 1}")},
+                                 {'W', "f32[256, 256]{256, 1}"},
+                                 {'C', "bf16[256, 256]{256, 1}"},
+                                 {'S', "bf16[256]{1}"}},
+                                "cuda:0"),
+                     options)
+      .forward();
+}
+
+TEST(Batches, LayersShareTheirCastsAndTheirLastSums) {
+  // A product and an activation for each layer, and few launches for the rest.
+  EXPECT_LE(layers(10, 4096).actions.size(), 23U);
+  EXPECT_EQ(layers(10, 4096, "batch-layers").actions.size(), 40U);
+}
+
+TEST(Stretches, CoverShortKernelsInEvenParts) {
+  Program program = layers(50, 4096);
+  std::vector<Stretch> stretches = find_stretches(program);
+  ASSERT_EQ(stretches.size(), 2U);
+  EXPECT_EQ(stretches[0].end, program.actions.size() / 2);
+  EXPECT_EQ(stretches[1].end, program.actions.size());
+  EXPECT_TRUE(stretches[0].is_light(program, program.sizes.start_run()));
+}
+
+TEST(Stretches, LeaveLongKernelsAlone) {
+  EXPECT_TRUE(find_stretches(layers(10, 1 << 20)).empty());
+  Program program = layers(10, 1 << 16);
+  EXPECT_FALSE(find_stretches(program).at(0).is_light(program, program.sizes.start_run()));
+}
+
+TEST(Stretches, BuffersShareACellOnlyInTurn) {
+  Program program = layers(50, 4096);
+  size_t shared = 0;
+  for (const Stretch& stretch : find_stretches(program)) {
+    for (const Stretch::Block& block : stretch.blocks) {
+      std::vector<size_t> free_from(block.cells.size());
+      for (const auto& [allocation, cell] : block.pieces) {
+        const Lifetime& life = program.memory.lifetimes[allocation.view.buffer];
+        EXPECT_NE(allocation.owner, Allocation::user);
+        EXPECT_EQ(allocation.bytes, block.cells[cell]);
+        EXPECT_LE(std::exchange(free_from[cell], life.end), life.begin);
+      }
+      shared += block.pieces.size() - block.cells.size();
+    }
+  }
+  EXPECT_GT(shared, 80U);
+}
+
+} // namespace
+} // namespace hotpass

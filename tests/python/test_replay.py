@@ -1,0 +1,96 @@
+"""Steps that are replayed as CUDA graphs behave as those that are launched one kernel at a time."""
+
+import copy
+
+import pytest
+import torch
+from test_gpu import small_llama
+
+import hotpass
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def replayed(compiled):
+    graphs = getattr(compiled, "forward", compiled)._hotpass_history.graphs
+    runners = [r for g in graphs for r in (g.executable.prepare(), g.executable.likely_backward())]
+    return sum(runner.replayed for runner in runners if runner)
+
+
+def chain(x, weights, scale):
+    for weight in weights:
+        x = (x @ weight * scale).sign()
+    return x
+
+
+def signs(*sizes):
+    return torch.randn(*sizes, device="cuda").sign().bfloat16()
+
+
+def test_outputs_stay_valid_as_data_sizes_and_numbers_change():
+    compiled = hotpass.compile(chain)
+    weights = [signs(64, 64) for _ in range(8)]
+    memory = signs(50, 64)
+    kept = []
+    for step in range(60):
+        x, scale = memory.copy_(signs(50, 64))[: 50 - step % 3], torch.tensor(step % 5 - 2.5)
+        weights[3].neg_()
+        if step == 40:
+            weights[5] = signs(64, 64)
+        kept.append((compiled(x, weights, scale), chain(x, weights, scale)))
+    assert replayed(compiled) > 0
+    assert all(torch.equal(*pair) for pair in kept)
+
+
+def test_follows_the_current_stream():
+    compiled = hotpass.compile(chain)
+    x, weights, scale = signs(50, 64), [signs(64, 64) for _ in range(8)], torch.tensor(1.0)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(12):
+            torch.cuda._sleep(20_000_000)  # work on any other stream would come before the change
+            assert torch.equal(compiled(x.neg_(), weights, scale), chain(x, weights, scale))
+    assert replayed(compiled) > 0
+
+
+def test_may_itself_be_captured():
+    compiled = hotpass.compile(chain)
+    x, weights, scale = signs(50, 64), [signs(64, 64) for _ in range(8)], torch.tensor(1.0)
+    for _ in range(12):
+        compiled(x, weights, scale)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = compiled(x, weights, scale)
+    x.neg_()
+    graph.replay()
+    assert torch.equal(result, chain(x, weights, scale))
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.2])
+def test_accumulated_gradients_have_the_same_bits(dropout, monkeypatch):
+    def train(model):
+        torch.manual_seed(1)
+        torch._dynamo.reset()
+        optimizer = torch.optim.SGD(hotpass.compile(model).parameters(), lr=0.1)
+        for step in range(24):
+            batches = [torch.randint(20, (2, n), device="cuda") for n in (100 + step % 2, 64)]
+            losses = [model(input_ids=ids, labels=ids).loss for ids in batches]
+            for loss in losses:
+                loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return replayed(model)
+
+    first = small_llama(torch.bfloat16)
+    for layer in first.model.layers:
+        layer.self_attn.attention_dropout = dropout
+    second = copy.deepcopy(first)
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert train(first) > 0
+        monkeypatch.setenv("HOTPASS_SKIP", "replay")
+        assert train(second) == 0
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(map(torch.equal, first.parameters(), second.parameters()))
