@@ -81,6 +81,7 @@ private:
   /// The value as seen from inside the loops over k and l.
   std::string name(Id id) const {
     if (id == kNone) return "";
+    if (id == assumed_) return "true";
     const Operation& op = at(id);
     switch (op.code) {
     case Code::constant: return literal(op.number, op.dtype);
@@ -160,7 +161,10 @@ private:
   }
 
   void write_phase(const Schedule::Phase& phase) {
-    write_all(phase.setup);
+    std::vector<Id> setup = phase.setup;
+    std::vector<Id> sweep = phase.sweep;
+    if (!tiling_.loops && spec_.kernel.is_rowwise()) postpone_setup(setup, sweep);
+    write_all(setup);
     std::vector<Id> reductions;
     for (Id id : phase.sweep) {
       const Operation& op = at(id);
@@ -177,7 +181,7 @@ private:
                 "first += gridDim.x * (kAcross * kUnroll))");
       choose_chunks();
     }
-    write_all(phase.sweep);
+    write_all(sweep);
     if (tiling_.loops && !phase.sweep.empty()) out_.close();
     ++sweeps_;
 
@@ -188,6 +192,41 @@ private:
       out_.line(name(id), " *= ", exp_of(id), "(shift", id, " - ", name(at(id).operands[1]), ");");
     }
     finish_rows({sums, reductions.end()});
+  }
+
+  /// Moves a row's arithmetic behind the loads of the sweep, so that they do not wait for it.
+  void postpone_setup(std::vector<Id>& setup, std::vector<Id>& sweep) const {
+    auto rest = after_loads(sweep);
+    std::vector<bool> is_needed(kernel_.code.size());
+    auto need_operands = [&](Id id) {
+      for (Id operand : at(id).operands) {
+        if (operand != kNone) is_needed[operand] = true;
+      }
+    };
+    std::for_each(sweep.cbegin(), rest, need_operands);
+    for (Id id : setup | std::views::reverse) {
+      is_needed[id] = is_needed[id] || at(id).code != Code::math;
+      if (is_needed[id]) need_operands(id);
+    }
+    auto later = std::ranges::stable_partition(setup, [&](Id id) { return is_needed[id]; });
+    sweep.insert(rest, later.begin(), later.end());
+    setup.erase(later.begin(), later.end());
+  }
+
+  std::vector<Id>::const_iterator after_loads(const std::vector<Id>& ids) const {
+    auto is_load = [&](Id id) { return at(id).code == Code::load; };
+    return std::find_if(ids.rbegin(), ids.rend(), is_load).base();
+  }
+
+  /// A condition from these that differs between lanes, and so keeps a load from being wide.
+  Id lane_guard(const std::vector<Id>& ids) const {
+    if (general_ || spec_.kernel.is_rowwise()) return kNone;
+    for (Id id : ids) {
+      const Operation& op = at(id);
+      Id guard = op.code == Code::load && op.access == Access::aligned ? op.operands[1] : kNone;
+      if (guard != kNone && at(guard).by_lane && std::ranges::count(ids, guard) != 0) return guard;
+    }
+    return kNone;
   }
 
   void finish_rows(std::span<const Id> reductions) {
@@ -229,12 +268,28 @@ private:
                       code == Code::lane;
       if (at(id).by_column && !is_named) declare(id);
     }
+    Id guard = lane_guard(ids);
+    if (guard == kNone) return write_statements(ids);
+    // As for padding, it mostly holds in all lanes. Those threads get a version that knows so.
+    auto split = std::ranges::find(ids, guard) + 1;
+    write_statements({ids.begin(), split});
+    std::string all = str("all", guard);
+    out_.line("bool ", all, " = true;");
+    out_.line("EACH(k, kUnroll) EACH(l, kLanes) ", all, " &= ", name(guard), ';');
+    for (Id assumed : {guard, kNone}) {
+      assumed_ = assumed;
+      out_.open(assumed == guard ? str("if (", all, ')') : "else");
+      write_statements({split, ids.end()});
+      out_.close();
+    }
+  }
+
+  void write_statements(const std::vector<Id>& ids) {
     // All of a thread's loads are issued before any of its arithmetic.
-    auto last_load =
-        std::find_if(ids.rbegin(), ids.rend(), [&](Id id) { return at(id).code == Code::load; });
-    for (Id id : ids) {
-      write(id, at(id));
-      if (last_load != ids.rend() && id == *last_load) enter(once);
+    auto arithmetic = after_loads(ids);
+    for (auto id = ids.begin(); id != ids.end(); ++id) {
+      if (id == arithmetic) enter(once);
+      write(*id, at(*id));
     }
     enter(once);
   }
@@ -292,8 +347,8 @@ private:
 
   bool is_wide(const Operation& op) {
     if (op.access != Access::aligned || general_ || tiling_.lanes == 1) return false;
-    if (op.code == Code::load && op.operands[1] != kNone && at(op.operands[1]).by_lane)
-      return false;
+    Id guard = op.code == Code::load ? op.operands[1] : kNone;
+    if (guard != kNone && guard != assumed_ && at(guard).by_lane) return false;
     if (std::find(source_.aligned.begin(), source_.aligned.end(), op.buffer) ==
         source_.aligned.end())
       source_.aligned.push_back(op.buffer);
@@ -371,6 +426,7 @@ private:
   CodeWriter out_;
   int depth_ = once;
   int sweeps_ = 0;
+  Id assumed_ = kNone; ///< A condition that is known to hold where the code is being written.
 };
 
 } // namespace

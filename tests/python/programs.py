@@ -112,6 +112,13 @@ def pad_and_slice(new):
     return lambda x: F.pad(x[:, 3:-2:2], (2, 5, 1, 0), value=1.5).exp(), [new(5, 41)]
 
 
+def padding_within_a_vector(new):
+    def f(x, scale):
+        return F.pad(x[:, :61] * scale, (0, 11)).exp()
+
+    return f, [new(7, 64, dtype=torch.bfloat16), new(7, 1, dtype=torch.bfloat16)]
+
+
 def input_at_an_odd_address(new):
     return lambda x: (x * 2).sum(1), [new(1 + 6 * 64).detach()[1:].view(6, 64).requires_grad_()]
 
@@ -141,6 +148,7 @@ PROGRAMS = [
     indices_from_a_scan_and_a_reduction,
     running_sums,
     pad_and_slice,
+    padding_within_a_vector,
     input_at_an_odd_address,
     small_integers_and_bools,
 ]
