@@ -3,6 +3,9 @@ import torch
 from emulation import emulated_cuda  # noqa: F401
 from isolation import fresh_start, temporary_cache  # noqa: F401
 
+from hotpass._torch.blocks import stacks
+
+
 
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
 def device(request):
@@ -14,3 +17,16 @@ def dumped(monkeypatch, tmp_path):
     """Gives the text of a stage, such as "forward-plan", of all graphs compiled in this test."""
     monkeypatch.setenv("HOTPASS_DUMP", str(tmp_path))
     return lambda stage: "".join(path.read_text() for path in tmp_path.glob(f"*/{stage}.txt"))
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    """The keys of the layers that Dynamo has traced."""
+    keys, original = [], stacks._trace
+
+    def trace(call, *args):
+        keys.append(call.key)
+        return original(call, *args)
+
+    monkeypatch.setattr(stacks, "_trace", trace)
+    return keys

@@ -11,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 
 import hotpass
 from hotpass._torch import core
-from hotpass._torch.blocks import stacks
 
 WIDTH = 4
 
@@ -32,19 +31,6 @@ def stack(kind=Layer, depth=5):
 
 def batch(rows=3):
     return torch.randn(rows, WIDTH, requires_grad=True)
-
-
-@pytest.fixture
-def traced(monkeypatch):
-    """The keys of the layers that Dynamo has traced."""
-    keys, original = [], stacks._trace
-
-    def trace(call, *args):
-        keys.append(call.key)
-        return original(call, *args)
-
-    monkeypatch.setattr(stacks, "_trace", trace)
-    return keys
 
 
 @pytest.fixture

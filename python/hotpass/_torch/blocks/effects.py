@@ -26,22 +26,34 @@ class Effects:
         self._output = output
         self.writes: list[VariableTracker] = vars(output).setdefault("hotpass_writes", [])
 
-    def are_visible(self, since: int, arguments: Iterable[VariableTracker]) -> bool:
+    def are_visible(
+        self,
+        since: int,
+        arguments: Iterable[VariableTracker],
+        sealed: Iterable[VariableTracker] = (),
+    ) -> bool:
         """Whether a write after the first `since` went to something that a call can reach.
 
         A call reaches its arguments and whatever existed before the frame. It finds an object that
-        the frame has made only through one of those.
+        the frame has made only through one of those, and does not look into any that is `sealed`.
         """
         written = set(map(id, self.writes[since:]))
+        reached = self.reach([*arguments, *self.modified().values()], sealed)
+        return not written.isdisjoint(map(id, reached))
+
+    def reach(
+        self, roots: Iterable[Any], sealed: Iterable[VariableTracker] = ()
+    ) -> list[VariableTracker]:
+        """The variables among `roots`, and all that they hold."""
         attributes = self._output.side_effects.store_attr_mutations
-        pending: list[Any] = [*arguments, *self.modified().values()]
-        seen: dict[int, Any] = {}
+        pending: list[Any] = list(roots)
+        seen: dict[int, Any] = {id(variable): variable for variable in sealed}
         reached: list[VariableTracker] = []
         while pending:
             start = len(reached)
             VariableTracker.visit(reached.append, pending, seen)
-            pending = [attributes[v] for v in reached[start:] if v in attributes]
-        return not written.isdisjoint(map(id, reached))
+            pending = [dict(attributes[v]) for v in reached[start:] if v in attributes]
+        return reached
 
     def modified(self) -> dict[int, VariableTracker]:
         """The objects from before the frame that it has written to, by their ids."""

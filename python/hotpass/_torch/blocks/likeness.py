@@ -45,7 +45,7 @@ class Likeness:
         """The tensors of the module at `root` that correspond to `self.tensors`."""
         moved = {self._root: root}
         pairs = zip(self._slots, self.tensors, strict=True)
-        return [(reading.visited[slot], _move(source, moved)) for slot, source in pairs]
+        return [(reading.visited[slot], move(source, moved)) for slot, source in pairs]
 
 
 def are_alike(first: Reading, second: Reading) -> bool:
@@ -179,10 +179,15 @@ class _ReaderWriter:
         return name
 
 
-def _move(source: Any, moved: dict[Source, Source]) -> Source:
+def evaluate(tx: Any, source: Source) -> Any:
+    """What lay at `source` when the frame began."""
+    return eval(source.name, {"L": tx.output.local_scope, "G": tx.output.global_scope})
+
+
+def move(source: Any, moved: dict[Source, Source]) -> Source:
     """`source`, with the parts that are keys of `moved` replaced."""
     if source not in moved:
         fields = {f.name: getattr(source, f.name) for f in dataclasses.fields(source)}
-        parts = {name: _move(s, moved) for name, s in fields.items() if isinstance(s, Source)}
+        parts = {name: move(s, moved) for name, s in fields.items() if isinstance(s, Source)}
         moved[source] = dataclasses.replace(source, **parts) if parts else source
     return moved[source]

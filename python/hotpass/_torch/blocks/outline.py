@@ -1,6 +1,6 @@
 """Moves the nodes that one module's call has added to a graph into a block of their own."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,14 @@ def example(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
+def nodes_after(last: Node) -> list[Node]:
+    """The nodes, other than inputs, that have been added to a graph since `last`."""
+    nodes = []
+    while (last := last.next).op != "root":
+        nodes.append(last)
+    return [node for node in nodes if node.op != "placeholder"]
+
+
 class Span:
     """The nodes that Dynamo adds to a graph from now until `close`."""
 
@@ -25,11 +33,13 @@ class Span:
 
     def __init__(self, output: Any) -> None:
         self._output = output
-        self._versions = {node: _version(node) for node in output.graph.nodes}
+        self._versions = {node: version(node) for node in output.graph.nodes}
 
-    def close(self) -> None:
-        graph = self._output.graph
-        self.nodes = [n for n in graph.nodes if n not in self._versions and n.op != "placeholder"]
+    def close(self, leaving_out: Iterable[Node]) -> None:
+        others = {*self._versions, *leaving_out}
+        self.nodes = [
+            n for n in self._output.graph.nodes if n not in others and n.op != "placeholder"
+        ]
         inside = set(self.nodes)
         used = {i: None for node in self.nodes for i in node.all_input_nodes if i not in inside}
         self.inputs = sorted(used, key=lambda node: not isinstance(example(node), torch.Tensor))
@@ -55,7 +65,7 @@ class Span:
                 raise NotABlock("it takes something other than plain tensors and sizes")
             if has_free_unbacked_symbols(value):
                 raise NotABlock("the size of an input depends on data")
-            if node in self._versions and _version(node) != self._versions[node]:
+            if node in self._versions and version(node) != self._versions[node]:
                 raise NotABlock("it writes into an input")
 
     def _check_outputs(self, outputs: Sequence[Node]) -> None:
@@ -95,7 +105,7 @@ def _cached_variables(output: Any) -> list[Any]:
     return [variable.unwrap() for variable in cached]
 
 
-def _version(node: Node) -> int | None:
+def version(node: Node) -> int | None:
     value = example(node)
     return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else None
 

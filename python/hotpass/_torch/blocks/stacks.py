@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._dynamo.exc import UnspecializeRestartAnalysis
 from torch._dynamo.source import DictGetItemSource, NNModuleSource
 from torch._dynamo.variables import UnspecializedNNModuleVariable
 from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
@@ -21,11 +22,12 @@ from torch.fx import Node
 from hotpass._torch import records
 from hotpass._torch.blocks.block import Block, TensorSpec, is_plain, same_sizes
 from hotpass._torch.blocks.effects import Effects
-from hotpass._torch.blocks.likeness import Likeness, Lookalikes, Reading, are_alike
+from hotpass._torch.blocks.errands import Errands
+from hotpass._torch.blocks.likeness import Likeness, Lookalikes, Reading, are_alike, evaluate
 from hotpass._torch.blocks.outline import Span, example
-from hotpass._torch.blocks.values import Arguments, NotABlock, put_together, take_apart
+from hotpass._torch.blocks.values import Arguments, NotABlock, place_in, put_together, take_apart
 from hotpass._torch.modes import Modes, backend_flags
-from hotpass._torch.tokens import tokens
+from hotpass._torch.tokens import same_tokens, tokens
 
 _MOST_TEMPLATES = 8  # in one stack; with more, its layers are not worth comparing
 
@@ -69,6 +71,8 @@ class _Template:
     specs: list[Any]
     inputs: list[int | Node]  # each of the block's: an operand, or a node that every call uses
     result: Any  # its tensors count through the arguments' operands, then the block's outputs
+    errands: Errands
+    exported: list[int]  # the tensors that go to the errands' objects, counted in the same way
     writes: int  # how many had been traced when the call began
     shared: list[int] | None = None  # once confirmed, the operands that the witness had too
     guard: Lookalikes | None = None
@@ -107,39 +111,70 @@ def _call_layer(call: _Call, run: Callable[[], Any]) -> Any:
             candidates.append((template, operands))
         elif all(operands[i] is template.operands[i] for i in template.shared):
             _guard(template, call)
-            return _emit(template, call, operands)
+            errands = _repeat_errands(template, call, effects)
+            return _emit(template, call, operands, errands, errands.erase)
     if len(templates) >= _MOST_TEMPLATES and not candidates:
         return run()
 
-    result, traced = _trace(call, effects, run)
+    span = Span(call.tx.output)
+    result, traced = _trace(call, span, effects, run)
     if traced is None:
         return result
     for template, operands in candidates:
         if _agree(template, operands, traced):
             template.shared = [i for i, node in enumerate(operands) if node is template.operands[i]]
-            return _emit(template, call, operands)
+            return _emit(template, call, operands, traced.errands, span.erase)
     templates.append(traced)
-    return _emit(traced, call, traced.operands)
+    return _emit(traced, call, traced.operands, traced.errands, span.erase)
 
 
-def _trace(call: _Call, effects: Effects, run: Callable[[], Any]) -> tuple[Any, _Template | None]:
-    """Has Dynamo trace the call. If a template comes of it, its nodes leave the graph."""
-    span, writes = Span(call.tx.output), len(effects.writes)
-    before = call.context(), effects.deferred()
-    result = run()
-    span.close()
-    if before != (call.context(), effects.deferred()) or effects.are_visible(
-        writes, call.arguments
-    ):
-        records.note("layers", None, f"{type(call.module).__name__} changes Python state")
-        return result, None
-    try:
-        template = _record(call, span, result, writes)
-    except NotABlock as reason:
-        records.note("layers", None, f"{type(call.module).__name__}: {reason}")
-        return result, None
-    span.erase()
-    return result, template
+def _trace(
+    call: _Call, span: Span, effects: Effects, run: Callable[[], Any]
+) -> tuple[Any, _Template | None]:
+    """Has Dynamo trace the call, and makes a template of it if that can be done."""
+    writes, before = len(effects.writes), (call.context(), effects.deferred())
+    errands = Errands(call.tx.output, call.source, call.context)
+    with contextlib.ExitStack() as at_end:
+        at_end.callback(errands.guard_own_constants)
+        with errands.recording(() if call.container.name in _uneven(call) else call.arguments):
+            result = run()
+        if not effects.are_visible(writes, call.arguments):  # then they were calls like any other
+            at_end.close()
+            errands = Errands(call.tx.output, call.source, call.context)
+        if before != (call.context(), effects.deferred()) or _sees(writes, call, effects, errands):
+            records.note("layers", None, f"{type(call.module).__name__} changes Python state")
+            return result, None
+        try:
+            return result, _record(call, span, result, writes, errands)
+        except NotABlock as reason:
+            records.note("layers", None, f"{type(call.module).__name__}: {reason}")
+            return result, None
+
+
+def _sees(writes: int, call: _Call, effects: Effects, errands: Errands) -> bool:
+    """Whether the layer's own code could see a write that came after the first `writes`."""
+    return not errands.are_sealed() or effects.are_visible(writes, call.arguments, errands.objects)
+
+
+def _repeat_errands(template: _Template, call: _Call, effects: Effects) -> Errands:
+    """Errands cannot be taken back. If they turn out otherwise, the frame is traced again."""
+    if not template.errands.objects:
+        return template.errands
+    deferred = effects.deferred()
+    with contextlib.suppress(Exception):  # tracing the layer in full will meet it again
+        errands = template.errands.repeat(call.tx, call.source)
+        errands.guard_own_constants()
+        is_unseen = not _sees(template.writes, call, effects, errands)
+        if is_unseen and deferred == effects.deferred() and template.errands.agree(errands):
+            return errands
+    _uneven(call).add(call.container.name)
+    raise UnspecializeRestartAnalysis(restart_reason="the errands of two layers differ")
+
+
+def _uneven(call: _Call) -> set[str]:
+    """The stacks whose errands have made this frame start again."""
+    stacks: set[str] = vars(call.tx.speculation_log).setdefault("hotpass_uneven", set())
+    return stacks
 
 
 def _as_layer_call(
@@ -162,7 +197,7 @@ def _as_layer_call(
         return None
     layer: torch.nn.Module = module.value
     modules: Any = place.base
-    siblings = _evaluate(tx, modules)
+    siblings = _modules_at(tx, modules)
     if siblings.get(place.index) is not layer:
         return None
     if sum(type(sibling) is type(layer) for sibling in siblings.values()) < 2:
@@ -170,17 +205,19 @@ def _as_layer_call(
     return _Call(tx, layer, module.source, modules.base, place.index, args, kwargs, checkpointed)
 
 
-def _evaluate(tx: Any, source: Source) -> Mapping[str, Any]:
+def _modules_at(tx: Any, source: Source) -> Mapping[str, Any]:
     with contextlib.suppress(Exception):
-        scope = {"L": tx.output.local_scope, "G": tx.output.global_scope}
-        return dict(eval(source.name, scope))
+        return dict(evaluate(tx, source))
     return {}
 
 
-def _record(call: _Call, span: Span, result: Any, writes: int) -> _Template:
+def _record(call: _Call, span: Span, result: Any, writes: int, errands: Errands) -> _Template:
     arguments = Arguments.of(call.args, call.kwargs)
     nodes = arguments.nodes
     parts = take_apart(result, nodes)
+    errands.divide(nodes)
+    exported = [place_in(nodes, node) for node in errands.exported]
+    span.close(leaving_out=errands.outside)
     block = span.outline(nodes[len(arguments.operands) :])
     try:
         likeness = Likeness(call.module, call.source, list(call.tx.output.guards))
@@ -200,6 +237,8 @@ def _record(call: _Call, span: Span, result: Any, writes: int) -> _Template:
         specs=[TensorSpec.of(x) if is_plain(x) else x for x in map(example, operands)],
         inputs=inputs,
         result=parts,
+        errands=errands,
+        exported=exported,
         writes=writes,
     )
 
@@ -219,7 +258,7 @@ def _match(template: _Template, call: _Call, effects: Effects) -> list[Node] | N
     for ours, theirs in zip(reading.visited, template.reading.visited, strict=True):
         if ours is not theirs and (id(ours) in modified or id(theirs) in modified):
             return None  # the readings are of what was there before the frame wrote to it
-    if effects.are_visible(template.writes, call.arguments):
+    if _sees(template.writes, call, effects, template.errands):
         return None
     operands = [*arguments.nodes, *_tensors(call, template.likeness, reading)]
     return operands if all(map(_fits, template.specs, operands)) else None
@@ -242,20 +281,12 @@ def _fits(spec: Any, node: Node) -> bool:
 
 def _agree(template: _Template, operands: list[Node], witness: _Template) -> bool:
     """Whether the template foretold what tracing the witness has found."""
-    expected, found = list(tokens(template.block.graph)), list(tokens(witness.block.graph))
     return (
         template.inputs_from(operands) == witness.inputs_from(witness.operands)
-        and template.result == witness.result
-        and len(expected) == len(found)
-        and all(map(_same_token, expected, found))
+        and (template.result, template.exported) == (witness.result, witness.exported)
+        and same_tokens(tokens(template.block.graph), tokens(witness.block.graph))
+        and template.errands.agree(witness.errands)
     )
-
-
-def _same_token(first: Any, second: Any) -> bool:
-    if isinstance(first, Block) and isinstance(second, Block):  # from a stack inside the layer
-        expected, found = list(tokens(first.graph)), list(tokens(second.graph))
-        return len(expected) == len(found) and all(map(_same_token, expected, found))
-    return first is second or (isinstance(first, (str, torch.device)) and first == second)
 
 
 def _guard(template: _Template, call: _Call) -> None:
@@ -265,11 +296,19 @@ def _guard(template: _Template, call: _Call) -> None:
         template.guard.keys.append(call.key)
 
 
-def _emit(template: _Template, call: _Call, operands: list[Node]) -> Any:
-    """Adds a call of the template's block to the graph, and returns the module's result."""
+def _emit(
+    template: _Template,
+    call: _Call,
+    operands: list[Node],
+    errands: Errands,
+    erase: Callable[[], None],
+) -> Any:
+    """Calls the template's block in place of the nodes that `erase` removes. Gives the result."""
     output = call.tx.output
     inputs = [torch.fx.Proxy(n, output.current_tracer) for n in template.inputs_from(operands)]
     proxy = output.create_proxy("call_function", template.block, tuple(inputs), {})
     outputs: Any = wrap_fx_proxy(call.tx, proxy)
-    passed = Arguments.of(call.args, call.kwargs).operands
-    return put_together(template.result, [*passed, *outputs.items])
+    tensors = [*Arguments.of(call.args, call.kwargs).operands, *outputs.items]
+    errands.hand_over([tensors[place] for place in template.exported])
+    erase()
+    return put_together(template.result, tensors)

@@ -1,6 +1,6 @@
 """Takes the arguments and the result of a module's call apart, and puts a result together."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,21 +51,25 @@ class Arguments:
             self._kept.append(value)
 
 
-def take_apart(result: Any, nodes: list[Node]) -> Any:
+def take_apart(result: Any, nodes: list[Node], sequences: tuple[type, ...] = _SEQUENCES) -> Any:
     """`result`, with each tensor replaced by its index in `nodes`, which grows as needed."""
     result = result.unwrap()
     if type(result) is variables.TensorVariable:
-        if result.proxy.node not in nodes:
-            nodes.append(result.proxy.node)
-        return nodes.index(result.proxy.node)
-    if type(result) in _SEQUENCES and result.source is None:
-        return (type(result), [take_apart(item, nodes) for item in result.items])
+        return place_in(nodes, result.proxy.node)
+    if type(result) in sequences and result.source is None:
+        return (type(result), [take_apart(item, nodes, sequences) for item in result.items])
     if issubclass(type(result), variables.ConstantVariable):
         return (variables.ConstantVariable, result.value)
     raise NotABlock("it returns something other than tensors and constants")
 
 
-def put_together(parts: Any, tensors: Sequence[Any]) -> Any:
+def place_in(nodes: list[Node], node: Node) -> int:
+    if node not in nodes:
+        nodes.append(node)
+    return nodes.index(node)
+
+
+def put_together(parts: Any, tensors: Sequence[Any] | Mapping[int, Any]) -> Any:
     """The inverse of `take_apart`."""
     if isinstance(parts, int):
         return tensors[parts]

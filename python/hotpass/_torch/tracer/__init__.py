@@ -17,7 +17,7 @@ from torch._dynamo.variables import builder, functions, misc, nn_module
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 
 from hotpass._torch import records
-from hotpass._torch.blocks import effects, likeness, stacks
+from hotpass._torch.blocks import effects, errands, likeness, stacks
 from hotpass._torch.tracer import breaks, experts, logs, optimizers, recorders, sizes
 from hotpass._torch.tracer.logs import LOGGING_FUNCTIONS
 
@@ -36,7 +36,7 @@ def extend_for(backend: Backend) -> Backend:
         _wrap(misc.LoggingLoggerVariable, "call_method", logs.call_method)
         _wrap(nn_module.UnspecializedNNModuleVariable, "call_function", stacks.call_module)
         _wrap(CheckpointHigherOrderVariable, "call_function", stacks.call_checkpoint)
-        for extension in (breaks, experts, optimizers, recorders):
+        for extension in (breaks, errands, experts, optimizers, recorders):
             _wrap(functions.BaseUserFunctionVariable, "call_function", extension.call_function)
         _wrap(functions.SkipFunctionVariable, "call_function", optimizers.call_skipped)
         _precede(
