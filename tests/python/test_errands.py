@@ -155,6 +155,19 @@ class SharesAnEarlierSlot(Memory):
         return self.slots[1] if index == 3 else kept
 
 
+class Annotates(Memory):
+    def update(self, x, index, notes):
+        if index == 3:
+            notes["scale"] = 2
+        return super().update(x, index)
+
+
+class ReadsItsNotes(Layer):
+    def forward(self, x, memory):
+        notes = {"scale": 1}
+        return x + memory.update(self.linear(x), self.index, notes).tanh() * notes["scale"]
+
+
 class Overwrites(Layer):
     def forward(self, x, memory):
         return x + memory.update(self.linear(x), self.index).add_(1).tanh()
@@ -170,6 +183,7 @@ class Overwrites(Layer):
         (Layer, ComputesOtherwise),
         (Layer, KeepsMore),
         (Layer, SharesAnEarlierSlot),
+        (ReadsItsNotes, Annotates),
         (Overwrites, Memory),
     ],
 )

@@ -10,20 +10,21 @@ returns the tensors that the object keeps. The others stay in the outer graph.
 import collections
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch._dynamo import variables
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables import ConstantVariable, TensorVariable, VariableTracker
+from torch._dynamo.variables.builder import SourcelessBuilder
 from torch._guards import Source
 from torch.fx import Node
 
 from hotpass._torch.blocks.effects import Effects
 from hotpass._torch.blocks.likeness import evaluate, move
 from hotpass._torch.blocks.outline import example, nodes_after, version
-from hotpass._torch.blocks.values import NotABlock, put_together, take_apart
+from hotpass._torch.blocks.values import Arguments, NotABlock, place_in, take_apart
 from hotpass._torch.tokens import same_tokens, spell
 
 
@@ -39,9 +40,9 @@ def call_function(
 @dataclass(frozen=True)
 class _Errand:
     method: Any
-    arguments: list[Any]  # each is taken apart, or is the source of a constant of the layer's own
+    arguments: list[Any]  # each a recipe, or the source of a constant of the layer's own
     keywords: list[str]  # the names of the last ones
-    tensors: dict[int, Any]  # those among them, by their places in `Errands._nodes`
+    tensors: dict[int, Any] = field(default_factory=dict)  # by their places in `Errands._nodes`
 
 
 class Errands:
@@ -52,8 +53,10 @@ class Errands:
         self._context, self._outer_context = context, context()
         self._asked: dict[VariableTracker, set[str]] = {}  # of each object, by the layer's code
         self._errands: list[_Errand] = []
+        self._common: list[Any] = []  # the layer's arguments that all layers have in common
+        self._lent: list[VariableTracker] = []  # the dicts among the errands' arguments
         self._own: list[Source] = []
-        self._nodes: list[Node] = []  # all that were handed to an errand, made or returned by one
+        self._nodes: list[Node] = []  # all that were handed to an errand, or made by one
         self._made: set[Node] = set()
         self._results: list[Any] = []
         self._returned: list[Node] = []
@@ -79,7 +82,8 @@ class Errands:
     @contextlib.contextmanager
     def recording(self, arguments: Sequence[Any]) -> Iterator[None]:
         """Surrounds the trace of a layer. The objects of interest are those made by the frame."""
-        for value in (argument.unwrap() for argument in arguments):
+        self._common = Arguments.of(arguments, {}).objects
+        for value in self._common:
             is_object = type(value) is variables.UserDefinedObjectVariable and value.source is None
             if is_object and value in self._output.side_effects.store_attr_mutations:
                 self._asked[value] = set()
@@ -95,18 +99,14 @@ class Errands:
         return is_method and _receiver(function) in self._asked and tx.output.is_root_tracer()
 
     def record(self, method: Any, tx: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        given = [
-            self._own_constant(value) or value.realize() for value in (*args, *kwargs.values())
-        ]
-        parts = [value if isinstance(value, Source) else self._take_apart(value) for value in given]
-        tensors = {
-            self._nodes.index(value.proxy.node): value
-            for value in Effects(self._output).reach(given)
-            if type(value) is TensorVariable and value.proxy.node in self._nodes
-        }
+        errand = _Errand(method, [], list(kwargs))
+        values = [*args, *kwargs.values()]
+        errand.arguments.extend(self._own_constant(v) or self._recipe(v, errand) for v in values)
+        pairs = zip(errand.arguments, values, strict=True)
+        given = [recipe if isinstance(recipe, Source) else value for recipe, value in pairs]
         self._unwatch()
         try:
-            return self._run(_Errand(method, parts, list(kwargs), tensors), given, tx)
+            return self._run(errand, given, tx)
         finally:
             self._watch()
 
@@ -115,14 +115,11 @@ class Errands:
         twin = Errands(self._output, root, self._context)
         twin._asked, twin._outside, twin._exported = self._asked, self._outside, self._exported
         for errand in self._errands:
-            tensors = {
-                place: twin._stand_in(place, errand.tensors) for place in sorted(errand.tensors)
-            }
             given = [
-                move(parts, {self._root: root})
-                if isinstance(parts, Source)
-                else put_together(parts, tensors)
-                for parts in errand.arguments
+                move(recipe, {self._root: root})
+                if isinstance(recipe, Source)
+                else twin._follow(recipe, errand, tx)
+                for recipe in errand.arguments
             ]
             twin._run(errand, given, tx)
         return twin
@@ -134,7 +131,7 @@ class Errands:
 
     def divide(self, results: Sequence[Node]) -> None:
         """Decides which nodes go into the block of a layer that returns `results`."""
-        if not self._repeatable or not all(map(_is_only_read, self._touched())):
+        if not self._are_repeatable() or not all(map(_is_only_read, self._touched())):
             raise NotABlock("it calls a method of an argument that cannot be traced on its own")
         needed, outside = {*results, *self._returned}, set[Node]()
         for node in reversed(self._nodes):
@@ -146,7 +143,7 @@ class Errands:
     def agree(self, other: "Errands") -> bool:
         """Whether the block that serves these errands serves the others too."""
         return (
-            other._repeatable
+            other._are_repeatable()
             and same_tokens(self._spelled, other._tokens())
             and self._results == other._results
             and set(other._wanted()) <= set(self._exported)
@@ -192,8 +189,10 @@ class Errands:
         self._nodes += made
         self._made.update(made)
         self._written += writes[first_write:]
-        self._results.append(self._take_apart(result))
-        self._returned += _tensor_nodes(self._output, [result])
+        try:  # a list could be kept on one side, and changed on the other
+            self._results.append(take_apart(result, self._returned, (variables.TupleVariable,)))
+        except NotABlock:
+            self._repeatable = False
         return result
 
     def _own_constant(self, value: Any) -> Source | None:
@@ -203,20 +202,52 @@ class Errands:
         source: Source = value.original_source()
         return source if source.name.startswith(f"{self._root.name}.") else None
 
-    def _take_apart(self, value: Any) -> Any:
-        try:  # a list could be kept on one side, and changed on the other
-            return take_apart(value.realize(), self._nodes, (variables.TupleVariable,))
-        except NotABlock:
-            self._repeatable = False
-            return None
+    def _recipe(self, value: Any, errand: _Errand) -> Any:
+        """How to make an argument again: a place, a tuple or dict of recipes, or itself."""
+        value = value.unwrap()
+        if type(value) is TensorVariable:
+            place = place_in(self._nodes, value.proxy.node)
+            errand.tensors[place] = value
+            return place
+        if type(value) is variables.TupleVariable:
+            return tuple(self._recipe(item, errand) for item in value.items)
+        if any(value is argument.unwrap() for argument in self._common):
+            return value
+        if type(value) is variables.ConstDictVariable and value.source is None:
+            self._lent.append(value)
+            keys = [key.vt for key in value.items]
+            if all(key.is_python_constant() for key in keys):
+                recipes = [self._recipe(item, errand) for item in value.items.values()]
+                return dict(zip((key.as_python_constant() for key in keys), recipes, strict=True))
+        if not value.is_realized():
+            return self._recipe(value.realize(), errand)
+        self._repeatable &= issubclass(type(value), ConstantVariable)
+        return value
 
-    def _stand_in(self, place: int, tensors: dict[int, Any]) -> Any:
-        if place == len(self._nodes):
-            node = self._output.graph.call_function(_stand_in)
-            node.meta["example_value"] = example(tensors[place].proxy.node)
-            self._nodes.append(node)
-        proxy = torch.fx.Proxy(self._nodes[place], self._output.current_tracer)
-        return tensors[place].clone(proxy=proxy, source=None)
+    def _follow(self, recipe: Any, errand: _Errand, tx: Any) -> Any:
+        if type(recipe) is tuple:
+            return variables.TupleVariable([self._follow(item, errand, tx) for item in recipe])
+        if type(recipe) is dict:
+            items = {key: self._follow(item, errand, tx) for key, item in recipe.items()}
+            self._lent.append(SourcelessBuilder.create(tx, items))
+            return self._lent[-1]
+        if type(recipe) is not int:
+            return recipe
+        like = errand.tensors[recipe]
+        if recipe == len(self._nodes):
+            self._nodes.append(self._output.graph.call_function(_stand_in))
+            self._nodes[-1].meta["example_value"] = example(like.proxy.node)
+        proxy = torch.fx.Proxy(self._nodes[recipe], self._output.current_tracer)
+        return like.clone(proxy=proxy, source=None)
+
+    def _are_repeatable(self) -> bool:
+        """A dict that an errand changes or keeps would be a way round the seal."""
+        lent, reach = set(map(id, self._lent)), Effects(self._output).reach
+        if not lent.isdisjoint(map(id, reach(self._written))):  # which is quicker to rule out
+            return self._repeatable and lent.isdisjoint(
+                map(id, self._written + reach(self.objects))
+            )
+        return self._repeatable
 
     def _kept(self) -> list[Any]:
         symbolic = (TensorVariable, variables.SymNodeVariable)
@@ -232,18 +263,18 @@ class Errands:
         ]
 
     def _touched(self) -> set[Node]:
-        return set(self._nodes).union(*(node.all_input_nodes for node in self._made))
+        return {*self._nodes, *self._returned}.union(*(node.all_input_nodes for node in self._made))
 
     def _tokens(self) -> Iterator[Any]:
         names = {node: f"%{place}" for place, node in enumerate(self._nodes)}
         for place, node in enumerate(self._nodes):
             if node not in self._made:
-                # What was not handed in comes from the object, and has to be the very same.
-                yield "given" if any(place in e.tensors for e in self._errands) else node
+                yield "given"
                 continue
             is_outside = place in self._outside  # and so free to read what it likes
             inputs = {i: names.get(i, "other" if is_outside else i) for i in node.all_input_nodes}
             yield from spell((node.op, node.target, node.args, node.kwargs), inputs)
+        yield from (names.get(node, node) for node in self._returned)
 
     @contextlib.contextmanager
     def _in_charge(self, errands: "Errands | None") -> Iterator[None]:
@@ -291,11 +322,6 @@ class _Watched(collections.UserDict[str, Any]):
 
 def _receiver(method: Any) -> Any:
     return method.self_args()[0].unwrap()
-
-
-def _tensor_nodes(output: Any, values: Sequence[Any]) -> list[Node]:
-    reached: list[Any] = Effects(output).reach(values)
-    return [value.proxy.node for value in reached if type(value) is TensorVariable]
 
 
 def _is_only_read(node: Node) -> bool:

@@ -18,7 +18,7 @@ class Arguments:
 
     operands: list[Any] = field(default_factory=list)  # each one once
     pattern: list[Any] = field(default_factory=list)
-    _kept: list[Any] = field(default_factory=list)  # so that the ids in `pattern` stay in use
+    objects: list[Any] = field(default_factory=list)  # those that `pattern` knows by their ids
 
     @staticmethod
     def of(args: Sequence[Any], kwargs: dict[str, Any]) -> "Arguments":
@@ -48,7 +48,7 @@ class Arguments:
             self.pattern.append(("constant", repr(value.value)))
         else:
             self.pattern.append(("object", id(value)))
-            self._kept.append(value)
+            self.objects.append(value)
 
 
 def take_apart(result: Any, nodes: list[Node], sequences: tuple[type, ...] = _SEQUENCES) -> Any:
