@@ -218,6 +218,25 @@ def test_outside_state_that_the_loop_changes():
     assert_same_step(net, eager, batch())
 
 
+@pytest.mark.parametrize("keeps", [None, 3])
+def test_outside_state_that_each_layer_puts_back(keeps, traced):
+    state = Options(1)
+
+    class Scoped(Layer):
+        def forward(self, x):
+            previous, state.scale = state.scale, state.scale + 1
+            y = super().forward(x) * state.scale
+            state.scale = previous + self.left
+            return y
+
+    net, x = stack(Scoped), batch()
+    for index, layer in enumerate(net):
+        layer.left = int(index == keeps)
+    expected, state.scale = (net(x), state.scale), 1
+    torch.testing.assert_close((hotpass.compile(net)(x), state.scale), expected)
+    assert traced == (["0", "1", "3", "4"] if keeps else ["0", "1"])
+
+
 def test_layer_that_reads_one_particular_sibling():
     class Reaching(Layer):
         def forward(self, x):

@@ -1,13 +1,25 @@
 """Tells whether Python state that a block could see has changed during a trace."""
 
+import inspect
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
+from torch._dynamo.variables import ConstantVariable
 from torch._dynamo.variables.base import (
     AttributeMutationExisting,
     ValueMutationExisting,
     VariableTracker,
 )
+
+_PLAIN = (bool, int, str, type(None))
+
+
+class _Store(NamedTuple):
+    """A write to an attribute."""
+
+    variable: VariableTracker
+    name: str
+    before: Any  # a variable; if the frame had not written there yet, the value itself
 
 
 def output_of(side_effects: Any) -> Any:
@@ -19,12 +31,25 @@ def note_write(side_effects: Any, variable: VariableTracker) -> None:
     Effects(output_of(side_effects)).writes.append(variable)
 
 
+def note_store(side_effects: Any, variable: Any, name: str, *_: Any) -> None:
+    """Is told just before `note_write` is, if the write is to an attribute."""
+    effects, stored = Effects(output_of(side_effects)), side_effects.store_attr_mutations
+    if name in stored.get(variable, ()):
+        before = stored[variable][name]
+    elif isinstance(variable.mutation_type, AttributeMutationExisting):
+        before = inspect.getattr_static(vars(variable).get("value"), name, ...)
+    else:
+        return
+    effects.stores[len(effects.writes)] = _Store(variable, name, before)
+
+
 class Effects:
     """What Dynamo has traced of side effects, in the frame whose graph is `output`."""
 
     def __init__(self, output: Any) -> None:
         self._output = output
         self.writes: list[VariableTracker] = vars(output).setdefault("hotpass_writes", [])
+        self.stores: dict[int, _Store] = vars(output).setdefault("hotpass_stores", {})
 
     def are_visible(
         self,
@@ -36,10 +61,25 @@ class Effects:
 
         A call reaches its arguments and whatever existed before the frame. It finds an object that
         the frame has made only through one of those, and does not look into any that is `sealed`.
+        A write that has been undone does not count.
         """
-        written = set(map(id, self.writes[since:]))
-        reached = self.reach([*arguments, *self.modified().values()], sealed)
-        return not written.isdisjoint(map(id, reached))
+        reached = set(map(id, self.reach([*arguments, *self.modified().values()], sealed)))
+        earliest: dict[tuple[int, str], _Store] = {}
+        for index, variable in enumerate(self.writes[since:], since):
+            if id(variable) in reached:
+                store = self.stores.get(index)
+                if store is None or store.variable is not variable:
+                    return True
+                earliest.setdefault((id(variable), store.name), store)
+        return not all(map(self._is_undone, earliest.values()))
+
+    def _is_undone(self, store: _Store) -> bool:
+        stored = self._output.side_effects.store_attr_mutations.get(store.variable, {})
+        now, before = stored.get(store.name), store.before
+        if now is None or now is before:
+            return now is before
+        constant = _constant(before) if isinstance(before, VariableTracker) else before
+        return type(constant) in _PLAIN and repr(constant) == repr(_constant(now))
 
     def reach(
         self, roots: Iterable[Any], sealed: Iterable[VariableTracker] = ()
@@ -75,3 +115,11 @@ class Effects:
             len(output.side_effects.save_for_backward),
             len(output.backward_state),
         )
+
+
+def _constant(variable: Any) -> Any:
+    """Its value if that is a constant, which Dynamo then guards on. Otherwise, an ellipsis."""
+    if not variable.is_realized() and variable.peek_type() not in _PLAIN:
+        return ...
+    variable = variable.realize()
+    return variable.value if isinstance(variable, ConstantVariable) else ...

@@ -47,6 +47,7 @@ def extend_for(backend: Backend) -> Backend:
         )
         _precede(builder.VariableBuilder, "__call__", lambda b: b.tx.output, likeness.guard_alias)
         _precede(SideEffects, "check_allowed_side_effect", effects.output_of, effects.note_write)
+        _precede(SideEffects, "store_attr", effects.output_of, effects.note_store)
         _keep_graphs_whole()
         _note_breaks()
     _backends.append(backend)
@@ -75,7 +76,7 @@ def _precede(
     @functools.wraps(original)
     def wrapper(self: Any, subject: Any, *args: Any, **kwargs: Any) -> Any:
         if _is_ours(getattr(output_of(self), "compiler_fn", None)):
-            hook(self, subject)
+            hook(self, subject, *args)
         return original(self, subject, *args, **kwargs)
 
     setattr(owner, name, wrapper)
