@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from torch._dynamo import config
 
 from hotpass._progress import progress
+from hotpass._torch.memo import remembering
 from hotpass._torch.tracer import LOGGING_FUNCTIONS
 
 _DYNAMO = {
@@ -45,7 +46,7 @@ def dynamo_settings(*, trace_data: bool) -> contextlib.AbstractContextManager[No
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
     """Shows progress in place of torch's logs and warnings, and pauses the garbage collector."""
-    with _quiet_logs(), _no_collection(), warnings.catch_warnings(), progress():
+    with _quiet_logs(), _no_collection(), warnings.catch_warnings(), progress(), remembering():
         warnings.filterwarnings("ignore", module=r"torch\.(_dynamo|autograd)\.")
         yield
 

@@ -1,0 +1,38 @@
+"""Remembers arithmetic on symbolic sizes. A model has a few dozen sizes, and asks a few questions."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.sym_node import SymNode
+
+BINARY = "add sub mul int_floordiv mod eq ne lt le gt ge and_ or_ sym_min sym_max".split()
+
+
+def binary(original: Callable[..., SymNode], left: SymNode, right: Any) -> SymNode:
+    """Takes the place of one of `SymNode`'s operators."""
+    shapes: Any = left.shape_env
+    if not (_is_backed(left) and _is_backed(right)) or get_proxy_mode():
+        return original(left, right)
+    return _once(shapes, (original, left._expr, right._expr), original, left, right)
+
+
+def wrap_int(original: Callable[..., SymNode], node: SymNode, number: int) -> SymNode:
+    if type(number) is not int or node.shape_env is None:
+        return original(node, number)
+    return _once(node.shape_env, number, original, node, number)
+
+
+def _is_backed(node: Any) -> bool:
+    return type(node) is SymNode and type(node._hint) in (int, bool) and node.shape_env is not None
+
+
+def _once(shapes: Any, key: object, compute: Callable[..., SymNode], *args: Any) -> SymNode:
+    known = vars(shapes).setdefault("hotpass_sizes", {})
+    if (first := known.get(key)) is None:
+        first = known[key] = compute(*args)
+    if type(first) is not SymNode:
+        return first
+    node = SymNode.__new__(SymNode)  # a tracer tells nodes apart by their identity
+    node.__dict__ = first.__dict__.copy()
+    return node
