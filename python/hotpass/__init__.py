@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from hotpass import _transformers
+from hotpass import _collector, _transformers
 from hotpass._errors import (
     BudgetError,
     BudgetWarning,
@@ -37,7 +37,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which the command line should not have to spend.
     if name == "compile":
-        from hotpass._api import compile
+        with _collector.no_collection():
+            from hotpass._api import compile
 
         return compile
     if name == "executor":

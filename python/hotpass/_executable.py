@@ -29,13 +29,13 @@ class Executable:
         self._host = Host(objects)
         self._number = next(_numbers)
         self._dump_folder = os.environ.get("HOTPASS_DUMP")
-        self._deterministic = torch.are_deterministic_algorithms_enabled()
+        self.deterministic = torch.are_deterministic_algorithms_enabled()
         devices = {-1, *map(int, re.findall(r"@cuda:(\d+)", text))}
         self._targets = {device: _kernels.target(device) for device in devices}
         self._skipped = {*skipped, *os.environ.get("HOTPASS_SKIP", "").split(",")}
         options = _core.Options(
             self._targets,
-            deterministic=self._deterministic,
+            deterministic=self.deterministic,
             verify=bool(self._dump_folder or os.environ.get("HOTPASS_VERIFY")),
             skipped=self._skipped,
         )
@@ -132,7 +132,7 @@ class Executable:
     @contextlib.contextmanager
     def _phase(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
-        with _reproducer.about_module(self._text, self._targets, self._deterministic):
+        with _reproducer.about_module(self._text, self._targets, self.deterministic):
             yield
         self.seconds[name] += time.perf_counter() - start
 
@@ -160,7 +160,7 @@ class Executable:
         return _core.Runner(
             program,
             self._host,
-            may_tune=not self._deterministic,
+            may_tune=not self.deterministic,
             may_replay="replay" not in self._skipped,
         )
 

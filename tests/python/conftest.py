@@ -6,7 +6,6 @@ from isolation import fresh_start, temporary_cache  # noqa: F401
 from hotpass._torch.blocks import stacks
 
 
-
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
 def device(request):
     return request.param

@@ -3,13 +3,14 @@
 import os
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
-from frontend import assert_same_function
+from frontend import assert_same_function, assert_same_step, twins
 
 import hotpass
-from hotpass._torch import aot
+from hotpass._torch import aot, core, head_start, memo
 
 
 @pytest.fixture
@@ -78,6 +79,47 @@ def test_redefined_operator_is_traced_again(traces):
         operator.register_autograd(lambda ctx, gradient, slope=slope: gradient * slope)
         restart_with(lambda x, operator=operator: operator(x), leaf(3))
     assert len(traces) == 2
+
+
+class Scaled(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * self.factor
+
+
+def test_graph_is_compiled_while_dynamo_traces_if_it_is_the_same(traces, monkeypatch):
+    on_main_thread, executable = [], core.Executable
+
+    def build(*args):
+        on_main_thread.append(threading.current_thread() is threading.main_thread())
+        return executable(*args)
+
+    monkeypatch.setattr(core, "Executable", build)
+    monkeypatch.setattr(head_start, "_FEWEST_WEIGHTS", 1)
+    for factor, builds in ((2, 1), (2, 0), (3, 1), (3, 0)):
+        torch._dynamo.reset()
+        on_main_thread.clear()
+        model = Scaled(3, 3)
+        model.factor = factor
+        eager, net = twins(model)
+        assert_same_step(net, eager, leaf(2, 3))
+        assert on_main_thread.count(True) == builds
+
+
+def test_remembering_changes_no_graph(monkeypatch, dumped):
+    def function(x, weight):
+        for _ in range(2):
+            q, k = torch.nn.functional.layer_norm(x @ weight, (4,)).transpose(0, 1).chunk(2, -1)
+            x = torch.cat([q, k.contiguous()], -1).transpose(0, 1)[:, 1:].softmax(-1)
+        return x.flatten(1) * 2 + 2.0
+
+    def trace():
+        monkeypatch.setenv("HOTPASS_CACHE_LIMIT_MIB", "0")
+        restart_with(function, leaf(3, 7, 4), leaf(4, 4))
+        return dumped("input")
+
+    once = trace()
+    monkeypatch.setattr(memo, "_REPLACED", [])
+    assert trace() == once * 2
 
 
 SCRIPT = """

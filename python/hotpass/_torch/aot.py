@@ -17,7 +17,6 @@ from torch._functorch import config
 from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._functorch._aot_autograd.schemas import OutputType
-from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
 from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
@@ -62,6 +61,9 @@ def lower(
     graph: GraphModule, inputs: Sequence[Any], compile: Callable[[Traced], Compiled]
 ) -> Lowered:
     """Traces `graph` down to ATen, with its backward if it has one, and compiles the result."""
+    # Importing it takes half a second, which a restart does not have to spend.
+    from torch._functorch.aot_autograd import aot_module_simplified
+
     handover: Any = _Handover(compile)
     with (
         config.patch(_SETTINGS),  # type: ignore[attr-defined]

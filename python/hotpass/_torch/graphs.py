@@ -12,7 +12,7 @@ from hotpass._budget import Budget
 from hotpass._errors import BudgetError, fall_back
 from hotpass._executors import BUILT_IN, Executor, claims_of
 from hotpass._history import GraphRecord
-from hotpass._torch import aot, corrections
+from hotpass._torch import aot, corrections, head_start
 from hotpass._torch.attention import substitute_attention
 from hotpass._torch.blocks.functions import blocks_in, opaque_blocks
 from hotpass._torch.budget import GraphBudget
@@ -109,9 +109,10 @@ def _compile(
         run = relays.around(run, trace.only_reads_inputs)
         return guard_overlaps(run, graph, inputs, trace.written)
 
+    ahead = head_start.finish(cache.key if fitting is None else None)
     if trace := cache.load():
-        record.is_from_cache = True
-        return runner(trace, built(trace))
+        record.is_from_cache, record.executable = True, ahead
+        return runner(trace, built(trace) if ahead is None else relays.adapt(ahead))
 
     module = Module(shape_env(), order)
     with opaque_blocks(graph, module) as functions:

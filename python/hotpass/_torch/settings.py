@@ -1,13 +1,13 @@
 """The settings that hold while Hotpass compiles, and only then."""
 
 import contextlib
-import gc
 import logging
 import warnings
 from collections.abc import Iterator
 
 from torch._dynamo import config
 
+from hotpass._collector import no_collection
 from hotpass._progress import progress
 from hotpass._torch.memo import remembering
 from hotpass._torch.tracer import LOGGING_FUNCTIONS
@@ -46,7 +46,7 @@ def dynamo_settings(*, trace_data: bool) -> contextlib.AbstractContextManager[No
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
     """Shows progress in place of torch's logs and warnings, and pauses the garbage collector."""
-    with _quiet_logs(), _no_collection(), warnings.catch_warnings(), progress(), remembering():
+    with _quiet_logs(), no_collection(), warnings.catch_warnings(), progress(), remembering():
         warnings.filterwarnings("ignore", module=r"torch\.(_dynamo|autograd)\.")
         yield
 
@@ -62,15 +62,3 @@ def _quiet_logs() -> Iterator[None]:
     finally:
         for log, level in unasked.items():
             log.setLevel(level)
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """Tracing makes millions of objects that stay alive, and looking through them takes long."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

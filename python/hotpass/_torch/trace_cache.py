@@ -6,6 +6,7 @@ go stale: any change to them gives another graph, and with it another key.
 
 import contextlib
 import functools
+import hashlib
 import os
 import pickle
 import sys
@@ -13,7 +14,7 @@ import types
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -51,6 +52,17 @@ class Trace:
     written: tuple[int, ...]
 
 
+class Entry(NamedTuple):
+    trace: Trace
+    conditions: list[Any]  # on the sizes, under which the trace holds
+
+
+def read(key: str) -> Entry | None:
+    data = _cache.load(_KIND, key)
+    with unset_fake_temporarily():
+        return pickle.loads(data) if data else None
+
+
 class _Unkeyable(Exception):
     """The graph calls code that could change without the graph changing."""
 
@@ -62,34 +74,34 @@ class TraceCache:
         self._context = TracingContext.get()
         self._shapes = shape_env()
         self._known_guards = len(self._shapes.guards)
-        self._key: str | None = None
+        self.key: str | None = None
         if not enabled:
             return
         with contextlib.suppress(_Unkeyable):
-            self._key = "\n".join([*_environment(), *self._facts(), *_describe(graph, {})])
+            text = "\n".join([*environment(), *self._facts(), *_describe(graph, {})])
+            self.key = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
 
     def load(self) -> Trace | None:
         """The stored trace, if it holds for the present sizes. Dynamo then guards on that."""
-        data = self._key and _cache.load(_KIND, self._key)
-        if not data:
+        entry = read(self.key) if self.key else None
+        if entry is None:
             return None
-        with unset_fake_temporarily():
-            trace, conditions = pickle.loads(data)
+        trace, conditions = entry
         sizes = self._shapes.backed_var_to_val
         if any(condition.xreplace(sizes) != sympy.true for condition in conditions):
             return None
         for condition in conditions:
             self._shapes.evaluate_expr(condition)
-        return trace  # type: ignore[no-any-return]
+        return trace
 
     def store(self, trace: Trace) -> None:
         storable = (Formula, torch.Tensor, complex, torch.dtype)
-        if self._key is None or self._context.guards_context.aotautograd_guards:
+        if self.key is None or self._context.guards_context.aotautograd_guards:
             return
         if all(type(entry) in storable for entry in trace.objects):
             conditions = [guard.expr for guard in self._shapes.guards[self._known_guards :]]
             with unset_fake_temporarily():
-                _cache.store(_KIND, self._key, pickle.dumps((trace, conditions)))
+                _cache.store(_KIND, self.key, pickle.dumps(Entry(trace, conditions)))
 
     def _facts(self) -> Iterator[str]:
         """What is already known about the sizes, and so needs no guard in the trace."""
@@ -100,7 +112,8 @@ class TraceCache:
             yield f"{symbol} in {bounds}"
 
 
-def _environment() -> Iterator[str]:
+def environment() -> Iterator[str]:
+    """What a trace depends on, other than its graph."""
     yield f"{torch.__version__} {torch.version.git_version} {_front_end_version()}"
     yield f"{Modes.current()} {backend_flags()} {torch.get_default_device()}"
 

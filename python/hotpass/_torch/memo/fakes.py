@@ -137,7 +137,7 @@ def _aliasing(tensors: list[FakeTensor]) -> tuple[int, ...]:
 
 
 def _storage(tensor: FakeTensor) -> int:
-    return torch._C._storage_id(tensor)
+    return tensor.untyped_storage()._cdata
 
 
 def _remember(result: Any, tensors: list[FakeTensor], made: set[int]) -> Any:

@@ -1,4 +1,4 @@
-"""Remembers arithmetic on symbolic sizes. A model has a few dozen sizes, and asks a few questions."""
+"""Remembers arithmetic on symbolic sizes, since a trace repeats the same few sums and tests."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,10 @@ from typing import Any
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
 
-BINARY = "add sub mul int_floordiv mod eq ne lt le gt ge and_ or_ sym_min sym_max".split()
+BINARY = (
+    *("add", "sub", "mul", "int_floordiv", "mod", "sym_min", "sym_max"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_"),
+)
 
 
 def binary(original: Callable[..., SymNode], left: SymNode, right: Any) -> SymNode:

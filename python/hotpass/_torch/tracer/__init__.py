@@ -10,13 +10,14 @@ from typing import Any, TypeVar
 
 from torch._dynamo import config
 from torch._dynamo.convert_frame import CatchErrorsWrapper
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.utils import get_optimize_ddp_mode
 from torch._dynamo.variables import builder, functions, misc, nn_module
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 
-from hotpass._torch import records
+from hotpass._torch import head_start, records
 from hotpass._torch.blocks import effects, errands, likeness, stacks
 from hotpass._torch.tracer import breaks, experts, logs, optimizers, recorders, sizes
 from hotpass._torch.tracer.logs import LOGGING_FUNCTIONS
@@ -48,6 +49,7 @@ def extend_for(backend: Backend) -> Backend:
         _precede(builder.VariableBuilder, "__call__", lambda b: b.tx.output, likeness.guard_alias)
         _precede(SideEffects, "check_allowed_side_effect", effects.output_of, effects.note_write)
         _precede(SideEffects, "store_attr", effects.output_of, effects.note_store)
+        _precede(OutputGraph, "mark_bytecode_tracing_start", lambda o: o, head_start.begin)
         _keep_graphs_whole()
         _note_breaks()
     _backends.append(backend)
@@ -74,10 +76,10 @@ def _precede(
     original = getattr(owner, name)
 
     @functools.wraps(original)
-    def wrapper(self: Any, subject: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         if _is_ours(getattr(output_of(self), "compiler_fn", None)):
-            hook(self, subject, *args)
-        return original(self, subject, *args, **kwargs)
+            hook(self, *args)
+        return original(self, *args, **kwargs)
 
     setattr(owner, name, wrapper)
 
