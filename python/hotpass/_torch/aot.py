@@ -25,7 +25,7 @@ from torch.fx.experimental.sym_node import SymNode
 from hotpass._torch.core import Compiled, Traced
 from hotpass._torch.importer import is_tangent
 from hotpass._torch.importer.examples import has_tensor_type
-from hotpass._torch.recompute import is_repeatable
+from hotpass._torch.recompute import rereads_writes
 from hotpass._torch.step import Layout, View
 from hotpass._torch.strides import eager_strides
 from hotpass._torch.tickets import SavingObjects, has_objects
@@ -137,6 +137,7 @@ class _Handover:
         self.metadata = TracingContext.get().fw_metadata
         # The core's outputs are not views. Rewrapping one would lose its version counter.
         self.metadata.unsafe_view_out_indices, self.metadata.num_unsafe_view_outputs = [], 0
+        self.metadata.bw_donated_idxs = []  # left unset, it makes `retain_graph=True` raise
         return _boxed(self.compiled.forward)
 
     def backward(self, stub: GraphModule, inputs: Any) -> Any:
@@ -208,9 +209,10 @@ def _written(traced: Traced, metadata: Any, count: int) -> tuple[int, ...]:
 def _layout(traced: Traced, metadata: Any, input_count: int) -> Layout | None:
     """Describes a graph whose inputs and outputs are those of the Dynamo graph, one for one."""
     primals, outputs = _primals(traced), metadata.output_info
+    hidden = metadata.num_intermediate_bases
     if (
         not _takes_plain_inputs(traced, input_count)
-        or len(traced.outputs[: traced.returns]) != len(outputs)
+        or len(traced.outputs[: traced.returns]) != len(outputs) + hidden
         or _has_subclasses(metadata)
         or metadata.num_mutated_inp_runtime_indices
         or metadata.num_backward_tokens
@@ -222,25 +224,26 @@ def _layout(traced: Traced, metadata: Any, input_count: int) -> Layout | None:
     if len(views) != len(aliasing):
         return None
     trains, gradients = traced.returns is not None, traced.gradients
+    own = [i for i, info in enumerate(outputs) if info.requires_grad and i not in aliasing]
     return Layout(
-        outputs=len(outputs),
-        differentiable=tuple(
-            i
-            for i, info in enumerate(outputs)
-            if trains and info.requires_grad and i not in aliasing
-        ),
+        outputs=len(outputs) + hidden,
+        hidden=hidden,
+        differentiable=(*own, *range(len(outputs), len(outputs) + hidden)) if trains else (),
         views=tuple(views),
         mutated=tuple(metadata.mutated_graph_handled_indices_seen_by_autograd),
         unreached=tuple(
             i for i, g in enumerate(gradients) if g is None and metadata.input_info[i].requires_grad
         ),
-        repeatable=is_repeatable(traced.graph, traced.outputs[: traced.returns]),
+        written=_written(traced, metadata, input_count),
+        rereads=rereads_writes(traced.graph, traced.outputs[: traced.returns]),
     )
 
 
 def _view(output: int, traced: Traced, metadata: Any, primals: list[Node]) -> View | None:
     """Describes an output that is a plain view of another one, or of an input that is only read."""
     info = metadata.output_info[output]
+    if info.output_type == OutputType.is_input:
+        return View(output, info.base_idx, info.requires_grad, is_base=True)
     if info.output_type == OutputType.alias_of_input:
         if metadata.input_info[info.base_idx].mutates_data:
             return None
@@ -248,7 +251,8 @@ def _view(output: int, traced: Traced, metadata: Any, primals: list[Node]) -> Vi
     elif info.output_type == OutputType.alias_of_intermediate_base_is_user_output:
         index, base = len(primals) + info.base_idx, traced.outputs[info.base_idx]
     else:
-        return None
+        position = len(metadata.output_info) + info.base_idx  # of a hidden output
+        index, base = len(primals) + position, traced.outputs[position]
     tensors = [node.meta.get("val") for node in (base, traced.outputs[output])]
     if not all(map(has_tensor_type, tensors)) or tensors[0].dtype != tensors[1].dtype:
         return None

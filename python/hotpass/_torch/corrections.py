@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd.function import BackwardCFunction
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 from torch.nn import functional
@@ -47,6 +49,43 @@ def _squeezed_sizes(node: Node) -> list[Any]:
 
 def _may_be_one(size: Any) -> bool:
     return has_free_unbacked_symbols(size) and not statically_known_true(size != 1)
+
+
+def has_own_derivatives(graph: GraphModule) -> bool:
+    """Whether it calls an `autograd.Function` of the user's."""
+    return any(str(node.target) == "autograd_function_apply" for node in graph.graph.nodes)
+
+
+def seal_outputs(graph: GraphModule) -> None:
+    """A returned view is made again from its base, which would bypass such a function between."""
+    output = graph.graph.output_node()
+    with graph.graph.inserting_before(output):
+        for node in output.all_input_nodes:
+            output.replace_input_with(node, graph.graph.call_function(_seal, (node,)))
+    graph.recompile()
+
+
+def _seal(output: Any) -> Any:
+    if not isinstance(output, FunctionalTensor) or output._base is None:
+        return output
+    node: Any = output.grad_fn
+    while node is not None and node is not output._base.grad_fn and node.next_functions:
+        if isinstance(node, BackwardCFunction):
+            return _NoView.apply(output)  # type: ignore[no-untyped-call]
+        node = node.next_functions[0][0]
+    return output
+
+
+class _NoView(torch.autograd.Function):
+    """Shares the memory of a view, without being one in the eyes of autograd."""
+
+    @staticmethod
+    def forward(ctx: Any, view: torch.Tensor) -> torch.Tensor:
+        return view.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
 
 
 def drop_checkpoints(graph: GraphModule) -> None:

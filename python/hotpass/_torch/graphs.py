@@ -1,6 +1,5 @@
 """Takes one Dynamo graph to something that runs."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -64,6 +63,8 @@ def compile_graph(
                     corrections.check_ranks(part)
                 if "attention" in executors:
                     substitute_attention(part)
+            if any(map(corrections.has_own_derivatives, parts)):
+                corrections.seal_outputs(graph)
             if check:
                 run = _compile_checked(graph, inputs, order, record)
             else:
@@ -103,11 +104,11 @@ def _compile(
 
     def runner(trace: Trace, executable: Compiled) -> Callable[..., Any]:
         if streams is not None:  # running the graph again would find its weights gone
-            return Step(executable, dataclasses.replace(trace.layout, repeatable=False), graph).run
+            return Step(executable, trace.layout, graph, repeatable=False).run
         step = _step(executable, trace.layout, graph, record)
         run = step.run if budget is None else budget.follow(step, lambda: built(trace))
         run = relays.around(run, trace.only_reads_inputs)
-        return guard_overlaps(run, graph, inputs, trace.written)
+        return guard_overlaps(run, graph, inputs, trace.layout.written)
 
     ahead = head_start.finish(cache.key if fitting is None else None)
     if trace := cache.load():
@@ -115,14 +116,12 @@ def _compile(
         return runner(trace, built(trace) if ahead is None else relays.adapt(ahead))
 
     module = Module(shape_env(), order)
-    with opaque_blocks(graph, module) as functions:
+    with opaque_blocks(graph, module):
         lowered = aot.lower(graph, inputs, compiled)
     if lowered.layout is None:
         run = relays.around(lowered.wrapped, lowered.only_reads_inputs)
         return run if streams else guard_overlaps(run, graph, inputs, lowered.written)
-    repeatable = lowered.layout.repeatable and all(f.repeatable for f in functions)
-    layout = dataclasses.replace(lowered.layout, repeatable=repeatable)
-    trace = Trace(module.text(), module.objects, layout, lowered.only_reads_inputs, lowered.written)
+    trace = Trace(module.text(), module.objects, lowered.layout, lowered.only_reads_inputs)
     cache.store(trace)
     return runner(trace, lowered.compiled)
 
@@ -147,9 +146,7 @@ def _compile_checked(
 def _step(compiled: Compiled, layout: Layout, graph: GraphModule, record: GraphRecord) -> Step:
     core = record.executable
     assert core is not None
-    if core.draws_in_attention:
-        layout = dataclasses.replace(layout, repeatable=False)
-    return Step(compiled, layout, graph, core.generators)
+    return Step(compiled, layout, graph, not core.draws_in_attention, core.generators)
 
 
 def _parts(graph: GraphModule) -> list[GraphModule]:

@@ -19,10 +19,10 @@ class Recording:
     """What it takes to repeat the call of a graph that runs between `Recording(...)` and `end`."""
 
     def __init__(
-        self, inputs: Sequence[Any], mutated: Sequence[int], generators: Sequence[int]
+        self, inputs: Sequence[Any], written: Sequence[int], generators: Sequence[int]
     ) -> None:
         self._inputs = inputs
-        self._mutated = mutated
+        self._written = written
         self._versions = _versions(inputs)
         self._modes = Modes.current()._replace(gradients=True)
         self._draws = Draws(generators) if generators else None
@@ -45,12 +45,14 @@ class Recording:
             with self._modes.restored(), drawing:
                 # Aliases keep the gradients apart when one input was computed from another.
                 inputs = [x.view_as(x) if _requires_grad(x) else x for x in self._inputs]
-                for i in self._mutated:
+                for i in self._written:
                     inputs[i] = inputs[i].clone()
                 outputs = function(*inputs)
         except Unrepeatable:
             return None
         used = [(o, t) for o, t in zip(outputs, tangents, strict=True) if t is not None]
+        if any(output.shape != tangent.shape for output, tangent in used):
+            return None  # eager has made a view of another base than the traced one
         gradients = iter(
             torch.autograd.grad(
                 [output for output, _ in used],
@@ -65,7 +67,7 @@ class Recording:
     def _is_current(self) -> bool:
         """Whether the inputs that the outputs depend on still hold what they did."""
         pairs = enumerate(zip(self._versions, _versions(self._inputs), strict=True))
-        return all(then == now or i in self._mutated for i, (then, now) in pairs)
+        return all(then == now or i in self._written for i, (then, now) in pairs)
 
 
 def refuse_second_derivative(gradients: list[Any]) -> list[Any]:
@@ -87,8 +89,8 @@ class _Refuse(torch.autograd.Function):
         )
 
 
-def is_repeatable(graph: Graph, outputs: Sequence[Any]) -> bool:
-    """Whether an ATen graph gives the same outputs when it is run again after its own writes."""
+def rereads_writes(graph: Graph, outputs: Sequence[Any]) -> bool:
+    """Whether an ATen graph gives other outputs when it is run again after its own writes."""
     writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
     changed = {node.args[0] for node in writes}
     for node in graph.nodes:
@@ -96,7 +98,7 @@ def is_repeatable(graph: Graph, outputs: Sequence[Any]) -> bool:
             continue
         if not changed.isdisjoint(_sources(node)):
             changed.add(node)
-    return not any(isinstance(output, Node) and output in changed for output in outputs)
+    return any(isinstance(output, Node) and output in changed for output in outputs)
 
 
 def _sources(node: Node) -> Sequence[Any]:

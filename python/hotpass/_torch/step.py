@@ -5,13 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch._C import _autograd, _DisableAutocast
+from torch._C import _autograd, _DisableAutocast, _functorch
+from torch.autograd import forward_ad
 from torch.fx import GraphModule
 
 from hotpass._errors import CompileError, fall_back
 from hotpass._torch.core import Compiled
 from hotpass._torch.lines import line_of_graph
 from hotpass._torch.recompute import Recording, refuse_second_derivative
+
+_MOST_STATE = 1 << 20  # bytes that are copied at each call, in case it has to be repeated
 
 
 @dataclass(frozen=True)
@@ -21,8 +24,11 @@ class View:
     output: int
     base: int  # counts through the inputs and then the outputs
     requires_grad: bool
+    is_base: bool = False  # the very same tensor
 
     def of(self, base: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        if self.is_base:
+            return base
         base = base if self.requires_grad else base.detach()
         if like.numel() == base.numel() and like.is_contiguous() and base.is_contiguous():
             reshaped = base.view(like.shape)  # whose backward copies nothing
@@ -36,11 +42,13 @@ class Layout:
     """What autograd has to know about the inputs and outputs of a compiled graph."""
 
     outputs: int
+    hidden: int  # how many of them, at the end, are only there as the bases of views
     differentiable: tuple[int, ...]  # the outputs that have a tangent
     views: tuple[View, ...]
-    mutated: tuple[int, ...]  # the inputs that forward writes into
+    written: tuple[int, ...]  # the inputs that forward writes into
+    mutated: tuple[int, ...]  # those of them whose version shows it
     unreached: tuple[int, ...]  # the inputs that require a gradient and get none
-    repeatable: bool  # whether running forward again gives the same outputs
+    rereads: bool  # whether the outputs depend on what a written input held before
 
 
 @dataclass(frozen=True)
@@ -50,11 +58,14 @@ class Step:
     executable: Compiled
     layout: Layout
     eager: GraphModule
+    repeatable: bool  # whether `eager` can be made to give the values of a call that is over
     generators: tuple[int, ...] = ()  # the devices on which forward may draw random numbers
     # For each pattern of absent tangents that has come up, whether its backward compiled.
     compiles: dict[tuple[bool, ...], bool] = field(default_factory=dict)
 
     def run(self, *args: Any) -> Sequence[Any]:
+        if forward_ad._current_level >= 0:  # the inputs may carry derivatives of their own
+            return self.eager(*args)  # type: ignore[no-any-return]
         layout = self.layout
         if layout.mutated:
             torch.autograd.graph.increment_version([args[i] for i in layout.mutated])
@@ -62,15 +73,27 @@ class Step:
         for view in layout.views:
             base = args[view.base] if view.base < len(args) else outputs[view.base - len(args)]
             outputs[view.output] = view.of(base, like=outputs[view.output])
-        return outputs
+        return outputs[: layout.outputs - layout.hidden]
+
+    def run_eagerly(self, *args: Any) -> list[Any]:
+        """The outputs, with the hidden ones."""
+        outputs = list(self.eager(*args))
+        bases = {view.base - len(args): outputs[view.output]._base for view in self.layout.views}
+        return [*outputs, *(bases[i] for i in range(len(outputs), self.layout.outputs))]
 
     def record(self, args: Sequence[Any]) -> Recording | None:
         # Hooks on saved tensors are there to free memory, which holding the inputs would undo.
-        if not self.layout.repeatable or _autograd._top_saved_tensors_default_hooks(False):
+        if not self.repeatable or _autograd._top_saved_tensors_default_hooks(False):
             return None
         if max(self.generators, default=-1) >= 0 and torch.cuda.is_current_stream_capturing():
             return None  # each replay of a CUDA graph draws other numbers
-        return Recording(args, self.layout.mutated, self.generators)
+        written = self.layout.written
+        if self.layout.rereads:
+            state = [args[i] for i in written]
+            if any(x.requires_grad for x in state) or sum(x.nbytes for x in state) > _MOST_STATE:
+                return None
+            args = [x.clone() if i in written else x for i, x in enumerate(args)]
+        return Recording(args, written, self.generators)
 
     def _infer(self, args: Sequence[Any]) -> list[Any]:
         with torch.no_grad(), _DisableAutocast():
@@ -117,8 +140,9 @@ class HotpassGraph(torch.autograd.Function):
             ctx.recording = None
             ctx.maybe_clear_saved_tensors()  # so that the core frees each after its last use
         compiles = step.compiles.get(absent)
-        wants_eager = recording is not None and (creates_graph or compiles is False)
-        if wants_eager and (results := recording.differentiate(step.eager, gradients)):
+        is_beyond_core = creates_graph or compiles is False or any(map(_is_batched, tangents))
+        wants_eager = recording is not None and is_beyond_core
+        if wants_eager and (results := recording.differentiate(step.run_eagerly, gradients)):
             return (None, *results)
         if compiles:
             recording = None  # it holds the inputs
@@ -126,10 +150,17 @@ class HotpassGraph(torch.autograd.Function):
             with torch.no_grad(), _DisableAutocast():
                 results = step.executable.backward(args)
         except CompileError as error:
-            if not (results := recording and recording.differentiate(step.eager, gradients)):
+            if not (results := recording and recording.differentiate(step.run_eagerly, gradients)):
                 raise
             fall_back(line_of_graph(step.eager), error.__cause__ or error)
             step.compiles[absent] = False
         else:
             step.compiles[absent] = True
         return (None, *(refuse_second_derivative(results) if creates_graph else results))
+
+
+def _is_batched(tangent: torch.Tensor | None) -> bool:
+    """Whether backward runs under `vmap`, as it does for a vectorized Jacobian."""
+    return tangent is not None and (
+        _functorch.is_legacy_batchedtensor(tangent) or _functorch.is_batchedtensor(tangent)
+    )

@@ -49,7 +49,6 @@ class Trace:
     objects: list[object]
     layout: Layout
     only_reads_inputs: bool
-    written: tuple[int, ...]
 
 
 class Entry(NamedTuple):

@@ -740,3 +740,33 @@ def changing_numbers_go_through_any_arithmetic(compile, device):
     f, x = compile(fn), torch.randn(7, device=device, requires_grad=True)
     outputs = [f(x, 0.1 + step / 7, step) for step in range(2, 7)]
     return outputs, [torch.autograd.grad(y.sum(), x) for y in outputs]
+
+
+def reversed_gradient_survives_beside_its_source(compile, device):
+    """A returned view keeps the derivative of the function that made it."""
+
+    class Reverse(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.view_as(x)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return -gradient
+
+    def fn(x):
+        features = x.sin()
+        return Reverse.apply(features), features, Reverse.apply(x)[1:]
+
+    x = torch.randn(4, device=device, requires_grad=True)
+    adversarial, features, tail = compile(fn)(x)
+    (3 * adversarial.sum() + features.sum() + tail.sum()).backward()
+    return x.grad, adversarial.data_ptr() == features.data_ptr(), tail.data_ptr() - x.data_ptr()
+
+
+def variance_of_one_chosen_row_is_nan(compile, device):
+    """Its derivative divides by a count that is zero, and that is no error."""
+    f = compile(lambda x, keep: x[keep].var(0), fullgraph=True)
+    x = torch.randn(5, 3, device=device, requires_grad=True)
+    outputs = [f(x, torch.arange(5, device=device) < count) for count in (3, 1)]
+    return outputs, [torch.autograd.grad(y.sum(), x) for y in outputs]

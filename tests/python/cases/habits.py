@@ -5,6 +5,7 @@ import copy
 
 import torch
 import torch.nn as nn
+from torch.autograd import forward_ad
 
 
 def _net(device):
@@ -89,3 +90,46 @@ def swapped_and_copied_weights_are_the_ones_used(compile, device):
     for parameter in average.parameters():
         parameter.data = parameter.data * 0.5
     return first, average(x), f(x), list(f.state_dict())
+
+
+def hook_on_all_modules_added_later_takes_effect(compile, device):
+    f, x = compile(_net(device)), torch.randn(5, 6, device=device)
+    before = f(x)
+    with nn.modules.module.register_module_forward_hook(lambda module, inputs, output: output * 2):
+        during = f(x)
+    return before, during, f(x)
+
+
+def gradient_penalty_through_spectral_norm(compile, device):
+    net = _net(device)
+    nn.utils.parametrizations.spectral_norm(net[2])
+    f, x = compile(net), torch.randn(5, 6, device=device, requires_grad=True)
+    real, fake = f(x), f(x.detach() * 2)
+    (slope,) = torch.autograd.grad(real.sum(), x, create_graph=True)
+    (slope.square().sum() + fake.sum()).backward()
+    return _grads(net), list(net.buffers())
+
+
+def columns_of_one_result_differentiate_twice(compile, device):
+    net = _net(device)[:3]
+    x = torch.randn(2, 5, 6, device=device, requires_grad=True)
+    u, v = compile(lambda x: ((y := net(x))[..., 0], y[..., 1]))(x)
+    (slope,) = torch.autograd.grad((u * v).sum(), x, create_graph=True)
+    slope.square().sum().backward()
+    return _grads(net)
+
+
+def graph_that_writes_into_an_activation_can_be_retained(compile, device):
+    x = torch.randn(4, device=device, requires_grad=True)
+    loss = compile(lambda hidden: hidden.mul_(2).sin().sum())(x + 1)
+    loss.backward(retain_graph=True)
+    loss.backward()
+    return x.grad
+
+
+def jacobians_come_in_either_mode(compile, device):
+    f, x = compile(lambda x: x.sin() * x.sum()), torch.randn(3, device=device)
+    jacobian = torch.autograd.functional.jacobian(f, x, vectorize=True)
+    f(x)
+    with forward_ad.dual_level():
+        return jacobian, forward_ad.unpack_dual(f(forward_ad.make_dual(x, x + 1))).tangent

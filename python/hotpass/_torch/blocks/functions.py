@@ -29,7 +29,6 @@ class Function:
     tangents: dict[int, TensorSpec]  # by the output that each belongs to
     gradients: list[TensorSpec | None]
     reach: list[set[int]]  # for each gradient, the outputs whose tangents it depends on
-    repeatable: bool
 
 
 # The functions that the graph being traced may call. Dynamo compiles one graph at a time.
@@ -42,7 +41,7 @@ def blocks_in(graph: GraphModule) -> collections.Counter[Block]:
 
 
 @contextlib.contextmanager
-def opaque_blocks(graph: GraphModule, module: Module) -> Iterator[list[Function]]:
+def opaque_blocks(graph: GraphModule, module: Module) -> Iterator[None]:
     """Adds the repeated blocks of `graph` to `module`, and hides their bodies from AOTAutograd.
 
     It still traces through the others, as if they had never been set apart.
@@ -55,7 +54,7 @@ def opaque_blocks(graph: GraphModule, module: Module) -> Iterator[list[Function]
         for block, function in functions.items():
             _functions[function.name] = function
             block.opaque = functools.partial(_OpaqueCall.apply, function)
-        yield list(functions.values())
+        yield
     finally:
         _functions.clear()
         for block in functions:
@@ -98,7 +97,6 @@ def _lower(block: Block, name: str, module: Module) -> Function | None:
         tangents={i: TensorSpec.of(node.meta["val"]) for i, node in tangents.items()},
         gradients=[None if g is None else TensorSpec.of(g) for g in gradients],
         reach=_reach(traced, tangents),
-        repeatable=layout.repeatable,
     )
 
 

@@ -21,6 +21,7 @@ class Body:
         self.lines: list[str] = []
         self.offsets = Offsets()
         self.floats: dict[sympy.Basic, str] = {}  # the value that holds each symbolic float
+        self.in_backward = False  # of the node that is being written
         self._module = module
         self._expressions = ExpressionWriter(self._symbol_for)
         self._numbers = itertools.count()
@@ -80,5 +81,7 @@ class Body:
     def _evaluate(self, expression: sympy.Basic, kind: type, result_type: str) -> str:
         symbols = sorted(expression.free_symbols, key=str)
         operands = [self.constant(s) if s.is_integer else self.floats[s] for s in symbols]
-        formula = self._module.add_object(Formula.of(expression, symbols, kind))
+        formula = self._module.add_object(
+            Formula.of(expression, symbols, kind, self.in_backward and kind is float)
+        )
         return self.add(result_type, f"python.{formula}({', '.join(operands)})")

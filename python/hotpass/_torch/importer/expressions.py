@@ -17,14 +17,24 @@ class Formula:
     """A Python function that evaluates an expression which the IR cannot express."""
 
     source: str
+    in_backward: bool
 
     @staticmethod
-    def of(expression: sympy.Basic, symbols: Iterable[sympy.Symbol], kind: type) -> "Formula":
+    def of(
+        expression: sympy.Basic, symbols: Iterable[sympy.Symbol], kind: type, in_backward: bool
+    ) -> "Formula":
         body = PythonPrinter().doprint(expression)
-        return Formula(f"lambda {', '.join(map(str, symbols))}: {kind.__name__}({body})")
+        return Formula(
+            f"lambda {', '.join(map(str, symbols))}: {kind.__name__}({body})", in_backward
+        )
 
     def __call__(self, *values: float) -> Any:
-        return _evaluate(self.source)(*values)
+        try:
+            return _evaluate(self.source)(*values)
+        except ZeroDivisionError:
+            if not self.in_backward:
+                raise
+            return math.inf  # torch's derivatives are C++, where that is what a division gives
 
 
 @functools.cache

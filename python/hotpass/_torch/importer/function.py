@@ -17,7 +17,7 @@ from hotpass._torch.importer.body import Body
 from hotpass._torch.importer.constants import written_number
 from hotpass._torch.importer.examples import SYMBOLIC, has_tensor_type, lone_symbols, symbol_of
 from hotpass._torch.importer.literals import quote
-from hotpass._torch.importer.marks import context_marks
+from hotpass._torch.importer.marks import context_marks, is_backward
 from hotpass._torch.importer.module import Module
 
 _NUMBERS = (int, float, *SYMBOLIC)
@@ -44,6 +44,7 @@ class _FunctionWriter:
         parameters: list[str] = []
         tangents: list[str] = []
         for node in graph.nodes:
+            self._body.in_backward = is_backward(node)
             if node.op == "placeholder":
                 (tangents if is_tangent(node) else parameters).append(self._parameter(node))
             elif node.op == "call_function":

@@ -19,7 +19,7 @@ from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariab
 
 from hotpass._torch import head_start, records
 from hotpass._torch.blocks import effects, errands, likeness, stacks
-from hotpass._torch.tracer import breaks, experts, logs, optimizers, recorders, sizes
+from hotpass._torch.tracer import breaks, experts, hooks, logs, optimizers, recorders, sizes
 from hotpass._torch.tracer.logs import LOGGING_FUNCTIONS
 
 __all__ = ["LOGGING_FUNCTIONS", "extend_for"]
@@ -36,6 +36,7 @@ def extend_for(backend: Backend) -> Backend:
         _wrap(misc.DebuggingVariable, "call_function", logs.call_function)
         _wrap(misc.LoggingLoggerVariable, "call_method", logs.call_method)
         _wrap(nn_module.UnspecializedNNModuleVariable, "call_function", stacks.call_module)
+        _wrap(nn_module.UnspecializedNNModuleVariable, "call_function", hooks.call_module)
         _wrap(CheckpointHigherOrderVariable, "call_function", stacks.call_checkpoint)
         for extension in (breaks, errands, experts, optimizers, recorders):
             _wrap(functions.BaseUserFunctionVariable, "call_function", extension.call_function)
