@@ -79,6 +79,19 @@ def test_runs_on_the_current_stream():
         assert compiled(x.fill_(1)).tolist() == [64 * 64] * 64
 
 
+def test_backward_runs_on_the_stream_of_its_forward():
+    compiled = hotpass.compile(lambda x, scale: (x * scale).square().sum())
+    x, scale = torch.ones(64, device="cuda", requires_grad=True), torch.full((64,), 2.0).cuda()
+    torch.autograd.grad(compiled(x, scale), x)
+    tangent = torch.zeros((), device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x = x.detach().requires_grad_()
+        loss = compiled(x, scale)
+        torch.cuda._sleep(200_000_000)
+        assert torch.autograd.grad(loss, x, tangent.fill_(1))[0].tolist() == [8] * 64
+
+
 def test_runs_on_a_device_that_is_not_current():
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
@@ -96,6 +109,16 @@ def test_more_elements_than_32_bits_count():
         assert torch.equal(plus, x + 1)
         assert torch.equal(peaks, x[:, 0])
         assert sums.tolist() == [rows + 6] * 1024
+
+
+def test_indices_past_what_32_bits_count():
+    def move(table, rows):
+        table[rows.flip(0)] = table[rows] + 1
+
+    table = torch.zeros(2**21 + 3, 1024, device="cuda", dtype=torch.int8)
+    table[-1] = 5
+    hotpass.compile(move)(table, torch.tensor([1, -1], device="cuda"))
+    assert table[[0, 1, 2, -2, -1]].tolist() == [[n] * 1024 for n in (0, 6, 0, 0, 1)]
 
 
 def test_a_smaller_step_works_after_running_out_of_memory():
@@ -132,6 +155,16 @@ def test_deterministic_runs_have_the_same_bits(monkeypatch):
     finally:
         torch.use_deterministic_algorithms(False)
     assert all(map(torch.equal, runs[0].parameters(), runs[1].parameters()))
+
+
+def test_second_derivative_of_dropout_inside_an_attention_kernel_is_refused():
+    def attend(q):
+        return F.dropout((q @ q.mT / 8).softmax(-1), 0.5) @ q
+
+    q = Maker("cuda")(2, 2, 64, 64, dtype=torch.bfloat16)
+    (slope,) = torch.autograd.grad(hotpass.compile(attend)(q).sum(), q, create_graph=True)
+    with pytest.raises(RuntimeError, match="force_eager"):
+        slope.sum().backward()
 
 
 def test_number_on_the_cpu_reaches_a_kernel():

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 from frontend import assert_same_function, graphs, through_backend
-from torch.nn.attention.flex_attention import flex_attention
+from programs import results_and_gradients
+from torch.nn.attention import flex_attention as flex
 
 import hotpass
 
@@ -102,13 +103,29 @@ def test_while_loop():
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_flex_attention(device):
-    def function(q, k, v):
-        return flex_attention(q * 2, k, v, lambda score, b, h, i, j: score - (i - j).abs()) + 1
+@pytest.mark.parametrize("compile", [hotpass.compile, through_backend])
+def test_flex_attention_and_its_gradients(compile, device, monkeypatch):
+    # Torch refuses a backward on the CPU, only because Inductor has no kernel for it.
+    monkeypatch.setattr(flex, "_validate_device", lambda *tensors: None)
+    causal = flex.create_block_mask(lambda b, h, i, j: j <= i, None, None, 8, 8, device)
 
-    # Torch has no backward for it on the CPU.
-    inputs = [leaf(2, 2, 8, 16, device=device).requires_grad_(device == "cuda") for _ in range(3)]
-    assert_same_function(function, *inputs, fullgraph=True)
+    def function(q, k, v, slopes):
+        def score_mod(score, b, h, i, j):
+            return score - slopes[h] * (i - j)
+
+        return flex.flex_attention(q * 2, k, v, score_mod, causal, enable_gqa=True) + 1
+
+    def written_out(q, k, v, slopes):
+        at = torch.arange(8, device=device)
+        scores = q * 2 @ k.mT / 4 - slopes[:, None, None] * (at[:, None] - at)
+        return scores.masked_fill(at[:, None] < at, -math.inf).softmax(-1) @ v + 1
+
+    inputs = [leaf(2, heads, 8, 16, device=device) for heads in (2, 1, 1)]
+    inputs.append(leaf(2, device=device))
+    torch.testing.assert_close(
+        results_and_gradients(compile(function, fullgraph=True), inputs),
+        results_and_gradients(written_out, inputs),
+    )
 
 
 def test_nested_compile_region():
