@@ -100,11 +100,15 @@ Tensor Call::as(size_t k, DType dtype) const {
   return scalar(number(k), dtype);
 }
 
+bool Call::is_from_host(size_t k) const {
+  const Value* old = node.value((*this)[k]);
+  return old == nullptr || (old->type.rank() == 0 && !old->type.device.is_cuda());
+}
+
 Tensor Call::operator()(size_t k) const {
   // A tensor is first converted to the result's dtype. A number from the host keeps its precision.
-  const Value* old = node.value((*this)[k]);
-  bool is_number = old == nullptr || (old->type.rank() == 0 && !old->type.device.is_cuda());
-  return is_number && is_float(out().dtype) ? as(k, compute()) : as(k, out().dtype).to(compute());
+  return is_from_host(k) && is_float(out().dtype) ? as(k, compute())
+                                                  : as(k, out().dtype).to(compute());
 }
 
 DType Call::common(size_t a, size_t b) const {

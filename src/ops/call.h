@@ -60,6 +60,8 @@ public:
   std::vector<Tensor> tensors(size_t k) const;
   /// A tensor or a number, converted to `dtype`.
   Tensor as(size_t k, DType dtype) const;
+  /// Whether it is a number, or a 0-d tensor on the CPU.
+  bool is_from_host(size_t k) const;
   /// An operand of pointwise arithmetic, in the dtype of `compute()`.
   Tensor operator()(size_t k) const;
   /// The dtype in which two arguments are compared: torch's rules of promotion.

@@ -29,11 +29,16 @@ Tensor floor_division(Tensor a, Tensor b) {
   return where(eq(b, 0), a / b, where(eq(quotient, 0), apply(Math::copysign, {0, a / b}), whole));
 }
 
+/// On a GPU, eager multiplies by the reciprocal of a number from the host.
+Tensor real_division(const Call& c) {
+  return c.device().is_cuda() && c.is_from_host(1) ? c(0) * (1 / c(1)) : c(0) / c(1);
+}
+
 Tensor division(const Call& c) {
-  if (!c.has(2)) return c(0) / c(1);
+  if (!c.has(2)) return real_division(c);
   if (c.text(2) == "floor") return floor_division(c(0), divisor(c(1)));
-  Tensor quotient = c(0) / divisor(c(1));
-  return is_float(quotient.dtype()) ? apply(Math::trunc, {quotient.to(c.out().dtype)}) : quotient;
+  if (!is_float(c.compute())) return c(0) / divisor(c(1));
+  return apply(Math::trunc, {real_division(c).to(c.out().dtype)});
 }
 
 /// By squaring. A constant exponent folds away all but the products that it needs.

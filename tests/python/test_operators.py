@@ -93,6 +93,14 @@ def test_integer_powers(dtype, device):
     assert_generated(lambda a, b: (a**b, a**7), base, exponent)
 
 
+def test_division_by_a_number_has_the_bits_of_eager(device):
+    def f(x):
+        return x / 49, x / 0.3, x / 1.7, x.div(49, rounding_mode="trunc"), x / len(x)
+
+    x = torch.arange(4900.0, device=device)
+    torch.testing.assert_close(hotpass.compile(f)(x), f(x), rtol=0, atol=0)
+
+
 def test_lists_of_tensors(device):
     def update(weights, moments, gradients):
         total = torch.stack(torch._foreach_norm(gradients)).norm()

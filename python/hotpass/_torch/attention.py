@@ -79,6 +79,8 @@ def _suits_kernels(
             return False
         if not statically_known_true(x.numel() > 0):
             return False
+        if x.itemsize == 2 and not statically_known_true(x.stride(3) == 1):
+            return False  # eager has no kernel for that, and works in float32
     if not (
         all(statically_known_true(a == b) for a, b in zip(k.shape, v.shape, strict=True))
         and statically_known_true(q.size(0) == k.size(0))
