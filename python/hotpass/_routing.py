@@ -3,11 +3,13 @@
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hotpass._torch import experts  # noqa: F401
 
 _ops = torch.ops.hotpass
+_LEAST_TERMS = 8  # that tensor cores take
 
 
 class Routing(NamedTuple):
@@ -37,11 +39,11 @@ class Routing(NamedTuple):
         y: Tensor = _ops.grouped_mm(rows.to(dtype), weights.to(dtype), self.ends)
         if biases is None:
             return y
-        positions = torch.arange(y.size(0), device=y.device)
-        expert = (positions[:, None] >= self.ends).sum(1)
-        wide = biases.to(torch.promote_types(dtype, torch.float32))  # for the gradient's sum
-        added = torch.nn.functional.pad(wide, (0, 0, 0, 1))[expert]  # zeros for no expert
-        return (y + (added if gates is None else added * gates)).to(dtype)
+        # A bias is one more product, so that its gradient is a product too, with no atomics.
+        scales = y.new_ones(y.size(0), 1) if gates is None else gates.to(dtype)
+        scales = F.pad(scales, (0, _LEAST_TERMS - 1))
+        biases = F.pad(biases.to(dtype)[:, None], (0, 0, 0, _LEAST_TERMS - 1))
+        return y + _ops.grouped_mm(scales, biases, self.ends)  # type: ignore[no-any-return]
 
 
 def compute_dtype(weights: Tensor) -> torch.dtype:

@@ -94,6 +94,8 @@ void bind_compiler(nb::module_& m) {
                                                ? cuda::generate(routine.spec, true).text
                                                : routine.source.text;
             }
+            for (const GroupedRoutine& routine : program.grouped_products)
+              sources[cuda::grouped_name(routine.variant)] = cuda::grouped_source(routine.variant);
             return sources;
           },
           "general"_a = false);

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <string_view>
 
+#include "cuda/hopper.h"
 #include "support/error.h"
 
 namespace hotpass::cuda {
@@ -13,9 +14,6 @@ namespace {
 
 constexpr std::string_view kParametersText =
 #include "cuda/attention_parameters.cuh.inc"
-    ;
-constexpr std::string_view kHopperText =
-#include "cuda/attention_hopper.cuh.inc"
     ;
 constexpr std::string_view kPipelineText =
 #include "cuda/attention_pipeline.cuh.inc"
@@ -40,8 +38,6 @@ constexpr int64_t kMaxTiles = int64_t{1} << 26;
 /// Backward splits a group of query heads among blocks until it has this many tiles: a few for each
 /// multiprocessor of any Hopper card, since the workspace must not depend on the device.
 constexpr int64_t kEnoughTiles = 256;
-
-int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
 int64_t tiles_in(int64_t rows) { return divide_up(rows, flash::kTileRows); }
 
@@ -200,13 +196,10 @@ void start(void* kernel, Dim grid, unsigned threads, unsigned shared_bytes, Stre
 std::string attention_source(const AttentionVariant& variant, bool backward) {
   check(variant);
   std::string source =
-      str("#define ELEMENT \"", variant.element == Element::f16 ? "f16" : "bf16", "\"\n",
-          "constexpr int kHeadSize = ", variant.head_size, ";\n",
+      str(hopper_source(variant.element), "constexpr int kHeadSize = ", variant.head_size, ";\n",
           "constexpr bool kCausal = ", variant.causal, ", kWindowed = ", variant.windowed,
           ", kKeyMask = ", variant.key_mask, ", kDocuments = ", variant.documents,
-          ", kDropout = ", variant.dropout, ";\n",
-          "struct alignas(64) TensorMap { unsigned long long opaque[16]; };\n", kParametersText,
-          kHopperText, kPipelineText, kMasksText);
+          ", kDropout = ", variant.dropout, ";\n", kParametersText, kPipelineText, kMasksText);
   return backward ? str(source, kBackwardText, kSumsText) : str(source, kForwardText);
 }
 

@@ -44,8 +44,8 @@ struct BackwardShared {
     GradientNote d_out;
   };
 
-  Tile<kTileRows> k, v;
-  Tile<kStepQueries> tiles[kSlots]; ///< q and d_out in turn.
+  HeadTile<kTileRows> k, v;
+  HeadTile<kStepQueries> tiles[kSlots]; ///< q and d_out in turn.
   Tile<kTileRows, kStepQueries> d_scores[2];
   Outbox outboxes[kConsumerWarps];
   Note notes[kSlots];
@@ -79,7 +79,7 @@ DEVICE void send_step(const Backward& parameters, BackwardShared& shared, Cursor
   int slot = cursor.next_empty(shared.ring);
   if (is_loader()) {
     shared.tiles[slot].load(parameters.q, place, shared.ring.full[slot]);
-    prefetch(parameters.d_out, place);
+    prefetch_tile<kPanels>(parameters.d_out, place);
     shared.notes[slot].q.place = place;
   }
   shared.notes[slot].q.visibility.write(seeing, place.row);
@@ -114,8 +114,8 @@ DEVICE void produce(const Backward& parameters, BackwardShared& shared) {
     const int last = min(first + kTileRows, problem.keys) - 1;
     const Place keys{first, int(first_head / problem.group), batch};
     if (is_loader()) {
-      prefetch(parameters.k, keys);
-      prefetch(parameters.v, keys);
+      prefetch_tile<kPanels>(parameters.k, keys);
+      prefetch_tile<kPanels>(parameters.v, keys);
     }
 
     // Where the gradient of q is stored directly, the queries that see nothing need their zeros.
@@ -314,7 +314,7 @@ DEVICE void consume(const Backward& parameters, BackwardShared& shared) {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     hotpass_flash_backward(const __grid_constant__ Backward parameters) {
-  run_block<BackwardShared>(parameters);
+  run_block<BackwardShared, kProducerRegisters>(parameters);
 }
 
 } // namespace flash

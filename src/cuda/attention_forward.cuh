@@ -14,7 +14,7 @@ struct ForwardShared {
     Bits<4> kept[kTileRows];          ///< Beside v.
   };
 
-  Tile<kTileRows> tiles[kSlots];
+  HeadTile<kTileRows> tiles[kSlots];
   Outbox outboxes[kConsumerWarps];
   Note notes[kSlots];
   Ring<kSlots> ring;
@@ -174,7 +174,8 @@ DEVICE void consume(const Forward& parameters, ForwardShared& shared) {
     const int steps = uniform(task.steps);
     if (steps == 0) break;
     u32 q[kHeadSize / 4];
-    load_rows(q, shared.tiles[q_slot].address(0, kWarpRows * warp), Tile<kTileRows>::kPanelBytes);
+    load_rows(q, shared.tiles[q_slot].address(0, kWarpRows * warp),
+              HeadTile<kTileRows>::kPanelBytes);
     Softmax softmax(absorb_sign(q, problem.scale));
     pin(q);
     ring.empty[q_slot].arrive();
@@ -232,7 +233,7 @@ DEVICE void consume(const Forward& parameters, ForwardShared& shared) {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     hotpass_flash_forward(const __grid_constant__ Forward parameters) {
-  run_block<ForwardShared>(parameters);
+  run_block<ForwardShared, kProducerRegisters>(parameters);
 }
 
 } // namespace flash

@@ -1,15 +1,12 @@
 // What the host passes to the attention kernels. The host includes this file, and the kernels'
-// source contains its text, so both see one layout. Each side defines TensorMap beforehand.
+// source contains its text, so both see one layout.
 
 namespace flash {
 
+using namespace hopper;
+
 /// Rows that a block owns at a time: queries in forward, keys in backward.
 constexpr int kTileRows = 128;
-/// Rows of a tile that one warp holds in its registers.
-constexpr int kWarpRows = 16;
-/// One warpgroup that loads, and two that compute.
-constexpr int kThreads = 384;
-constexpr int kSharedBytes = 227 * 1024;
 /// The block size of the kernels before and after backward.
 constexpr int kSmallThreads = 256;
 /// What one block of each of those kernels covers.

@@ -64,6 +64,7 @@ struct Api {
   int (*set_function_attribute)(void*, int, int) = library.require("cuFuncSetAttribute");
   int (*launch)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Stream,
                 void**, void**) = library.require("cuLaunchKernel");
+  int (*fill_words)(void*, unsigned, size_t, Stream) = library.require("cuMemsetD32Async");
   int (*is_capturing)(Stream, int*) = library.require("cuStreamIsCapturing");
   int (*create_stream)(Stream*, unsigned) = library.require("cuStreamCreate");
   int (*destroy_stream)(Stream) = library.require("cuStreamDestroy_v2");
@@ -213,6 +214,10 @@ void launch_overlapped(void* function, Dim grid, Dim block, unsigned shared_byte
   const LaunchAttribute overlap{kLaunchProgrammaticSerialization, {1}};
   const LaunchConfig config{grid, block, shared_bytes, stream, &overlap, 1};
   check(api().launch_configured(&config, function, arguments, nullptr), "launch a kernel");
+}
+
+void clear_word(void* word, Stream stream) {
+  check(api().fill_words(word, 0, 1, stream), "clear a counter");
 }
 
 bool is_capturing(Stream stream) {

@@ -60,6 +60,9 @@ void launch(const KernelCall& call, Stream stream);
 void launch_overlapped(void* function, Dim grid, Dim block, unsigned shared_bytes, Stream stream,
                        void** arguments);
 
+/// Queues a write of zero to 4 bytes of the current device's memory.
+void clear_word(void* word, Stream stream);
+
 /// Whether work sent to `stream` is being recorded into a graph instead of run.
 bool is_capturing(Stream stream);
 

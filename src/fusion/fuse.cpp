@@ -9,24 +9,6 @@ namespace {
 /// of the graph, and buffers from being held for long.
 constexpr size_t kReach = 64;
 
-/// The buffers that some groups touch.
-class Footprint {
-public:
-  void add(const Group& group) {
-    for (const Group::Use& use : group.uses())
-      (use.is_written ? written_ : read_).insert(use.buffer);
-  }
-  /// Whether `group` must keep its order with them.
-  bool holds_back(const Group& group) const {
-    return std::any_of(group.uses().begin(), group.uses().end(), [&](const Group::Use& use) {
-      return written_.contains(use.buffer) || (use.is_written && read_.contains(use.buffer));
-    });
-  }
-
-private:
-  std::unordered_set<int> read_, written_;
-};
-
 class Fusion {
 public:
   Fusion(const Plan& plan, const Options& options)

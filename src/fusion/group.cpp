@@ -19,8 +19,7 @@ Group::Group(Step step)
       scatters_(step.kernel.scatters()), length_(step.kernel.code.size()) {
   for (const Instruction& i : step.kernel.code) {
     if (i.code != Code::load && i.code != Code::store) continue;
-    const Instruction& at = step.kernel.code[i.operands[0]];
-    Expr position = at.code == Code::index ? at.expr : Expr(std::get<int64_t>(at.number));
+    Expr position = position_of(step.kernel, i);
     uses_.push_back({i.buffer, i.code == Code::store, position, i.level});
     if (i.scattered) uses_.push_back({i.buffer, false, position, i.level});
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unordered_set>
+
 #include "fusion/plan.h"
 
 namespace hotpass {
@@ -54,6 +56,25 @@ private:
   bool rowwise_, columnwise_, scans_, scatters_;
   bool in_place_ = false; ///< It overwrites what it reads, so it may read that only once.
   size_t length_;
+};
+
+/// The buffers that some groups touch.
+class Footprint {
+public:
+  void add(const Group& group) {
+    for (const Group::Use& use : group.uses())
+      (use.is_written ? written_ : read_).insert(use.buffer);
+  }
+  bool has(int buffer) const { return read_.contains(buffer) || written_.contains(buffer); }
+  /// Whether `group` must keep its order with them.
+  bool holds_back(const Group& group) const {
+    return std::any_of(group.uses().begin(), group.uses().end(), [&](const Group::Use& use) {
+      return written_.contains(use.buffer) || (use.is_written && read_.contains(use.buffer));
+    });
+  }
+
+private:
+  std::unordered_set<int> read_, written_;
 };
 
 } // namespace hotpass

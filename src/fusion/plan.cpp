@@ -35,6 +35,7 @@ Plan make_plan(const Graph& graph, const Options& options) {
   Plan plan = make_stages(graph);
   elide_copies(plan);
   advance_writes(plan);
+  attach_epilogues(plan, options);
   fuse(plan, options);
   tile(plan, options);
   if (!options.skipped.contains("batch")) batch(plan, options);
@@ -55,6 +56,7 @@ std::string to_string(const Plan& plan) {
             step.node->op == Op::call ? step.node->name : str(step.node->op), '(',
             join(step.operands, ", ", [](const Place& place) { return str('#', place.buffer); }),
             ")\n");
+    if (step.has_epilogue()) text += str("with the epilogue ", step.kernel);
   }
   return text;
 }

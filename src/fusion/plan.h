@@ -33,7 +33,9 @@ struct Step {
   std::vector<Place> operands;
   std::vector<int> results;
 
-  Kernel kernel;             ///< Its loads and stores name buffers of the plan.
+  /// Its loads and stores name buffers of the plan. Beside a node it is that product's epilogue,
+  /// which takes the place of `results`.
+  Kernel kernel;
   std::vector<Kernel> twins; ///< The same on other buffers, in the same launch.
   Tiling tiling;
   Device device;
@@ -44,6 +46,10 @@ struct Step {
 
   /// Nothing moves across it or fuses across it.
   bool is_barrier = false;
+
+  bool has_epilogue() const {
+    return node != nullptr && node->op == Op::grouped_matmul && results.empty();
+  }
 
   /// Calls `visit(buffer, is_written)` with a reference to each buffer that it names.
   template <class Visit> void for_each_buffer(const Visit& visit) {
@@ -80,6 +86,9 @@ void elide_copies(Plan& plan);
 /// use of what they touch, so that they fuse however many parameters there are.
 void advance_writes(Plan& plan);
 
+/// Has each grouped product that our kernel runs do the work that follows it, row by row.
+void attach_epilogues(Plan& plan, const Options& options);
+
 /// Merges kernels that pass data to each other or read the same data.
 void fuse(Plan& plan, const Options& options);
 
@@ -90,7 +99,7 @@ void tile(Plan& plan, const Options& options);
 /// one of each kind for every parameter, and a model for every layer.
 void batch(Plan& plan, const Options& options);
 
-/// All six, in that order.
+/// All seven, in that order.
 Plan make_plan(const Graph& graph, const Options& options);
 
 std::string to_string(const Plan& plan);

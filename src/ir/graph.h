@@ -63,6 +63,11 @@ struct AttentionArgument {
   // clang-format on
 };
 
+/// The positions of the arguments of `grouped_matmul`.
+struct GroupedArgument {
+  enum : uint8_t { a, b, ends, a_index, b_index, count };
+};
+
 struct Marks {
   bool backward : 1 = false;
   bool effect : 1 = false;

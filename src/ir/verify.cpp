@@ -90,14 +90,20 @@ void verify_matmul(const Node& node) {
 }
 
 void verify_grouped_matmul(const Node& node) {
-  expect_counts(node, 3, 3);
-  for (const Value* operand : node.operands) expect_placed(node, operand);
-  EXPECT(node.value(0) && node.value(1) && node.value(2), "takes two factors and the groups' ends");
-  const Type& ends = node.value(2)->type;
-  EXPECT(ends.dtype == DType::i32 && ends.rank() == 1, "has its ends as a vector of i32");
-  EXPECT(node.value(0)->type.rank() == 2 && node.value(1)->type.rank() + node.type().rank() == 5 &&
-             node.type().rank() >= 2 && node.type().rank() <= 3,
+  using G = GroupedArgument;
+  EXPECT(node.arguments.size() == G::count && node.results.size() == 1 && node.value(G::a) &&
+             node.value(G::b) && node.value(G::ends),
+         "takes two factors, the groups' ends and an index for each factor");
+  for (const Value* list : {node.value(G::ends), node.value(G::a_index), node.value(G::b_index)}) {
+    EXPECT(list == nullptr || (list->type.dtype == DType::i32 && list->type.rank() == 1),
+           "has its ends and indices as vectors of i32");
+  }
+  int rank = node.type().rank();
+  EXPECT(node.value(G::a)->type.rank() == 2 && node.value(G::b)->type.rank() + rank == 5 &&
+             (rank == 2 || rank == 3),
          "has a batch as either its second factor or its result");
+  EXPECT(!node.value(G::b_index) || (rank == 3 && !node.value(G::a_index)),
+         "gathers the groups' rows of at most one factor");
 }
 
 } // namespace

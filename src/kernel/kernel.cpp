@@ -35,9 +35,9 @@ bool Kernel::scatters() const {
 
 std::string to_string(const Kernel& kernel) {
   constexpr std::string_view kCodes[] = {
-      "constant",   "index",   "argument",      "math",     "load",     "random", "require",
-      "reduce_row", "sum_exp", "reduce_column", "scan",     "store",    "row",    "chunk",
-      "lane",       "part",    "size",          "quotient", "remainder"};
+      "constant",   "index",   "argument",      "math", "load",     "random",   "require",
+      "reduce_row", "sum_exp", "reduce_column", "scan", "store",    "product",  "row",
+      "chunk",      "lane",    "part",          "size", "quotient", "remainder"};
   constexpr std::string_view kLevels[] = {"", " per row", " per column"};
   std::string text = str("kernel [", kernel.rows, ", ", kernel.columns, "]\n");
   for (size_t id = 0; id < kernel.code.size(); ++id) {
@@ -52,6 +52,11 @@ std::string to_string(const Kernel& kernel) {
                 i.message.empty() ? "" : " else " + i.message, '\n');
   }
   return text;
+}
+
+Expr position_of(const Kernel& kernel, const Instruction& access) {
+  const Instruction& at = kernel.code[access.operands[0]];
+  return at.code == Code::index ? at.expr : Expr(std::get<int64_t>(at.number));
 }
 
 void for_each_input(const Instruction& instruction, const std::function<void(Id)>& visit) {
@@ -178,8 +183,7 @@ std::vector<Id> KernelBuilder::splice(const Kernel& other, Expr row, Expr column
 std::vector<int> buffers_of(const Kernel& kernel) {
   std::vector<int> buffers;
   for (const Instruction& i : kernel.code) {
-    bool is_access = i.code == Code::load || i.code == Code::store;
-    if (is_access && std::ranges::count(buffers, i.buffer) == 0) buffers.push_back(i.buffer);
+    if (i.is_access() && std::ranges::count(buffers, i.buffer) == 0) buffers.push_back(i.buffer);
   }
   return buffers;
 }

@@ -31,6 +31,7 @@ enum class Code : uint8_t {
   reduce_column, ///< (value), combined over the column.
   scan,          ///< (value), combined from the start of the row to here.
   store,         ///< (position, value). A `math` other than `second` combines it atomically.
+  product,       ///< In an epilogue: the element of part `buffer` of the product.
   // Lowering replaces `index` by arithmetic on these.
   row,
   chunk, ///< The column, divided by the number of lanes.
@@ -58,6 +59,7 @@ struct Instruction {
   bool scattered = false;       ///< Of a store: several elements may go to one position.
   std::string message;          ///< Of a require.
 
+  bool is_access() const { return code == Code::load || code == Code::store; }
   bool is_sink() const { return code == Code::store || code == Code::require; }
 };
 
@@ -77,6 +79,9 @@ struct Kernel {
 };
 
 std::string to_string(const Kernel& kernel);
+
+/// The position of a load or a store.
+Expr position_of(const Kernel& kernel, const Instruction& access);
 
 /// Calls `visit` with each instruction that `instruction` reads, those in its expression included.
 void for_each_input(const Instruction& instruction, const std::function<void(Id)>& visit);

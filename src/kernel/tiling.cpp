@@ -31,9 +31,21 @@ std::vector<Operation> element_accesses(const Kernel& kernel, int lanes) {
   return accesses;
 }
 
+/// Whether each element reads many places that lie apart, as a short sum along a row does. One
+/// element is then enough work for a thread.
+bool reads_far_apart(const Kernel& kernel) {
+  constexpr int64_t kMany = 8;
+  auto is_load = [](const Instruction& i) { return i.code == Code::load; };
+  if (kernel.is_rowwise() || std::ranges::count_if(kernel.code, is_load) < kMany) return false;
+  std::vector<Operation> accesses = element_accesses(kernel, 4);
+  int64_t apart = std::ranges::count(accesses, Access::scattered, &Operation::access);
+  return apart >= kMany && 4 * apart >= 3 * std::ssize(accesses);
+}
+
 /// Wide accesses need alignment. Where a store cannot have it, single elements are faster, because
 /// neighbouring threads then still write neighbouring bytes.
 int cuda_lanes(const Kernel& kernel, const Target& target) {
+  if (reads_far_apart(kernel)) return 1;
   int narrowest = 4;
   for (const Instruction& i : kernel.code) {
     if (i.code == Code::load || i.code == Code::store)
@@ -83,7 +95,8 @@ void tile_rows(Tiling& t, const Kernel& kernel, Expr chunks, bool is_split) {
 
 void tile_elements(Tiling& t, const Kernel& kernel, Expr chunks, bool may_split) {
   t.loops = false;
-  t.unroll = t.lanes == 1 && chunks.hint() >= 4 * kWarp && may_split ? 4 : 1;
+  t.unroll =
+      t.lanes == 1 && chunks.hint() >= 4 * kWarp && may_split && !reads_far_apart(kernel) ? 4 : 1;
   int64_t count = divide_up(std::max<int64_t>(chunks.hint(), 1), t.unroll);
   if (kernel.has(Code::reduce_column)) {
     // Narrow blocks, so that there are many, unless rows are long enough for wide ones.

@@ -1,18 +1,48 @@
-// Mixtures of experts: sorting the rows by expert, and one product for each group of rows.
+// Mixtures of experts: choosing them, sorting the rows by expert, and one product for each group of
+// rows.
 
 #include "ops/indexing.h"
-#include "ops/products.h"
 #include "ops/table.h"
 
 namespace hotpass {
 namespace {
 
-constexpr int64_t kBlock = 128; // Of rows that are counted together.
+constexpr int64_t kBlock = 64; // Of rows that are counted together.
+constexpr int64_t kMostChoices = 16, kMostCandidates = 1024;
+constexpr double kLargestI32 = 0x7fffffff;
 
-Tensor look_up(Tensor table, Tensor index) {
-  Places places(index.sizes());
-  places.read(index, table.size(0));
-  return places.gather(table);
+/// Turns the bits of a float into an integer that is ordered as the float is, and back.
+Tensor flip_negatives(Tensor bits) { return where(bits < 0, bits ^ kLargestI32, bits); }
+
+Tensor bits_as(Tensor x, DType dtype) {
+  return x.with(x.builder().pointwise(Math::bitcast, {x.value()}, dtype));
+}
+
+/// One maximum for each choice, over keys that hold a value above its position. As in torch's GPU
+/// kernel, NaN is the largest and the first of equals wins. The CPU's breaks ties in its own way.
+Results top_k(const Call& c) {
+  Tensor x = c.tensor(0);
+  if (!c.decomposer.options.target(x.device()).cuda) refuse("only a GPU has a rule for it");
+  if (x.rank() == 0 || widened(x.dtype()) != DType::f32)
+    refuse("it is not over 16- or 32-bit floats");
+  int axis = c.axis(2, x.rank());
+  int64_t k = c.size(1).constant().value_or(0);
+  if (k < 1 || k > kMostChoices || !proves_within(x.size(axis) - k, kMostCandidates))
+    refuse("it chooses too many, or among too many");
+
+  Tensor direction = x.to(DType::i32).number(c.flag(3) ? 0.0 : -1.0);
+  Tensor rank = where(is_nan(x), kLargestI32, flip_negatives(bits_as(x.widen(), DType::i32)));
+  Tensor position = x.position(axis);
+  Tensor keys =
+      apply(Math::shift_left, {(rank ^ direction).to(DType::i64), 32}) | (position ^ kLargestI32);
+  std::vector<Tensor> chosen;
+  for (Tensor left = keys; std::ssize(chosen) < k;) {
+    chosen.push_back(left.reduce(Math::max, {axis}));
+    left = where(keys < chosen.back(), keys, -0x1p63);
+  }
+  Tensor best = concatenate(chosen, axis);
+  Tensor high = apply(Math::shift_right, {best, 32}).to(DType::i32) ^ direction;
+  return {bits_as(flip_negatives(high), DType::f32), (best & kLargestI32) ^ kLargestI32};
 }
 
 /// A stable counting sort. A row's place is the number of rows of earlier experts, plus those of
@@ -28,28 +58,24 @@ Results route(const Call& c) {
           .to(DType::i32);
   Expr blocks = ceil_div(rows, kBlock);
 
-  auto matches = [&](const Shape& sizes, Expr row, Expr counts, Tensor wanted) {
-    Tensor there = ids.view(sizes, {row}, less(row, rows));
-    Tensor found = eq(there, wanted) & there.condition(counts * less(row, rows));
-    return found.to(DType::i32).sum({1}).reshape({sizes[0]});
-  };
-  Shape cells{(experts + 1) * blocks, kBlock};
-  Shape at = coordinates(cells);
-  Tensor expert_of_cell = ids.number(0.0).broadcast(cells).formula(at[0] / blocks).to(DType::i32);
-  Tensor counts = matches(cells, at[0] % blocks * kBlock + at[1], 1, expert_of_cell);
-  Tensor totals = counts.scan(Math::add, 0);
+  Tensor block = ids.formula(coordinates({rows})[0] / kBlock);
+  Places cell({rows});
+  cell.read(ids, experts + 1);
+  cell.read(block, blocks);
+  Tensor zeros = ids.number(0.0).broadcast({experts + 1, blocks});
+  Tensor counts = cell.scatter(c, Math::add, zeros, ids.number(1.0));
+  Tensor so_far = counts.scan(Math::add, 1);
+  Tensor totals = so_far.slice(1, blocks - 1, 1);
+  Tensor ends = totals.scan(Math::add, 0);
 
   Shape pairs{rows, kBlock};
-  at = coordinates(pairs);
+  Shape at = coordinates(pairs);
   Expr other = at[0] / kBlock * kBlock + at[1];
-  Tensor rank = matches(pairs, other, less(other, at[0]), ids.unsqueeze(1));
-  Tensor cell =
-      ids.to(DType::i64) * given.number(blocks) + ids.formula(coordinates({rows})[0] / kBlock);
-  Tensor place = (look_up(totals - counts, cell) + rank).to(DType::i64);
-  Value* order = c.decomposer.scatter(Math::second, place.number(0.0).broadcast({rows}).value(),
-                                      place.position(0).value(), {Expr::variable(1, rows)},
-                                      {place.value()}, {rows});
-  return {place.with(order), place, totals.slice(0, blocks - 1, experts, blocks)};
+  Tensor same = eq(ids.view(pairs, {other}, less(other, rows)), ids.unsqueeze(1));
+  Tensor rank = (same & same.condition(less(other, at[0]))).to(DType::i32).sum({1});
+  Tensor before = cell.gather(ends - totals + so_far - counts);
+  Tensor place = (before + rank.reshape({rows})).to(DType::i64);
+  return {inverse_permutation(place), place, ends.slice(0, 0, experts).reshape({experts})};
 }
 
 /// The copy is as large as all the experts' inputs, so backward makes it again.
@@ -74,50 +100,26 @@ Tensor sum_rows(const Call& c) {
   return places.gather(x).sum({1});
 }
 
-/// `x` in memory with no gaps, its last two axes in whichever order they already have.
-Value* as_matrices(Tensor x) {
-  Order order = row_major(x.rank());
-  const auto& steps = x.value()->steps;
-  if (steps.end()[-2] != 0 && steps.end()[-2] < steps.back())
-    std::swap(order.end()[-2], order.back());
-  Tensor ordered = x.permute(order);
-  Builder& out = x.builder();
-  return out.alias(out.buffer(ordered.value(), dense(ordered.value()->type)),
-                   dense(x.value()->type, order));
-}
-
-/// Torch's kernel reads the ends of the groups on the GPU. It needs rows of whole 16 bytes.
 Tensor grouped_product(const Call& c, Tensor a, Tensor b) {
   Type type = dense({.dtype = c.out().dtype, .device = a.device(), .sizes = c.out().sizes});
   if (a.dtype() != type.dtype || b.dtype() != type.dtype || !is_float(type.dtype))
     refuse("it is not a float product");
-  Tensor ends = c.as(2, DType::i32);
   Node node{.op = Op::grouped_matmul};
-  node.arguments = {node.refer(as_matrices(a)), node.refer(as_matrices(b)),
-                    node.refer(c.decomposer.buffer(ends.value(), dense(ends.value()->type)))};
-  if (type.device.is_cuda() && type.dtype == DType::bf16 &&
-      c.decomposer.options.target(type.device).capability >= 80 &&
-      proves_multiple(c.tensor(0).size(1), 8) && proves_multiple(b.size(-1), 8)) {
-    node.op = Op::call;
-    node.name = "aten._grouped_mm.default";
-    node.arguments.resize(5);
-  }
+  node.arguments = {node.refer(a.value()), node.refer(b.value()),
+                    node.refer(c.as(2, DType::i32).value())};
+  node.arguments.resize(GroupedArgument::count);
   return a.with(c.decomposer.single(std::move(node), type));
-}
-
-Tensor grouped_mm(const Call& c) {
-  Tensor y = grouped_product(c, c.tensor(0), c.tensor(1));
-  Tensor ends = c.as(2, DType::i64);
-  return where(y.position(0) < ends.slice(0, ends.size(0) - 1, 1), y, 0);
 }
 
 } // namespace
 
 void add_experts(OperatorTable& t) {
+  t.add("topk.default", top_k);
   t.add("hotpass.route", route);
   t.add("hotpass.spread_rows", spread_rows);
   t.add("hotpass.sum_rows", sum_rows);
-  t.add("hotpass.grouped_mm", grouped_mm);
+  t.add("hotpass.grouped_mm",
+        [](const Call& c) { return grouped_product(c, c.tensor(0), c.tensor(1)); });
   t.add("hotpass.grouped_outer",
         [](const Call& c) { return grouped_product(c, c.tensor(0).transpose(0, 1), c.tensor(1)); });
 }

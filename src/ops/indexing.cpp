@@ -30,6 +30,13 @@ Tensor Places::scatter(const Call& c, Math math, Tensor base, Tensor values) con
                                           indices_, extents_));
 }
 
+Tensor inverse_permutation(Tensor permutation) {
+  Expr size = permutation.size(0);
+  return permutation.with(permutation.builder().scatter(
+      Math::second, permutation.number(0.0).broadcast({size}).value(),
+      permutation.position(0).value(), {Expr::variable(1, size)}, {permutation.value()}, {size}));
+}
+
 Places places_along(Tensor source, int axis, Tensor index) {
   Places places(index.sizes());
   for (int k = 0; k < source.rank(); ++k) {

@@ -26,6 +26,9 @@ private:
   std::vector<Value*> indices_;
 };
 
+/// For each position, where the vector `permutation` has it.
+Tensor inverse_permutation(Tensor permutation);
+
 /// The places of `torch.gather(source, axis, index)`.
 Places places_along(Tensor source, int axis, Tensor index);
 

@@ -4,6 +4,7 @@
 // The products need that number on the host. Forward posts it as soon as the labels are known, so
 // by the time backward collects it, it has long arrived and the GPU has work queued behind it.
 
+#include "ops/indexing.h"
 #include "ops/products.h"
 #include "passes/liveness.h"
 #include "passes/motion.h"
@@ -217,10 +218,7 @@ private:
     Expr kept = min(round_up(max(rows - ignored, 1), counts.device().is_cuda() ? 128 : 8), rows);
     Tensor seen = counts.to(DType::i64).scan(Math::add, 0);
     Tensor place = where(counts, seen - 1, seen.slice(0, rows - 1, 1) + seen.position(0) - seen);
-    Value* order =
-        out.scatter(Math::second, place.number(0.0).broadcast({rows}).value(),
-                    place.position(0).value(), {Expr::variable(1, rows)}, {place.value()}, {rows});
-    return {counts, place, place.with(order).slice(0, 0, kept)};
+    return {counts, place, inverse_permutation(place).slice(0, 0, kept)};
   }
 
   PerValue<std::vector<Node*>> users_;

@@ -27,6 +27,10 @@ Graph drop_absent(const Graph& graph, const std::vector<bool>& missing = {});
 /// the fastest executor that can use it.
 Graph lower_attention(const Graph& graph, const Options& options);
 
+/// Places the operands of each grouped product, and hands it to the fastest executor. Our kernel
+/// for Hopper takes over the gather that makes its rows.
+Graph lower_groups(const Graph& graph, const Options& options);
+
 /// Makes one product of those that multiply one input by several weights, where the weights are
 /// cast anyway or are small. Their gradients become one product each too.
 Graph merge_products(const Graph& graph);

@@ -20,6 +20,7 @@ constexpr Pass kPasses[] = {
     {"decompose", decompose, true},
     {"drop-absent", [](const Graph& graph, const Options&) { return drop_absent(graph); }, true},
     {"lower-attention", lower_attention, true},
+    {"lower-groups", lower_groups, true},
     {"merge-products", plain<merge_products>},
     {"widen-products", plain<widen_products>},
     {"pad-products", plain<pad_products>},

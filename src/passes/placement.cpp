@@ -8,33 +8,6 @@
 namespace hotpass {
 namespace {
 
-/// The strides and offset with which `window` reads a source of these strides, if it has any.
-std::optional<Type> as_strided(const Window& window, Type type, const Shape& source_strides) {
-  if (window.valid != 1) return std::nullopt;
-  Expr position = dot(window.map, source_strides);
-  Shape unit(type.rank(), 0);
-  type.offset = Substitution(unit)(position);
-  type.strides.clear();
-  for (Expr& step : unit) {
-    step = 1;
-    type.strides.push_back(Substitution(unit)(position) - type.offset);
-    step = 0;
-    if (!proves_nonneg(type.strides.back())) return std::nullopt;
-  }
-  bool is_affine = position == type.offset + dot(coordinates(type.sizes), type.strides);
-  return is_affine ? std::optional(type) : std::nullopt;
-}
-
-/// Whether each run along `inner` starts on a 16-byte boundary.
-bool has_aligned_rows(const Type& type, int inner) {
-  Expr elements = 16 / size_of(type.dtype);
-  for (int k = 0; k < type.rank(); ++k) {
-    if (k != inner && type.sizes[k] != 1 && !proves_multiple(type.strides[k], elements))
-      return false;
-  }
-  return proves_multiple(type.offset, elements);
-}
-
 bool is_blas_matrix(const Type& type) {
   int last = type.rank() - 1;
   auto runs_along = [&](int inner, int outer) {
@@ -54,6 +27,31 @@ Value* place_matrix(Builder& builder, Value* value) {
 }
 
 } // namespace
+
+std::optional<Type> as_strided(const Window& window, Type type, const Shape& source_strides) {
+  if (window.valid != 1) return std::nullopt;
+  Expr position = dot(window.map, source_strides);
+  Shape unit(type.rank(), 0);
+  type.offset = Substitution(unit)(position);
+  type.strides.clear();
+  for (Expr& step : unit) {
+    step = 1;
+    type.strides.push_back(Substitution(unit)(position) - type.offset);
+    step = 0;
+    if (!proves_nonneg(type.strides.back())) return std::nullopt;
+  }
+  bool is_affine = position == type.offset + dot(coordinates(type.sizes), type.strides);
+  return is_affine ? std::optional(type) : std::nullopt;
+}
+
+bool has_aligned_rows(const Type& type, int inner) {
+  Expr elements = 16 / size_of(type.dtype);
+  for (int k = 0; k < type.rank(); ++k) {
+    if (k != inner && type.sizes[k] != 1 && !proves_multiple(type.strides[k], elements))
+      return false;
+  }
+  return proves_multiple(type.offset, elements);
+}
 
 Value* place(Builder& builder, Value* value, const Accepts& accepts, const Order& order) {
   auto over = [&](const Window& window, const Type& layout) -> Value* {

@@ -4,6 +4,12 @@
 
 namespace hotpass {
 
+/// The strides and offset with which `window` reads a source of these strides, if it has any.
+std::optional<Type> as_strided(const Window& window, Type type, const Shape& source_strides);
+
+/// Whether each run along `inner` starts on a 16-byte boundary.
+bool has_aligned_rows(const Type& type, int inner);
+
 /// Whether a library can take an operand that has this layout.
 using Accepts = std::function<bool(const Type&)>;
 

@@ -43,15 +43,19 @@ private:
   }
   void write(int buffer) { writers_[buffer] = accounts.size() - 1; }
 
+  static void list_origins(const std::vector<const Origin*>& origins, ActionAccount& account) {
+    std::set<std::pair<std::string_view, std::string_view>> seen;
+    for (const Origin* origin : origins) {
+      if (seen.emplace(origin->op, origin->line).second) account.origins.push_back(origin);
+    }
+  }
+
   void describe(const Launch& launch, ActionAccount& account) {
     const KernelSpec& spec = program_.routines[launch.routine].spec;
     account.kind = "kernel";
     account.name = spec.name;
     account.reason = launch.apart;
-    std::set<std::pair<std::string_view, std::string_view>> seen;
-    for (const Origin* origin : launch.origins) {
-      if (seen.emplace(origin->op, origin->line).second) account.origins.push_back(origin);
-    }
+    list_origins(launch.origins, account);
 
     // A gather or a slice touches only as much of a buffer as the kernel has elements.
     const Kernel& kernel = spec.kernel;
@@ -84,6 +88,25 @@ private:
     std::span b(sizes_.data() + product.b.sizes, product.b.rank);
     account.name += str('[', join(a), "] x [", join(b), ']');
     account.flops = std::accumulate(a.begin(), a.end(), 2 * b.back(), std::multiplies());
+  }
+
+  void describe(const FusedProduct& product, ActionAccount& account) {
+    using G = GroupedArgument;
+    const cuda::GroupedVariant& variant = program_.grouped_products[product.routine].variant;
+    account.kind = "product";
+    account.name = cuda::grouped_name(variant);
+    account.origins = {product.node->origin.get()};
+    list_origins(product.origins, account);
+    for (const View& view : product.arguments) read(view.buffer);
+    for (const auto& [view, is_written] : product.accesses)
+      is_written ? write(view.buffer) : read(view.buffer);
+    if (sizes_.empty()) return;
+    auto size = [&](size_t argument, int axis) {
+      return sizes_[product.arguments[argument].sizes + axis];
+    };
+    int axis = variant.form == cuda::GroupedVariant::outer ? 1 : 0; // That the groups share out.
+    account.flops = 2 * (variant.gathers_a ? size(G::a_index, 0) : size(G::a, axis)) *
+                    size(G::a, 1 - axis) * size(G::b, 2 - axis);
   }
 
   void describe(const Attend& step, ActionAccount& account) {

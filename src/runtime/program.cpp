@@ -3,11 +3,24 @@
 
 #include "runtime/program.h"
 
+#include "cuda/epilogue.h"
+#include "fusion/epilogues.h"
 #include "kernel/lower.h"
 #include "runtime/routines.h"
 
 namespace hotpass {
 namespace {
+
+/// Where `routine` is among those that are `known`, which it joins if it is new.
+template <class T> size_t position_in(std::vector<T>& known, const T& routine) {
+  size_t position = std::ranges::find(known, routine) - known.begin();
+  if (position == known.size()) known.push_back(routine);
+  return position;
+}
+
+cuda::Element half_element(DType dtype) {
+  return dtype == DType::f16 ? cuda::Element::f16 : cuda::Element::bf16;
+}
 
 class Linker {
 public:
@@ -163,6 +176,12 @@ private:
     return operand != nullptr ? view(step.operands[operand->index]) : View{};
   }
 
+  std::vector<View> arguments(const Step& step) {
+    std::vector<View> result(step.node->arguments.size());
+    for (size_t k = 0; k < result.size(); ++k) result[k] = argument(step, k);
+    return result;
+  }
+
   Launch launch(const Step& step) {
     RoutineTable::Use use = routines_.find(step);
     Launch result{use.routine, std::move(use.buffers), program_.sizes.add(use.sizes)};
@@ -181,22 +200,43 @@ private:
     const Node& node = *step.node;
     const Type& q = node.value(A::q)->type;
     auto has = [&](size_t k) { return !node.arguments[k].is_none(); };
-    AttentionRoutine routine{{q.dtype == DType::f16 ? cuda::Element::f16 : cuda::Element::bf16,
-                              static_cast<int>(q.sizes[3].hint()),
+    AttentionRoutine routine{{half_element(q.dtype), static_cast<int>(q.sizes[3].hint()),
                               node.arguments[A::causal].as<bool>(), has(A::window),
                               has(A::key_mask), has(A::documents), has(A::seed)},
                              node.op == Op::attention_backward,
                              q.device};
-    auto& known = program_.attentions;
     Attend result{
-        .routine =
-            static_cast<size_t>(std::find(known.begin(), known.end(), routine) - known.begin()),
+        .routine = position_in(program_.attentions, routine),
         .node = &node,
+        .arguments = arguments(step),
         .window = program_.sizes.add(has(A::window) ? node.arguments[A::window].as<Expr>() : 0)};
-    if (result.routine == known.size()) known.push_back(routine);
-    for (size_t k = 0; k < node.arguments.size(); ++k)
-      result.arguments.push_back(argument(step, k));
     for (int buffer : step.results) result.results.push_back(result_view(step, buffer));
+    return result;
+  }
+
+  FusedProduct fused_product(const Step& step) {
+    using G = GroupedArgument;
+    using Variant = cuda::GroupedVariant;
+    const Node& node = *step.node;
+    const Type& type = node.type();
+    Variant variant{.element = half_element(type.dtype),
+                    .form = type.rank() == 3                         ? Variant::outer
+                            : node.value(G::b)->type.strides[2] == 1 ? Variant::rows
+                                                                     : Variant::rows_transposed,
+                    .gathers_a = node.value(G::a_index) != nullptr,
+                    .gathers_b = node.value(G::b_index) != nullptr,
+                    .parts = step.kernel.columns == type.sizes.back() ? 1 : 2,
+                    .epilogue = cuda::epilogue_source(step.kernel)};
+    FusedProduct result{position_in(program_.grouped_products, {std::move(variant), type.device}),
+                        &node,
+                        arguments(step),
+                        {},
+                        step.origins};
+    for (const Instruction& i : step.kernel.code) {
+      if (i.is_access())
+        result.accesses.push_back(
+            {view(place_of(step.kernel, i, type.device).value()), i.code == Code::store});
+    }
     return result;
   }
 
@@ -215,6 +255,8 @@ private:
       return Product{argument(step, 0), argument(step, 1), argument(step, 2),
                      result_view(step, step.results[0]), &node};
     case Op::grouped_matmul:
+      if (step.has_epilogue()) return fused_product(step);
+      HOTPASS_CHECK(node.operands.size() == 3, "no kernel can gather the rows of this product");
       return Product{.a = argument(step, 0),
                      .b = argument(step, 1),
                      .out = result_view(step, step.results[0]),

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuda/attention.h"
+#include "cuda/grouped.h"
 #include "fusion/plan.h"
 #include "kernel/source.h"
 #include "runtime/memory.h"
@@ -67,6 +68,12 @@ struct AttentionRoutine {
   bool operator==(const AttentionRoutine&) const = default;
 };
 
+struct GroupedRoutine {
+  cuda::GroupedVariant variant;
+  Device device;
+  bool operator==(const GroupedRoutine&) const = default;
+};
+
 struct Launch {
   size_t routine;
   std::vector<int> buffers; ///< For a batch, one set after another.
@@ -79,6 +86,19 @@ struct Product {
   View a, b, bias, out;
   const Node* node;
   View ends; ///< Of the groups, if it is a grouped product.
+};
+
+/// A grouped product that our kernel for Hopper runs.
+struct FusedProduct {
+  struct Access {
+    View view;
+    bool is_written;
+  };
+  size_t routine;
+  const Node* node;
+  std::vector<View> arguments;  ///< By `GroupedArgument`.
+  std::vector<Access> accesses; ///< Those of the epilogue.
+  std::vector<const Origin*> origins;
 };
 
 struct Attend {
@@ -104,7 +124,7 @@ struct Check {
 struct Program {
   struct Action {
     std::vector<Allocation> allocations; ///< Made before it.
-    std::variant<Launch, Product, Attend, Invoke, Check> work;
+    std::variant<Launch, Product, FusedProduct, Attend, Invoke, Check> work;
     std::vector<int> releases; ///< The buffers whose last use it is.
   };
 
@@ -113,6 +133,7 @@ struct Program {
   size_t buffer_count = 0;
   std::vector<Routine> routines;
   std::vector<AttentionRoutine> attentions;
+  std::vector<GroupedRoutine> grouped_products;
 
   Arrivals inputs;       ///< The parameters, then the held constants.
   std::vector<int> held; ///< Where those constants are in the table of objects.

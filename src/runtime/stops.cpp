@@ -14,6 +14,10 @@ std::vector<int> buffers_of(const Program::Action& action) {
     buffers = launch->buffers;
   } else if (const auto* product = std::get_if<Product>(&action.work)) {
     add({product->a, product->b, product->bias, product->out, product->ends});
+  } else if (const auto* fused = std::get_if<FusedProduct>(&action.work)) {
+    add(fused->arguments);
+    for (const FusedProduct::Access& access : fused->accesses)
+      buffers.push_back(access.view.buffer);
   } else if (const auto* attend = std::get_if<Attend>(&action.work)) {
     add(attend->arguments);
     add(attend->results);

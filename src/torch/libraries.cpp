@@ -117,7 +117,40 @@ void multiply_groups(Frame& frame, const Product& product) {
     other.data += begin * other.row_stride;
     cpu::gemm(part, static_cast<int>(threads), parallel_for);
   }
+  if (!by_rows) return;
+  auto* result = static_cast<float*>(c.at.data);
+  std::fill(result + (ends.empty() ? 0 : ends.back()) * c.columns, result + c.rows * c.columns,
+            0.0F);
 }
+
+/// Keeps copies of the inputs that do not start on a 16-byte boundary.
+class Aligner {
+public:
+  struct Memory {
+    void* data;
+    const int64_t* strides;
+  };
+
+  explicit Aligner(Frame& frame) : frame_(frame) {}
+
+  Memory align(const View& view) {
+    void* data = frame_.data(view);
+    if (reinterpret_cast<uintptr_t>(data) % 16 == 0) return {data, frame_.sizes(view.strides)};
+    std::vector<Item> source;
+    source.emplace_back(frame_.borrow(view));
+    const char* format = frame_.size(view.strides + view.rank - 1) == 1 ? "contiguous" : "preserve";
+    copies_.push_back(std::move(
+        frame_.call("aten.clone.default",
+                    {Argument::Operand{0}, Argument::Keyword{"format", format}}, source)[0]));
+    const Tensor& copy = std::get<Tensor>(copies_.back());
+    check(abi().get_data_ptr(copy.get(), &data), "give the address of a tensor");
+    return {data, strides_of(copy).data()};
+  }
+
+private:
+  Frame& frame_;
+  std::vector<Item> copies_;
+};
 
 } // namespace
 
@@ -145,6 +178,45 @@ void multiply(Frame& frame, const Product& product, cuda::Tuning tuning) {
   multiply_with_aten(frame, product);
 }
 
+void multiply(Frame& frame, const FusedProduct& product, const GroupedRoutine& routine,
+              const cuda::GroupedProduct& kernel) {
+  using G = GroupedArgument;
+  const auto& in = product.arguments;
+  const cuda::GroupedVariant& variant = routine.variant;
+  bool is_outer = variant.form == cuda::GroupedVariant::outer;
+  cuda::Stream stream = frame.use(routine.device);
+  Aligner aligner(frame);
+  auto factor = [&](const View& view, const View& index,
+                    bool is_transposed) -> cuda::GroupedFactor {
+    Aligner::Memory memory = aligner.align(view);
+    int down = view.rank - (is_transposed ? 1 : 2);
+    int across = view.rank - (is_transposed ? 2 : 1);
+    return {memory.data,
+            frame.size(view.sizes + down),
+            frame.size(view.sizes + across),
+            memory.strides[down],
+            view.rank == 3 ? memory.strides[0] : 0,
+            static_cast<const int32_t*>(frame.data(index))};
+  };
+  cuda::GroupedArguments arguments{
+      .a = factor(in[G::a], in[G::a_index], is_outer),
+      .b = factor(in[G::b], in[G::b_index], variant.form == cuda::GroupedVariant::rows_transposed),
+      .ends = static_cast<const int32_t*>(frame.data(in[G::ends])),
+      .groups = frame.size(in[G::ends].sizes)};
+  arguments.rows = variant.gathers_a ? frame.size(in[G::a_index].sizes) : arguments.a.rows;
+  for (const auto& [view, is_written] : product.accesses) {
+    Aligner::Memory memory{frame.data(view), frame.sizes(view.strides)};
+    if (memory.strides[1] == 1) {
+      HOTPASS_CHECK(!is_written || reinterpret_cast<uintptr_t>(memory.data) % 16 == 0,
+                    "the result of a grouped product is not aligned to 16 bytes");
+      memory = aligner.align(view);
+    }
+    arguments.accesses.push_back({memory.data, memory.strides[0] * size_of(view.dtype)});
+  }
+  if (is_outer) arguments.counter = frame.scratch(sizeof(uint32_t));
+  kernel.run(arguments, stream);
+}
+
 void attend(Frame& frame, const Attend& step, const AttentionRoutine& routine,
             const cuda::Attention& kernel) {
   using A = AttentionArgument;
@@ -152,22 +224,13 @@ void attend(Frame& frame, const Attend& step, const AttentionRoutine& routine,
   const auto& literals = step.node->arguments;
   cuda::Stream stream = frame.use(routine.device);
 
-  std::vector<Item> copies; // Of inputs that start at an odd address.
+  Aligner aligner(frame);
   auto heads = [&](const View& view) -> cuda::Heads {
-    const int64_t* strides = frame.sizes(view.strides);
-    void* data = frame.data(view);
-    if (reinterpret_cast<uintptr_t>(data) % 16 != 0) {
-      std::vector<Item> source;
-      source.emplace_back(frame.borrow(view));
-      copies.push_back(std::move(frame.call(
-          "aten.clone.default", {Argument::Operand{0}, Argument::Keyword{"format", "contiguous"}},
-          source)[0]));
-      const Tensor& copy = std::get<Tensor>(copies.back());
-      check(abi().get_data_ptr(copy.get(), &data), "give the address of a tensor");
-      strides = strides_of(copy).data();
-    }
-    auto stride = [&](int axis) { return frame.size(view.sizes + axis) == 1 ? 0 : strides[axis]; };
-    return {data, stride(0), stride(1), stride(2)};
+    Aligner::Memory memory = aligner.align(view);
+    auto stride = [&](int axis) {
+      return frame.size(view.sizes + axis) == 1 ? 0 : memory.strides[axis];
+    };
+    return {memory.data, stride(0), stride(1), stride(2)};
   };
 
   const int64_t* q = frame.sizes(in[A::q].sizes);

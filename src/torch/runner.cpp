@@ -60,6 +60,8 @@ void Runner::load() {
     sources.push_back({"attention", cuda::attention_source(routine.variant, routine.is_backward),
                        routine.device, true});
   }
+  for (const auto& [variant, device] : program_.grouped_products)
+    sources.push_back({cuda::grouped_name(variant), cuda::grouped_source(variant), device, true});
   for (const Routine& routine : program_.routines) {
     sources.push_back({routine.spec.name, routine.source.text, routine.device});
   }
@@ -69,6 +71,8 @@ void Runner::load() {
     attentions_.emplace_back(routine.variant, routine.is_backward,
                              *static_cast<const cuda::Module*>(*next++));
   }
+  for (const GroupedRoutine& routine : program_.grouped_products)
+    grouped_products_.emplace_back(routine.variant, *static_cast<const cuda::Module*>(*next++));
   for (const Routine& routine : program_.routines) entries_.push_back(entry_of(routine, *next++));
 }
 
@@ -149,6 +153,11 @@ void Runner::perform(Frame& frame, const Launch& launch) {
         routine.is_cuda ? "index out of range" : routine.source.failures.at(failure - 1);
     message.starts_with("index") ? fail<IndexError>(message) : fail(message);
   }
+}
+
+void Runner::perform(Frame& frame, const FusedProduct& product) const {
+  multiply(frame, product, program_.grouped_products[product.routine],
+           grouped_products_[product.routine]);
 }
 
 void Runner::perform(Frame& frame, const Attend& step) const {

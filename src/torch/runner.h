@@ -64,6 +64,7 @@ private:
   void bind(const Frame& frame, const Launch& launch, cuda::KernelCall& call);
   void perform(Frame& frame, const Program::Action& action, cuda::Tuning tuning);
   void perform(Frame& frame, const Launch& launch);
+  void perform(Frame& frame, const FusedProduct& product) const;
   void perform(Frame& frame, const Attend& step) const;
   void perform(Frame& frame, const Invoke& step) const;
   static void perform(Frame& frame, const Check& step);
@@ -76,6 +77,7 @@ private:
   std::vector<void*> entries_;
   std::vector<std::atomic<void*>> general_entries_; ///< Compiled when a call first needs them.
   std::vector<cuda::Attention> attentions_;
+  std::vector<cuda::GroupedProduct> grouped_products_;
   std::unordered_map<const Node*, Dispatched> dispatched_;
   std::vector<int> times_returned_; ///< For each buffer.
   std::vector<std::optional<size_t>> first_uses_;

@@ -1,5 +1,6 @@
 """Mixtures of experts: `hotpass.moe`, and the experts of transformers."""
 
+import contextlib
 import copy
 
 import pytest
@@ -73,6 +74,28 @@ def test_id_below_zero_is_an_error(compile):
         compile(moe.flatten_sort_count)(torch.tensor([[0, 1], [-1, 2]]), 3)
 
 
+def assert_chooses_as_a_stable_sort(device):
+    special = torch.tensor([torch.nan, -torch.nan, torch.inf, -torch.inf, 0.5, 0.5, -0.5, -0.5])
+    x = torch.cat([special.expand(37, -1), torch.randn(37, 25)], 1)
+    x = x.gather(1, torch.rand(37, 33).argsort())
+    choose = hotpass.compile(lambda x: (x.topk(8), x.mT.bfloat16().topk(3, 0, largest=False)))
+    wanted = x.sort(descending=True, stable=True), x.mT.bfloat16().sort(dim=0, stable=True)
+    wanted = [t[:, :8] for t in wanted[0]], [t[:3] for t in wanted[1]]
+    torch.testing.assert_close(
+        choose(x.to(device)), wanted, rtol=0, atol=0, equal_nan=True, check_device=False
+    )
+
+
+def test_top_k_as_cuda(emulated_cuda, dumped):
+    assert_chooses_as_a_stable_sort("cpu")
+    assert "aten.topk" not in dumped("forward-plan")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_top_k_on_a_gpu():
+    assert_chooses_as_a_stable_sort("cuda")
+
+
 def test_rows_come_back_in_their_own_order():
     x, weights = torch.randn(6, 4), torch.randn(3, 4, 5)
     ids = torch.randint(0, 3, (6, 2))
@@ -100,8 +123,7 @@ MODELS = [
 ]
 
 
-@pytest.mark.parametrize(("name", "implementation"), MODELS)
-def test_stock_model_is_one_graph(name, implementation, device):
+def stock_model(name, implementation, device):
     config = getattr(hf, f"{name}Config")(
         **dict.fromkeys(["num_hidden_layers", "num_attention_heads", "num_key_value_heads"], 2),
         **dict.fromkeys(["hidden_size", "intermediate_size", "moe_intermediate_size"], 32),
@@ -114,7 +136,12 @@ def test_stock_model_is_one_graph(name, implementation, device):
         output_router_logits=name != "GraniteMoe",  # whose auxiliary loss fails in eager
         experts_implementation=implementation,
     )
-    model = getattr(hf, f"{name}ForCausalLM")(config).to(device)
+    return getattr(hf, f"{name}ForCausalLM")(config).to(device)
+
+
+@pytest.mark.parametrize(("name", "implementation"), MODELS)
+def test_stock_model_is_one_graph(name, implementation, device):
+    model = stock_model(name, implementation, device)
     eager = copy.deepcopy(model)
     eager.set_experts_implementation("eager")
     hotpass.compile(model, fullgraph=True)
@@ -128,3 +155,33 @@ def test_stock_model_is_one_graph(name, implementation, device):
         )
         torch.testing.assert_close(got, want)
     assert graphs() == 1
+
+
+def test_float32_weights_under_autocast(device):
+    model = stock_model("Mixtral", "eager", device)
+    eager = copy.deepcopy(model)
+    hotpass.compile(model, fullgraph=True)
+    is_hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+
+    def loss_of(net, ids):
+        with torch.autocast(device, BF16):
+            loss = net(ids, labels=ids).loss
+        loss.backward()
+        return loss
+
+    for step, ids in enumerate(torch.randint(1, 64, (3, 4, 32), device=device)):
+        with no_waiting() if is_hopper and step > 0 else contextlib.nullcontext():
+            got = loss_of(model, ids)
+        torch.testing.assert_close(got, loss_of(eager, ids), rtol=torch.finfo(BF16).eps, atol=0)
+    assert graphs() == 1
+    assert all(parameter.grad.dtype == torch.float32 for parameter in model.parameters())
+
+
+@contextlib.contextmanager
+def no_waiting():
+    """Makes it an error for the host to wait for the GPU."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

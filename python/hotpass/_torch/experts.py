@@ -4,7 +4,6 @@ Each token goes to `k` experts, which makes `k` rows. `order` lists the rows sor
 `place` is its inverse, and `ends` says where each expert's rows end. Rows with no expert come last.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -44,7 +43,7 @@ def _grouped_mm(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         laid_out = weights if weights.mT.is_contiguous() else weights.contiguous()
         y = torch._grouped_mm(x.contiguous(), laid_out, ends)
         return y.masked_fill_(torch.arange(len(x), device=x.device)[:, None] >= ends[-1], 0)
-    return multiply_groups(x.new_zeros(len(x), weights.size(2)), x, weights, ends)
+    return multiply_groups(x.new_empty(len(x), weights.size(2)), x, weights, ends)
 
 
 def _grouped_outer(x: Tensor, y: Tensor, ends: Tensor) -> Tensor:
@@ -56,17 +55,15 @@ def _grouped_outer(x: Tensor, y: Tensor, ends: Tensor) -> Tensor:
 
 def multiply_groups(out: Tensor, a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     """The path for any device: one product at a time."""
-    for expert, rows in enumerate(_groups(ends)):
+    limits = [0, *ends.tolist()]
+    for expert, rows in enumerate(map(slice, limits, limits[1:])):
         if b.ndim == 3:
             torch.mm(a[rows], b[expert], out=out[rows])
         else:
             torch.mm(a[:, rows], b[rows], out=out[expert])
+    if b.ndim == 3:
+        out[limits[-1] :] = 0
     return out
-
-
-def _groups(ends: Tensor) -> Iterator[slice]:
-    limits = ends.tolist()
-    return map(slice, [0, *limits], limits)
 
 
 def _suits_torch(x: Tensor, other: Tensor) -> bool:

@@ -1,5 +1,4 @@
-// Hopper's instructions for copies, barriers and matrix products, as the attention kernels use
-// them.
+// Hopper's instructions for copies, barriers and matrix products.
 //
 // A tile in shared memory is a row of panels. A panel is 64 columns of 16-bit values, so 128 bytes
 // a row, with the 128-byte swizzle: the 16-byte chunk c of row r lies at chunk c ^ (r % 8).
@@ -9,7 +8,7 @@
 
 #define DEVICE __device__ __forceinline__
 
-namespace flash {
+namespace hopper {
 
 using u32 = unsigned;
 using u64 = unsigned long long;
@@ -17,8 +16,6 @@ using u64 = unsigned long long;
 constexpr u32 kAllLanes = ~0u;
 constexpr int kPanelColumns = 64;
 constexpr int kRowBytes = 128;
-constexpr int kPanels = kHeadSize / kPanelColumns;
-constexpr float kLog2E = 1.4426950408889634f;
 
 DEVICE int lane() { return threadIdx.x % 32; }
 
@@ -103,6 +100,12 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address_of(this)) : "memory");
   }
 
+  /// The thread arrives once the pieces that it has started with `copy_piece` have landed.
+  DEVICE void arrive_after_pieces() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address_of(this))
+                 : "memory");
+  }
+
   DEVICE void wait(u32 parity) {
     asm volatile("{ .reg .pred done; retry:"
                  "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
@@ -117,29 +120,42 @@ struct Place {
   int row, head, batch;
 };
 
-template <int kRows, int kColumns = kHeadSize> struct alignas(1024) Tile {
+/// Starts copying one box of `map` to `address`. Its bytes count towards `landed`.
+DEVICE void load_box(u32 address, const TensorMap& map, int column, Place place, Barrier& landed) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+               "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(address),
+               "l"(&map), "r"(column), "r"(place.row), "r"(place.head), "r"(place.batch),
+               "r"(address_of(&landed))
+               : "memory");
+}
+
+/// Starts copying 16 bytes to `address`, or writes zeros there and leaves `from` unread.
+DEVICE void copy_piece(u32 address, const void* from, bool exists) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
+               "r"(exists ? 16 : 0)
+               : "memory");
+}
+
+template <int kRows, int kColumns> struct alignas(1024) Tile {
+  static constexpr int kPanels = kColumns / kPanelColumns;
   static constexpr int kPanelBytes = kRows * kRowBytes;
-  char panels[kColumns / kPanelColumns][kPanelBytes];
+  char panels[kPanels][kPanelBytes];
 
   DEVICE u32 address(int panel = 0, int row = 0) const {
     return address_of(this) + panel * kPanelBytes + row * kRowBytes;
   }
 
   /// Called by one thread. The tile's bytes count towards `landed`.
-  DEVICE void load(const TensorMap& map, Place place, Barrier& landed) {
+  DEVICE void load(const TensorMap& map, Place place, Barrier& landed, int column = 0) {
     landed.expect(sizeof panels);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel)
-      asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
-                   "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(address(panel)),
-                   "l"(&map), "r"(panel * kPanelColumns), "r"(place.row), "r"(place.head),
-                   "r"(place.batch), "r"(address_of(&landed))
-                   : "memory");
+      load_box(address(panel), map, column + panel * kPanelColumns, place, landed);
   }
 };
 
 /// Brings a tile into the L2 cache while its place in shared memory is still taken.
-DEVICE void prefetch(const TensorMap& map, Place place) {
+template <int kPanels> DEVICE void prefetch_tile(const TensorMap& map, Place place) {
 #pragma unroll
   for (int panel = 0; panel < kPanels; ++panel)
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
@@ -166,15 +182,19 @@ template <int kPairs> DEVICE void load_rows(u32 (&pairs)[kPairs], u32 first_row,
                  : "memory");
 }
 
+/// Stores four matrices of 8 by 8. Lane 8m + r gives the address of row r of matrix m.
+DEVICE void store_matrices(const u32* four, u32 address) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(four[0]),
+               "r"(four[1]), "r"(four[2]), "r"(four[3]), "r"(address)
+               : "memory");
+}
+
 template <int kPairs>
 DEVICE void store_rows(const u32 (&pairs)[kPairs], u32 first_row, int panel_bytes) {
   const u32 first = first_block_address(first_row);
 #pragma unroll
   for (int i = 0; i < kPairs; i += 4)
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(pairs[i]),
-                 "r"(pairs[i + 1]), "r"(pairs[i + 2]), "r"(pairs[i + 3]),
-                 "r"(block_address(first, panel_bytes, i / 4))
-                 : "memory");
+    store_matrices(pairs + i, block_address(first, panel_bytes, i / 4));
 }
 
 /// One warp's buffer for results, which the copy engine carries out while the warp goes on.
@@ -254,13 +274,18 @@ template <int kPanelBytes, bool kDownRows> struct Operand {
   }
 };
 
+template <class T, bool kDownRows>
+DEVICE Operand<T::kPanelBytes, kDownRows> operand_at(u32 address) {
+  return {unhoisted(address % 0x40000 / 16)};
+}
+
 template <class T>
 DEVICE Operand<T::kPanelBytes, false> across_columns(const T& tile, int row = 0) {
-  return {unhoisted(tile.address(0, row) % 0x40000 / 16)};
+  return operand_at<T, false>(tile.address(0, row));
 }
 
 template <class T> DEVICE Operand<T::kPanelBytes, true> down_rows(const T& tile, int panel = 0) {
-  return {unhoisted(tile.address(panel) % 0x40000 / 16)};
+  return operand_at<T, true>(tile.address(panel));
 }
 
 // clang-format off
@@ -271,6 +296,10 @@ template <class T> DEVICE Operand<T::kPanelBytes, true> down_rows(const T& tile,
                  "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define SECOND_32 "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
                   "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define LAST_64 "%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79," \
+                "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95," \
+                "%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111," \
+                "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define WGMMA(n, accumulate, operands) \
   "{ .reg .pred add; setp.ne.b32 add, " accumulate ", 0;" \
   "wgmma.mma_async.sync.aligned.m64n" n "k16.f32." ELEMENT "." ELEMENT " " operands "; }"
@@ -282,6 +311,12 @@ DEVICE void multiply_step(float (&d)[kValues], Operand<kPanelBytes, kDownRows> a
   if constexpr (kValues == 32)
     asm volatile(WGMMA("64", "%34", "{" FIRST_32 "}, %32, %33, add, 1, 1, %35, %36")
                  : VALUES_32(d, 0)
+                 : "l"(a.descriptor(step)), "l"(b.descriptor(step)), "r"(accumulate),
+                   "n"(int(kDownRows)), "n"(B::kTransposed));
+  else if constexpr (kValues == 128)
+    asm volatile(WGMMA("256", "%130",
+                       "{" FIRST_32 "," SECOND_32 "," LAST_64 "}, %128, %129, add, 1, 1, %131, %132")
+                 : VALUES_32(d, 0), VALUES_32(d, 32), VALUES_32(d, 64), VALUES_32(d, 96)
                  : "l"(a.descriptor(step)), "l"(b.descriptor(step)), "r"(accumulate),
                    "n"(int(kDownRows)), "n"(B::kTransposed));
   else
@@ -338,4 +373,4 @@ template <int kLater, int kValues> DEVICE void await_product(float (&d)[kValues]
   pin(d);
 }
 
-} // namespace flash
+} // namespace hopper

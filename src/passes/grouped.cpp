@@ -1,0 +1,123 @@
+// Hands each grouped product to the fastest executor that can run it.
+
+#include "passes/grouped.h"
+
+#include "ir/rewriter.h"
+#include "ops/tensor.h"
+#include "passes/passes.h"
+
+namespace hotpass {
+namespace {
+
+using G = GroupedArgument;
+
+/// Tensor cores need rows of whole 16 bytes.
+bool has_whole_vectors(const Node& node) {
+  const Type& result = node.type();
+  Expr across_a = result.rank() == 3 ? result.sizes[1] : node.value(G::a)->type.sizes[1];
+  return std::ranges::all_of(std::array{across_a, result.sizes.back()}, [](Expr size) {
+    return proves_multiple(size, 8) && proves_nonneg(size - 1);
+  });
+}
+
+/// `x` in memory with no gaps, with its last axis innermost or, if `is_transposed`, the one before.
+Value* as_matrices(Tensor x, bool is_transposed) {
+  Order order = row_major(x.rank());
+  if (is_transposed) std::swap(order.end()[-2], order.back());
+  Tensor ordered = x.permute(order);
+  Builder& out = x.builder();
+  return out.alias(out.buffer(ordered.value(), dense(ordered.value()->type)),
+                   dense(x.value()->type, order));
+}
+
+bool lies_transposed(Tensor x) {
+  const auto& steps = x.value()->steps;
+  return steps.end()[-2] != 0 && steps.end()[-2] < steps.back();
+}
+
+/// A matrix whose rows are those of `source` that `index` names, or all of them if that is null.
+struct Rows {
+  Tensor source, index;
+};
+
+Rows look_through_gather(Tensor x) {
+  Value* value = x.value();
+  while (value->node->op == Op::buffer) value = value->node->operands[0];
+  const Node& node = *value->node;
+  if (node.op != Op::gather || node.operands.size() != 2) return {x};
+  Tensor source = x.with(node.operands[0]);
+  Shape at = coordinates(x.sizes());
+  Window index = window_of(node.operands[1]);
+  auto varies_along_row = [](Expr e) { return uses_variable(e, 1); };
+  if (source.rank() != 2 || source.size(1) != x.size(1) ||
+      node.arguments[0].shape() != Shape{Expr::variable(2, source.size(0)), at[1]} ||
+      varies_along_row(index.valid) || std::ranges::any_of(index.map, varies_along_row)) {
+    return {x};
+  }
+  Tensor rows = x.with(node.operands[1]).view({x.size(0)}, {at[0], 0});
+  Tensor is_inside = (rows >= 0) & (rows < rows.number(source.size(0)));
+  return {source, rows.require(is_inside, "index out of range").to(DType::i32)};
+}
+
+Value* as_vector(Tensor x) {
+  return x ? x.builder().buffer(x.value(), dense(x.value()->type)) : nullptr;
+}
+
+/// The kernel can gather the groups' rows of one factor, so their copy is never made.
+std::array<Value*, G::count> for_hopper(Tensor a, Tensor b, Tensor ends) {
+  bool is_outer = b.rank() == 2;
+  Rows left = look_through_gather(is_outer ? a.transpose(0, 1) : a);
+  Rows right = is_outer && !left.index ? look_through_gather(b) : Rows{b};
+  return {as_matrices(is_outer ? left.source.transpose(0, 1) : left.source, is_outer),
+          as_matrices(right.source, !is_outer && lies_transposed(b)), as_vector(ends),
+          as_vector(left.index), as_vector(right.index)};
+}
+
+/// Torch's kernel reads the ends on the GPU too, but leaves the rows past the last unwritten.
+Tensor call_torch(Node product, const Type& type, Tensor ends) {
+  product.op = Op::call;
+  product.name = "aten._grouped_mm.default";
+  Tensor y = ends.with(ends.builder().single(std::move(product), type));
+  if (y.rank() == 3) return y;
+  return where(y.position(0) < ends.to(DType::i64).slice(0, ends.size(0) - 1, 1), y, 0);
+}
+
+} // namespace
+
+bool is_grouped_on_hopper(const Node& node, const Options& options) {
+  if (node.op != Op::grouped_matmul || !node.type().device.is_cuda()) return false;
+  const Value* index = node.value(G::a_index);
+  const Shape& a = node.value(G::a)->type.sizes;
+  Expr rows = index != nullptr ? index->type.sizes[0] : a[node.type().rank() - 2];
+  return options.target(node.type().device).capability == 90 &&
+         !options.skipped.contains("hopper-groups") && is_half(node.type().dtype) &&
+         has_whole_vectors(node) && proves_nonneg(rows - 1) &&
+         proves_within(node.value(G::ends)->type.sizes[0] - 1, kMostHopperGroups);
+}
+
+Graph lower_groups(const Graph& graph, const Options& options) {
+  return rewrite(graph, [&](Rewriter& out, const Node& node) {
+    // One that has an index has been here before.
+    if (node.op != Op::grouped_matmul || node.value(G::a_index) || node.value(G::b_index))
+      return false;
+    auto operand = [&](size_t k) { return Tensor(out, out[node.value(k)]); };
+    auto [a, b, ends] = std::tuple(operand(G::a), operand(G::b), operand(G::ends));
+    const Type& type = node.type();
+    bool is_ours = is_grouped_on_hopper(node, options);
+    Node product{.op = Op::grouped_matmul, .marks = node.marks};
+    for (Value* value : is_ours ? for_hopper(a, b, ends)
+                                : std::array<Value*, G::count>{as_matrices(a, lies_transposed(a)),
+                                                               as_matrices(b, lies_transposed(b)),
+                                                               as_vector(ends)}) {
+      product.arguments.push_back(product.refer(value));
+    }
+    bool suits_torch = !is_ours && type.device.is_cuda() && type.dtype == DType::bf16 &&
+                       options.target(type.device).capability >= 80 && has_whole_vectors(node);
+    out.replace(node,
+                {suits_torch ? out.buffer(call_torch(std::move(product), type, ends).value(), type)
+                             : out.single(std::move(product), type)});
+    return true;
+  });
+}
+
+} // namespace hotpass
