@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from conformance import coverage
 from conformance.compare import assert_matches, calls_left_to_torch, observe
+from frontend import through_backend
 
 import hotpass
 
@@ -99,6 +100,14 @@ def test_division_by_a_number_has_the_bits_of_eager(device):
 
     x = torch.arange(4900.0, device=device)
     torch.testing.assert_close(hotpass.compile(f)(x), f(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("compile", [hotpass.compile, through_backend])
+def test_filling_gets_its_gradient_once_from_each_place(compile, device):
+    x, value = torch.ones(2, 5, device=device), torch.ones((), device=device, requires_grad=True)
+    f = compile(lambda index: x.index_fill(1, index, value).sum())
+    for index, places in (([0, 1, 1, 3], 6), ([4, 4, 4, 4], 2)):
+        assert torch.autograd.grad(f(torch.tensor(index, device=device)), value)[0] == places
 
 
 def test_lists_of_tensors(device):

@@ -41,6 +41,8 @@ _DECOMPOSITIONS: Any = {
     torch.ops.aten.zero.default: torch.zeros_like,
     # Without a message, it would be dropped as dead code.
     torch.ops.aten._assert_async.default: lambda x: torch._assert_async(x, "an assertion failed"),
+    # Its size would be guessed from a run on zeros. The derivative of `index_fill` calls it.
+    torch.ops.aten._unique.default: lambda *args: torch.ops.aten._unique2(*args)[:2],
 }
 _OWN_OUTPUTS = (OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.custom_function_view)
 
