@@ -31,7 +31,10 @@ Tensor floor_division(Tensor a, Tensor b) {
 
 /// On a GPU, eager multiplies by the reciprocal of a number from the host.
 Tensor real_division(const Call& c) {
-  return c.device().is_cuda() && c.is_from_host(1) ? c(0) * (1 / c(1)) : c(0) / c(1);
+  if (!c.device().is_cuda() || !c.is_from_host(1)) return c(0) / c(1);
+  // It takes that in f64, which is only free for a constant.
+  Tensor wide = c.as(1, DType::f64);
+  return c(0) * (1 / (constant_of(wide.value()) ? wide : c(1))).to(c.compute());
 }
 
 Tensor division(const Call& c) {

@@ -6,7 +6,7 @@ does both, so AOTAutograd gets two stub graphs that only say how many values pas
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -22,7 +22,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.sym_node import SymNode
 
-from hotpass._torch.core import Compiled, Traced
+from hotpass._torch.core import Compiled, Traced, shape_env
 from hotpass._torch.importer import is_tangent
 from hotpass._torch.importer.examples import has_tensor_type
 from hotpass._torch.recompute import rereads_writes
@@ -71,6 +71,7 @@ def lower(
         config.patch(_SETTINGS),  # type: ignore[attr-defined]
         eager_strides(TracingContext.get().fake_mode),
         _floats_as_they_are(),
+        _sizes_from_data(),
     ):
         wrapped = aot_module_simplified(
             graph,
@@ -109,6 +110,15 @@ def _floats_as_they_are() -> contextlib.AbstractContextManager[Any]:
     if not torch._dynamo.config.assume_static_by_default:
         return contextlib.nullcontext()
     return mock.patch.object(graph_compile, "_apply_tensorify_python_scalars", lambda graph: None)
+
+
+def _sizes_from_data() -> contextlib.AbstractContextManager[Any]:
+    """A derivative may need them where forward has none: `x[mask] = y` reads `gradient[mask]`."""
+    shapes = shape_env()
+    settings = replace(
+        shapes.settings, allow_dynamic_output_shape_ops=True, allow_scalar_outputs=True
+    )
+    return mock.patch.object(shapes, "settings", settings)
 
 
 class _Handover:

@@ -770,3 +770,19 @@ def variance_of_one_chosen_row_is_nan(compile, device):
     x = torch.randn(5, 3, device=device, requires_grad=True)
     outputs = [f(x, torch.arange(5, device=device) < count) for count in (3, 1)]
     return outputs, [torch.autograd.grad(y.sum(), x) for y in outputs]
+
+
+def rows_written_through_a_mask_get_their_gradients(compile, device):
+    """Only backward has a size that depends on data."""
+
+    def fn(text, is_image, patches):
+        merged = text * 2
+        merged[is_image] = patches.sin()
+        return merged
+
+    f, results = compile(fn), []
+    for count in (3, 2, 0):
+        text, patches = (torch.randn(n, 4, device=device, requires_grad=True) for n in (6, count))
+        merged = f(text, torch.arange(6, device=device) < count, patches)
+        results.append(torch.autograd.grad(merged.square().sum(), (text, patches)))
+    return results
