@@ -95,8 +95,8 @@ def opened(path):
         page.on("request", lambda request: requests.append(request.url))
         page.on("console", lambda message: complaints.append(message.text))
         page.goto(path.as_uri())
-        for summary in page.locator(".graph:not([open]) > summary").all():
-            summary.click()
+        while (closed := page.locator(".graph:not([open]) > summary")).count():
+            closed.first.click()
         yield page
         assert (requests, complaints) == ([page.url], [])
 
