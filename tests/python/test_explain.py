@@ -185,6 +185,7 @@ def test_each_torch_compile_has_a_report_of_its_own():
         [],
     ]
     assert [len(report["notes"]) for report in reports] == [0, 0, 1, 0]
+    assert [(graph["function"], graph["line"]) for graph in reports[0]["graphs"]] == [("Tanh", "")]
 
 
 def test_profile_shows_kernels_by_name(device):

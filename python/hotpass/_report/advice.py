@@ -23,7 +23,7 @@ def advise(facts: Facts) -> list[str]:
 
 
 def _lines(facts: Facts, kind: str) -> list[str]:
-    return [wording.place(note.line) for note in facts.notes if note.kind == kind]
+    return [wording.place(note.line) for note in facts.notes if note.kind == kind and note.line]
 
 
 def _fallbacks(facts: Facts) -> Iterator[str]:

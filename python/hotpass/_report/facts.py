@@ -17,7 +17,11 @@ from hotpass._report.overlap import Overlap
 
 PHASES = ("dynamo", "autograd", "passes", "kernels")
 ROLES = ("input", "output", "gradient", "saved", "temporary")
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NOT_THE_USERS = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.join(os.path.dirname(torch.__file__), "_dynamo", ""),
+    "<unknown>",
+)
 _COLLECTIVES = ("c10d.", "_c10d_functional", "_dtensor.")
 _EXECUTORS = {"kernel": "fusion", "product": "matmul", "attention": "attention", "check": ""}
 
@@ -141,7 +145,10 @@ def gather(histories: Sequence[History], overlap: Overlap | None) -> Facts:
     owners: list[History | GraphRecord] = [*histories, *records]
     made = dict.fromkeys(note for owner in owners for note in list(owner.notes))
     notes = [
-        Note(n.kind, str(n.line), n.reason) for kind in HEADINGS for n in made if n.kind == kind
+        Note(n.kind, _users(str(n.line)), n.reason)
+        for kind in HEADINGS
+        for n in made
+        if n.kind == kind
     ]
     lines = {line for graph in graphs for action in graph.actions for line in action.lines}
     lines.update(note.line for note in notes)
@@ -266,8 +273,8 @@ def _shares(graphs: Sequence[Graph]) -> dict[str, Share]:
 
 
 def _users(line: str) -> str:
-    """A model that is all torch's own code has only a line of Hotpass's, which says nothing."""
-    return "" if line.startswith(_PACKAGE) else line
+    """A model that is all torch's own code has only a compiler's line, which says nothing."""
+    return "" if line.startswith(_NOT_THE_USERS) else line
 
 
 def _source(line: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from hotpass._history import HEADINGS
 from hotpass._report import wording
 from hotpass._report.facts import Facts
-from hotpass._report.wording import at, counted, duration, operator, percent, place, size
+from hotpass._report.wording import at, counted, duration, operator, percent, size
 
 _WIDTH = 100
 _MOST_GRAPHS = 4
@@ -77,7 +77,7 @@ def _notes(facts: Facts) -> Iterator[str]:
     firsts = {note.kind: note for note in reversed(facts.notes)}.values()
     shown = sorted(facts.notes, key=lambda note: note not in firsts)[:_MOST_NOTES]
     for note in filter(shown.__contains__, facts.notes):
-        yield f"{HEADINGS[note.kind]} at {place(note.line)}: {facts.source[note.line]}"
+        yield f"{HEADINGS[note.kind]}{at(note.line)}: {facts.source[note.line]}"
         yield f"    {note.reason}"
     if (rest := len(facts.notes) - len(shown)) > 0:
         yield f"And {rest} more, which save_html and to_json list."

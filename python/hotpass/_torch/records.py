@@ -4,10 +4,12 @@ import contextlib
 import functools
 import re
 import time
-from collections.abc import Iterator
+import types
+from collections.abc import Iterator, Mapping
 
 import torch
 import torch.distributed as dist
+from torch._dynamo import external_utils
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import get_metrics_context
 from torch._guards import TracingContext
@@ -64,15 +66,18 @@ def _function_name() -> str:
     name = getattr(tx.f_code, "co_qualname", tx.f_code.co_name).rpartition("<locals>.")[2]
     name, resumed = re.subn(r"torch_dynamo_resume_in_(.*)_at_\d+$", r"\1", name)
     owner = tx.f_locals.get("self")
-    if (
-        re.fullmatch(r"compiled_\d+", tx.f_code.co_name)
-        and (target := tx.f_locals.get("target")) is not None
-    ):
-        # A stand-in from entry.py.
-        name, owner = getattr(target, "__name__", name), getattr(target, "__self__", None)
+    if (target := _stood_in_for(tx.f_code, tx.f_locals)) is not None:
+        name, owner = getattr(target, "__name__", name), getattr(target, "__self__", target)
     if isinstance(owner, torch.nn.Module):
         name = type(owner).__name__
     return f"{name} (resumed)" if resumed else name
+
+
+def _stood_in_for(code: types.CodeType, variables: Mapping[str, object]) -> object:
+    """Dynamo does not start from torch's own code, so it and entry.py call that from a stand-in."""
+    if code.co_filename == external_utils.__file__:
+        return variables.get("fn")
+    return variables.get("target") if re.fullmatch(r"compiled_\d+", code.co_name) else None
 
 
 @contextlib.contextmanager
