@@ -104,6 +104,9 @@ void verify_grouped_matmul(const Node& node) {
          "has a batch as either its second factor or its result");
   EXPECT(!node.value(G::b_index) || (rank == 3 && !node.value(G::a_index)),
          "gathers the groups' rows of at most one factor");
+  for (size_t k : {G::a, G::b}) expect_like(node, node.value(k), false, true);
+  if (!node.value(G::a_index) && !node.value(G::b_index)) return;
+  for (const Value* operand : node.operands) expect_placed(node, operand);
 }
 
 } // namespace

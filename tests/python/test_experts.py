@@ -157,7 +157,7 @@ def test_stock_model_is_one_graph(name, implementation, device):
     assert graphs() == 1
 
 
-def test_float32_weights_under_autocast(device):
+def test_float32_weights_under_autocast(device, dumped):
     model = stock_model("Mixtral", "eager", device)
     eager = copy.deepcopy(model)
     hotpass.compile(model, fullgraph=True)
@@ -174,6 +174,7 @@ def test_float32_weights_under_autocast(device):
             got = loss_of(model, ids)
         torch.testing.assert_close(got, loss_of(eager, ids), rtol=torch.finfo(BF16).eps, atol=0)
     assert graphs() == 1
+    assert "bincount" not in dumped("forward-plan")  # of the auxiliary loss
     assert all(parameter.grad.dtype == torch.float32 for parameter in model.parameters())
 
 

@@ -186,3 +186,23 @@ def test_all_gradients_are_the_same_in_every_run():
     runs = [torch.autograd.grad(compiled(*inputs), trained, inputs[0].detach()) for _ in range(5)]
     for run in runs[1:]:
         torch.testing.assert_close(run, runs[0], rtol=0, atol=0)
+
+
+@on_hopper
+def test_recorded_step_follows_a_new_routing():
+    inputs = inputs_for("cuda", 2)
+    compiled = hotpass.compile(routed(swiglu))
+
+    def step():
+        trained = [x for x in inputs if x.requires_grad]
+        return torch.autograd.grad(compiled(*inputs), trained, inputs[0].detach())
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+        with torch.cuda.graph(graph, stream=stream):
+            recorded = step()
+        inputs[2].random_(3)
+        graph.replay()
+        torch.testing.assert_close(recorded, step(), rtol=0, atol=0)

@@ -16,6 +16,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.utils import get_optimize_ddp_mode
 from torch._dynamo.variables import builder, functions, misc, nn_module
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
+from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 
 from hotpass._torch import head_start, records
 from hotpass._torch.blocks import effects, errands, likeness, stacks
@@ -40,6 +41,7 @@ def extend_for(backend: Backend) -> Backend:
         _wrap(CheckpointHigherOrderVariable, "call_function", stacks.call_checkpoint)
         for extension in (breaks, errands, experts, optimizers, recorders):
             _wrap(functions.BaseUserFunctionVariable, "call_function", extension.call_function)
+        _wrap(TorchInGraphFunctionVariable, "call_function", experts.call_torch)
         _wrap(functions.SkipFunctionVariable, "call_function", optimizers.call_skipped)
         _precede(
             builder.VariableBuilder,

@@ -32,6 +32,22 @@ def call_function(
     return original(function, tx, args, kwargs)
 
 
+def call_torch(original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """In the auxiliary loss, `bincount` would wait for the GPU to learn a size that is known."""
+    if (
+        function.value is torch.bincount
+        and tx.f_code.co_name == "load_balancing_loss_func"
+        and tx.f_globals.get("__name__", "").startswith("transformers.models.")
+        and (len(args), list(kwargs)) == (1, ["minlength"])
+    ):
+        return UserFunctionVariable(_count_choices).call_function(tx, args, kwargs)  # type: ignore[arg-type]
+    return original(function, tx, args, kwargs)
+
+
+def _count_choices(ids: torch.Tensor, minlength: int) -> torch.Tensor:
+    return (ids[:, None] == torch.arange(minlength, device=ids.device)).sum(0)
+
+
 def _is_stock(callee: Any, module: Any) -> bool:
     if not isinstance(module, torch.nn.Module) or not hasattr(module.forward, "__wrapped__"):
         return False
