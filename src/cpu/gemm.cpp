@@ -126,10 +126,7 @@ void gemm(const Gemm& product, int threads, ParallelFor parallel_for, const Gemm
   const auto useful_threads = int64_t(std::min<double>(threads, work / kWorkPerThread));
   if (useful_threads <= 1) return kernel.run(product);
   Grid grid(product, kernel, useful_threads);
-  const auto body = [](int64_t begin, int64_t end, void* context) {
-    for (int64_t index = begin; index < end; ++index) static_cast<Grid*>(context)->run(index);
-  };
-  parallel_for(grid.size(), body, &grid);
+  for_each_task(parallel_for, grid.size(), [&](int64_t index) { grid.run(index); });
 }
 
 } // namespace hotpass::cpu

@@ -15,6 +15,15 @@ struct Matrix {
 using ParallelFor = void (*)(int64_t count, void (*body)(int64_t begin, int64_t end, void* context),
                              void* context);
 
+template <class Task> void for_each_task(ParallelFor parallel_for, int64_t count, Task task) {
+  parallel_for(
+      count,
+      [](int64_t begin, int64_t end, void* context) {
+        for (int64_t index = begin; index < end; ++index) (*static_cast<Task*>(context))(index);
+      },
+      &task);
+}
+
 /// c = a @ b + bias, where a is m by k and b is k by n.
 struct Gemm {
   int64_t m, n, k;

@@ -47,7 +47,7 @@ void check(const AttentionVariant& variant) {
                 "flash attention needs a head size of 64 or 128, not ", variant.head_size);
 }
 
-void check_sizes(const AttentionArguments& a) {
+void check_sizes(const AttentionProblem& a) {
   for (const int64_t size : {a.batch, a.query_heads, a.key_heads, a.queries, a.keys})
     HOTPASS_CHECK(size >= 1 && size <= kMaxLength, "flash attention cannot take a size of ", size);
   HOTPASS_CHECK(a.query_heads % a.key_heads == 0, "attention has ", a.query_heads,
@@ -57,7 +57,7 @@ void check_sizes(const AttentionArguments& a) {
                 std::max(a.queries, a.keys));
 }
 
-void check(const AttentionVariant& variant, const AttentionArguments& a) {
+void check(const AttentionVariant& variant, const AttentionProblem& a) {
   check_sizes(a);
   HOTPASS_CHECK(a.lse, "flash attention needs a buffer for its log-sum-exp");
   HOTPASS_CHECK(!variant.key_mask || a.key_mask, "flash attention was given no key mask");
@@ -112,17 +112,17 @@ struct Side {
   }
 };
 
-Side query_side(const AttentionVariant& variant, const AttentionArguments& a) {
+Side query_side(const AttentionVariant& variant, const AttentionProblem& a) {
   return {a.batch, a.query_heads, a.queries, variant.head_size};
 }
 
-Side key_side(const AttentionVariant& variant, const AttentionArguments& a) {
+Side key_side(const AttentionVariant& variant, const AttentionProblem& a) {
   return {a.batch, a.key_heads, a.keys, variant.head_size};
 }
 
 /// How backward divides its work, and the floats of workspace that follow from that.
 struct BackwardPlan {
-  BackwardPlan(const AttentionVariant& variant, const AttentionArguments& a) {
+  BackwardPlan(const AttentionVariant& variant, const AttentionProblem& a) {
     const int64_t group = a.query_heads / a.key_heads;
     const int64_t tiles = a.batch * a.query_heads * tiles_in(a.keys);
     heads_per_line = std::clamp<int64_t>(tiles / kEnoughTiles, 1, group);
@@ -151,7 +151,7 @@ Dim grid_for(const flash::Schedule& schedule, int multiprocessors) {
   return {static_cast<unsigned>(std::min(schedule.units, multiprocessors))};
 }
 
-double keep_probability(const AttentionVariant& variant, const AttentionArguments& a) {
+double keep_probability(const AttentionVariant& variant, const AttentionProblem& a) {
   return variant.dropout ? 1.0 - a.dropout : 1.0;
 }
 
@@ -165,7 +165,7 @@ flash::Threshold threshold_for(double keep) {
   return threshold;
 }
 
-flash::Problem problem_for(const AttentionVariant& variant, const AttentionArguments& a,
+flash::Problem problem_for(const AttentionVariant& variant, const AttentionProblem& a,
                            const flash::Schedule& schedule) {
   const double keep = keep_probability(variant, a);
   return {.query_heads = static_cast<int>(a.query_heads),
@@ -203,7 +203,7 @@ std::string attention_source(const AttentionVariant& variant, bool backward) {
   return backward ? str(source, kBackwardText, kSumsText) : str(source, kForwardText);
 }
 
-size_t attention_workspace(const AttentionVariant& variant, const AttentionArguments& arguments) {
+size_t attention_workspace(const AttentionVariant& variant, const AttentionProblem& arguments) {
   check_sizes(arguments);
   const BackwardPlan plan(variant, arguments);
   return sizeof(float) * static_cast<size_t>(plan.sums() + plan.deltas);
@@ -219,12 +219,12 @@ Attention::Attention(const AttentionVariant& variant, bool backward, const Modul
   finish_ = module.function("hotpass_flash_finish");
 }
 
-void Attention::run(const AttentionArguments& arguments, Stream stream) const {
+void Attention::run(const AttentionProblem& arguments, Stream stream) const {
   check(variant_, arguments);
   backward_ ? run_backward(arguments, stream) : run_forward(arguments, stream);
 }
 
-void Attention::run_forward(const AttentionArguments& a, Stream stream) const {
+void Attention::run_forward(const AttentionProblem& a, Stream stream) const {
   const Side queries = query_side(variant_, a);
   const Side keys = key_side(variant_, a);
   const flash::Schedule schedule =
@@ -238,7 +238,7 @@ void Attention::run_forward(const AttentionArguments& a, Stream stream) const {
         forward);
 }
 
-void Attention::run_backward(const AttentionArguments& a, Stream stream) const {
+void Attention::run_backward(const AttentionProblem& a, Stream stream) const {
   HOTPASS_CHECK(a.workspace && reinterpret_cast<uintptr_t>(a.workspace) % 16 == 0,
                 "the backward of flash attention needs a workspace aligned to 16 bytes");
   const Side queries = query_side(variant_, a);

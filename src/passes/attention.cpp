@@ -1,4 +1,4 @@
-// Chooses who runs each attention: our Hopper kernel, or one of ATen's.
+// Chooses who runs each attention: our kernel for Hopper or for the CPU, or one of ATen's.
 
 #include "ir/rewriter.h"
 #include "ops/products.h"
@@ -11,7 +11,7 @@ namespace {
 
 using A = AttentionArgument;
 
-enum class Executor : uint8_t { hopper, flash, efficient, cpu };
+enum class Executor : uint8_t { ours, flash, efficient, cpu };
 
 /// One attention, forward and backward.
 struct Plan {
@@ -70,7 +70,7 @@ public:
     bool causal = plan.mask.causal;
     auto& arguments = call.arguments;
     switch (plan.executor) {
-    case Executor::hopper: types.push_back(node.results[1].type); break;
+    case Executor::ours: types.push_back(node.results[1].type); break;
     case Executor::cpu:
       call.name = "aten._scaled_dot_product_flash_attention_for_cpu.default";
       arguments.insert(arguments.end(), {dropout, causal, call.refer(plan.bias), scale});
@@ -88,7 +88,7 @@ public:
       types[1] = types[6] = types[7] = object;
       break;
     }
-    call.marks.random = plan.executor != Executor::hopper && dropout.as<double>() > 0;
+    call.marks.random = plan.executor != Executor::ours && dropout.as<double>() > 0;
     plan.forward = &out.add(std::move(call), std::move(types));
     out.replace(node, {&plan.forward->results[0], &plan.forward->results[1]});
   }
@@ -107,13 +107,13 @@ public:
     const Argument& scale = node.arguments[A::scale];
     bool causal = plan.mask.causal;
     auto& arguments = call.arguments;
-    if (plan.executor != Executor::hopper) {
+    if (plan.executor != Executor::ours) {
       call.name = plan.forward->name;
       call.name.insert(call.name.rfind('.'), "_backward");
       arguments.insert(arguments.begin(), call.refer(place_heads(out, gradient)));
     }
     switch (plan.executor) {
-    case Executor::hopper:
+    case Executor::ours:
       arguments.insert(arguments.end(), {call.refer(gradient), saved(0), saved(1)});
       break;
     case Executor::cpu:
@@ -156,13 +156,18 @@ public:
 private:
   Executor choose(const Node& node, const Plan& plan, bool is_structured) const {
     Tensor q = plan.q;
-    if (!q.device().is_cuda()) return Executor::cpu;
+    bool suits_ours =
+        is_structured && q.size(3) == plan.v.size(3) && node.arguments[A::scale].as<double>() > 0;
+    if (!q.device().is_cuda()) {
+      bool is_plain = q.dtype() == DType::f32 && node.value(A::seed) == nullptr;
+      return suits_ours && is_plain ? Executor::ours : Executor::cpu;
+    }
     int capability = options_.target(q.device()).capability;
     if (!is_structured || !is_half(q.dtype()) || capability < 80 || q.size(3) != plan.v.size(3))
       return Executor::efficient;
     if (capability == 90 && (q.size(3) == 64 || q.size(3) == 128) && !options_.deterministic &&
-        node.arguments[A::scale].as<double>() > 0) {
-      return Executor::hopper;
+        suits_ours) {
+      return Executor::ours;
     }
     const MaskStructure& mask = plan.mask;
     // Flash aligns a causal mask with the last key, and torch with the first.
@@ -183,7 +188,7 @@ private:
     plan.mask.causal |= node.arguments[A::causal].as<bool>();
     plan.executor = choose(node, plan, structure.has_value());
 
-    if (plan.executor != Executor::hopper) {
+    if (plan.executor != Executor::ours) {
       bool is_whole = !structure || plan.mask.window || plan.mask.documents;
       Tensor rest = is_whole         ? mask
                     : plan.mask.keys ? plan.mask.keys.reshape({scores[0], 1, 1, scores[3]})
@@ -226,7 +231,7 @@ private:
 
   /// The arguments that forward and backward start with.
   static Node describe(Rewriter& out, const Node& node, const Plan& plan) {
-    bool is_ours = plan.executor == Executor::hopper;
+    bool is_ours = plan.executor == Executor::ours;
     Node call{.op = is_ours ? node.op : Op::call};
     for (const Tensor& x : {plan.q, plan.k, plan.v}) {
       call.arguments.push_back(call.refer(is_ours ? x.value() : place_heads(out, x.value())));

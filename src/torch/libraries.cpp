@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "cpu/gemm.h"
+#include "cpu/attention.h"
 
 namespace hotpass::torch {
 namespace {
@@ -49,20 +49,13 @@ void multiply_on_cpu(const Matrices& a, const Matrices& b, const Matrices& c, co
   uint32_t threads = 1;
   abi().get_num_threads(&threads);
   bool one_each = c.batch >= threads;
-  auto run = [&](int64_t begin, int64_t end) {
-    for (int64_t k = begin; k < end; ++k) {
-      cpu::gemm({c.rows, c.columns, a.columns, a.on_cpu(k), b.on_cpu(k), c.on_cpu(k),
-                 static_cast<const float*>(bias), addend != nullptr},
-                one_each ? 1 : static_cast<int>(threads), parallel_for);
-    }
+  auto run = [&](int64_t k) {
+    cpu::gemm({c.rows, c.columns, a.columns, a.on_cpu(k), b.on_cpu(k), c.on_cpu(k),
+               static_cast<const float*>(bias), addend != nullptr},
+              one_each ? 1 : static_cast<int>(threads), parallel_for);
   };
-  if (!one_each) return run(0, c.batch);
-  parallel_for(
-      c.batch,
-      [](int64_t begin, int64_t end, void* body) {
-        (*static_cast<decltype(run)*>(body))(begin, end);
-      },
-      &run);
+  if (one_each) return cpu::for_each_task(parallel_for, c.batch, run);
+  for (int64_t k = 0; k < c.batch; ++k) run(k);
 }
 
 /// ATen honours the user's settings for f32 products, and knows old cards.
@@ -135,7 +128,8 @@ public:
 
   Memory align(const View& view) {
     void* data = frame_.data(view);
-    if (reinterpret_cast<uintptr_t>(data) % 16 == 0) return {data, frame_.sizes(view.strides)};
+    if (!view.device.is_cuda() || reinterpret_cast<uintptr_t>(data) % 16 == 0)
+      return {data, frame_.sizes(view.strides)};
     std::vector<Item> source;
     source.emplace_back(frame_.borrow(view));
     const char* format = frame_.size(view.strides + view.rank - 1) == 1 ? "contiguous" : "preserve";
@@ -218,14 +212,14 @@ void multiply(Frame& frame, const FusedProduct& product, const GroupedRoutine& r
 }
 
 void attend(Frame& frame, const Attend& step, const AttentionRoutine& routine,
-            const cuda::Attention& kernel) {
+            const std::optional<cuda::Attention>& kernel) {
   using A = AttentionArgument;
   const auto& in = step.arguments;
   const auto& literals = step.node->arguments;
-  cuda::Stream stream = frame.use(routine.device);
+  cuda::Stream stream = kernel ? frame.use(routine.device) : nullptr;
 
   Aligner aligner(frame);
-  auto heads = [&](const View& view) -> cuda::Heads {
+  auto heads = [&](const View& view) -> Heads {
     Aligner::Memory memory = aligner.align(view);
     auto stride = [&](int axis) {
       return frame.size(view.sizes + axis) == 1 ? 0 : memory.strides[axis];
@@ -235,7 +229,7 @@ void attend(Frame& frame, const Attend& step, const AttentionRoutine& routine,
 
   const int64_t* q = frame.sizes(in[A::q].sizes);
   const int64_t* k = frame.sizes(in[A::k].sizes);
-  cuda::AttentionArguments arguments{
+  AttentionProblem arguments{
       .batch = q[0],
       .query_heads = q[1],
       .key_heads = k[1],
@@ -260,9 +254,14 @@ void attend(Frame& frame, const Attend& step, const AttentionRoutine& routine,
     arguments.d_q = heads(step.results[0]);
     arguments.d_k = heads(step.results[1]);
     arguments.d_v = heads(step.results[2]);
-    arguments.workspace = frame.scratch(cuda::attention_workspace(routine.variant, arguments));
   }
-  kernel.run(arguments, stream);
+  if (!kernel) {
+    return cpu::attend(arguments, q[3], {routine.variant.causal, routine.variant.windowed},
+                       routine.is_backward, parallel_for);
+  }
+  if (routine.is_backward)
+    arguments.workspace = frame.scratch(cuda::attention_workspace(routine.variant, arguments));
+  kernel->run(arguments, stream);
 }
 
 } // namespace hotpass::torch

@@ -11,6 +11,6 @@ void multiply(Frame& frame, const FusedProduct& product, const GroupedRoutine& r
               const cuda::GroupedProduct& kernel);
 
 void attend(Frame& frame, const Attend& step, const AttentionRoutine& routine,
-            const cuda::Attention& kernel);
+            const std::optional<cuda::Attention>& kernel);
 
 } // namespace hotpass::torch

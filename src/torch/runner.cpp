@@ -57,6 +57,7 @@ void Runner::load() {
   std::vector<Host::Source> sources;
   // Attention first: it takes the longest to compile.
   for (const AttentionRoutine& routine : program_.attentions) {
+    if (!routine.device.is_cuda()) continue;
     sources.push_back({"attention", cuda::attention_source(routine.variant, routine.is_backward),
                        routine.device, true});
   }
@@ -68,8 +69,10 @@ void Runner::load() {
   std::vector<void*> loaded = host_->load(sources);
   auto next = loaded.begin();
   for (const AttentionRoutine& routine : program_.attentions) {
-    attentions_.emplace_back(routine.variant, routine.is_backward,
-                             *static_cast<const cuda::Module*>(*next++));
+    auto& kernel = attentions_.emplace_back();
+    if (!routine.device.is_cuda()) continue;
+    kernel.emplace(routine.variant, routine.is_backward,
+                   *static_cast<const cuda::Module*>(*next++));
   }
   for (const GroupedRoutine& routine : program_.grouped_products)
     grouped_products_.emplace_back(routine.variant, *static_cast<const cuda::Module*>(*next++));

@@ -76,7 +76,7 @@ private:
   std::vector<Item> held_;
   std::vector<void*> entries_;
   std::vector<std::atomic<void*>> general_entries_; ///< Compiled when a call first needs them.
-  std::vector<cuda::Attention> attentions_;
+  std::vector<std::optional<cuda::Attention>> attentions_; ///< Empty for the CPU.
   std::vector<cuda::GroupedProduct> grouped_products_;
   std::unordered_map<const Node*, Dispatched> dispatched_;
   std::vector<int> times_returned_; ///< For each buffer.

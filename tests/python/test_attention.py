@@ -58,13 +58,13 @@ MASKS = [absent, causal, additive_causal, sliding_window, key_padding, causal_wi
 MASKS += [packed_documents, ids_that_come_back, shifted_causal]
 
 
-def check(device, mask, dtype, width, key_heads):
+def check(device, mask, dtype, width, key_heads, lengths=(150, 77)):
     def f(q, k, v, marks):
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         return F.scaled_dot_product_attention(q, k, v, mask(q, marks), enable_gqa=key_heads < 4)
 
     compiled, new = hotpass.compile(f), Maker(device)
-    for length in (150, 77):
+    for length in lengths:
         marks = new.integers(30, 2, length)
         marks[:, 0] = 9  # so that every query sees a key
         heads = [new(2, length, count, width, dtype=dtype) for count in (4, key_heads, key_heads)]
@@ -86,6 +86,27 @@ def test_mask_with_grouped_heads(mask, device):
 )
 def test_other_dtypes_and_widths(mask, dtype, width, key_heads, device):
     check(device, mask, dtype, width, key_heads)
+
+
+@pytest.mark.parametrize("mask", [causal_with_padding, sliding_window, packed_documents])
+def test_more_keys_than_one_tile_of_the_cpu_holds(mask):
+    check("cpu", mask, torch.float32, 8, 1, lengths=(1100, 513))
+
+
+def test_query_that_sees_no_key_and_query_that_sees_a_nan(device):
+    def f(q, k, v, marks):
+        return F.scaled_dot_product_attention(q, k, v, causal_with_padding(q, marks))
+
+    new, dtype = Maker(device), torch.bfloat16 if device == "cuda" else torch.float32
+    q, k, v = (new(2, 2, 90, 64, dtype=dtype) for _ in range(3))
+    marks = torch.full((2, 90), 9, device=device)
+    marks[0, :80] = 0
+    k.data[1, :, 40] = torch.nan
+    out = hotpass.compile(f)(q, k, v, marks)
+    gradients = torch.autograd.grad(out, (q, k, v), torch.ones_like(out))
+    assert not any(x[0, :, :80].any() for x in (out, *gradients))
+    assert out[0].isfinite().all()
+    assert out[1, :, 40:].isnan().all()
 
 
 @pytest.mark.parametrize("width", [32, 64])
