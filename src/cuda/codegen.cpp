@@ -163,7 +163,7 @@ private:
   void write_phase(const Schedule::Phase& phase) {
     std::vector<Id> setup = phase.setup;
     std::vector<Id> sweep = phase.sweep;
-    if (!tiling_.loops && spec_.kernel.is_rowwise()) postpone_setup(setup, sweep);
+    if (!tiling_.loops && lane_guard(sweep) == kNone) postpone_setup(setup, sweep);
     write_all(setup);
     std::vector<Id> reductions;
     for (Id id : phase.sweep) {

@@ -97,6 +97,11 @@ void tile_elements(Tiling& t, const Kernel& kernel, Expr chunks, bool may_split)
   t.loops = false;
   t.unroll =
       t.lanes == 1 && chunks.hint() >= 4 * kWarp && may_split && !reads_far_apart(kernel) ? 4 : 1;
+  // A thread that must first look its row up takes more of it, or too few loads are in flight.
+  bool looks_up = std::ranges::any_of(kernel.code, [](auto& i) { return i.code == Code::require; });
+  if (looks_up && kernel.rows != 1 && chunks.hint() >= 8 * kBlock &&
+      !kernel.has(Code::reduce_column))
+    t.unroll = 4;
   int64_t count = divide_up(std::max<int64_t>(chunks.hint(), 1), t.unroll);
   if (kernel.has(Code::reduce_column)) {
     // Narrow blocks, so that there are many, unless rows are long enough for wide ones.

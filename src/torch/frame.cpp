@@ -1,7 +1,5 @@
 #include "torch/frame.h"
 
-#include <utility>
-
 #include "runtime/pool.h"
 
 namespace hotpass::torch {
@@ -9,11 +7,6 @@ namespace hotpass::torch {
 Frame::Frame(const Program& program, Host& host)
     : program_(program), host_(host), sizes_(program.sizes.start_run()),
       slots_(program.buffer_count + 1) {}
-
-Frame::~Frame() {
-  for (size_t buffer = 0; buffer < slots_.size(); ++buffer) release(static_cast<int>(buffer));
-  leave();
-}
 
 void Frame::leave() {
   if (guard_ != nullptr) cuda_abi().delete_cuda_guard(guard_);
@@ -30,12 +23,6 @@ void* Frame::data(const View& view) const {
 void Frame::hold(int buffer, Tensor tensor) {
   check(abi().get_data_ptr(tensor.get(), &slots_[buffer].data), "give the address of a tensor");
   slots_[buffer].item = std::move(tensor);
-}
-
-void Frame::release(int buffer) {
-  Slot& slot = slots_[buffer];
-  if (slot.free != nullptr) slot.free(slot.data);
-  slot = {};
 }
 
 void Frame::receive(const Arrivals& arrivals, std::vector<Item> items, std::string_view source) {
@@ -157,11 +144,11 @@ bool Frame::acquire(Slot& slot, Device device, size_t bytes) {
     slot.data = slabs_.take(bytes, device, use(device));
     if (slot.data != nullptr) return true;
     if (cuda_abi().raw_alloc(std::max<size_t>(bytes, 1), &slot.data) != 0) return false;
-    slot.free = [](void* memory) { cuda_abi().raw_delete(memory); };
+    slot.bare = {slot.data, [](void* memory) { cuda_abi().raw_delete(memory); }};
     return true;
   }
   slot.data = pool::acquire(bytes);
-  if (slot.data != nullptr) slot.free = pool::release;
+  slot.bare = {slot.data, pool::release};
   return slot.data != nullptr;
 }
 
@@ -179,7 +166,7 @@ void Frame::allocate(const Allocation& allocation) {
             abi().cpu, -1, &handle, abi().strided, nullptr, 0,
             [](void*, void* memory) { pool::release(memory); }, slot.data),
         "wrap memory in a tensor");
-  slot.free = nullptr;
+  std::ignore = slot.bare.release(); // The tensor frees it.
   slot.item = Tensor(handle);
 }
 
@@ -188,32 +175,41 @@ void Frame::allocate(const Stretch::Block& block, Device device) {
   // Torch keeps anything smaller in a pool that batches and losses stir. Larger cells stay apart,
   // since large blocks of changing sizes would splinter its memory.
   constexpr int64_t kSmallestSteady = (1 << 20) + kAlignment;
-  int width = size_of(block.dtype);
-  std::vector<std::pair<Tensor, int64_t>> cells(
-      block.cells.size()); // Its own tensor, or an offset.
-  int64_t packed = 0;
-  for (size_t k = 0; k < cells.size(); ++k) {
-    int64_t bytes = (size(block.cells[k]) / kAlignment + 1) * kAlignment;
-    if (bytes < kSmallestSteady) {
-      cells[k].second = std::exchange(packed, packed + bytes);
-    } else {
-      cells[k].first = flat(block.dtype, bytes / width, device);
+  auto room = [&](size_t cell) { return (size(block.cells[cell]) / kAlignment + 1) * kAlignment; };
+  std::vector<int64_t> offsets{0};
+  for (size_t cell = 0; cell < block.cells.size(); ++cell)
+    offsets.push_back(offsets.back() + (room(cell) < kSmallestSteady ? room(cell) : 0));
+  int64_t packed = std::max(offsets.back(), kSmallestSteady);
+
+  if (block.dtype) {
+    int width = size_of(*block.dtype);
+    Tensor common = offsets.back() > 0 ? flat(*block.dtype, packed / width, device) : nullptr;
+    for (const auto& [allocation, cell] : block.pieces) {
+      const View& view = allocation.view;
+      hold(view.buffer, room(cell) < kSmallestSteady ? window(common, view, offsets[cell] / width)
+                                                     : empty(view));
     }
+    return;
   }
-  Tensor common;
-  if (packed > 0) common = flat(block.dtype, std::max(packed, kSmallestSteady) / width, device);
+  std::vector<std::shared_ptr<Slot>> owners(block.cells.size() + 1); // The last is the common one.
   for (const auto& [allocation, cell] : block.pieces) {
-    const auto& [own, offset] = cells[cell];
-    const Tensor& base = own ? own : common;
-    Slot& slot = slots_[allocation.view.buffer];
-    check(abi().get_data_ptr(base.get(), &slot.data), "give the address of a tensor");
-    slot.data = static_cast<char*>(slot.data) + offset;
-    if (allocation.owner == Allocation::runtime) {
-      slot.block = share(base);
-    } else {
-      slot.item = window(base, allocation.view, offset / width);
+    bool is_packed = room(cell) < kSmallestSteady;
+    std::shared_ptr<Slot>& owner = is_packed ? owners.back() : owners[cell];
+    if (!owner) {
+      owner = std::make_shared<Slot>();
+      fill(*owner, device, is_packed ? packed : room(cell));
     }
+    Slot& slot = slots_[allocation.view.buffer];
+    slot.data = static_cast<char*>(owner->data) + (is_packed ? offsets[cell] : 0);
+    slot.block = owner;
   }
+}
+
+void Frame::fill(Slot& slot, Device device, size_t bytes) {
+  if (acquire(slot, device, bytes)) return;
+  Tensor tensor = flat(DType::u8, static_cast<int64_t>(bytes), device);
+  check(abi().get_data_ptr(tensor.get(), &slot.data), "give the address of a tensor");
+  slot.item = std::move(tensor);
 }
 
 Tensor Frame::window(const Tensor& base, const View& view, int64_t offset) const {
@@ -260,8 +256,7 @@ void* Frame::scratch(size_t bytes) {
   auto buffer = static_cast<int>(program_.buffer_count);
   if (bytes > scratch_bytes_) {
     release(buffer);
-    if (!acquire(slots_[buffer], device_, bytes))
-      hold(buffer, flat(DType::u8, static_cast<int64_t>(bytes), device_));
+    fill(slots_[buffer], device_, bytes);
     ++requests_;
     scratch_bytes_ = bytes;
   }

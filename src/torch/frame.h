@@ -10,7 +10,7 @@ namespace hotpass::torch {
 class Frame {
 public:
   Frame(const Program& program, Host& host);
-  ~Frame();
+  ~Frame() { leave(); }
   Frame(const Frame&) = delete;
   Frame& operator=(const Frame&) = delete;
 
@@ -33,7 +33,7 @@ public:
   void write_back();
   void allocate(const Allocation& allocation);
   void allocate(const Stretch::Block& block, Device device);
-  void release(int buffer);
+  void release(int buffer) { slots_[buffer] = {}; }
 
   /// The value that torch or the user gets for `view`.
   Item item(const View& view) const;
@@ -62,8 +62,8 @@ private:
   struct Slot {
     Item item;
     void* data = nullptr;
-    void (*free)(void*) = nullptr; ///< For bare memory.
-    Tensor block;                  ///< For bare memory that is cut from one.
+    std::unique_ptr<void, void (*)(void*)> bare{nullptr, nullptr};
+    std::shared_ptr<Slot> block; ///< That `data` is cut from.
   };
 
   struct StandIn {
@@ -76,6 +76,8 @@ private:
   Tensor window(const Tensor& base, const View& view, int64_t offset) const;
   Tensor flat(DType dtype, int64_t length, Device device) const;
   bool acquire(Slot& slot, Device device, size_t bytes);
+  /// Like `acquire`, but throws what torch does if there is no room.
+  void fill(Slot& slot, Device device, size_t bytes);
 
   const Program& program_;
   Host& host_;

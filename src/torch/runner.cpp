@@ -164,7 +164,10 @@ void Runner::perform(Frame& frame, const FusedProduct& product) const {
 }
 
 void Runner::perform(Frame& frame, const Attend& step) const {
-  attend(frame, step, program_.attentions[step.routine], attentions_[step.routine]);
+  const AttentionRoutine& routine = program_.attentions[step.routine];
+  const char* name = routine.is_backward ? "hotpass_flash_backward" : "hotpass_flash_forward";
+  ProfiledSpan span = routine.device.is_cuda() ? nullptr : profile_as(name);
+  attend(frame, step, routine, attentions_[step.routine]);
 }
 
 void Runner::perform(Frame& frame, const Invoke& step) const {
