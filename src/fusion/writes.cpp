@@ -27,18 +27,22 @@ void advance_writes(Plan& plan) {
   for (size_t k = 0; k < plan.steps.size(); ++k) {
     Step& step = plan.steps[k];
     Position own{k, 0};
-    bool may_move = false;
+    bool writes_given = false;
+    bool writes_waiting = false;
     Position after = floor;
+    Position beside; // The last step with which it could share the access to a large buffer.
     step.for_each_buffer([&](int buffer, bool is_written) {
       const Buffer& b = plan.buffers[buffer];
-      may_move |=
-          is_written && (b.source == Buffer::given || waits[buffer]) && step.node == nullptr;
-      // Beside the last reader of a large input, it can share that read.
+      writes_given |= is_written && b.source == Buffer::given;
+      writes_waiting |= is_written && waits[buffer];
       bool is_large = b.type.numel() == step.kernel.rows * step.kernel.columns;
+      if (is_large) beside = std::max(beside, last_use[buffer]);
       // The views of a shared buffer go by other names, so its last use is not known.
       after = std::max(
           after, b.is_shared ? own : (is_written || is_large ? last_use : last_write)[buffer]);
     });
+    // A new value that moved for nothing would only leave its own readers behind.
+    bool may_move = step.node == nullptr && (writes_given || (writes_waiting && after == beside));
     if (step.node != nullptr && (step.node->has_effect() || step.node->op == Op::parameter))
       floor = own;
     if (after.second == 0) after.second = k;

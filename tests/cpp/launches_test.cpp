@@ -1,5 +1,7 @@
 // What keeps launches few and cheap: batches of kernels, and stretches of actions.
 
+#include <ranges>
+
 #include "graphs.h"
 #include "runtime/compilation.h"
 #include "runtime/stretches.h"
@@ -39,6 +41,37 @@ TEST(Batches, LayersShareTheirCastsAndTheirLastSums) {
   // A product and an activation for each layer, and few launches for the rest.
   EXPECT_LE(layers(10, 4096).actions.size(), 23U);
   EXPECT_EQ(layers(10, 4096, "batch-layers").actions.size(), 40U);
+}
+
+TEST(Batches, AdamUpdatesAnyNumberOfParametersInOneLaunch) {
+  static constexpr int kCount = 48;
+  auto each = [](auto text) { return join(std::views::iota(0, kCount), ", ", text); };
+  auto list = [&](char name) { return each([&](int k) { return str('%', name, k); }); };
+  auto typed = [&](char name, const char* type = "$X") {
+    return each([&](int k) { return str('%', name, k, ": ", type); });
+  };
+  std::string text =
+      str("func @main(", typed('p'), ", ", typed('g'), ", ", typed('m'), ", ", typed('v'), ", ",
+          typed('t', "$S"), ", %norm: $S, %rate: f64[]{}@cpu, %beta: f64[]{}@cpu) {",
+          "%sum: $S = aten.linalg_vector_norm.default(%norm, 2.0, none, false, none)",
+          "%clip: $S = aten.reciprocal.default(%sum)", typed('c'), " = aten._foreach_mul.Tensor([",
+          list('g'), "], %clip)", typed('P'), ", ", typed('M'), ", ", typed('V'), ", ",
+          typed('T', "$S"), " = hotpass.adam.default([", list('p'), "], [", list('c'), "], [",
+          list('m'), "], [", list('v'), "], [", list('t'),
+          "], %rate, %beta, %beta, %beta, none, true, false)");
+  for (int k = 0; k < kCount; ++k) {
+    for (std::string_view pair : {"pP", "mM", "vV", "tT", "gc"}) {
+      text += str("%new", pair, k, pair == "tT" ? ": $S" : ": $X", " = aten.copy_.default(%",
+                  pair[0], k, ", %", pair[1], k, ", false)");
+    }
+  }
+  text = with_types(text + "return () }", {{'X', "bf16[4096]{1}"}, {'S', "f32[]{}"}}, "cuda:0");
+  Program program = Compilation(text, test_options()).forward();
+  auto is_update = [&](const Program::Action& action) {
+    const auto* launch = std::get_if<Launch>(&action.work);
+    return launch != nullptr && program.routines[launch->routine].spec.kernel.columns == 4096;
+  };
+  EXPECT_EQ(std::ranges::count_if(program.actions, is_update), 1);
 }
 
 TEST(Stretches, CoverShortKernelsInEvenParts) {
