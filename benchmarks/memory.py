@@ -24,8 +24,9 @@ def peaks(job: Workload, budget: str | None) -> tuple[int, int]:
     torch.cuda.reset_peak_memory_stats()
     for _ in range(STEPS):
         with job.precision("cuda"):
-            loss = model(**inputs).loss
-        loss.backward()
+            outputs = model(**inputs)
+        outputs.loss.backward()
+        del outputs  # the plan counts them until here
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

@@ -48,6 +48,8 @@ public:
     out_.open("for (Index top = Index(blockIdx.y) * kDown; top < rows; top += gridDim.y * kDown)");
     out_.line("const bool row_live = top + Index(threadIdx.y) < rows;");
     out_.line("const Index row = minimum<Index>(top + threadIdx.y, rows - 1);");
+    // NVRTC would else work out each lane's conditions ahead of this loop, and hold them all.
+    if (has_two_versions()) out_.line("EACH(k, kUnroll) forget(chunk[k]);");
     for (const Schedule::Phase& phase : schedule_.phases) write_phase(phase);
     if (exchanges()) out_.line("turn ^= 1;");
     out_.close();
@@ -229,6 +231,11 @@ private:
     return kNone;
   }
 
+  bool has_two_versions() const {
+    return std::ranges::any_of(schedule_.phases,
+                               [&](auto& phase) { return lane_guard(phase.sweep) != kNone; });
+  }
+
   void finish_rows(std::span<const Id> reductions) {
     for (Id id : reductions) {
       if (exchanges()) {
@@ -367,9 +374,18 @@ private:
     };
     std::string guard = name(op.operands[1]);
     std::string condition = both(guard, op.by_lane && kernel_.has_tail ? in_row() : "");
+    std::string zero = literal(convert(int64_t{0}, op.dtype), op.dtype);
+    if (op.access == Access::scattered && !guard.empty() && !at(op.operands[0]).by_column) {
+      // Only the guard differs between lanes, so one load and one register serve them all.
+      enter(once);
+      out_.line("bool any", id, " = false;");
+      out_.line("EACH(k, kUnroll) EACH(l, kLanes) any", id, " |= ", condition, ';');
+      out_.line("const auto one", id, " = any", id, " ? load(", address(op, false), ") : ", zero,
+                ';');
+      return define(id, str(guard, " ? one", id, " : ", zero));
+    }
     std::string one = str("load(", address(op, true), ')');
-    if (!condition.empty())
-      one = str(condition, " ? ", one, " : ", literal(convert(int64_t{0}, op.dtype), op.dtype));
+    if (!condition.empty()) one = str(condition, " ? ", one, " : ", zero);
     if (!is_wide(op)) return define(id, one);
     enter(each_chunk);
     std::string whole = both(guard, kernel_.has_tail ? "width[k] >= kLanes" : "");

@@ -86,6 +86,13 @@ INLINE void prefetch(const void* at) {
 #endif
 }
 
+/// Makes the compiler forget what it knows of `x`.
+INLINE void forget(i32& x) {
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+r"(x));
+#endif
+}
+
 // One element.
 
 template <class T> INLINE T load(const T* at) { return *at; }
