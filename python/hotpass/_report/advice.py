@@ -110,6 +110,6 @@ def _memory(facts: Facts) -> Iterator[str]:
 def _layers(facts: Facts) -> Iterator[str]:
     for line in _lines(facts, "layers")[:1]:
         yield (
-            f"The start would be quicker if the layers called at {line} were traced once. If they "
-            "fill a key-value cache that you do not use, pass use_cache=False."
+            f"The start would be quicker if the layers called at {line} were traced once. For that "
+            "they must leave Python state and their inputs as they were."
         )
