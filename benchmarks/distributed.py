@@ -1,12 +1,11 @@
 #!/usr/bin/env python3
 """Times training steps on several ranks of one machine, over a link that has been slowed down.
 
-    distributed.py llama fsdp2-inductor hotpass-3 --rate 2gbit --layers 8
-    distributed.py qwen2 deepspeed-1 hotpass-1 --rate 10gbit
+    distributed.py llama fsdp2-inductor hotpass-3 --rate 1 --delay 2 --layers 8
+    distributed.py qwen2 deepspeed-1 hotpass-1 --rate 5
 
-With --rate or --delay the ranks run in a network namespace of their own, whose loopback is shaped
-with tc. Both directions share the rate. --delay needs the kernel's netem. The contestants take
-turns, round by round, so other load on the machine falls on all of them.
+With --rate or --delay the ranks talk through link.py. The contestants take turns, round by round,
+so other load on the machine falls on all of them.
 
 step_ms     median step: forward, backward and fused AdamW. Where a workload's length changes, the
             ranks have different lengths in each step
@@ -19,17 +18,17 @@ overlap     the share of that beside compute; a CPU profile does not show Induct
 import argparse
 import gc
 import json
+import math
 import os
 import re
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import link
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -118,14 +117,16 @@ def profile_link(step: Callable[[], None], trace: str | None) -> dict[str, float
     if trace is not None and dist.get_rank() == 0:
         profile.export_chrome_trace(trace)
     overlap = json.loads(hotpass.explain(profile=profile).to_json())["overlap"]
-    link = overlap["communicating_seconds"]
-    return {"link_ms": 1e3 * link, "overlap": 1 - overlap["exposed_seconds"] / link}
+    busy = overlap["communicating_seconds"]
+    return {"link_ms": 1e3 * busy, "overlap": 1 - overlap["exposed_seconds"] / busy}
 
 
 def run_rank(process: int, options: argparse.Namespace, folder: str, barrier: Any) -> None:
     number, rank = divmod(process, options.ranks)
     contestant = options.contestants[number]
     os.environ["LOCAL_RANK"] = str(rank)
+    if options.namespaces:
+        link.join(options.namespaces[rank])
     on_gpu = options.device == "cuda"
     if on_gpu:
         torch.cuda.set_device(rank)
@@ -174,25 +175,10 @@ def run_rank(process: int, options: argparse.Namespace, folder: str, barrier: An
     step_ms = 1e3 * statistics.median(in_turn(timed_round) for _ in range(options.rounds))
     peak = torch.cuda.max_memory_allocated() / 2**20 if on_gpu else resident_mib("VmHWM") - before
     trace = options.trace and f"{options.trace}-{contestant}.json"
-    link = in_turn(lambda: profile_link(lambda: step(batches[0]), trace))
-    result = {"step_ms": step_ms, "peak_mib": peak, **link}
+    traffic = in_turn(lambda: profile_link(lambda: step(batches[0]), trace))
+    result = {"step_ms": step_ms, "peak_mib": peak, **traffic}
     Path(folder, f"{process}.json").write_text(json.dumps(result))
     dist.destroy_process_group()
-
-
-def run_on_slow_link(options: argparse.Namespace) -> int:
-    """Runs this script again in a new network namespace."""
-    rate = ["rate", options.rate] if options.rate else []
-    shaping = (
-        ["netem", "limit", "100000", "delay", options.delay, *rate]
-        if options.delay
-        else ["tbf", *rate, "burst", "256k", "latency", "1s"]
-    )
-    script = 'ip link set lo up && tc qdisc add dev lo root $SHAPING && exec "$@"'
-    command = [sys.executable, *sys.argv, "--is-shaped"]
-    environment = {**os.environ, "SHAPING": " ".join(shaping), "GLOO_SOCKET_IFNAME": "lo"}
-    unshare = ["unshare", "--map-root-user", "--net", "sh", "-c", script, "sh"]
-    return subprocess.call([*unshare, *command], env=environment)
 
 
 def main() -> None:
@@ -205,14 +191,15 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--layers", type=int, help="in place of the workload's number")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--rate", help="of the link, such as 2gbit")
-    parser.add_argument("--delay", help="of the link, such as 1ms")
+    parser.add_argument("--rate", type=float, help="what each rank can send, in Gbit/s")
+    parser.add_argument("--delay", type=float, help="added in each direction, in milliseconds")
     parser.add_argument("--budget", help="memory_budget for hotpass.shard")
     parser.add_argument("--trace", help="write Chrome traces to files that start with this")
-    parser.add_argument("--is-shaped", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if (options.rate or options.delay) and not options.is_shaped:
-        sys.exit(run_on_slow_link(options))
+    options.namespaces = []
+    if options.rate or options.delay:
+        link.gain_rights()
+        options.namespaces = link.start(options.ranks, options.rate or math.inf, options.delay or 0)
 
     count = len(options.contestants) * options.ranks
     barrier = torch.multiprocessing.get_context("spawn").Barrier(count)

@@ -47,6 +47,7 @@ class Executable:
         self.trains = self._compilation.likely_missing is not None
         # The devices whose generators forward may draw from.
         self.generators = tuple(sorted(devices)) if self._compilation.draws else ()
+        self.streams = self._compilation.streams
         self.draws_in_attention = self._compilation.draws_in_attention
         self._count_saved()
         self._forward: _core.Runner | None = None

@@ -10,28 +10,19 @@
 #include "bindings/describe.h"
 #include "bindings/runs.h"
 #include "bindings/sharding.h"
+#include "bindings/signals.h"
 #include "cuda/codegen.h"
 #include "cuda/nvrtc.h"
 #include "ir/text.h"
 #include "ops/table.h"
 #include "passes/passes.h"
 #include "runtime/compilation.h"
-#include "support/interrupt.h"
 
 namespace hotpass {
 namespace {
 
 using namespace nb::literals;
 
-/// Python's signal handlers get to run, so Ctrl-C ends the work.
-struct HandlingSignals : Interruptible {
-  HandlingSignals()
-      : Interruptible([] {
-          nb::gil_scoped_acquire locked;
-          if (PyErr_CheckSignals() != 0) throw nb::python_error();
-        }) {}
-};
-using Unlocked = nb::call_guard<nb::gil_scoped_release, HandlingSignals>;
 using Dump = std::function<void(std::string_view stage, const std::string& text)>;
 
 /// The text after the named passes, or after all of them.
@@ -115,6 +106,7 @@ void bind_compiler(nb::module_& m) {
       .def_prop_ro("saved_sizes", &Compilation::saved_sizes)
       .def_prop_ro("likely_missing", &Compilation::likely_missing)
       .def_prop_ro("draws", &Compilation::draws)
+      .def_prop_ro("streams", &Compilation::streams)
       .def_prop_ro("draws_in_attention", &Compilation::draws_in_attention)
       .def("memory", &Compilation::memory, Unlocked())
       .def(

@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/runs.h"
+#include "bindings/signals.h"
 #include "sharding/step.h"
 
 namespace hotpass {
@@ -92,7 +93,7 @@ void bind_sharding(nb::module_& m) {
           [](const Request& self, Compilation& compilation, const Usage& usage, int64_t budget) {
             fit(compilation, usage, self, budget);
           },
-          nb::call_guard<nb::gil_scoped_release>())
+          Unlocked())
       .def("overlapped_peak",
            [](const Request& self, const PassTuples& passes) {
              return overlapped_peak(with_passes(self, passes));

@@ -41,7 +41,7 @@ public:
     for_each_tile([&](Range columns, Matrix scores) {
       for (int64_t i = 0; i < rows_.size(); ++i) {
         float* row = scores.data + i * kPitch;
-        const float peak = std::max(peaks[i], p_.scale * largest_score(row, columns.size()));
+        const float peak = std::max(peaks[i], scale_scores(row, columns.size(), p_.scale));
         const float shift = peak == -INFINITY ? 0 : peak;
         if (peak != peaks[i] && sums[i] != 0) {
           const float shrink = std::exp(peaks[i] - shift);
@@ -49,7 +49,7 @@ public:
           scale_row(out, i, shrink);
         }
         peaks[i] = peak;
-        sums[i] += exponentiate(row, columns.size(), p_.scale, shift);
+        sums[i] += exponentiate(row, columns.size(), shift);
       }
       multiply(rows_.size(), width_, columns.size(), scores, keys(p_.v, columns), out, true);
     });
@@ -74,7 +74,8 @@ public:
       const Matrix d_scores = tile(1);
       multiply(m, n, width_, d_out, transposed(keys(p_.v, columns)), d_scores, false);
       for (int64_t i = 0; i < m; ++i) {
-        exponentiate(weights.data + i * kPitch, n, p_.scale, lse_[i]);
+        scale_scores(weights.data + i * kPitch, n, p_.scale);
+        exponentiate(weights.data + i * kPitch, n, lse_[i]);
         pull_back(d_scores.data + i * kPitch, weights.data + i * kPitch, n, means[i], p_.scale);
       }
       multiply(n, width_, m, transposed(weights), d_out, keys(p_.d_v, columns), true);

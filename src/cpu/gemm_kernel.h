@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "cpu/gemm.h"
+#include "support/integers.h"
 
 /// The matrix product on one thread. A block of b is packed into panels and stays in the L2 cache
 /// while every row of a passes over it, and each tile of c is summed in registers.
@@ -17,8 +18,6 @@ constexpr int64_t kBlockRows = 96;
 constexpr int64_t kBlockColumns = 256;
 constexpr int64_t kBlockDepth = 256;
 constexpr int64_t kLine = 16; ///< Floats in a cache line.
-
-inline int64_t divide_up(int64_t size, int64_t parts) { return (size + parts - 1) / parts; }
 
 /// The least multiple of `unit` such that `parts` of them cover `size`.
 inline int64_t share(int64_t size, int64_t parts, int64_t unit) {

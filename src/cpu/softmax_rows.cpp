@@ -29,10 +29,11 @@ using Integers [[gnu::vector_size(kScoreLanes * 4)]] = int32_t;
   x = x < kLowest ? Floats{} : series * reinterpret_cast<Floats>(power);
 }
 
-[[gnu::always_inline]] inline float largest_in(const float* scores, int64_t count) {
+[[gnu::always_inline]] inline float scale_row(float* scores, int64_t count, float scale) {
   Floats largest = Floats{} - INFINITY;
   for (int64_t k = 0; k < count; k += kScoreLanes) {
-    const Floats x = *reinterpret_cast<const Floats*>(scores + k);
+    Floats& x = *reinterpret_cast<Floats*>(scores + k);
+    x *= scale;
     largest = x > largest ? x : largest;
   }
   float result = -INFINITY;
@@ -40,12 +41,11 @@ using Integers [[gnu::vector_size(kScoreLanes * 4)]] = int32_t;
   return result;
 }
 
-[[gnu::always_inline]] inline float exponentiate_row(float* scores, int64_t count, float scale,
-                                                     float shift) {
+[[gnu::always_inline]] inline float exponentiate_row(float* scores, int64_t count, float shift) {
   Floats sums{};
   for (int64_t k = 0; k < count; k += kScoreLanes) {
     Floats& x = *reinterpret_cast<Floats*>(scores + k);
-    x = x * scale - shift;
+    x -= shift;
     exp_in_place(x);
     sums += x;
   }
@@ -80,12 +80,12 @@ template <auto function, class... Arguments> auto vectorized(Arguments... argume
 
 } // namespace
 
-float largest_score(const float* scores, int64_t count) {
-  return vectorized<largest_in>(scores, count);
+float scale_scores(float* scores, int64_t count, float scale) {
+  return vectorized<scale_row>(scores, count, scale);
 }
 
-float exponentiate(float* scores, int64_t count, float scale, float shift) {
-  return vectorized<exponentiate_row>(scores, count, scale, shift);
+float exponentiate(float* scores, int64_t count, float shift) {
+  return vectorized<exponentiate_row>(scores, count, shift);
 }
 
 void pull_back(float* gradients, const float* weights, int64_t count, float mean, float scale) {

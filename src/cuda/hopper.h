@@ -3,6 +3,7 @@
 #include <string>
 
 #include "cuda/blas.h"
+#include "support/integers.h"
 
 /// What the kernels that are written for Hopper (sm_90a) share.
 namespace hotpass::cuda {
@@ -11,7 +12,5 @@ namespace hotpass::cuda {
 
 /// The text that each starts with, for products of f16 or bf16.
 std::string hopper_source(Element element);
-
-constexpr int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
 } // namespace hotpass::cuda

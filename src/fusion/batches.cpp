@@ -8,6 +8,7 @@ constexpr size_t kShortestRun = 8;
 constexpr int64_t kLargestEarlyBuffer = 1 << 20;
 /// One that moves down frees its operands later.
 constexpr int64_t kMostHeldByLeaf = 8 << 20;
+/// The most that all of either kind hold at once.
 constexpr int64_t kMostHeld = 64 << 20;
 
 /// A kernel with its buffers numbered as they appear, so that twins compare equal.
@@ -16,7 +17,7 @@ std::string identity_of(const Step& step, const Plan& plan) {
   std::unordered_map<int, int> numbers;
   std::string text = str(step.device, step.tiling.grid_across, ' ', step.tiling.grid_down);
   for (Instruction& i : kernel.code) {
-    if (i.code != Code::load && i.code != Code::store) continue;
+    if (!i.is_access()) continue;
     text += plan.buffers[i.buffer].type.device == step.device ? 'd' : 'h';
     i.buffer = numbers.emplace(i.buffer, numbers.size()).first->second;
   }
@@ -73,21 +74,26 @@ public:
       : plan_(plan), options_(options), results_(results), out_(out) {}
 
   void add(Step step) {
-    size_t earliest = 0;
+    size_t earliest = floor_;
+    int64_t early = 0;
     bool may_move = is_gpu_kernel(step, options_);
     step.for_each_buffer([&](int index, bool is_written) {
       const Buffer& buffer = plan_.buffers[index];
       earliest = std::max(earliest, is_written ? uses_[index].after_use : uses_[index].after_write);
-      may_move &= !is_written || buffer.source == Buffer::given || results_.contains(index) ||
-                  buffer.type.bytes_hint() <= kLargestEarlyBuffer;
+      if (!is_written || buffer.source == Buffer::given || results_.contains(index)) return;
+      may_move &= buffer.type.bytes_hint() <= kLargestEarlyBuffer;
+      early = saturating_add(early, buffer.type.bytes_hint());
     });
     size_t place = may_move ? choose_place(step, earliest) : out_.size();
     step.for_each_buffer([&](int index, bool is_written) {
       uses_[index].after_use = std::max(uses_[index].after_use, place + 1);
       if (is_written) uses_[index].after_write = place + 1;
     });
-    if (place < out_.size()) return out_[place].twins.push_back(std::move(step.kernel));
-    out_.push_back(std::move(step));
+    if (place == out_.size()) return out_.push_back(std::move(step));
+    out_[place].twins.push_back(std::move(step.kernel));
+    if ((held_ += early) < kMostHeld) return;
+    floor_ = out_.size();
+    held_ = 0;
   }
 
 private:
@@ -108,6 +114,8 @@ private:
   const Options& options_;
   const std::unordered_set<int>& results_;
   std::vector<Step>& out_;
+  size_t floor_ = 0; ///< No kernel moves above it.
+  int64_t held_ = 0; ///< What those that have moved since allocate early.
   std::unordered_map<int, Use> uses_;
   std::unordered_map<std::string, std::vector<size_t>> batches_;
 };

@@ -18,7 +18,7 @@ Group::Group(Step step)
       columnwise_(step.kernel.has(Code::reduce_column)), scans_(step.kernel.has(Code::scan)),
       scatters_(step.kernel.scatters()), length_(step.kernel.code.size()) {
   for (const Instruction& i : step.kernel.code) {
-    if (i.code != Code::load && i.code != Code::store) continue;
+    if (!i.is_access()) continue;
     Expr position = position_of(step.kernel, i);
     uses_.push_back({i.buffer, i.code == Code::store, position, i.level});
     if (i.scattered) uses_.push_back({i.buffer, false, position, i.level});

@@ -55,7 +55,7 @@ struct Step {
   template <class Visit> void for_each_buffer(const Visit& visit) {
     for (size_t k = 0; k <= twins.size(); ++k) {
       for (Instruction& i : (k == 0 ? kernel : twins[k - 1]).code) {
-        if (i.code == Code::load || i.code == Code::store) visit(i.buffer, i.code == Code::store);
+        if (i.is_access()) visit(i.buffer, i.code == Code::store);
       }
     }
     for (Place& operand : operands) visit(operand.buffer, false);

@@ -36,7 +36,7 @@ private:
         op.by_column |= result_.code[input].by_column;
         op.by_lane |= result_.code[input].by_lane;
       });
-      if (op.code == Code::load || op.code == Code::store) op.access = access;
+      if (op.is_access()) op.access = access;
       bool spans_lanes = op.access != Access::uniform || op.code == Code::lane ||
                          op.code == Code::scan || op.code == Code::reduce_column;
       op.by_row = (op.by_row || op.code == Code::row) && op.code != Code::reduce_column;
@@ -204,7 +204,7 @@ private:
   }
 
   Id translate(Instruction i) {
-    if (i.code == Code::load || i.code == Code::store) return access(i);
+    if (i.is_access()) return access(i);
     if (i.code == Code::argument) return to(i.dtype, integer(i.expr));
     if (i.code == Code::random) {
       i.operands = {value(i.operands[0]), integer(position_of(i.operands[1])),
@@ -236,7 +236,7 @@ Expr index_magnitude(const Kernel& kernel) {
   Expr most = max(kernel.rows, kernel.columns);
   for (const Instruction& i : kernel.code) {
     if (i.code == Code::index) most = max(most, magnitude(i.expr));
-    if (i.code != Code::load && i.code != Code::store) continue;
+    if (!i.is_access()) continue;
     if (const Instruction& at = kernel.code[i.operands[0]]; at.code == Code::constant)
       most = max(most, std::get<int64_t>(at.number));
   }

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "kernel/lower.h"
+#include "support/integers.h"
 
 namespace hotpass {
 namespace {
@@ -11,8 +12,6 @@ constexpr int kWarp = 32;
 constexpr int kBlock = 256;
 constexpr int kLargestBlock = 1024;
 constexpr int64_t kTallestGrid = 65535;
-
-int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 /// The power of two at or above `n`, kept within the limits.
 int power_of_two(int64_t n, int least, int most) {
@@ -48,8 +47,7 @@ int cuda_lanes(const Kernel& kernel, const Target& target) {
   if (reads_far_apart(kernel)) return 1;
   int narrowest = 4;
   for (const Instruction& i : kernel.code) {
-    if (i.code == Code::load || i.code == Code::store)
-      narrowest = std::min(narrowest, size_of(i.dtype));
+    if (i.is_access()) narrowest = std::min(narrowest, size_of(i.dtype));
     if (i.scattered && i.math != Math::second) {
       bool has_vector_atomic =
           target.capability >= 90 && i.math == Math::add && i.dtype == DType::f32;

@@ -41,7 +41,9 @@ Tensor division(const Call& c) {
   if (!c.has(2)) return real_division(c);
   if (c.text(2) == "floor") return floor_division(c(0), divisor(c(1)));
   if (!is_float(c.compute())) return c(0) / divisor(c(1));
-  return apply(Math::trunc, {real_division(c).to(c.out().dtype)});
+  // Eager rounds a 16-bit quotient first, unless all is divided by one number.
+  bool is_number = c.is_from_host(1) || (!c.device().is_cuda() && c.tensor(1).numel() == 1);
+  return apply(Math::trunc, {real_division(c).to(is_number ? c.compute() : c.out().dtype)});
 }
 
 /// By squaring. A constant exponent folds away all but the products that it needs.

@@ -64,7 +64,7 @@ private:
                                             program_.sizes.evaluate(kernel.columns, sizes_);
     std::map<std::pair<Code, int>, int64_t> touched;
     for (const Instruction& i : kernel.code) {
-      if (i.code != Code::load && i.code != Code::store) continue;
+      if (!i.is_access()) continue;
       for (size_t k = i.buffer; k < launch.buffers.size(); k += spec.parameters.size())
         touched[{i.code, launch.buffers[k]}] += elements * size_of(i.dtype);
     }

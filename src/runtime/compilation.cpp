@@ -56,6 +56,14 @@ bool Compilation::draws_in_attention() const {
   });
 }
 
+int64_t Compilation::streams() const {
+  int64_t count = 0;
+  for (const auto& node : halves_.forward.nodes()) {
+    if (node->op == Op::random) count = std::max(count, node->arguments[0].integer() + 1);
+  }
+  return count;
+}
+
 int64_t Compilation::fit(const Budget& budget) {
   auto missing = likely_missing();
   if (!joint_ || !missing) return memory().peak(budget.device, budget.sizes);

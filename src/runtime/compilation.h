@@ -29,6 +29,8 @@ public:
   bool draws() const;
   /// Whether an attention kernel has dropout, whose mask nothing else can make.
   bool draws_in_attention() const;
+  /// One more than the last stream that forward's own kernels take random numbers from.
+  int64_t streams() const;
 
   /// Splits the graph anew, so that the likely step fits `budget` if it can. Gives the planned
   /// peak.

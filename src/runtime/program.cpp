@@ -18,10 +18,6 @@ template <class T> size_t position_in(std::vector<T>& known, const T& routine) {
   return position;
 }
 
-cuda::Element half_element(DType dtype) {
-  return dtype == DType::f16 ? cuda::Element::f16 : cuda::Element::bf16;
-}
-
 class Linker {
 public:
   Linker(Program& program, Plan& plan, const Options& options)
@@ -200,7 +196,7 @@ private:
     const Node& node = *step.node;
     const Type& q = node.value(A::q)->type;
     auto has = [&](size_t k) { return !node.arguments[k].is_none(); };
-    AttentionRoutine routine{{half_element(q.dtype), static_cast<int>(q.sizes[3].hint()),
+    AttentionRoutine routine{{element_of(q.dtype), static_cast<int>(q.sizes[3].hint()),
                               node.arguments[A::causal].as<bool>(), has(A::window),
                               has(A::key_mask), has(A::documents), has(A::seed)},
                              node.op == Op::attention_backward,
@@ -219,7 +215,7 @@ private:
     using Variant = cuda::GroupedVariant;
     const Node& node = *step.node;
     const Type& type = node.type();
-    Variant variant{.element = half_element(type.dtype),
+    Variant variant{.element = element_of(type.dtype),
                     .form = type.rank() == 3                         ? Variant::outer
                             : node.value(G::b)->type.strides[2] == 1 ? Variant::rows
                                                                      : Variant::rows_transposed,

@@ -145,6 +145,12 @@ struct Program {
   std::string listing; ///< The plan as text, if the options ask to verify.
 };
 
+inline cuda::Element element_of(DType dtype) {
+  return dtype == DType::f16    ? cuda::Element::f16
+         : dtype == DType::bf16 ? cuda::Element::bf16
+                                : cuda::Element::f32;
+}
+
 /// Fuses `graph`, generates its kernels, and plans its memory.
 Program make_program(Graph graph, const Options& options);
 

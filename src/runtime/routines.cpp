@@ -49,7 +49,7 @@ RoutineTable::Use RoutineTable::find(const Step& step) {
       Expr formal = Expr::symbol(str("argument.", arguments.size()), 0, 0);
       arguments[formal] = std::exchange(i.expr, formal);
     }
-    if (i.code != Code::load && i.code != Code::store) continue;
+    if (!i.is_access()) continue;
     auto position = std::find(buffers.begin(), buffers.end(), i.buffer) - buffers.begin();
     if (position == std::ssize(buffers)) {
       buffers.push_back(i.buffer);

@@ -33,16 +33,6 @@ struct Matrices {
   cuda::Operand at;
 };
 
-cuda::Element element_of(DType dtype) {
-  return dtype == DType::f16    ? cuda::Element::f16
-         : dtype == DType::bf16 ? cuda::Element::bf16
-                                : cuda::Element::f32;
-}
-
-void parallel_for(int64_t count, void (*body)(int64_t, int64_t, void*), void* context) {
-  check(abi().parallel_for(0, count, 1, body, context), "run on its threads");
-}
-
 void multiply_on_cpu(const Matrices& a, const Matrices& b, const Matrices& c, const void* bias,
                      const void* addend) {
   if (addend != nullptr) std::memcpy(c.at.data, addend, c.rows * c.columns * sizeof(float));
@@ -147,6 +137,10 @@ private:
 };
 
 } // namespace
+
+void parallel_for(int64_t count, void (*body)(int64_t, int64_t, void*), void* context) {
+  check(abi().parallel_for(0, count, 1, body, context), "run on its threads");
+}
 
 void multiply(Frame& frame, const Product& product, cuda::Tuning tuning) {
   if (product.ends.buffer >= 0) return multiply_groups(frame, product);

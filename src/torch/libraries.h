@@ -4,6 +4,9 @@
 
 namespace hotpass::torch {
 
+/// A `cpu::ParallelFor` on torch's threads.
+void parallel_for(int64_t count, void (*body)(int64_t, int64_t, void*), void* context);
+
 /// Runs a matrix product on the fastest library that takes it.
 void multiply(Frame& frame, const Product& product, cuda::Tuning tuning);
 

@@ -25,15 +25,13 @@ bool Replayer::run(Frame& frame) {
     replay(frame, entry);
     return true;
   }
-  bool is_due = ++entry.sightings % kSightingsBeforeRecording == 0 && has_room();
+  bool is_due = ++entry.sightings % kSightingsBeforeRecording == 0 && has_room() &&
+                std::get<bool>(frame.call("runtime.may_record", {})[0]);
   size_t requests = frame.requests();
   perform(frame, is_due ? cuda::Tuning::now : cuda::Tuning::when_frequent);
   scratch_bytes_ = frame.scratch_bytes();
   // What needed torch this time would need it every time.
-  if (is_due && frame.requests() == requests &&
-      std::get<bool>(frame.call("runtime.may_record", {})[0])) {
-    record(frame, entry);
-  }
+  if (is_due && frame.requests() == requests) record(frame, entry);
   return false;
 }
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "cpu/codegen.h"
+#include "cpu/gemm.h"
 #include "cuda/codegen.h"
 #include "runtime/stops.h"
 #include "torch/libraries.h"
@@ -19,16 +20,10 @@ int32_t run_on_cpu(cpu::Entry entry, void* const* buffers, const int64_t* sizes,
                    int64_t down) {
   if (across * down == 1) return entry(buffers, sizes, 0, 0, 1, 1);
   std::atomic<int32_t> failure = 0;
-  auto run = [&](int64_t begin, int64_t end) {
-    for (int64_t block = begin; block < end; ++block) {
-      if (int32_t status = entry(buffers, sizes, block % across, block / across, across, down))
-        failure = status;
-    }
-  };
-  auto trampoline = [](int64_t begin, int64_t end, void* body) {
-    (*static_cast<decltype(run)*>(body))(begin, end);
-  };
-  check(abi().parallel_for(0, across * down, 1, trampoline, &run), "run on its threads");
+  cpu::for_each_task(parallel_for, across * down, [&](int64_t block) {
+    if (int32_t status = entry(buffers, sizes, block % across, block / across, across, down))
+      failure = status;
+  });
   return failure;
 }
 

@@ -10,7 +10,7 @@ namespace hotpass {
 namespace {
 
 /// Layers with f32 weights that are cast, whose small sums nothing in the graph reads.
-Program layers(int depth, int rows, const std::string& skipped = "") {
+Program layers(int depth, int rows, const std::string& skipped = "", int width = 256) {
   std::string parameters = "%0: $X";
   std::string body;
   std::string results;
@@ -27,11 +27,14 @@ Program layers(int depth, int rows, const std::string& skipped = "") {
   options.skipped.insert(skipped);
   std::string text =
       str("func @main(", parameters, ") {", body, "return (%", depth, results, ") }");
+  auto matrix = [&](const char* dtype, int height) {
+    return str(dtype, '[', height, ", ", width, "]{", width, ", 1}");
+  };
   return Compilation(with_types(text,
-                                {{'X', str("bf16[", rows, ", 256]{256, 1}")},
-                                 {'W', "f32[256, 256]{256, 1}"},
-                                 {'C', "bf16[256, 256]{256, 1}"},
-                                 {'S', "bf16[256]{1}"}},
+                                {{'X', matrix("bf16", rows)},
+                                 {'W', matrix("f32", width)},
+                                 {'C', matrix("bf16", width)},
+                                 {'S', str("bf16[", width, "]{1}")}},
                                 "cuda:0"),
                      options)
       .forward();
@@ -41,6 +44,18 @@ TEST(Batches, LayersShareTheirCastsAndTheirLastSums) {
   // A product and an activation for each layer, and few launches for the rest.
   EXPECT_LE(layers(10, 4096).actions.size(), 23U);
   EXPECT_EQ(layers(10, 4096, "batch-layers").actions.size(), 40U);
+}
+
+TEST(Batches, HoldABoundedAmountAtAnyDepth) {
+  Program program = layers(200, 2, "", 704); // A cast makes a little under 1 MiB.
+  size_t most_casts = 0;
+  for (const Program::Action& action : program.actions)
+    most_casts =
+        std::max<size_t>(most_casts, std::ranges::count_if(action.allocations, [&](auto& a) {
+                           return program.memory.lifetimes[a.view.buffer].bytes == 2 * 704 * 704;
+                         }));
+  EXPECT_GT(most_casts, 32U);
+  EXPECT_LT(most_casts, 70U);
 }
 
 TEST(Batches, AdamUpdatesAnyNumberOfParametersInOneLaunch) {

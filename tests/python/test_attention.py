@@ -109,6 +109,13 @@ def test_query_that_sees_no_key_and_query_that_sees_a_nan(device):
     assert out[1, :, 40:].isnan().all()
 
 
+def test_huge_scores_pick_one_key():
+    q, k, v = (Maker("cpu")(1, 1, 200, 80) for _ in range(3))
+    arguments = 1e5 * q, 1e5 * k, v
+    got = hotpass.compile(F.scaled_dot_product_attention)(*arguments)
+    torch.testing.assert_close(got, v[:, :, (q @ k.mT).argmax(-1).flatten()])
+
+
 @pytest.mark.parametrize("width", [32, 64])
 def test_dropout_uses_one_mask_in_both_directions(width, device):
     compiled = hotpass.compile(lambda q, v: F.scaled_dot_product_attention(q, q, v, dropout_p=0.5))

@@ -198,6 +198,27 @@ def test_run_follows_the_script_into_its_processes(tmp_path, monkeypatch):
     assert report["overlap"]["computing_seconds"] > 0
 
 
+WITH_HELPERS = """
+import concurrent.futures, multiprocessing, torch
+
+@torch.compile
+def loss(weight):
+    return weight.sin().sum()
+
+if __name__ == "__main__":
+    pool = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    pool.submit(abs, 1).result()
+    loss(torch.ones(3, requires_grad=True)).backward()
+"""
+
+
+def test_idle_worker_leaves_the_report_alone(tmp_path):
+    (tmp_path / "train.py").write_text(WITH_HELPERS)
+    words = ["run", "--report", "report.json", "train.py"]
+    subprocess.run([sys.executable, "-m", "hotpass", *words], cwd=tmp_path, check=True)
+    assert len(json.loads((tmp_path / "report.json").read_text())["graphs"]) == 1
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -1,5 +1,7 @@
 """Layers that update a key-value cache, or another object that they are given, are blocks too."""
 
+import types
+
 import pytest
 import torch
 import transformers
@@ -173,9 +175,55 @@ class Overwrites(Layer):
         return x + memory.update(self.linear(x), self.index).add_(1).tanh()
 
 
+scope = types.SimpleNamespace(weight=1)
+
+
+class SetsAScope(Layer):
+    def forward(self, x, memory):
+        outer, scope.weight = scope.weight, 3
+        y = super().forward(x, memory)
+        scope.weight = outer
+        return y
+
+
+class ReadsTheScope(Memory):
+    def update(self, x, index):
+        self.count += scope.weight
+        return x
+
+
+class CountsDistinct(Memory):
+    def update(self, x, index):
+        self.count += not any(x is kept for kept in self.slots.values())
+        self.slots[len(self.slots)] = x
+        return x.cos()
+
+
+class ShowsItsInputAndOutput(Layer):
+    def forward(self, x, memory):
+        y = self.linear(memory.update(x, self.index))
+        memory.update(y, self.index)
+        return y
+
+
+class GivesASign(Memory):
+    def update(self, x, index):
+        self.slots[index] = x
+        return -0.0 if index == 3 else 0.0
+
+
+class TakesASign(Layer):
+    def forward(self, x, memory):
+        return x + x.tanh().copysign(memory.update(self.linear(x), self.index))
+
+
 @pytest.mark.parametrize(
     ("layer", "memory"),
     [
+        (SetsAScope, ReadsTheScope),
+        (Layer, CountsDistinct),
+        (ShowsItsInputAndOutput, CountsDistinct),
+        (TakesASign, GivesASign),
         (UsesItsIndex, Memory),
         (ReadsAnAttribute, Memory),
         (LooksForAnAttribute, FillsUp),

@@ -115,10 +115,11 @@ def test_second_derivative_is_refused_with_a_remedy_that_works():
             assert penalty_gradients(net, torch.randn(5, 4))[0].isfinite().all()
 
 
-def test_second_derivative_is_refused_if_the_second_run_draws_otherwise():
+@pytest.mark.parametrize("noise", [torch.rand_like, nn.functional.dropout])
+def test_second_derivative_is_refused_if_the_second_run_draws_otherwise(noise):
     def function(x):
-        torch.rand(100)  # which the compiler drops
-        return (x * torch.rand(3)).sin()
+        noise(x.repeat(30))  # which the compiler drops
+        return (x * noise(x)).sin()
 
     x = torch.ones(3, requires_grad=True)
     (slope,) = torch.autograd.grad(hotpass.compile(function)(x).sum(), x, create_graph=True)

@@ -102,6 +102,16 @@ def test_division_by_a_number_has_the_bits_of_eager(device):
     torch.testing.assert_close(hotpass.compile(f)(x), f(x), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("shape", [None, (), (1,), (257,)])
+def test_truncating_16_bit_division_rounds_where_eager_does(shape, device):
+    def f(x, divisor):
+        return x.div(1.5 if divisor is None else divisor, rounding_mode="trunc")
+
+    x = torch.arange(257, device=device).bfloat16()
+    divisor = None if shape is None else x.new_full(shape, 1.5)
+    assert torch.equal(hotpass.compile(f)(x, divisor), f(x, divisor))
+
+
 @pytest.mark.parametrize("compile", [hotpass.compile, through_backend])
 def test_filling_gets_its_gradient_once_from_each_place(compile, device):
     x, value = torch.ones(2, 5, device=device), torch.ones((), device=device, requires_grad=True)
@@ -168,3 +178,10 @@ def test_views_at_places_read_from_data(device):
 )
 def test_strides_that_fake_tensors_get_wrong(operator, device):
     assert_generated(operator, channels_last(2, 4, 3, 5, device=device))
+
+
+@pytest.mark.parametrize("dim", [0, 1, -1])
+def test_unique_slices_lie_as_in_eager(dim, device):
+    x = torch.randint(2, (3, 4, 2), device=device)
+    got, want = hotpass.compile(lambda x: x.unique(dim=dim))(x), x.unique(dim=dim)
+    torch.testing.assert_close(got, want, check_stride=True)

@@ -10,7 +10,8 @@ import torch
 from frontend import assert_same_function, assert_same_step, twins
 
 import hotpass
-from hotpass._torch import aot, core, head_start, memo
+from hotpass import _cache
+from hotpass._torch import aot, core, head_start, memo, trace_cache
 
 
 @pytest.fixture
@@ -103,6 +104,42 @@ def test_graph_is_compiled_while_dynamo_traces_if_it_is_the_same(traces, monkeyp
         eager, net = twins(model)
         assert_same_step(net, eager, leaf(2, 3))
         assert on_main_thread.count(True) == builds
+
+
+def test_head_start_is_dropped_if_another_rank_replaces_its_entry(traces, monkeypatch):
+    class Repeats(torch.nn.Linear):
+        def forward(self, y):
+            return self.weight.repeat(y.shape[0] - 1, 1).sin() + y.sum()
+
+    def start(rows):
+        torch._dynamo.reset()
+        eager, net = twins(Repeats(2, 3, bias=False))
+        assert_same_step(net, eager, leaf(rows))
+
+    entries, store, load = [], _cache.store, trace_cache.TraceCache.load
+
+    def keep(*entry):
+        entries.extend([entry] if entry[0] == "trace" else [])
+        store(*entry)
+
+    monkeypatch.setattr(head_start, "_FEWEST_WEIGHTS", 1)
+    monkeypatch.setattr(_cache, "store", keep)
+    start(5)
+    start(2)
+    assert entries[0][1] == entries[1][1]
+    monkeypatch.setattr(trace_cache.TraceCache, "load", lambda c: store(*entries[0]) or load(c))
+    start(5)
+    assert len(traces) == 2
+
+
+def test_frame_that_constructs_a_module():
+    class Loss(torch.nn.Module):
+        def __init__(self, weight):
+            super().__init__()
+            torch._dynamo.graph_break()
+            self.weight = weight * 2
+
+    assert_same_function(lambda x: (Loss(x.detach()).weight * x).sum(), leaf(3))
 
 
 def test_remembering_changes_no_graph(monkeypatch, dumped):

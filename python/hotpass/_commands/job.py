@@ -93,7 +93,12 @@ class Member:
             if os.path.isdir(os.path.dirname(self._job.mark)):  # else the script has ended
                 Path(self._job.mark).touch()
             # Unlike `atexit`, this also runs in a process that `multiprocessing` has forked.
-            multiprocessing.util.Finalize(None, self.save_report, exitpriority=0)
+            multiprocessing.util.Finalize(None, self._save_any_report, exitpriority=0)
+
+    def _save_any_report(self) -> None:
+        """A worker imports the script, with its calls of `torch.compile`, and may run none."""
+        if _history.everything.graphs:
+            self.save_report()
 
     def save_report(self) -> None:
         ranks = [graph.rank for graph in _history.everything.graphs if graph.rank is not None]

@@ -1,11 +1,14 @@
 """`hotpass run`: runs a script with its `torch.compile` calls sent to Hotpass."""
 
 import argparse
+import contextlib
 import importlib.util
 import os
 import runpy
+import shutil
 import sys
 import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 from hotpass import _history
@@ -48,7 +51,7 @@ def _run(options: argparse.Namespace) -> None:
     if options.profile_step is not None and (options.profile_step < 2 or not options.report):
         raise CommandError("--profile-step takes a step from 2 on, and needs --report")
 
-    with tempfile.TemporaryDirectory(prefix="hotpass-") as folder:
+    with _folder_of_this_process() as folder:
         report = options.report and os.path.abspath(options.report)
         mark = os.path.join(folder, "compiled")
         job = Job(report, options.profile_step, options.verbose, os.getpid(), mark)
@@ -63,6 +66,17 @@ def _run(options: argparse.Namespace) -> None:
             is_launcher = os.path.exists(mark) and not _history.everything.graphs
             if os.getpid() == job.parent and not is_launcher:
                 member.save_report()
+
+
+@contextlib.contextmanager
+def _folder_of_this_process() -> Iterator[str]:
+    """A temporary folder that a forked child leaves alone when it exits."""
+    folder, owner = tempfile.mkdtemp(prefix="hotpass-"), os.getpid()
+    try:
+        yield folder
+    finally:
+        if os.getpid() == owner:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _check_report(job: Job) -> None:

@@ -22,7 +22,8 @@ class Unrepeatable(Exception):
 class Draws:
     """What one call takes from the generators of `devices`, between `Draws(...)` and `end()`."""
 
-    def __init__(self, devices: Sequence[int]) -> None:
+    def __init__(self, devices: Sequence[int], streams: int) -> None:
+        self._streams = streams
         self._generators = [
             torch.default_generator if device < 0 else torch.cuda.default_generators[device]
             for device in devices
@@ -39,8 +40,11 @@ class Draws:
         try:
             self._rewind(self._first)
             # The graph was traced under this dispatcher, which decides how dropout is spelled.
-            with enable_python_dispatcher(), _CompiledDropout():
+            with enable_python_dispatcher(), _CompiledDropout() as dropout:
                 yield
+            # The core gives no stream to a mask that nothing uses, so later ones would be shifted.
+            if dropout.streams != self._streams:
+                raise Unrepeatable
             if not all(map(torch.equal, self._states(), self._last)):
                 raise Unrepeatable
         finally:
@@ -62,7 +66,7 @@ class _CompiledDropout(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._seeds: dict[torch.device, torch.Tensor] = {}
-        self._streams = 0
+        self.streams = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -81,8 +85,8 @@ class _CompiledDropout(TorchDispatchMode):
             self._seeds[x.device] = torch.randint(
                 -_LARGEST_SEED, _LARGEST_SEED, (), device=x.device
             )
-        key = self._seeds[x.device] + self._streams
-        self._streams += 1
+        key = self._seeds[x.device] + self.streams
+        self.streams += 1
         numbers: torch.Tensor = _philox(x.device).forward([key, x.numel()])[0]
         return numbers.view(x.shape)
 

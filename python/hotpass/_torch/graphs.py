@@ -110,8 +110,9 @@ def _compile(
         run = relays.around(run, trace.only_reads_inputs)
         return guard_overlaps(run, graph, inputs, trace.layout.written)
 
-    ahead = head_start.finish(cache.key if fitting is None else None)
-    if trace := cache.load():
+    trace = cache.load()
+    ahead = head_start.finish(cache.key if fitting is None else None, trace)
+    if trace is not None:
         record.is_from_cache, record.executable = True, ahead
         return runner(trace, built(trace) if ahead is None else relays.adapt(ahead))
 
@@ -146,7 +147,7 @@ def _compile_checked(
 def _step(compiled: Compiled, layout: Layout, graph: GraphModule, record: GraphRecord) -> Step:
     core = record.executable
     assert core is not None
-    return Step(compiled, layout, graph, not core.draws_in_attention, core.generators)
+    return Step(compiled, layout, graph, not core.draws_in_attention, core.generators, core.streams)
 
 
 def _parts(graph: GraphModule) -> list[GraphModule]:

@@ -24,6 +24,7 @@ _FEWEST_WEIGHTS = 64  # with fewer, the core has little to do
 class _Frame(NamedTuple):
     name: str  # the same in the next run of the program
     guess: str | None = None  # a key of the trace cache
+    trace: trace_cache.Trace | None = None  # what was under that key, which another rank may change
     executable: Future[Executable] | None = None
 
 
@@ -40,15 +41,15 @@ def begin(output: Any) -> None:
         _frame = _guess(name)
 
 
-def finish(key: str | None) -> Executable | None:
-    """Takes the key that the frame's graph has, and gives that graph if it has been compiled."""
+def finish(key: str | None, trace: trace_cache.Trace | None) -> Executable | None:
+    """Takes the key and the cached trace of the frame's graph. Gives it if it has been compiled."""
     global _frame
     frame, _frame = _frame, None
     if frame is None or key is None:
         return None
     if key != frame.guess:
         _cache.store(_KIND, frame.name, key.encode())
-    elif frame.executable is not None:
+    elif frame.executable is not None and _content(trace) == _content(frame.trace):
         with contextlib.suppress(Exception):  # the usual way will report it
             executable = frame.executable.result()
             # The trace may have been changing this setting when the other thread read it.
@@ -57,11 +58,19 @@ def finish(key: str | None) -> Executable | None:
     return None
 
 
+def _content(trace: trace_cache.Trace | None) -> Any:
+    """All that may differ under one key. The constant tensors do not."""
+    return trace and (trace.text, [x for x in trace.objects if not isinstance(x, torch.Tensor)])
+
+
 def _name(tx: Any) -> str | None:
     owner = tx.f_locals.get("self")
     if not isinstance(owner, torch.nn.Module) or os.environ.get("HOTPASS_DUMP"):
         return None
-    weights = sum(len(module._parameters) for module in owner.modules())
+    try:
+        weights = sum(len(module._parameters) for module in owner.modules())
+    except AttributeError:  # the frame is its constructor
+        return None
     if weights < _FEWEST_WEIGHTS:
         return None
     code, turn = tx.f_code, CompileContext.current_compile_id()
@@ -77,4 +86,4 @@ def _guess(name: str) -> _Frame:
     pool = ThreadPoolExecutor(1, thread_name_prefix="hotpass")
     executable = pool.submit(build, entry.trace.text, entry.trace.objects)
     pool.shutdown(wait=False)
-    return _Frame(name, key, executable)
+    return _Frame(name, key, entry.trace, executable)

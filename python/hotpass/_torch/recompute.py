@@ -19,13 +19,13 @@ class Recording:
     """What it takes to repeat the call of a graph that runs between `Recording(...)` and `end`."""
 
     def __init__(
-        self, inputs: Sequence[Any], written: Sequence[int], generators: Sequence[int]
+        self, inputs: Sequence[Any], written: Sequence[int], generators: Sequence[int], streams: int
     ) -> None:
         self._inputs = inputs
         self._written = written
         self._versions = _versions(inputs)
         self._modes = Modes.current()._replace(gradients=True)
-        self._draws = Draws(generators) if generators else None
+        self._draws = Draws(generators, streams) if generators else None
 
     def end(self) -> None:
         if self._draws is not None:

@@ -60,6 +60,7 @@ class Step:
     eager: GraphModule
     repeatable: bool  # whether `eager` can be made to give the values of a call that is over
     generators: tuple[int, ...] = ()  # the devices on which forward may draw random numbers
+    streams: int = 0  # how many dropout masks it makes
     # For each pattern of absent tangents that has come up, whether its backward compiled.
     compiles: dict[tuple[bool, ...], bool] = field(default_factory=dict)
 
@@ -93,7 +94,7 @@ class Step:
             if any(x.requires_grad for x in state) or sum(x.nbytes for x in state) > _MOST_STATE:
                 return None
             args = [x.clone() if i in written else x for i, x in enumerate(args)]
-        return Recording(args, written, self.generators)
+        return Recording(args, written, self.generators, self.streams)
 
     def _infer(self, args: Sequence[Any]) -> list[Any]:
         with torch.no_grad(), _DisableAutocast():

@@ -9,7 +9,8 @@ returns the tensors that the object keeps. The others stay in the outer graph.
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,6 +55,8 @@ class Errands:
         self._asked: dict[VariableTracker, set[str]] = {}  # of each object, by the layer's code
         self._errands: list[_Errand] = []
         self._common: list[Any] = []  # the layer's arguments that all layers have in common
+        self._arguments: Sequence[Any] = ()
+        self._first_write = len(Effects(output).writes)
         self._lent: list[VariableTracker] = []  # the dicts among the errands' arguments
         self._own: list[Source] = []
         self._nodes: list[Node] = []  # all that were handed to an errand, or made by one
@@ -82,7 +85,7 @@ class Errands:
     @contextlib.contextmanager
     def recording(self, arguments: Sequence[Any]) -> Iterator[None]:
         """Surrounds the trace of a layer. The objects of interest are those made by the frame."""
-        self._common = Arguments.of(arguments, {}).objects
+        self._arguments, self._common = arguments, Arguments.of(arguments, {}).objects
         for value in self._common:
             is_object = type(value) is variables.UserDefinedObjectVariable and value.source is None
             if is_object and value in self._output.side_effects.store_attr_mutations:
@@ -105,20 +108,31 @@ class Errands:
         pairs = zip(errand.arguments, values, strict=True)
         given = [recipe if isinstance(recipe, Source) else value for recipe, value in pairs]
         self._unwatch()
+        # When it is repeated, an errand would not find what the layer has changed for the moment.
+        effects = Effects(self._output)
+        self._repeatable &= not effects.are_visible(self._first_write, self._arguments, self._asked)
         try:
             return self._run(errand, given, tx)
         finally:
             self._watch()
 
-    def repeat(self, tx: Any, root: Source) -> "Errands":
-        """Runs the same errands for another layer, on stand-ins for the tensors that it has."""
+    def repeat(self, tx: Any, root: Source, inputs: Mapping[Node, Node]) -> "Errands":
+        """Runs the same errands for another layer, which has other `inputs` in place of ours.
+
+        Its tensors get stand-ins, of which two are identical only if the real ones would be.
+        """
+
+        def example_at(place: int) -> Any:
+            node = self._nodes[place]
+            return example(inputs[node]) if node in inputs else torch.ops.aten.alias(example(node))
+
         twin = Errands(self._output, root, self._context)
         twin._asked, twin._outside, twin._exported = self._asked, self._outside, self._exported
         for errand in self._errands:
             given = [
                 move(recipe, {self._root: root})
                 if isinstance(recipe, Source)
-                else twin._follow(recipe, errand, tx)
+                else twin._follow(recipe, errand, tx, example_at)
                 for recipe in errand.arguments
             ]
             twin._run(errand, given, tx)
@@ -145,7 +159,7 @@ class Errands:
         return (
             other._are_repeatable()
             and same_tokens(self._spelled, other._tokens())
-            and self._results == other._results
+            and repr(self._results) == repr(other._results)  # 1 is not 1.0
             and set(other._wanted()) <= set(self._exported)
         )
 
@@ -224,11 +238,14 @@ class Errands:
         self._repeatable &= issubclass(type(value), ConstantVariable)
         return value
 
-    def _follow(self, recipe: Any, errand: _Errand, tx: Any) -> Any:
+    def _follow(
+        self, recipe: Any, errand: _Errand, tx: Any, example_at: Callable[[int], Any]
+    ) -> Any:
+        follow = functools.partial(self._follow, errand=errand, tx=tx, example_at=example_at)
         if type(recipe) is tuple:
-            return variables.TupleVariable([self._follow(item, errand, tx) for item in recipe])
+            return variables.TupleVariable(list(map(follow, recipe)))
         if type(recipe) is dict:
-            items = {key: self._follow(item, errand, tx) for key, item in recipe.items()}
+            items = {key: follow(item) for key, item in recipe.items()}
             self._lent.append(SourcelessBuilder.create(tx, items))
             return self._lent[-1]
         if type(recipe) is not int:
@@ -236,7 +253,7 @@ class Errands:
         like = errand.tensors[recipe]
         if recipe == len(self._nodes):
             self._nodes.append(self._output.graph.call_function(_stand_in))
-            self._nodes[-1].meta["example_value"] = example(like.proxy.node)
+            self._nodes[-1].meta["example_value"] = example_at(recipe)
         proxy = torch.fx.Proxy(self._nodes[recipe], self._output.current_tracer)
         return like.clone(proxy=proxy, source=None)
 

@@ -111,7 +111,7 @@ def _call_layer(call: _Call, run: Callable[[], Any]) -> Any:
             candidates.append((template, operands))
         elif all(operands[i] is template.operands[i] for i in template.shared):
             _guard(template, call)
-            errands = _repeat_errands(template, call, effects)
+            errands = _repeat_errands(template, call, operands, effects)
             return _emit(template, call, operands, errands, errands.erase)
     if len(templates) >= _MOST_TEMPLATES and not candidates:
         return run()
@@ -156,13 +156,17 @@ def _sees(writes: int, call: _Call, effects: Effects, errands: Errands) -> bool:
     return not errands.are_sealed() or effects.are_visible(writes, call.arguments, errands.objects)
 
 
-def _repeat_errands(template: _Template, call: _Call, effects: Effects) -> Errands:
+def _repeat_errands(
+    template: _Template, call: _Call, operands: list[Node], effects: Effects
+) -> Errands:
     """Errands cannot be taken back. If they turn out otherwise, the frame is traced again."""
     if not template.errands.objects:
         return template.errands
     deferred = effects.deferred()
     with contextlib.suppress(Exception):  # tracing the layer in full will meet it again
-        errands = template.errands.repeat(call.tx, call.source)
+        inputs = {node: node for node in template.inputs if isinstance(node, Node)}
+        inputs.update(zip(template.operands, operands, strict=True))
+        errands = template.errands.repeat(call.tx, call.source, inputs)
         errands.guard_own_constants()
         is_unseen = not _sees(template.writes, call, effects, errands)
         if is_unseen and deferred == effects.deferred() and template.errands.agree(errands):
@@ -283,7 +287,7 @@ def _agree(template: _Template, operands: list[Node], witness: _Template) -> boo
     """Whether the template foretold what tracing the witness has found."""
     return (
         template.inputs_from(operands) == witness.inputs_from(witness.operands)
-        and (template.result, template.exported) == (witness.result, witness.exported)
+        and repr((template.result, template.exported)) == repr((witness.result, witness.exported))
         and same_tokens(tokens(template.block.graph), tokens(witness.block.graph))
         and template.errands.agree(witness.errands)
     )

@@ -1,6 +1,6 @@
 """Takes the arguments and the result of a module's call apart, and puts a result together."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,7 +69,7 @@ def place_in(nodes: list[Node], node: Node) -> int:
     return nodes.index(node)
 
 
-def put_together(parts: Any, tensors: Sequence[Any] | Mapping[int, Any]) -> Any:
+def put_together(parts: Any, tensors: Sequence[Any]) -> Any:
     """The inverse of `take_apart`."""
     if isinstance(parts, int):
         return tensors[parts]
