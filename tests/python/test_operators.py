@@ -180,8 +180,12 @@ def test_strides_that_fake_tensors_get_wrong(operator, device):
     assert_generated(operator, channels_last(2, 4, 3, 5, device=device))
 
 
-@pytest.mark.parametrize("dim", [0, 1, -1])
-def test_unique_slices_lie_as_in_eager(dim, device):
-    x = torch.randint(2, (3, 4, 2), device=device)
-    got, want = hotpass.compile(lambda x: x.unique(dim=dim))(x), x.unique(dim=dim)
-    torch.testing.assert_close(got, want, check_stride=True)
+@pytest.mark.parametrize("unique", [torch.unique, torch.unique_consecutive])
+@pytest.mark.parametrize(("shape", "dim"), [((9,), 0), ((3, 4), None), ((3, 4, 2), -2)])
+def test_unique_gives_the_types_of_eager(unique, shape, dim, device):
+    def f(x):
+        values, inverse, counts = unique(x, return_inverse=True, return_counts=True, dim=dim)
+        return values, inverse * 2, counts + 1
+
+    x = torch.randint(2, shape, device=device).float()
+    torch.testing.assert_close(hotpass.compile(f, fullgraph=True)(x), f(x), check_stride=True)

@@ -40,13 +40,6 @@ def _ldexp(sizes: torch.Size, x: torch.Tensor, exponent: torch.Tensor) -> Sequen
     return _elementwise(sizes, x, exponent.new_empty(exponent.shape))
 
 
-def _slices(sizes: torch.Size, x: torch.Tensor, dim: int, *args: Any) -> Sequence[Any]:
-    """One slice along `dim` after the other."""
-    dim %= len(sizes)
-    outer, *inner = common.make_contiguous_strides_for((1, *sizes[:dim], *sizes[dim + 1 :]))
-    return [*inner[:dim], outer, *inner[dim:]]
-
-
 def _for(rule: Rule, names: str) -> dict[object, Rule]:
     return {getattr(aten, name): rule for name in names.split()}
 
@@ -70,7 +63,6 @@ _ON_CPU: dict[object, Rule] = {
     ),
     **_for(_row_major, "log_sigmoid_forward normal"),
     aten.roll: _roll,
-    aten.unique_dim: _slices,
 }
 
 
@@ -103,6 +95,6 @@ def _restrided(result: Any, packet: object, args: Any) -> Any:
         return result
     rule = (_ON_CPU if result.is_cpu else _EVERYWHERE).get(packet)
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-    if rule is None or (rule is not _slices and all(map(common.is_contiguous_or_false, tensors))):
+    if rule is None or all(map(common.is_contiguous_or_false, tensors)):
         return result
     return result.new_empty_strided(result.shape, rule(result.shape, *args))

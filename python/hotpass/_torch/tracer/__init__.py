@@ -12,15 +12,16 @@ from torch._dynamo import config
 from torch._dynamo.convert_frame import CatchErrorsWrapper
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.side_effects import SideEffects
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase, tls
 from torch._dynamo.utils import get_optimize_ddp_mode
 from torch._dynamo.variables import builder, functions, misc, nn_module
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
+from torch._subclasses import fake_impls
 
 from hotpass._torch import head_start, records
 from hotpass._torch.blocks import effects, errands, likeness, stacks
-from hotpass._torch.tracer import breaks, experts, hooks, logs, optimizers, recorders, sizes
+from hotpass._torch.tracer import breaks, experts, hooks, logs, optimizers, recorders, sizes, unique
 from hotpass._torch.tracer.logs import LOGGING_FUNCTIONS
 
 __all__ = ["LOGGING_FUNCTIONS", "extend_for"]
@@ -53,6 +54,7 @@ def extend_for(backend: Backend) -> Backend:
         _precede(SideEffects, "check_allowed_side_effect", effects.output_of, effects.note_write)
         _precede(SideEffects, "store_attr", effects.output_of, effects.note_store)
         _precede(OutputGraph, "mark_bytecode_tracing_start", lambda o: o, head_start.begin)
+        _correct(fake_impls, "_unique", unique.predict)
         _keep_graphs_whole()
         _note_breaks()
     _backends.append(backend)
@@ -83,6 +85,20 @@ def _precede(
         if _is_ours(getattr(output_of(self), "compiler_fn", None)):
             hook(self, *args)
         return original(self, *args, **kwargs)
+
+    setattr(owner, name, wrapper)
+
+
+def _correct(owner: object, name: str, extension: Callable[..., Any]) -> None:
+    """Like `_wrap`, for a function that AOTAutograd calls too, and that is not given the tracer."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        output = getattr(getattr(tls, "current_tx", None), "output", None)
+        if _is_ours(getattr(output, "compiler_fn", None)):
+            return extension(original, *args, **kwargs)
+        return original(*args, **kwargs)
 
     setattr(owner, name, wrapper)
 
