@@ -11,11 +11,10 @@ import torch
 from workloads import workloads
 
 import hotpass
-import hotpass.moe
 
 
 def plain_products() -> list[Callable]:
-    """Executors that multiply in float32, on kernels that use no tensor cores."""
+    """Executors that keep cuBLAS to float32, and so to kernels that use no tensor cores."""
 
     def executor(operator: Any) -> Callable:
         def multiply(*args: Any, **kwargs: Any) -> torch.Tensor:
@@ -24,9 +23,8 @@ def plain_products() -> list[Callable]:
 
         return hotpass.executor(operator)(multiply)
 
-    aten, ours = torch.ops.aten, torch.ops.hotpass
-    operators = (aten.mm, aten.addmm, aten.bmm, ours.grouped_mm, ours.grouped_outer)
-    return [executor(operator.default) for operator in operators]
+    aten = torch.ops.aten
+    return [executor(operator.default) for operator in (aten.mm, aten.addmm, aten.bmm)]
 
 
 def main() -> None:
