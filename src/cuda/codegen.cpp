@@ -3,6 +3,7 @@
 
 #include "cuda/codegen.h"
 
+#include <ranges>
 #include <utility>
 
 #include "cuda/expressions.h"

@@ -1,3 +1,5 @@
+#include <unordered_set>
+
 #include "fusion/plan.h"
 
 namespace hotpass {
