@@ -166,7 +166,8 @@ private:
   void write_phase(const Schedule::Phase& phase) {
     std::vector<Id> setup = phase.setup;
     std::vector<Id> sweep = phase.sweep;
-    if (!tiling_.loops && lane_guard(sweep) == kNone) postpone_setup(setup, sweep);
+    // A reduction has too few registers to spare for that: on an H100 a norm lost up to 13%.
+    if (!spec_.kernel.is_rowwise() && lane_guard(sweep) == kNone) postpone_setup(setup, sweep);
     write_all(setup);
     std::vector<Id> reductions;
     for (Id id : phase.sweep) {

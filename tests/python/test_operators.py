@@ -180,6 +180,16 @@ def test_strides_that_fake_tensors_get_wrong(operator, device):
     assert_generated(operator, channels_last(2, 4, 3, 5, device=device))
 
 
+def test_padded_average_pool_has_the_gradient_that_eager_gives_on_a_cpu(device):
+    def pool(x):
+        return F.avg_pool2d(x, 3, 1, 1, ceil_mode=True, divisor_override=2).square().sum()
+
+    x = channels_last(2, 3, 9, 9, device=device).detach().requires_grad_()
+    on_cpu = x.detach().cpu().requires_grad_()
+    got, want = torch.autograd.grad([hotpass.compile(pool)(x), pool(on_cpu)], [x, on_cpu])
+    torch.testing.assert_close(got.cpu(), want)
+
+
 @pytest.mark.parametrize("unique", [torch.unique, torch.unique_consecutive])
 @pytest.mark.parametrize(("shape", "dim"), [((9,), 0), ((3, 4), None), ((3, 4, 2), -2)])
 def test_unique_gives_the_types_of_eager(unique, shape, dim, device):

@@ -62,9 +62,10 @@ def test_failure_in_a_late_backward_gives_a_reproducer(monkeypatch):
     x = torch.ones(3, requires_grad=True)
     first, _ = hotpass.compile(lambda x: (x.sin(), x.cos()))(x)
     monkeypatch.setattr(Executable, "_load", fail)
-    with pytest.raises(hotpass.CompileError, match="out of order") as caught:
+    with pytest.warns(hotpass.FallbackWarning, match="out of order") as caught:
         first.sum().backward()
-    assert "aten.cos.default" in path_in(str(caught.value)).read_text()
+    assert "aten.cos.default" in path_in(str(caught[0].message)).read_text()
+    assert torch.equal(x.grad, x.cos())
 
 
 def test_unwritable_folder_is_no_second_failure(monkeypatch, tmp_path):

@@ -29,7 +29,10 @@ VARIANTS = {
 }
 _EXTREMES = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 0.5, -3.0, 1e-30, 100.0, -1e30]
 # Eager's vector loop and its scalar tail give different gradients at NaN or at -0.0.
-_NO_EXTREME_GRADIENT = {"logit", "nn.functional.hardtanh", "nn.functional.relu6"}
+_NO_EXTREME_GRADIENT = {
+    "logit",
+    *(f"nn.functional.{name}" for name in ("celu", "elu", "hardtanh", "relu6", "selu")),
+}
 _ELEMENTWISE = (database.UnaryUfuncInfo, database.BinaryUfuncInfo, database.ReductionOpInfo)
 
 
@@ -105,6 +108,8 @@ def _choose(entry, variant, device, count, generator):
     if variant == "extreme":
         samples.sort(key=lambda sample: sample.input.numel() < 2 * len(_EXTREMES))
     layouts = [torch.Tensor.detach, noncontiguous_like, _permuted]
+    if entry.name == "nn.functional.avg_pool2d" and device != "cpu":
+        layouts.pop()  # eager's channels-last gradient ignores the padding
     generator.shuffle(layouts)
     chosen = []
     for k, sample in enumerate((samples * len(layouts))[:count]):
