@@ -14,6 +14,10 @@ CXX_FILES := $(shell find src tests/cpp -name '*.cpp' -o -name '*.h' -o -name '*
 # For cmake and ninja. Not exported, so that $(PYTHON) keeps its meaning.
 IN_VENV := PATH="$(BIN):$$PATH"
 CMAKE := $(IN_VENV) cmake
+# Runs the GoogleTest program that follows, on all cores.
+SHARDS := 8
+IN_SHARDS := seq 0 $$(($(SHARDS) - 1)) | \
+    xargs -P $(JOBS) -I {} env GTEST_TOTAL_SHARDS=$(SHARDS) GTEST_SHARD_INDEX={}
 
 .PHONY: demo test test-core test-python test-sanitized test-wheel test-git test-opinfo \
         test-architectures test-random test-trainers test-zero test-ranks lint format wheel compiler googletest \
@@ -53,9 +57,9 @@ test-browser test-trainers test-zero: test-%: $(VENV)/.hotpass $(VENV)/.group-%
 
 test-sanitized: $(VENV)/.group-build | googletest
 	$(CMAKE) -G Ninja -B $(BUILD)/sanitized -DHOTPASS_SANITIZE=ON -DHOTPASS_TESTS=ON \
-	    -DHOTPASS_PYTHON=OFF -DCMAKE_BUILD_TYPE=Debug --log-level=WARNING
+	    -DHOTPASS_PYTHON=OFF -DCMAKE_BUILD_TYPE=Debug -DCMAKE_UNITY_BUILD=ON --log-level=WARNING
 	$(CMAKE) --build $(BUILD)/sanitized -j $(JOBS)
-	$(BUILD)/sanitized/hotpass_tests --gtest_brief=1
+	$(IN_SHARDS) $(BUILD)/sanitized/hotpass_tests --gtest_brief=1
 
 test-wheel: wheel
 	scripts/check-install dist/hotpass-*.whl
@@ -71,9 +75,10 @@ lint: $(VENV)/.group-lint $(VENV)/.dependencies | googletest
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	$(CMAKE) -G Ninja -B $(BUILD)/lint -DHOTPASS_TESTS=ON -DPython_EXECUTABLE=$(BIN)/python \
-	    -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON --log-level=WARNING
+	    -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DCMAKE_UNITY_BUILD=ON --log-level=WARNING
 	$(CMAKE) --build $(BUILD)/lint --target hotpass_embedded
-	find src tests/cpp -name '*.cpp' | xargs -n 1 -P $(JOBS) $(CLANG_TIDY) --quiet -p $(BUILD)/lint
+	find $(BUILD)/lint -name 'unity_*.cxx' ! -path '*nanobind*' | \
+	    xargs -n 1 -P $(JOBS) $(CLANG_TIDY) --quiet --config-file .clang-tidy -p $(BUILD)/lint
 
 format: $(VENV)/.group-lint
 	@scripts/need $(CLANG_FORMAT) $(CLANG_FORMAT) --version

@@ -60,7 +60,7 @@ using Setter = int(void*, int, const void*, size_t);
 using Destructor = int(void*);
 using Descriptor = std::unique_ptr<void, Destructor*>;
 
-struct Api {
+struct CublasLt {
   Library library{"libcublasLt.so.13", "libcublasLt.so.12"};
   const char* (*error_text)(int) = library.require("cublasLtGetStatusString");
   int (*create)(void**) = library.require("cublasLtCreate");
@@ -81,17 +81,17 @@ struct Api {
                   Stream) = library.require("cublasLtMatmul");
 };
 
-const Api& api() {
-  static const Api instance;
+const CublasLt& cublas() {
+  static const CublasLt instance;
   return instance;
 }
 
-void check(int status) {
-  HOTPASS_CHECK(status == 0, "a matrix product failed in cuBLASLt: ", api().error_text(status));
+void check_cublas(int status) {
+  HOTPASS_CHECK(status == 0, "a matrix product failed in cuBLASLt: ", cublas().error_text(status));
 }
 
 template <class T> void set(Setter* setter, const Descriptor& descriptor, int attribute, T value) {
-  check(setter(descriptor.get(), attribute, &value, sizeof value));
+  check_cublas(setter(descriptor.get(), attribute, &value, sizeof value));
 }
 
 /// How an operand lies in memory: as rows, or as columns, `leading` elements apart.
@@ -158,11 +158,11 @@ public:
     c_ = describe(product.output, product.batch, product.m, product.n, product.c, *c);
 
     void* operation = nullptr;
-    check(api().create_operation(&operation, kComputeF32, kTypeF32));
+    check_cublas(cublas().create_operation(&operation, kComputeF32, kTypeF32));
     operation_.reset(operation);
-    set(api().set_operation, operation_, kOperationTransposeA, int32_t{b->by_columns});
-    set(api().set_operation, operation_, kOperationTransposeB, int32_t{a->by_columns});
-    if (product.bias) set(api().set_operation, operation_, kOperationEpilogue, kEpilogueBias);
+    set(cublas().set_operation, operation_, kOperationTransposeA, int32_t{b->by_columns});
+    set(cublas().set_operation, operation_, kOperationTransposeB, int32_t{a->by_columns});
+    if (product.bias) set(cublas().set_operation, operation_, kOperationEpilogue, kEpilogueBias);
     point_at_bias(product);
     settled_ = work_of(product) > kLargestTuned;
     const std::vector<Algorithm> first = suggest(product, 1);
@@ -180,7 +180,7 @@ public:
     }
     const int status = enqueue(*algorithm_, product, stream, workspace);
     if (status == kNotSupported) return false;
-    check(status);
+    check_cublas(status);
     return true;
   }
 
@@ -188,37 +188,38 @@ private:
   static Descriptor describe(Element element, int64_t batch, int64_t rows, int64_t columns,
                              const Operand& operand, Storage storage) {
     void* handle = nullptr;
-    check(api().create_layout(&handle, type_of(element), storage.by_columns ? rows : columns,
-                              storage.by_columns ? columns : rows, storage.leading));
-    Descriptor layout(handle, api().destroy_layout);
+    check_cublas(cublas().create_layout(&handle, type_of(element),
+                                        storage.by_columns ? rows : columns,
+                                        storage.by_columns ? columns : rows, storage.leading));
+    Descriptor layout(handle, cublas().destroy_layout);
     if (batch > 1) {
-      set(api().set_layout, layout, kLayoutBatch, static_cast<int32_t>(batch));
-      set(api().set_layout, layout, kLayoutBatchStride, operand.batch_stride);
+      set(cublas().set_layout, layout, kLayoutBatch, static_cast<int32_t>(batch));
+      set(cublas().set_layout, layout, kLayoutBatchStride, operand.batch_stride);
     }
     return layout;
   }
 
   void point_at_bias(const Product& product) {
-    if (product.bias) set(api().set_operation, operation_, kOperationBias, product.bias);
+    if (product.bias) set(cublas().set_operation, operation_, kOperationBias, product.bias);
   }
 
   /// Up to `count` algorithms, the one that the heuristic expects to be fastest first.
   std::vector<Algorithm> suggest(const Product& product, int count) const {
     void* handle = nullptr;
-    check(api().create_preference(&handle));
-    const Descriptor preference(handle, api().destroy_preference);
-    set(api().set_preference, preference, kPreferenceWorkspace, uint64_t{kBlasWorkspace});
-    set(api().set_preference, preference, kPreferenceReductions, kReduceInComputeType);
+    check_cublas(cublas().create_preference(&handle));
+    const Descriptor preference(handle, cublas().destroy_preference);
+    set(cublas().set_preference, preference, kPreferenceWorkspace, uint64_t{kBlasWorkspace});
+    set(cublas().set_preference, preference, kPreferenceReductions, kReduceInComputeType);
     int attribute = kPreferenceAlignmentA;
     for (const uint32_t alignment : alignments_of(product))
-      set(api().set_preference, preference, attribute++, alignment);
+      set(cublas().set_preference, preference, attribute++, alignment);
 
     std::vector<Suggestion> suggestions(count);
     int found = 0;
-    const int status = api().suggest(handle_, operation_.get(), b_.get(), a_.get(), c_.get(),
-                                     c_.get(), handle, count, suggestions.data(), &found);
+    const int status = cublas().suggest(handle_, operation_.get(), b_.get(), a_.get(), c_.get(),
+                                        c_.get(), handle, count, suggestions.data(), &found);
     if (status == kNotSupported || status == kInvalidValue) return {};
-    check(status);
+    check_cublas(status);
     std::vector<Algorithm> algorithms;
     for (int index = 0; index < found; ++index)
       if (suggestions[index].status == 0) algorithms.push_back(suggestions[index].algorithm);
@@ -229,10 +230,10 @@ private:
               void* workspace) const {
     const float alpha = 1;
     const float beta = product.addend ? 1 : 0;
-    return api().multiply(handle_, operation_.get(), &alpha, product.b.data, b_.get(),
-                          product.a.data, a_.get(), &beta,
-                          product.addend ? product.addend : product.c.data, c_.get(),
-                          product.c.data, c_.get(), &algorithm, workspace, kBlasWorkspace, stream);
+    return cublas().multiply(
+        handle_, operation_.get(), &alpha, product.b.data, b_.get(), product.a.data, a_.get(),
+        &beta, product.addend ? product.addend : product.c.data, c_.get(), product.c.data, c_.get(),
+        &algorithm, workspace, kBlasWorkspace, stream);
   }
 
   Algorithm fastest(const Algorithm& incumbent, const Product& product, Stream stream,
@@ -252,7 +253,7 @@ private:
     marks.front().record(stream);
     for (size_t turn = 0; turn + 1 < marks.size(); ++turn) {
       for (int repeat = 0; repeat < repeats; ++repeat)
-        check(enqueue(candidates[turn % candidates.size()], product, stream, workspace));
+        check_cublas(enqueue(candidates[turn % candidates.size()], product, stream, workspace));
       marks[turn + 1].record(stream);
     }
     std::vector<float> times(candidates.size(), std::numeric_limits<float>::infinity());
@@ -265,7 +266,7 @@ private:
   }
 
   void* handle_;
-  Descriptor operation_{nullptr, api().destroy_operation};
+  Descriptor operation_{nullptr, cublas().destroy_operation};
   Descriptor a_{nullptr, nullptr}, b_{nullptr, nullptr}, c_{nullptr, nullptr};
   std::optional<Algorithm> algorithm_;
   int64_t calls_ = 0;
@@ -306,7 +307,7 @@ struct KeyHash {
 /// One device's handle and plans.
 class Planner {
 public:
-  Planner() { check(api().create(&handle_)); }
+  Planner() { check_cublas(cublas().create(&handle_)); }
 
   bool multiply(const Product& product, Stream stream, void* workspace, Tuning tuning) {
     // Held through the call, because a plan's descriptor carries the bias of the moment.

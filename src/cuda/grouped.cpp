@@ -12,7 +12,7 @@ namespace {
 constexpr std::string_view kPreludeText =
 #include "cuda/prelude.cuh.inc"
     ;
-constexpr std::string_view kParametersText =
+constexpr std::string_view kGroupedParametersText =
 #include "cuda/grouped_parameters.cuh.inc"
     ;
 constexpr std::string_view kEpilogueText =
@@ -68,7 +68,7 @@ std::string grouped_source(const GroupedVariant& variant) {
              ", kTermsAcrossB = ", variant.form == GroupedVariant::rows_transposed,
              ", kGathersA = ", variant.gathers_a, ", kGathersB = ", variant.gathers_b, ";\n",
              kPreludeText, "using Element = ", variant.element == Element::f16 ? "f16" : "bf16",
-             ";\n", hopper_source(variant.element), kParametersText, kEpilogueText,
+             ";\n", hopper_source(variant.element), kGroupedParametersText, kEpilogueText,
              "namespace grouped {\n", variant.epilogue, "}\n", kProducerText, kConsumerText);
 }
 

@@ -11,7 +11,7 @@ constexpr std::string_view kBlockText =
 constexpr std::string_view kInstructionsText =
 #include "cuda/hopper_instructions.cuh.inc"
     ;
-constexpr std::string_view kPipelineText =
+constexpr std::string_view kHopperPipelineText =
 #include "cuda/hopper_pipeline.cuh.inc"
     ;
 
@@ -20,7 +20,7 @@ constexpr std::string_view kPipelineText =
 std::string hopper_source(Element element) {
   return str("#define ELEMENT \"", element == Element::f16 ? "f16" : "bf16", "\"\n",
              "struct alignas(64) TensorMap { unsigned long long opaque[16]; };\n", kBlockText,
-             kInstructionsText, kPipelineText);
+             kInstructionsText, kHopperPipelineText);
 }
 
 } // namespace hotpass::cuda

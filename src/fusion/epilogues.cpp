@@ -11,7 +11,7 @@ namespace hotpass {
 namespace {
 
 /// How many steps after the product a stage may be.
-constexpr size_t kReach = 48;
+constexpr size_t kEpilogueReach = 48;
 /// A stage may cover the epilogue's columns several times over, as a concatenation does.
 constexpr int kMostPieces = 4;
 /// The tensor cores' results leave few registers, and there are few warps to share the work.
@@ -154,8 +154,8 @@ public:
   /// Gives the product at `at` its epilogue, and returns where it then is.
   size_t run(size_t at) {
     std::vector<Group> after;
-    for (size_t k = at + 1; k < plan_.steps.size() && k <= at + kReach && !stops(plan_.steps[k]);
-         ++k)
+    for (size_t k = at + 1;
+         k < plan_.steps.size() && k <= at + kEpilogueReach && !stops(plan_.steps[k]); ++k)
       after.emplace_back(plan_.steps[k]);
     Step product = plan_.steps[at];
     Arrangement best = arrange(product, after, 1);

@@ -6,13 +6,13 @@
 namespace hotpass {
 namespace {
 
-constexpr size_t kMostTerms = 8;
+constexpr size_t kMostFoldedTerms = 8;
 constexpr int64_t kLongestFormula = 200;
 constexpr int64_t kLargestCoefficient = int64_t{1} << 24;
 
 /// Small enough that arithmetic on it cannot wrap where the tensor's would not, and is quick.
 bool is_modest(Expr e) {
-  return e.terms().size() <= kMostTerms && written_length(e) <= kLongestFormula &&
+  return e.terms().size() <= kMostFoldedTerms && written_length(e) <= kLongestFormula &&
          std::all_of(e.terms().begin(), e.terms().end(), [](const Term& term) {
            return term.factors.size() <= 4 && term.coefficient < kLargestCoefficient &&
                   term.coefficient > -kLargestCoefficient;

@@ -56,9 +56,10 @@ bool is_only_summed(const Value* gradient, const PerValue<std::vector<Node*>>& u
   return users[gradient].empty();
 }
 
-class Pass {
+class AttentionPass {
 public:
-  Pass(const Graph& graph, const Options& options) : options_(options), users_(users_of(graph)) {}
+  AttentionPass(const Graph& graph, const Options& options)
+      : options_(options), users_(users_of(graph)) {}
 
   void forward(Rewriter& out, const Node& node) {
     Plan& plan = plans_[&node] = make_plan(out, node);
@@ -259,7 +260,7 @@ private:
 } // namespace
 
 Graph lower_attention(const Graph& graph, const Options& options) {
-  Pass pass(graph, options);
+  AttentionPass pass(graph, options);
   return rewrite(graph, [&](Rewriter& out, const Node& node) {
     if (node.op == Op::attention) pass.forward(out, node);
     if (node.op == Op::attention_backward) pass.backward(out, node);

@@ -19,9 +19,9 @@ PerValue<bool> find_exposed(const Graph& graph) {
   return exposed;
 }
 
-class Pass {
+class DecomposePass {
 public:
-  Pass(const Graph& from, Graph& to, const Options& options)
+  DecomposePass(const Graph& from, Graph& to, const Options& options)
       : out_(from, to, options), exposed_(find_exposed(from)) {
     if (!options.skipped.contains("find-attention")) attention_.emplace(from);
   }
@@ -202,7 +202,7 @@ private:
 
 Graph decompose(const Graph& graph, const Options& options) {
   Graph result(graph.name);
-  Pass pass(graph, result, options);
+  DecomposePass pass(graph, result, options);
   for (const auto& node : graph.nodes()) pass.visit(*node);
   return result;
 }

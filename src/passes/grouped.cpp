@@ -36,11 +36,11 @@ bool lies_transposed(Tensor x) {
 }
 
 /// A matrix whose rows are those of `source` that `index` names, or all of them if that is null.
-struct Rows {
+struct GatheredRows {
   Tensor source, index;
 };
 
-Rows look_through_gather(Tensor x) {
+GatheredRows look_through_gather(Tensor x) {
   Value* value = x.value();
   while (value->node->op == Op::buffer) value = value->node->operands[0];
   const Node& node = *value->node;
@@ -66,8 +66,8 @@ Value* as_vector(Tensor x) {
 /// The kernel can gather the groups' rows of one factor, so their copy is never made.
 std::array<Value*, G::count> for_hopper(Tensor a, Tensor b, Tensor ends) {
   bool is_outer = b.rank() == 2;
-  Rows left = look_through_gather(is_outer ? a.transpose(0, 1) : a);
-  Rows right = is_outer && !left.index ? look_through_gather(b) : Rows{b};
+  GatheredRows left = look_through_gather(is_outer ? a.transpose(0, 1) : a);
+  GatheredRows right = is_outer && !left.index ? look_through_gather(b) : GatheredRows{b};
   return {as_matrices(is_outer ? left.source.transpose(0, 1) : left.source, is_outer),
           as_matrices(right.source, !is_outer && lies_transposed(b)), as_vector(ends),
           as_vector(left.index), as_vector(right.index)};

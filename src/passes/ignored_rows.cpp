@@ -37,7 +37,7 @@ Value* tangent_behind(Value* value) {
   return is_tangent && value->type.rank() > 0 ? value : nullptr;
 }
 
-class Analysis {
+class RowAnalysis {
 public:
   Sparse of(Tensor x, int depth = 0) {
     if (auto found = known_.find(x.value()); found != known_.end()) return found->second;
@@ -132,9 +132,10 @@ struct Sorting {
   }
 };
 
-class Pass {
+class IgnoredRowsPass {
 public:
-  explicit Pass(const Graph& graph) : users_(users_of(graph)), forward_(forward_nodes(graph)) {}
+  explicit IgnoredRowsPass(const Graph& graph)
+      : users_(users_of(graph)), forward_(forward_nodes(graph)) {}
 
   bool visit(Rewriter& out, const Node& node) {
     if (forward_.contains(&node)) return false;
@@ -223,7 +224,7 @@ private:
 
   PerValue<std::vector<Node*>> users_;
   NodeSet forward_;
-  Analysis analysis_;
+  RowAnalysis analysis_;
   std::unordered_map<const Value*, Sorting> sortings_;
 };
 
@@ -248,7 +249,7 @@ Graph advance_posts(const Graph& graph) {
 } // namespace
 
 Graph skip_ignored_rows(const Graph& graph) {
-  Pass pass(graph);
+  IgnoredRowsPass pass(graph);
   return advance_posts(
       rewrite(graph, [&](Rewriter& out, const Node& node) { return pass.visit(out, node); }));
 }

@@ -70,9 +70,9 @@ struct Region {
   }
 };
 
-class Finder {
+class HeadFinder {
 public:
-  explicit Finder(const Graph& graph)
+  explicit HeadFinder(const Graph& graph)
       : motion_(graph), forward_(forward_nodes(graph)), users_(users_of(graph)) {}
 
   const std::vector<Node*>& users(const Node& node) const { return users_[&node.results[0]]; }
@@ -369,7 +369,7 @@ void compute_gradients(Rewriter& out, const Region& region, Replacements& result
 } // namespace
 
 Graph chunk_logits(const Graph& graph) {
-  Finder finder(graph);
+  HeadFinder finder(graph);
   std::vector<Region> regions;
   Replacements results;
   return rewrite(graph, [&](Rewriter& out, const Node& node) {

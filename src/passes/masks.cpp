@@ -18,9 +18,9 @@ bool never_falls(const Value* value, int axis) {
          node.operands[0]->node->operands[0]->type.dtype == DType::boolean;
 }
 
-class Analysis {
+class MaskAnalysis {
 public:
-  explicit Analysis(const Shape& scores) : scores_(scores), at_(coordinates(scores)) {}
+  explicit MaskAnalysis(const Shape& scores) : scores_(scores), at_(coordinates(scores)) {}
 
   /// Adds the conditions in `mask`, which has the sizes of the scores. False if one is unknown.
   bool add(Tensor mask) {
@@ -113,7 +113,7 @@ private:
 } // namespace
 
 std::optional<MaskStructure> analyze_mask(Tensor mask, const Shape& scores) {
-  Analysis analysis(scores);
+  MaskAnalysis analysis(scores);
   return analysis.add(mask.broadcast(scores)) ? std::optional(analysis.structure) : std::nullopt;
 }
 

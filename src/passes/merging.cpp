@@ -42,9 +42,9 @@ struct Family {
   Nodes forward, input_gradients, weight_gradients, bias_gradients;
 };
 
-class Finder {
+class MergeFinder {
 public:
-  explicit Finder(const Graph& graph)
+  explicit MergeFinder(const Graph& graph)
       : graph_(graph), motion_(graph), forward_(forward_nodes(graph)), users_(users_of(graph)),
         tangents_(graph) {
     int count = 0;
@@ -293,7 +293,7 @@ private:
 } // namespace
 
 Graph merge_products(const Graph& graph) {
-  Finder finder(graph);
+  MergeFinder finder(graph);
   std::vector<Family> families = finder.find();
   std::unordered_map<const Node*, std::pair<const Family*, Tensor (Merger::*)()>> members;
   for (const Family& family : families) {

@@ -12,20 +12,21 @@ std::string function_of(std::string_view body) {
       {{'X', "f32[64, 64]{64, 1}"}, {'R', "f32[64]{1}"}, {'I', "i64[64, 64]{64, 1}"}});
 }
 
-std::string optimized(std::string_view body) {
+std::string optimized_text(std::string_view body) {
   return to_string(optimize(parse_module(function_of(body)), test_options()));
 }
 
 TEST(Reasons, ARuleSaysWhyItRefused) {
-  std::string text = optimized("%y: $X = aten.addmm.default(%a, %a, %a, 1, 1)");
+  std::string text = optimized_text("%y: $X = aten.addmm.default(%a, %a, %a, 1, 1)");
   EXPECT_NE(text.find(R"(refused "it adds more than a row")"), std::string::npos) << text;
   EXPECT_EQ(to_string(parse_module(text)), text);
 }
 
 TEST(Reasons, TheFallbackGetsOnlyWhatNoRuleTakes) {
-  std::string taken = optimized(R"(%y: $X = aten.sin.default(%a) else "python.0")");
+  std::string taken = optimized_text(R"(%y: $X = aten.sin.default(%a) else "python.0")");
   EXPECT_NE(taken.find("= sin("), std::string::npos) << taken;
-  std::string left = optimized(R"(%y: $X = aten.sin.default(%a) refused "off" else "python.0")");
+  std::string left =
+      optimized_text(R"(%y: $X = aten.sin.default(%a) refused "off" else "python.0")");
   EXPECT_NE(left.find(R"(python.0(%0) from "aten.sin.default")"), std::string::npos) << left;
 }
 
