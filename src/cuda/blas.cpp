@@ -11,6 +11,7 @@
 
 #include "cuda/library.h"
 #include "support/error.h"
+#include "support/text.h"
 
 namespace hotpass::cuda {
 namespace {
@@ -63,6 +64,7 @@ using Descriptor = std::unique_ptr<void, Destructor*>;
 struct CublasLt {
   Library library{"libcublasLt.so.13", "libcublasLt.so.12"};
   const char* (*error_text)(int) = library.require("cublasLtGetStatusString");
+  size_t (*version)() = library.require("cublasLtGetVersion");
   int (*create)(void**) = library.require("cublasLtCreate");
   int (*create_operation)(void**, int, int) = library.require("cublasLtMatmulDescCreate");
   Setter* set_operation = library.require("cublasLtMatmulDescSetAttribute");
@@ -144,6 +146,37 @@ double work_of(const Product& product) {
          static_cast<double>(product.n * product.k);
 }
 
+/// All that a plan depends on.
+using Key = std::array<int64_t, 14>;
+
+Key key_of(const Product& p) {
+  int64_t kind = static_cast<int>(p.input) * 3 + static_cast<int>(p.output);
+  kind = kind * 4 + (p.bias ? 2 : 0) + (p.addend ? 1 : 0);
+  for (const uint32_t alignment : alignments_of(p)) kind = kind * 512 + alignment;
+  return {kind,
+          p.batch,
+          p.m,
+          p.n,
+          p.k,
+          p.a.row_stride,
+          p.a.column_stride,
+          p.a.batch_stride,
+          p.b.row_stride,
+          p.b.column_stride,
+          p.b.batch_stride,
+          p.c.row_stride,
+          p.c.column_stride,
+          p.c.batch_stride};
+}
+
+struct KeyHash {
+  size_t operator()(const Key& key) const {
+    uint64_t hash = 0;
+    for (const int64_t word : key) hash = (hash ^ hash >> 29 ^ word) * 0x9E3779B97F4A7C15;
+    return hash;
+  }
+};
+
 /// The descriptors and the algorithm for all products with one key.
 class Plan {
 public:
@@ -169,14 +202,15 @@ public:
     if (!first.empty()) algorithm_ = first.front();
   }
 
-  bool run(const Product& product, Stream stream, void* workspace, Tuning tuning) {
+  bool run(const Product& product, Stream stream, void* workspace, Tuning tuning,
+           const Choose& choose) {
     if (!algorithm_) return false;
     point_at_bias(product);
     // Timing repeats the product, which must therefore not read what it writes.
     if (tuning != Tuning::never && !settled_ && product.addend != product.c.data &&
         (++calls_ >= kCallsBeforeTuning || tuning == Tuning::now) && !is_capturing(stream)) {
       settled_ = true;
-      algorithm_ = fastest(*algorithm_, product, stream, workspace);
+      tune(product, stream, workspace, choose);
     }
     const int status = enqueue(*algorithm_, product, stream, workspace);
     if (status == kNotSupported) return false;
@@ -236,14 +270,25 @@ private:
         &algorithm, workspace, kBlasWorkspace, stream);
   }
 
-  Algorithm fastest(const Algorithm& incumbent, const Product& product, Stream stream,
-                    void* workspace) const {
-    std::vector<Algorithm> candidates{incumbent};
-    // The first run of each loads its kernel and shows that it takes these operands.
+  /// A winner is known by its place among the suggestions, so no record can name a wrong algorithm.
+  void tune(const Product& product, Stream stream, void* workspace, const Choose& choose) {
+    std::vector<Algorithm> algorithms{*algorithm_};
     for (const Algorithm& algorithm : suggest(product, kTuningCandidates))
-      if (algorithm != incumbent && enqueue(algorithm, product, stream, workspace) == 0)
-        candidates.push_back(algorithm);
-    if (candidates.size() == 1) return incumbent;
+      if (algorithm != algorithms.front()) algorithms.push_back(algorithm);
+    if (algorithms.size() == 1) return;
+    const int64_t winner =
+        choose(str("cuBLASLt ", cublas().version(), " on ", join(key_of(product))),
+               [&] { return fastest(algorithms, product, stream, workspace); });
+    if (winner < std::ssize(algorithms)) algorithm_ = algorithms[winner];
+  }
+
+  int64_t fastest(const std::vector<Algorithm>& algorithms, const Product& product, Stream stream,
+                  void* workspace) const {
+    std::vector<int64_t> candidates{0};
+    // The first run of each loads its kernel and shows that it takes these operands.
+    for (int64_t k = 1; k < std::ssize(algorithms); ++k)
+      if (enqueue(algorithms[k], product, stream, workspace) == 0) candidates.push_back(k);
+    if (candidates.size() == 1) return 0;
 
     // A short product is repeated, so that the time between two events is mostly its own.
     const int repeats =
@@ -253,7 +298,8 @@ private:
     marks.front().record(stream);
     for (size_t turn = 0; turn + 1 < marks.size(); ++turn) {
       for (int repeat = 0; repeat < repeats; ++repeat)
-        check_cublas(enqueue(candidates[turn % candidates.size()], product, stream, workspace));
+        check_cublas(
+            enqueue(algorithms[candidates[turn % candidates.size()]], product, stream, workspace));
       marks[turn + 1].record(stream);
     }
     std::vector<float> times(candidates.size(), std::numeric_limits<float>::infinity());
@@ -273,46 +319,16 @@ private:
   bool settled_ = false;
 };
 
-/// All that a plan depends on.
-using Key = std::array<int64_t, 14>;
-
-Key key_of(const Product& p) {
-  int64_t kind = static_cast<int>(p.input) * 3 + static_cast<int>(p.output);
-  kind = kind * 4 + (p.bias ? 2 : 0) + (p.addend ? 1 : 0);
-  for (const uint32_t alignment : alignments_of(p)) kind = kind * 512 + alignment;
-  return {kind,
-          p.batch,
-          p.m,
-          p.n,
-          p.k,
-          p.a.row_stride,
-          p.a.column_stride,
-          p.a.batch_stride,
-          p.b.row_stride,
-          p.b.column_stride,
-          p.b.batch_stride,
-          p.c.row_stride,
-          p.c.column_stride,
-          p.c.batch_stride};
-}
-
-struct KeyHash {
-  size_t operator()(const Key& key) const {
-    uint64_t hash = 0;
-    for (const int64_t word : key) hash = (hash ^ hash >> 29 ^ word) * 0x9E3779B97F4A7C15;
-    return hash;
-  }
-};
-
 /// One device's handle and plans.
 class Planner {
 public:
   Planner() { check_cublas(cublas().create(&handle_)); }
 
-  bool multiply(const Product& product, Stream stream, void* workspace, Tuning tuning) {
+  bool multiply(const Product& product, Stream stream, void* workspace, Tuning tuning,
+                const Choose& choose) {
     // Held through the call, because a plan's descriptor carries the bias of the moment.
     const std::scoped_lock lock(mutex_);
-    return plan_for(product).run(product, stream, workspace, tuning);
+    return plan_for(product).run(product, stream, workspace, tuning, choose);
   }
 
 private:
@@ -344,9 +360,10 @@ Planner& planner_of(int device) {
 
 } // namespace
 
-bool multiply(const Product& product, int device, Stream stream, void* workspace, Tuning tuning) {
+bool multiply(const Product& product, int device, Stream stream, void* workspace, Tuning tuning,
+              const Choose& choose) {
   make_current(device);
-  return planner_of(device).multiply(product, stream, workspace, tuning);
+  return planner_of(device).multiply(product, stream, workspace, tuning, choose);
 }
 
 } // namespace hotpass::cuda

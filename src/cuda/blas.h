@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cuda/driver.h"
+#include "support/choice.h"
 
 namespace hotpass::cuda {
 
@@ -35,6 +36,7 @@ enum class Tuning : uint8_t { never, when_frequent, now };
 /// Queues the product through cuBLASLt and makes `device` current. Returns false, having done
 /// nothing, if cuBLASLt has no algorithm for it. `workspace` holds kBlasWorkspace bytes, aligned to
 /// 256.
-bool multiply(const Product& product, int device, Stream stream, void* workspace, Tuning tuning);
+bool multiply(const Product& product, int device, Stream stream, void* workspace, Tuning tuning,
+              const Choose& choose);
 
 } // namespace hotpass::cuda

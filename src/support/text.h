@@ -15,7 +15,7 @@ template <class T> void append(std::string& out, const T& value) {
     out += value ? "true" : "false";
   } else if constexpr (std::is_arithmetic_v<T>) {
     char digits[32];
-    out.append(digits, std::to_chars(digits, digits + sizeof digits, value).ptr);
+    out += std::string_view(digits, std::to_chars(digits, digits + sizeof digits, value).ptr);
   } else {
     out += to_string(value);
   }

@@ -116,6 +116,23 @@ ProfiledSpan profile_as(const char* name) {
   return ProfiledSpan(handle);
 }
 
+int thread_count() {
+  uint32_t threads = 1;
+  abi().get_num_threads(&threads);
+  return static_cast<int>(threads);
+}
+
+Tensor wrap_memory(void* data, DType dtype, Device device, std::span<const int64_t> sizes,
+                   std::span<const int64_t> strides) {
+  Handle handle = nullptr;
+  check(abi().from_blob(
+            data, std::ssize(sizes), sizes.data(), strides.data(), 0, abi().code(dtype),
+            abi().code(device), device.cuda, &handle, abi().strided, nullptr, 0,
+            [](void*, void*) {}, nullptr),
+        "wrap memory in a tensor");
+  return Tensor(handle);
+}
+
 Tensor share(const Tensor& tensor) {
   Handle handle = nullptr;
   check(abi().new_tensor_handle(tensor.get(), &handle), "share a tensor");

@@ -94,6 +94,12 @@ struct EndSpan {
 using ProfiledSpan = std::unique_ptr<Opaque, EndSpan>;
 ProfiledSpan profile_as(const char* name);
 
+/// How many threads torch works with.
+int thread_count();
+
+/// A tensor over memory that it does not keep alive.
+Tensor wrap_memory(void* data, DType dtype, Device device, std::span<const int64_t> sizes,
+                   std::span<const int64_t> strides);
 Tensor share(const Tensor& tensor);
 std::span<const int64_t> sizes_of(const Tensor& tensor);
 std::span<const int64_t> strides_of(const Tensor& tensor);

@@ -118,6 +118,16 @@ std::vector<Item> Frame::call(const std::string& name, const std::vector<Argumen
   return host_.call(name, {arguments, operands, [](Expr e) { return e.hint(); }});
 }
 
+int64_t Frame::choose(Device device, const std::string& question, const Race& race) {
+  std::pair key(device.cuda, question);
+  if (auto known = choices_.find(key); known != choices_.end()) return known->second;
+  Item kept = std::move(call("runtime.recall", {Expr(device.cuda), question})[0]);
+  if (const auto* winner = std::get_if<int64_t>(&kept)) return choices_[key] = *winner;
+  int64_t winner = race();
+  call("runtime.remember", {Expr(device.cuda), question, Expr(winner)});
+  return choices_[key] = winner;
+}
+
 Tensor Frame::empty(const View& view) const {
   return empty(view.dtype, view.device, view.rank, sizes(view.sizes), sizes(view.strides));
 }
@@ -230,13 +240,9 @@ Item Frame::item(const View& view) const {
 Tensor Frame::borrow(const View& view) const {
   ++requests_;
   if (std::holds_alternative<Tensor>(slots_[view.buffer].item)) return std::get<Tensor>(item(view));
-  Handle handle = nullptr;
-  check(abi().from_blob(
-            data(view), view.rank, sizes(view.sizes), sizes(view.strides), 0,
-            abi().code(view.dtype), abi().code(view.device), view.device.cuda, &handle,
-            abi().strided, nullptr, 0, [](void*, void*) {}, nullptr),
-        "wrap memory in a tensor");
-  return Tensor(handle);
+  auto rank = static_cast<size_t>(view.rank);
+  return wrap_memory(data(view), view.dtype, view.device, {sizes(view.sizes), rank},
+                     {sizes(view.strides), rank});
 }
 
 cuda::Stream Frame::use(Device device) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/stretches.h"
+#include "support/choice.h"
 #include "torch/host.h"
 #include "torch/slabs.h"
 
@@ -45,6 +46,8 @@ public:
   std::vector<Item> call(const std::string& name, const std::vector<Argument>& arguments,
                          const std::vector<Item>& operands = {}) const;
   Argument list(SizeSlot first, int count) const;
+  /// A `Choose` for one device, whose record is the cache on disk.
+  int64_t choose(Device device, const std::string& question, const Race& race);
 
   /// Makes `device` current until `leave`, and gives torch's current stream on it.
   cuda::Stream use(Device device);
@@ -84,6 +87,7 @@ private:
   std::vector<int64_t> sizes_;
   std::vector<Slot> slots_; ///< One for each buffer, and a last one for scratch memory.
   std::vector<StandIn> stand_ins_;
+  std::map<std::pair<int, std::string>, int64_t> choices_; ///< Those that this run has asked for.
   Slabs slabs_;
   size_t scratch_bytes_ = 0;
   mutable size_t requests_ = 0;

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "cpu/attention.h"
+#include "torch/gemm_race.h"
 
 namespace hotpass::torch {
 namespace {
@@ -36,13 +37,12 @@ struct Matrices {
 void multiply_on_cpu(const Matrices& a, const Matrices& b, const Matrices& c, const void* bias,
                      const void* addend) {
   if (addend != nullptr) std::memcpy(c.at.data, addend, c.rows * c.columns * sizeof(float));
-  uint32_t threads = 1;
-  abi().get_num_threads(&threads);
+  int threads = thread_count();
   bool one_each = c.batch >= threads;
   auto run = [&](int64_t k) {
     cpu::gemm({c.rows, c.columns, a.columns, a.on_cpu(k), b.on_cpu(k), c.on_cpu(k),
                static_cast<const float*>(bias), addend != nullptr},
-              one_each ? 1 : static_cast<int>(threads), parallel_for);
+              one_each ? 1 : threads, parallel_for);
   };
   if (one_each) return cpu::for_each_task(parallel_for, c.batch, run);
   for (int64_t k = 0; k < c.batch; ++k) run(k);
@@ -88,8 +88,7 @@ void multiply_groups(Frame& frame, const Product& product) {
           std::ranges::is_sorted(ends) &&
           (ends.empty() || (ends.front() >= 0 && ends.back() <= (by_rows ? a.rows : b.rows))),
       "the ends of the experts' groups do not fit the rows");
-  uint32_t threads = 1;
-  abi().get_num_threads(&threads);
+  int threads = thread_count();
   for (int64_t k = 0; k < std::ssize(ends); ++k) {
     int64_t begin = k == 0 ? 0 : ends[k - 1];
     int64_t count = ends[k] - begin;
@@ -98,7 +97,7 @@ void multiply_groups(Frame& frame, const Product& product) {
     part.a.data += begin * (by_rows ? part.a.row_stride : part.a.column_stride);
     cpu::Matrix& other = by_rows ? part.c : part.b;
     other.data += begin * other.row_stride;
-    cpu::gemm(part, static_cast<int>(threads), parallel_for);
+    cpu::gemm(part, threads, parallel_for);
   }
   if (!by_rows) return;
   auto* result = static_cast<float*>(c.at.data);
@@ -153,14 +152,17 @@ void multiply(Frame& frame, const Product& product, cuda::Tuning tuning) {
   const void* addend = product.bias.rank == 2 ? frame.data(product.bias) : nullptr;
   if (device.is_cuda()) {
     cuda::Stream stream = frame.use(device);
+    Choose choose = [&frame, device](const std::string& question, const Race& race) {
+      return frame.choose(device, question, race);
+    };
     if (is_half(product.a.dtype) && a.columns > 0 &&
         cuda::multiply({element_of(product.a.dtype), element_of(product.out.dtype), c.batch, c.rows,
                         c.columns, a.columns, a.at, b.at, c.at, bias, addend},
-                       device.cuda, stream, frame.scratch(cuda::kBlasWorkspace), tuning)) {
+                       device.cuda, stream, frame.scratch(cuda::kBlasWorkspace), tuning, choose)) {
       return;
     }
   } else if (product.a.dtype == DType::f32 && std::min(c.rows, c.columns) >= kLeastForGemm &&
-             cpu::has_gemm()) {
+             cpu::has_gemm() && (tuning == cuda::Tuning::never || is_own_gemm_faster(frame))) {
     return multiply_on_cpu(a, b, c, bias, addend);
   }
   multiply_with_aten(frame, product);

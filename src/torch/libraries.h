@@ -7,7 +7,8 @@ namespace hotpass::torch {
 /// A `cpu::ParallelFor` on torch's threads.
 void parallel_for(int64_t count, void (*body)(int64_t, int64_t, void*), void* context);
 
-/// Runs a matrix product on the fastest library that takes it.
+/// Runs a matrix product on the fastest library that takes it. With `Tuning::never`, no timing has
+/// a say in that.
 void multiply(Frame& frame, const Product& product, cuda::Tuning tuning);
 
 void multiply(Frame& frame, const FusedProduct& product, const GroupedRoutine& routine,

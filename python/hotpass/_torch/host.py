@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from hotpass import _kernels
+from hotpass import _choices, _kernels
 from hotpass._torch import mailbox
 from hotpass._torch.experts import multiply_groups
 from hotpass._torch.importer.literals import DTYPES
@@ -103,5 +103,7 @@ _RUNTIME: dict[str, Callable[..., Any]] = {
     "multiply": _multiply,
     "multiply_groups": multiply_groups,
     "post": mailbox.post,
+    "recall": _choices.recall,
+    "remember": _choices.remember,
     "shared_view": _shared_view,
 }

@@ -1,0 +1,67 @@
+"""Choices that are made by timing, and their record."""
+
+import pytest
+import torch
+
+import hotpass
+from hotpass import _cache, _choices
+
+
+@pytest.fixture(autouse=True)
+def no_record(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOTPASS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(_choices, "_known", {})
+
+
+def stored():
+    return sum(entry.kind == "choice" for entry in _cache.entries())
+
+
+def whole_numbers(*sizes, **kinds):
+    """Their products are exact in any order of summation."""
+    return torch.randint(-2, 3, sizes).to(**kinds)
+
+
+def test_cpu_products_follow_the_record_unless_they_must_be_deterministic():
+    a, b = torch.randn(40, 3000), torch.randn(3000, 40)  # the order of the sums shows in the bits
+    product = hotpass.compile(lambda a, b: a @ b)
+    product(a, b)
+    if not _choices._known:
+        pytest.skip("this processor has no kernel of ours")
+    ((device, question),) = _choices._known
+    assert stored() == 1
+
+    def after_restart(is_ours):
+        _choices.remember(device, question, is_ours)
+        _choices._known.clear()
+        return product(a, b)
+
+    ours, theirs = after_restart(is_ours=True), after_restart(is_ours=False)
+    assert torch.equal(theirs, a @ b) and not torch.equal(ours, theirs)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert torch.equal(product(a, b), ours)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_either_cpu_product_takes_every_form(is_ours):
+    def f(x, weight, bias, batch):
+        y = torch.nn.functional.linear(x, weight, bias)
+        return y.T @ y + (weight @ weight.T), batch @ batch.mT, x[:1].expand(30, -1) @ weight.T
+
+    _choices.remember(-1, f"our gemm on {torch.get_num_threads()} threads", is_ours)
+    sizes = [(33, 20), (24, 20), (24,), (3, 17, 5)]
+    inputs = [whole_numbers(*size, dtype=torch.float32) for size in sizes]
+    torch.testing.assert_close(hotpass.compile(f)(*inputs), f(*inputs), rtol=0, atol=0)
+    assert len(_choices._known) == 1
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_frequent_gpu_product_is_timed_once_and_recorded():
+    a, b = (whole_numbers(n, 200, device="cuda", dtype=torch.float16) for n in (328, 1096))
+    product = hotpass.compile(lambda a, b: a @ b.T)
+    assert torch.equal(product(a, b), a @ b.T) and stored() == 0
+    assert all(torch.equal(product(a, b), a @ b.T) for _ in range(220))
+    assert stored() == 1
