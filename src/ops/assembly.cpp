@@ -3,12 +3,25 @@
 #include "ops/indexing.h"
 #include "ops/slices.h"
 #include "ops/table.h"
+#include "support/integers.h"
 
 namespace hotpass {
 namespace {
 
 /// A generated kernel tests every piece for every element, so many pieces are better copied.
 constexpr size_t kMostPieces = 32;
+
+/// Joins single numbers in groups, and then the groups. Torch would need a tensor for each number.
+Tensor join_numbers(std::vector<Tensor> pieces, int axis) {
+  while (pieces.size() > kMostPieces) {
+    std::vector<std::vector<Tensor>> groups(divide_up(pieces.size(), kMostPieces));
+    for (size_t k = 0; k < pieces.size(); ++k)
+      groups[k / kMostPieces].push_back(pieces[k].stored());
+    pieces.clear();
+    for (const auto& group : groups) pieces.push_back(concatenate(group, axis).stored());
+  }
+  return concatenate(pieces, axis);
+}
 
 Tensor join_pieces(const Call& c, bool stacked) {
   int axis = c.axis(1, c.out().rank());
@@ -17,8 +30,10 @@ Tensor join_pieces(const Call& c, bool stacked) {
     if (piece.numel() != 0)
       pieces.push_back((stacked ? piece.unsqueeze(axis) : piece).to(c.out().dtype));
   }
-  if (pieces.size() > kMostPieces) refuse("it has many pieces");
-  return pieces.empty() ? c.zeros() : concatenate(pieces, axis);
+  if (pieces.size() <= kMostPieces) return pieces.empty() ? c.zeros() : concatenate(pieces, axis);
+  if (std::ranges::any_of(pieces, [](Tensor piece) { return piece.numel() != 1; }))
+    refuse("it has many pieces");
+  return join_numbers(std::move(pieces), axis);
 }
 
 /// `base`, with `part[map]` in place of the elements where `inside` holds.

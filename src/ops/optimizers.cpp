@@ -23,8 +23,7 @@ enum AdamArgument : uint8_t {
 /// Stored, so that no thread of the update does arithmetic in f64.
 Tensor factor(Tensor number, DType dtype) {
   Tensor rounded = number.to(dtype);
-  if (constant_of(rounded.value())) return rounded;
-  return rounded.with(rounded.builder().buffer(rounded.value(), dense(rounded.value()->type)));
+  return constant_of(rounded.value()) ? rounded : rounded.stored();
 }
 
 Results adam(const Call& c) {

@@ -18,6 +18,8 @@ Tensor Tensor::condition(Expr e) const {
   return with(builder_->index(e, DType::boolean, sizes(), device()));
 }
 
+Tensor Tensor::stored() const { return with(builder().buffer(value(), dense(value()->type))); }
+
 Tensor Tensor::to(DType target) const {
   // Only f32 converts to and from the 16-bit floats, as in torch.
   bool indirect = target != dtype() && (is_half(target) || is_half(dtype()));

@@ -36,6 +36,8 @@ public:
   Tensor to(DType dtype) const;
   /// In the dtype that arithmetic on it is done in.
   Tensor widen() const { return to(widened(dtype())); }
+  /// With a dense buffer of its own, so that no reader computes it again.
+  Tensor stored() const;
 
   Tensor view(const Shape& sizes, const Shape& map, Expr valid = 1) const;
   Tensor broadcast(const Shape& sizes) const;

@@ -59,9 +59,7 @@ GatheredRows look_through_gather(Tensor x) {
   return {source, rows.require(is_inside, "index out of range").to(DType::i32)};
 }
 
-Value* as_vector(Tensor x) {
-  return x ? x.builder().buffer(x.value(), dense(x.value()->type)) : nullptr;
-}
+Value* as_vector(Tensor x) { return x ? x.stored().value() : nullptr; }
 
 /// The kernel can gather the groups' rows of one factor, so their copy is never made.
 std::array<Value*, G::count> for_hopper(Tensor a, Tensor b, Tensor ends) {

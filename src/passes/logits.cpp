@@ -320,18 +320,16 @@ private:
 using Replacements = std::unordered_map<const Node*, Tensor>;
 
 /// Each piece is stored before the next chunk begins, or fusion would keep them all waiting.
-Tensor stored(Tensor x) { return x.with(x.builder().buffer(x.value(), dense(x.value()->type))); }
-
 void compute_statistics(Rewriter& out, const Region& region, Replacements& results) {
   const Node& first = *region.statistics[0];
   std::unordered_map<const Node*, std::vector<Tensor>> pieces;
   for (int64_t k = 0; k < region.chunks; ++k) {
     Chunk chunk(out, region, first, first.type().numel(), k);
     for (const Node* node : region.statistics)
-      pieces[node].push_back(stored(chunk.of(&node->results[0])));
+      pieces[node].push_back(chunk.of(&node->results[0]).stored());
   }
   for (const Node* node : region.statistics)
-    results[node] = stored(concatenate(pieces[node], 0)).reshape(node->type().sizes);
+    results[node] = concatenate(pieces[node], 0).stored().reshape(node->type().sizes);
 }
 
 void compute_gradients(Rewriter& out, const Region& region, Replacements& results) {

@@ -4,6 +4,7 @@ A graph that writes into an input is only right for one such pattern, and Dynamo
 """
 
 import collections
+import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -42,7 +43,7 @@ def guard_overlaps(
 
 def _overlaps(args: Sequence[Any], positions: list[int], written: Collection[int]) -> set[Any]:
     """Each pair of inputs that a write may go between, with where the two start."""
-    storages = [_storage_of(args[i]) for i in positions]
+    storages = list(map(_storage_of, operator.itemgetter(*positions)(args)))
     if len(set(storages)) == len(storages):
         return set()
     spans = collections.defaultdict(list)

@@ -75,7 +75,7 @@ def dispatch(
     if not shapes._suppress_guards_tls():
         try:
             _describe(result, mode, [])
-            known[key] = _remember(result, tensors, set())
+            known[key] = _remember(result, tensors, _first_places(tensors), set())
         except _Unusual:
             pass
     return result
@@ -132,28 +132,33 @@ def _size(size: Any) -> Any:
 
 
 def _aliasing(tensors: list[FakeTensor]) -> tuple[int, ...]:
-    storages = list(map(_storage, tensors))
-    return tuple(map(storages.index, storages))
+    first: dict[int, int] = {}
+    return tuple([first.setdefault(_storage(x), k) for k, x in enumerate(tensors)])
+
+
+def _first_places(tensors: list[FakeTensor]) -> dict[int, int]:
+    """For each storage, the first of `tensors` that has it."""
+    return {_storage(x): k for k, x in reversed(list(enumerate(tensors)))}
 
 
 def _storage(tensor: FakeTensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def _remember(result: Any, tensors: list[FakeTensor], made: set[int]) -> Any:
+def _remember(result: Any, tensors: list[FakeTensor], bases: dict[int, int], made: set[int]) -> Any:
     if result is None:
         return None
     if type(result) in (tuple, list):
-        return type(result)(_remember(item, tensors, made) for item in result)
-    if type(result) is not FakeTensor or result.requires_grad or any(result is t for t in tensors):
+        return type(result)(_remember(item, tensors, bases, made) for item in result)
+    if type(result) is not FakeTensor or result.requires_grad:
         raise _Unusual
-    storage, storages = _storage(result), list(map(_storage, tensors))
-    base, offset = storages.index(storage) if storage in storages else None, result.storage_offset()
+    storage = _storage(result)
+    base, offset = bases.get(storage), result.storage_offset()
     if base is None:
         if storage in made or _size(offset) != 0:
             raise _Unusual
         made.add(storage)
-    elif result.dtype != tensors[base].dtype:
+    elif result.dtype != tensors[base].dtype or any(result is x for x in tensors):
         raise _Unusual
     return _Result(tuple(result.shape), result.stride(), offset, result.dtype, result.device, base)
 

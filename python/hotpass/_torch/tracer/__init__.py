@@ -14,7 +14,7 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase, tls
 from torch._dynamo.utils import get_optimize_ddp_mode
-from torch._dynamo.variables import builder, functions, misc, nn_module
+from torch._dynamo.variables import builder, functions, misc, nn_module, optimizer
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 from torch._subclasses import fake_impls
@@ -44,6 +44,8 @@ def extend_for(backend: Backend) -> Backend:
             _wrap(functions.BaseUserFunctionVariable, "call_function", extension.call_function)
         _wrap(TorchInGraphFunctionVariable, "call_function", experts.call_torch)
         _wrap(functions.SkipFunctionVariable, "call_function", optimizers.call_skipped)
+        _wrap(optimizer, "_is_static_for_cudagraphs", optimizers.is_static, _current_output)
+        _wrap(builder, "make_dupe_guard", optimizers.guard_duplicate, _current_output)
         _precede(
             builder.VariableBuilder,
             "wrap_symfloat",
@@ -54,22 +56,27 @@ def extend_for(backend: Backend) -> Backend:
         _precede(SideEffects, "check_allowed_side_effect", effects.output_of, effects.note_write)
         _precede(SideEffects, "store_attr", effects.output_of, effects.note_store)
         _precede(OutputGraph, "mark_bytecode_tracing_start", lambda o: o, head_start.begin)
-        _correct(fake_impls, "_unique", unique.predict)
+        _wrap(fake_impls, "_unique", unique.predict, _current_output)
         _keep_graphs_whole()
         _note_breaks()
     _backends.append(backend)
     return backend
 
 
-def _wrap(owner: object, name: str, extension: Callable[..., Any]) -> None:
-    """Routes a function whose second argument is the tracer through `extension`."""
+def _wrap(
+    owner: object,
+    name: str,
+    extension: Callable[..., Any],
+    output_of: Callable[..., Any] = lambda subject, tx, *_: tx.output,
+) -> None:
+    """Routes a function through `extension`. `output_of` finds the graph from its arguments."""
     original = getattr(owner, name)
 
     @functools.wraps(original)
-    def wrapper(subject: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
-        if _is_ours(tx.output.compiler_fn):
-            return extension(original, subject, tx, *args, **kwargs)
-        return original(subject, tx, *args, **kwargs)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if _is_ours(getattr(output_of(*args), "compiler_fn", None)):
+            return extension(original, *args, **kwargs)
+        return original(*args, **kwargs)
 
     setattr(owner, name, wrapper)
 
@@ -78,29 +85,17 @@ def _precede(
     owner: type, name: str, output_of: Callable[..., Any], hook: Callable[..., None]
 ) -> None:
     """Calls `hook` before a method. `output_of` finds the frame's graph from its `self`."""
-    original = getattr(owner, name)
 
-    @functools.wraps(original)
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _is_ours(getattr(output_of(self), "compiler_fn", None)):
-            hook(self, *args)
-        return original(self, *args, **kwargs)
-
-    setattr(owner, name, wrapper)
-
-
-def _correct(owner: object, name: str, extension: Callable[..., Any]) -> None:
-    """Like `_wrap`, for a function that AOTAutograd calls too, and that is not given the tracer."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        output = getattr(getattr(tls, "current_tx", None), "output", None)
-        if _is_ours(getattr(output, "compiler_fn", None)):
-            return extension(original, *args, **kwargs)
+    def extension(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        hook(*args)
         return original(*args, **kwargs)
 
-    setattr(owner, name, wrapper)
+    _wrap(owner, name, extension, lambda self, *_: output_of(self))
+
+
+def _current_output(*_: Any) -> Any:
+    """For a function that is not given the tracer."""
+    return getattr(getattr(tls, "current_tx", None), "output", None)
 
 
 def _keep_graphs_whole() -> None:

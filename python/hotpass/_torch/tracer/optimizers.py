@@ -49,6 +49,17 @@ def expect_change(builder: Any, value: float) -> None:
         process_automatic_dynamic(builder.tx, name, FrameStateSizeEntry.make_scalar(other))
 
 
+def guard_duplicate(original: Callable[..., Any], source: Any, known_as: Any) -> Any:
+    """Dynamo has two kinds of source for `p.grad`, and would check at each step that they agree."""
+    is_same = known_as is not None and source.name == known_as.name
+    return None if is_same else original(source, known_as)
+
+
+def is_static(original: Callable[..., Any], gradient: torch.Tensor) -> bool:
+    """The answer only serves a hint about Inductor's CUDA graphs, and takes seconds to import."""
+    return True
+
+
 def _is_stock(variable: Any) -> bool:
     variable = variable.realize()
     return isinstance(variable, OptimizerVariable) and adam.is_stock(variable.value)
