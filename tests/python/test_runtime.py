@@ -1,14 +1,18 @@
 """What passes between torch and a running program."""
 
+import math
 import weakref
 
 import pytest
+import sympy
 import torch
 import torch.nn.functional as F
 from programs import Maker, assert_as_accurate_as_eager
+from torch.utils._sympy.functions import FloatTrueDiv
 
 import hotpass
 from hotpass._executable import Executable
+from hotpass._torch.importer.expressions import Formula
 
 
 def test_results_and_operands_of_calls_are_freed(device):
@@ -92,3 +96,26 @@ def test_write_reaches_an_input_whose_strides_are_not_the_expected_ones(device):
     }}"""
     Executable(text, []).forward([x.t()])
     assert x.flatten().tolist() == [0, -1, -2, -3, -4, -5]
+
+
+def test_division_by_zero_in_a_derivative_keeps_its_sign():
+    a, b = sympy.symbols("a b", real=True)
+    formula = Formula.of(FloatTrueDiv(a, b) + 1, (a, b), float, in_backward=True)
+    assert [formula(6.0, 3.0), formula(2.0, 0.0), formula(-2.0, 0.0)] == [3, math.inf, -math.inf]
+    assert math.isnan(formula(0.0, 0.0))
+
+
+@pytest.mark.parametrize("count", [33, 1100])
+def test_many_numbers_are_stacked_without_torch(count, device, dumped):
+    values = [-0.0, math.nan, math.inf, *range(3, count)]
+    where = torch.empty(0, device=device).device
+    arguments = ", ".join(f"%x{k}" for k in range(count))
+    parameters = ", ".join(f"%x{k}: f32[]{{}}@{where}" for k in range(count))
+    text = f"""func @main({parameters}) {{
+      %y: f32[{count}]{{1}}@{where} = aten.stack.default([{arguments}], 0)
+      return (%y)
+    }}"""
+    want = torch.tensor(values, device=device)
+    (got,) = Executable(text, []).forward([x.clone() for x in want])
+    assert torch.equal(got.view(torch.int32), want.view(torch.int32))
+    assert "aten." not in dumped("forward-plan")

@@ -17,29 +17,34 @@ class Formula:
     """A Python function that evaluates an expression which the IR cannot express."""
 
     source: str
-    in_backward: bool
 
     @staticmethod
     def of(
         expression: sympy.Basic, symbols: Iterable[sympy.Symbol], kind: type, in_backward: bool
     ) -> "Formula":
-        body = PythonPrinter().doprint(expression)
-        return Formula(
-            f"lambda {', '.join(map(str, symbols))}: {kind.__name__}({body})", in_backward
-        )
+        body = (_BackwardPrinter if in_backward else PythonPrinter)().doprint(expression)
+        return Formula(f"lambda {', '.join(map(str, symbols))}: {kind.__name__}({body})")
 
     def __call__(self, *values: float) -> Any:
-        try:
-            return _evaluate(self.source)(*values)
-        except ZeroDivisionError:
-            if not self.in_backward:
-                raise
-            return math.inf  # torch's derivatives are C++, where that is what a division gives
+        return _evaluate(self.source)(*values)
+
+
+class _BackwardPrinter(PythonPrinter):
+    """Torch's derivatives are C++, where a division by zero is no error."""
+
+    def _print_FloatTrueDiv(self, expression: sympy.Expr) -> str:
+        return f"divide({', '.join(map(self.doprint, expression.args))})"
+
+    _print_IntTrueDiv = _print_FloatTrueDiv
+
+
+def _divide(a: float, b: float) -> float:
+    return a / b if b else a * math.copysign(math.inf, b)
 
 
 @functools.cache
 def _evaluate(source: str) -> Any:
-    return eval(source, {"math": math, "torch": torch})
+    return eval(source, {"divide": _divide, "math": math, "torch": torch})
 
 
 class ExpressionWriter:
