@@ -219,6 +219,22 @@ def test_idle_worker_leaves_the_report_alone(tmp_path):
     assert len(json.loads((tmp_path / "report.json").read_text())["graphs"]) == 1
 
 
+FORKS = """
+import json, os
+
+if os.fork():
+    os.wait()
+    assert os.path.isdir(os.path.dirname(json.loads(os.environ["_HOTPASS_RUN"])["mark"]))
+"""
+
+
+def test_forked_child_that_ends_first_leaves_the_job_alone(tmp_path):
+    (tmp_path / "fork.py").write_text(FORKS)
+    command = [sys.executable, "-m", "hotpass", "run", tmp_path / "fork.py"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("did not call")) == (0, 1), done.stderr
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

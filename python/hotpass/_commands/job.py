@@ -32,10 +32,12 @@ class Job:
         folders = filter(None, [_STARTUP, os.environ.get("PYTHONPATH")])
         os.environ["PYTHONPATH"] = os.pathsep.join(folders)
 
-    def report_of(self, rank: object) -> Path | None:
-        if self.report is None or (str(rank) != "0" and "{rank}" not in self.report):
-            return None
-        return Path(self.report.replace("{rank}", str(rank)))
+
+def report_of(pattern: str | None, rank: object) -> Path | None:
+    """Where this rank saves its report, if it does."""
+    if pattern is None or (str(rank) != "0" and "{rank}" not in pattern):
+        return None
+    return Path(pattern.replace("{rank}", str(rank)))
 
 
 def join_parent() -> None:
@@ -102,7 +104,7 @@ class Member:
 
     def save_report(self) -> None:
         ranks = [graph.rank for graph in _history.everything.graphs if graph.rank is not None]
-        path = self._job.report_of(ranks[0] if ranks else os.environ.get("RANK", 0))
+        path = report_of(self._job.report, ranks[0] if ranks else os.environ.get("RANK", 0))
         if path is None:
             return
         from hotpass._report import explain

@@ -1,19 +1,17 @@
 """`hotpass run`: runs a script with its `torch.compile` calls sent to Hotpass."""
 
 import argparse
-import contextlib
 import importlib.util
 import os
 import runpy
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
 from typing import Any
 
 from hotpass import _history
 from hotpass._commands import CommandError
-from hotpass._commands.job import Job, Member, say
+from hotpass._commands.job import Job, Member, report_of, say
 
 
 def add_parser(commands: Any) -> None:
@@ -51,37 +49,29 @@ def _run(options: argparse.Namespace) -> None:
     if options.profile_step is not None and (options.profile_step < 2 or not options.report):
         raise CommandError("--profile-step takes a step from 2 on, and needs --report")
 
-    with _folder_of_this_process() as folder:
-        report = options.report and os.path.abspath(options.report)
-        mark = os.path.join(folder, "compiled")
-        job = Job(report, options.profile_step, options.verbose, os.getpid(), mark)
-        _check_report(job)
-        job.export()
-        member = Member(job)
-        try:
-            _execute(command, options.is_module)
-            if not (member.has_compiled or _history.everything.graphs or os.path.exists(mark)):
-                say(f"{command[0]} did not call torch.compile")
-        finally:
+    report = options.report and os.path.abspath(options.report)
+    _check_report(report)
+    folder = tempfile.mkdtemp(prefix="hotpass-")
+    mark = os.path.join(folder, "compiled")
+    job = Job(report, options.profile_step, options.verbose, os.getpid(), mark)
+    job.export()
+    member = Member(job)
+    try:
+        _execute(command, options.is_module)
+        has_compiled = member.has_compiled or _history.everything.graphs or os.path.exists(mark)
+        if os.getpid() == job.parent and not has_compiled:
+            say(f"{command[0]} did not call torch.compile")
+    finally:
+        if os.getpid() == job.parent:  # a forked child may leave through here too
             is_launcher = os.path.exists(mark) and not _history.everything.graphs
-            if os.getpid() == job.parent and not is_launcher:
+            shutil.rmtree(folder, ignore_errors=True)
+            if not is_launcher:
                 member.save_report()
 
 
-@contextlib.contextmanager
-def _folder_of_this_process() -> Iterator[str]:
-    """A temporary folder that a forked child leaves alone when it exits."""
-    folder, owner = tempfile.mkdtemp(prefix="hotpass-"), os.getpid()
-    try:
-        yield folder
-    finally:
-        if os.getpid() == owner:
-            shutil.rmtree(folder, ignore_errors=True)
-
-
-def _check_report(job: Job) -> None:
+def _check_report(report: str | None) -> None:
     """Comes first, so that a long job does not fail at its end."""
-    path = job.report_of(os.environ.get("RANK", 0))
+    path = report_of(report, os.environ.get("RANK", 0))
     if path and (path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK)):
         raise CommandError(f"cannot write the report to {path}")
 
