@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,6 +18,13 @@ from hotpass._progress import progress
 from hotpass._torch.host import Host
 
 _numbers = itertools.count()
+
+
+class Randomness(NamedTuple):
+    """The random numbers of a graph's forward."""
+
+    devices: tuple[int, ...]  # whose generators it may draw from
+    streams: int  # how many dropout masks it makes
 
 
 class Executable:
@@ -45,9 +52,11 @@ class Executable:
                 text, options, self._dump if self._dump_folder else None
             )
         self.trains = self._compilation.likely_missing is not None
-        # The devices whose generators forward may draw from.
-        self.generators = tuple(sorted(devices)) if self._compilation.draws else ()
-        self.streams = self._compilation.streams
+        self.randomness = (
+            Randomness(tuple(sorted(devices)), self._compilation.streams)
+            if self._compilation.draws
+            else None
+        )
         self.draws_in_attention = self._compilation.draws_in_attention
         self._count_saved()
         self._forward: _core.Runner | None = None

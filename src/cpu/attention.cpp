@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cpu/softmax_rows.h"
+#include "support/integers.h"
 
 namespace hotpass::cpu {
 namespace {
@@ -46,7 +47,7 @@ public:
         if (peak != peaks[i] && sums[i] != 0) {
           const float shrink = std::exp(peaks[i] - shift);
           sums[i] *= shrink;
-          scale_row(out, i, shrink);
+          multiply_row(out, i, shrink);
         }
         peaks[i] = peak;
         sums[i] += exponentiate(row, columns.size(), shift);
@@ -54,7 +55,7 @@ public:
       multiply(rows_.size(), width_, columns.size(), scores, keys(p_.v, columns), out, true);
     });
     for (int64_t i = 0; i < rows_.size(); ++i) {
-      scale_row(out, i, sums[i] == 0 ? 0 : 1 / sums[i]);
+      multiply_row(out, i, sums[i] == 0 ? 0 : 1 / sums[i]);
       lse_[i] = sums[i] == 0 ? INFINITY : peaks[i] + std::log(sums[i]);
     }
   }
@@ -114,7 +115,7 @@ private:
     for (int64_t i = 0; i < rows_.size(); ++i)
       std::fill_n(matrix.data + i * matrix.row_stride, width_, 0.0F);
   }
-  void scale_row(Matrix matrix, int64_t i, float factor) const {
+  void multiply_row(Matrix matrix, int64_t i, float factor) const {
     float* row = matrix.data + i * matrix.row_stride;
     std::for_each(row, row + width_, [&](float& x) { x *= factor; });
   }
@@ -169,7 +170,7 @@ private:
 
 void attend(const AttentionProblem& problem, int64_t head_size, AttentionBand band,
             bool is_backward, ParallelFor parallel_for) {
-  const int64_t blocks = (problem.queries + kRows - 1) / kRows;
+  const int64_t blocks = divide_up(problem.queries, kRows);
   const int64_t heads = problem.query_heads;
   if (!is_backward) {
     return for_each_task(parallel_for, problem.batch * heads * blocks, [&](int64_t task) {

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch._C import _autograd
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hotpass._executable import Executable
+from hotpass._executable import Executable, Randomness
 
 _LARGEST_SEED = 2**63 - 2  # as in `Decomposer::random_stream`
 
@@ -20,13 +20,13 @@ class Unrepeatable(Exception):
 
 
 class Draws:
-    """What one call takes from the generators of `devices`, between `Draws(...)` and `end()`."""
+    """What one call takes from the generators, between `Draws(...)` and `end()`."""
 
-    def __init__(self, devices: Sequence[int], streams: int) -> None:
-        self._streams = streams
+    def __init__(self, randomness: Randomness) -> None:
+        self._streams = randomness.streams
         self._generators = [
             torch.default_generator if device < 0 else torch.cuda.default_generators[device]
-            for device in devices
+            for device in randomness.devices
         ]
         self._first = self._last = self._states()
 

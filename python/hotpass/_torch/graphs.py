@@ -147,7 +147,7 @@ def _compile_checked(
 def _step(compiled: Compiled, layout: Layout, graph: GraphModule, record: GraphRecord) -> Step:
     core = record.executable
     assert core is not None
-    return Step(compiled, layout, graph, not core.draws_in_attention, core.generators, core.streams)
+    return Step(compiled, layout, graph, not core.draws_in_attention, core.randomness)
 
 
 def _parts(graph: GraphModule) -> list[GraphModule]:

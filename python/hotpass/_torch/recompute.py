@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from hotpass._executable import Randomness
 from hotpass._torch.draws import Draws, Unrepeatable
 from hotpass._torch.importer.marks import is_backward
 from hotpass._torch.modes import Modes
@@ -19,15 +20,15 @@ class Recording:
     """What it takes to repeat the call of a graph that runs between `Recording(...)` and `end`."""
 
     def __init__(
-        self, inputs: Sequence[Any], written: Sequence[int], generators: Sequence[int], streams: int
+        self, inputs: Sequence[Any], written: Sequence[int], randomness: Randomness | None
     ) -> None:
         self._inputs = inputs
         self._written = written
-        self._versions = _versions(inputs)
         self._modes = Modes.current()._replace(gradients=True)
-        self._draws = Draws(generators, streams) if generators else None
+        self._draws = None if randomness is None else Draws(randomness)
 
     def end(self) -> None:
+        self._versions = _versions(self._inputs)  # by now a GPU has work to do meanwhile
         if self._draws is not None:
             self._draws.end()
 
@@ -112,8 +113,10 @@ def _sources(node: Node) -> Sequence[Any]:
 
 
 def _versions(inputs: Sequence[Any]) -> list[int | None]:
-    tensor = torch.Tensor
-    return [x._version if isinstance(x, tensor) and not x.is_inference() else None for x in inputs]
+    try:
+        return [getattr(x, "_version", None) for x in inputs]
+    except RuntimeError:  # a tensor from inference mode has none
+        return [x._version if torch.is_tensor(x) and not x.is_inference() else None for x in inputs]
 
 
 def _requires_grad(value: Any) -> bool:

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from torch.fx import GraphModule
 
 from hotpass._errors import CompileError, fall_back
+from hotpass._executable import Randomness
 from hotpass._torch.core import Compiled
 from hotpass._torch.lines import line_of_graph
 from hotpass._torch.recompute import Recording, refuse_second_derivative
@@ -59,8 +60,7 @@ class Step:
     layout: Layout
     eager: GraphModule
     repeatable: bool  # whether `eager` can be made to give the values of a call that is over
-    generators: tuple[int, ...] = ()  # the devices on which forward may draw random numbers
-    streams: int = 0  # how many dropout masks it makes
+    randomness: Randomness | None = None
     # For each pattern of absent tangents that has come up, whether its backward compiled.
     compiles: dict[tuple[bool, ...], bool] = field(default_factory=dict)
 
@@ -86,7 +86,8 @@ class Step:
         # Hooks on saved tensors are there to free memory, which holding the inputs would undo.
         if not self.repeatable or _autograd._top_saved_tensors_default_hooks(False):
             return None
-        if max(self.generators, default=-1) >= 0 and torch.cuda.is_current_stream_capturing():
+        draws_on_gpu = self.randomness is not None and max(self.randomness.devices) >= 0
+        if draws_on_gpu and torch.cuda.is_current_stream_capturing():
             return None  # each replay of a CUDA graph draws other numbers
         written = self.layout.written
         if self.layout.rereads:
@@ -94,7 +95,7 @@ class Step:
             if any(x.requires_grad for x in state) or sum(x.nbytes for x in state) > _MOST_STATE:
                 return None
             args = [x.clone() if i in written else x for i, x in enumerate(args)]
-        return Recording(args, written, self.generators, self.streams)
+        return Recording(args, written, self.randomness)
 
     def _infer(self, args: Sequence[Any]) -> list[Any]:
         with torch.no_grad(), _DisableAutocast():

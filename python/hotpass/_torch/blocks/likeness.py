@@ -6,11 +6,13 @@ if it finds the same in both. That is tested while tracing, and again before eve
 """
 
 import dataclasses
+import inspect
 import operator
 import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard, make_dupe_guard
 from torch._dynamo.source import AttrSource, TypeSource
 from torch._guards import ChainedSource, Guard, Source
@@ -94,14 +96,15 @@ class _ReaderWriter:
         self._scope: dict[str, Any] = {**_get_closure_vars(), "Reading": Reading}
         self._example: dict[str, Any] = {"block": module}  # each variable's value in `module`
         self._variables: dict[str, str] = {root.name: "block"}
-        self._lines: list[str] = []
+        self._lines: dict[str, str] = {}  # the variable that each piece of code is assigned to
         self._values: dict[str, None] = {}
         self._objects: dict[str, None] = {"type(block)": None}
 
     def function(self) -> Any:
         fields = (self._values, self._objects, self._example)
         reading = ", ".join(f"({''.join(f'{item}, ' for item in field)})" for field in fields)
-        body = "\n  ".join([*self._lines, f"return Reading({reading})"])
+        lines = (f"{variable} = {code}" for code, variable in self._lines.items())
+        body = "\n  ".join([*lines, f"return Reading({reading})"])
         exec(f"def read(block):\n  {body}", self._scope)
         return self._scope["read"]
 
@@ -136,7 +139,7 @@ class _ReaderWriter:
         elif kind == "HASATTR":
             self._values[f"hasattr({name}, {details['attr']!r})"] = None
         elif kind == "NOT_PRESENT_IN_GENERIC_DICT":
-            self._values[f"{details['attr']!r} in {name}.__dict__"] = None
+            self._values[f"{details['attr']!r} in {self._fields(name)}"] = None
         elif kind in _BY_CODE:
             self._objects[f"getattr({name}, '__code__', {name})"] = None
         elif isinstance(inner := getattr(test, "__self__", None), Lookalikes):
@@ -163,20 +166,40 @@ class _ReaderWriter:
 
     def _variable(self, source: Any) -> str:
         if source.name not in self._variables:
-            code = source._name_template.format(self._variable(source.base))
-            code = code.replace(self._root.name, "block")  # where a key has a source too
-            if code not in self._example:
-                variable = f"v{len(self._lines)}"
-                self._example[variable] = eval(code, self._scope, self._example)
-                self._lines.append(f"{variable} = {code}")
-                code = variable
-            self._variables[source.name] = code
+            base = self._variable(source.base)
+            if isinstance(source, AttrSource) and _is_field(self._example[base], source.member):
+                code = f"{self._fields(base)}[{source.member!r}]"
+            else:  # a key may have a source too
+                code = source._name_template.format(base).replace(self._root.name, "block")
+            self._variables[source.name] = self._assign(code)
         return self._variables[source.name]
+
+    def _fields(self, name: str) -> str:
+        return self._assign(f"{name}.__dict__")
+
+    def _assign(self, code: str) -> str:
+        """The variable that holds the value of `code`."""
+        if code in self._example:
+            return code
+        if code not in self._lines:
+            variable = self._lines[code] = f"v{len(self._lines)}"
+            self._example[variable] = eval(code, self._scope, self._example)
+        return self._lines[code]
 
     def _constant(self, value: object) -> str:
         name = f"constant{len(self._scope)}"
         self._scope[name] = value
         return name
+
+
+def _is_field(owner: object, name: str) -> bool:
+    """Whether `owner.name` is just an entry of a module's `__dict__`, which is quicker to read."""
+    return (
+        isinstance(owner, torch.nn.Module)
+        and type(owner).__getattribute__ is object.__getattribute__
+        and name in vars(owner)
+        and not inspect.isdatadescriptor(inspect.getattr_static(type(owner), name, None))
+    )
 
 
 def evaluate(tx: Any, source: Source) -> Any:

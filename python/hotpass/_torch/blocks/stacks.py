@@ -132,8 +132,8 @@ def _trace(
     call: _Call, span: Span, effects: Effects, run: Callable[[], Any]
 ) -> tuple[Any, _Template | None]:
     """Has Dynamo trace the call, and makes a template of it if that can be done."""
-    writes, before = len(effects.writes), (call.context(), effects.deferred())
     errands = Errands(call.tx.output, call.source, call.context)
+    writes, before = errands.first_write, (call.context(), effects.deferred())
     with contextlib.ExitStack() as at_end:
         at_end.callback(errands.guard_own_constants)
         with errands.recording(() if call.container.name in _uneven(call) else call.arguments):
