@@ -32,8 +32,8 @@ class Formula:
 class _BackwardPrinter(PythonPrinter):
     """Torch's derivatives are C++, where a division by zero is no error."""
 
-    def _print_FloatTrueDiv(self, expression: sympy.Expr) -> str:
-        return f"divide({', '.join(map(self.doprint, expression.args))})"
+    def _print_FloatTrueDiv(self, expr: sympy.Expr) -> str:
+        return f"divide({', '.join(map(self.doprint, expr.args))})"
 
     _print_IntTrueDiv = _print_FloatTrueDiv
 
