@@ -166,7 +166,7 @@ private:
   void write_phase(const Schedule::Phase& phase) {
     std::vector<Id> setup = phase.setup;
     std::vector<Id> sweep = phase.sweep;
-    // A reduction has too few registers to spare for that: on an H100 a norm lost up to 13%.
+    // Not around a reduction: on an H100, that has cost a norm up to 13%.
     if (!spec_.kernel.is_rowwise() && lane_guard(sweep) == kNone) postpone_setup(setup, sweep);
     write_all(setup);
     std::vector<Id> reductions;
@@ -388,28 +388,37 @@ private:
     }
     std::string one = str("load(", address(op, true), ')');
     if (!condition.empty()) one = str(condition, " ? ", one, " : ", zero);
-    if (!is_wide(op)) return define(id, one);
+    if (!is_wide(op)) {
+      define(id, one);
+      // Other blocks would hide the wait for a row's statistics, and the request is not free.
+      if (tiling_.blocks_per_processor == 1 && is_worth_prefetching(op.buffer, spec_.kernel.row()))
+        prefetch_next_row(op, "1");
+      return;
+    }
     enter(each_chunk);
     std::string whole = both(guard, kernel_.has_tail ? "width[k] >= kLanes" : "");
     out_.line(whole.empty() ? "" : str("if (", whole, ") "), "load(v", id, "[k], ",
               address(op, false), ");");
     if (!whole.empty())
       out_.line("else EACH(l, kLanes) ", name(id), " = ", kernel_.has_tail ? one : "0", ';');
-    if (is_worth_prefetching(op.buffer)) {
-      out_.line("if (rows - row > Index(gridDim.y * kDown)) prefetch(", address(op, false),
-                " + Index(gridDim.y * kDown) * columns);");
-    }
+    const Kernel& kernel = spec_.kernel;
+    if (is_worth_prefetching(op.buffer, kernel.row() * kernel.columns + kernel.column()))
+      prefetch_next_row(op, "columns");
+  }
+
+  void prefetch_next_row(const Operation& op, std::string_view pitch) {
+    out_.line("if (rows - row > Index(gridDim.y * kDown)) prefetch(", address(op, false),
+              " + Index(gridDim.y * kDown) * ", pitch, ");");
   }
 
   /// A block that keeps column sums has few rows in flight, and waits at a barrier for each. So it
-  /// asks for its next row early, from buffers that it only ever walks row by row.
-  bool is_worth_prefetching(int buffer) const {
+  /// asks for its next row early, from buffers that it only ever reads at `position`.
+  bool is_worth_prefetching(int buffer, Expr position) const {
     const Kernel& kernel = spec_.kernel;
-    Expr dense = kernel.row() * kernel.columns + kernel.column();
     return kernel.has(Code::reduce_column) && kernel.is_rowwise() &&
            std::ranges::all_of(kernel.code, [&](const Instruction& i) {
              return i.code != Code::load || i.buffer != buffer ||
-                    (kernel.code[i.operands[0]].expr == dense && i.operands[1] == kNone);
+                    (kernel.code[i.operands[0]].expr == position && i.operands[1] == kNone);
            });
   }
 
