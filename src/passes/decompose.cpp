@@ -35,6 +35,10 @@ public:
     if (node.marks.backward || node.marks.recompute) mark_saved_parameters(node);
     if (attention_ && attention_->replace(out_, node)) return;
     if (!binds && assign(node)) return;
+    // As a call with no effect, it would be dropped.
+    HOTPASS_CHECK(node.name != "aten.copy_.default" || node.marks.effect,
+                  "copy_ must write a tensor into a parameter on the same device, in ",
+                  *node.origin);
     std::optional<std::string> refusal = apply_rule(node, binds);
     if (!refusal) return;
 

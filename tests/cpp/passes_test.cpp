@@ -261,6 +261,14 @@ TEST(Partition, DropoutSavesItsSeedAndNoMask) {
       "i64[]");
 }
 
+TEST(Decompose, AWriteThatItCannotMakeIsRefused) {
+  for (std::string_view target : {"object", "f32[4]{1}@cuda:0"}) {
+    std::string text = str("func @main(%state: ", target, ", %x: f32[4]{1}@cpu) { %same: ", target,
+                           " = aten.copy_.default(%state, %x, false) return () }");
+    EXPECT_NE(error_of([&] { optimized(text); }).find("copy_ must write"), std::string::npos);
+  }
+}
+
 TEST(Partition, AParameterThatForwardOverwritesIsSavedAsACopy) {
   EXPECT_EQ(saved(with_types(R"(func @main(%x: $X, %state: $X) tangents(%g: $X) {
       %y: $X = aten.mul.Tensor(%x, %state)

@@ -21,6 +21,7 @@ from torch._guards import TracingContext
 from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.sym_node import SymNode
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from hotpass._torch.core import Compiled, Traced, shape_env
 from hotpass._torch.importer import is_tangent
@@ -81,7 +82,7 @@ def lower(
             inference_compiler=handover.inference,
             partition_fn=handover.partition,
             decompositions=_DECOMPOSITIONS,
-            keep_inference_input_mutations=True,
+            keep_inference_input_mutations=all(map(_core_can_write, inputs)),
         )
     layout = _layout(handover.traced, handover.metadata, len(inputs))
     return Lowered(
@@ -99,6 +100,13 @@ def trace(graph: GraphModule, inputs: Sequence[Any]) -> tuple[Traced, Layout | N
     unused: Any = SimpleNamespace(saved_tensors=0, saved_sizes=0, forward=None, backward=None)
     lowered = lower(graph, inputs, lambda traced: unused)
     return lowered.traced, lowered.layout
+
+
+def _core_can_write(value: Any) -> bool:
+    """If not, as with float8 or complex numbers, AOTAutograd's wrapper makes the writes."""
+    if is_traceable_wrapper_subclass(value):
+        return all(_core_can_write(getattr(value, name)) for name in value.__tensor_flatten__()[0])
+    return not isinstance(value, torch.Tensor) or has_tensor_type(value)
 
 
 def _floats_as_they_are() -> contextlib.AbstractContextManager[Any]:
