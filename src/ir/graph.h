@@ -55,11 +55,12 @@ constexpr bool refers_to_operands(Op op) { return op >= Op::call; }
 /// Whether it is run by a library or by torch, and not by generated code.
 constexpr bool is_external(Op op) { return op >= Op::call && op <= Op::attention_backward; }
 
-/// The positions of the arguments of `attention`. `attention_backward` has three more.
+/// The positions of the arguments of `attention`. `attention_backward` has three more, and
+/// three `places` if its gradients share one result.
 struct AttentionArgument {
   // clang-format off
   enum : uint8_t { q, k, v, mask, dropout, causal, scale, window, key_mask, documents, seed, stream,
-                   count, gradient = count, out, lse };
+                   count, gradient = count, out, lse, places };
   // clang-format on
 };
 

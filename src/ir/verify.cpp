@@ -109,6 +109,19 @@ void verify_grouped_matmul(const Node& node) {
   for (const Value* operand : node.operands) expect_placed(node, operand);
 }
 
+void verify_attention(const Node& node) {
+  using A = AttentionArgument;
+  bool is_backward = node.op == Op::attention_backward;
+  bool is_joined = is_backward && node.results.size() == 1;
+  size_t arguments = is_joined ? A::places + 3 : is_backward ? +A::places : +A::count;
+  EXPECT(node.arguments.size() == arguments && node.value(A::q) && node.value(A::k) &&
+             node.value(A::v) && (is_joined || node.results.size() == (is_backward ? 3 : 2)),
+         "has the arguments and results of attention");
+  for (size_t k = A::places; k < arguments; ++k)
+    EXPECT(node.arguments[k].shape().size() == 5,
+           "places a gradient by four strides and an offset");
+}
+
 } // namespace
 
 void verify(const Node& node) {
@@ -193,10 +206,7 @@ void verify(const Node& node) {
   case Op::matmul: return verify_matmul(node);
   case Op::grouped_matmul: return verify_grouped_matmul(node);
   case Op::attention:
-  case Op::attention_backward:
-    return EXPECT(node.arguments.size() >= AttentionArgument::count &&
-                      node.value(AttentionArgument::q) && node.results.size() >= 2,
-                  "has the arguments and results of attention");
+  case Op::attention_backward: return verify_attention(node);
   case Op::call:
   case Op::finish:
     for (const Value* operand : node.operands) expect_placed(node, operand);

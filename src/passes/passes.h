@@ -61,4 +61,8 @@ Graph place_operands(const Graph& graph);
 /// users read it, so that backward does not save one value twice.
 Graph share_buffers(const Graph& graph);
 
+/// Has our attention kernels write the gradients of queries, keys and values straight into the
+/// buffer that holds the three side by side.
+Graph join_gradients(const Graph& graph);
+
 } // namespace hotpass

@@ -30,6 +30,7 @@ constexpr Pass kPasses[] = {
     // After all that looks through views for patterns.
     {"place-operands", plain<place_operands>, true},
     {"share-buffers", plain<share_buffers>, true},
+    {"join-gradients", plain<join_gradients>},
 };
 
 /// Every pass leaves dead nodes behind, and the next one counts users.

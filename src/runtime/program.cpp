@@ -206,7 +206,17 @@ private:
         .node = &node,
         .arguments = arguments(step),
         .window = program_.sizes.add(has(A::window) ? node.arguments[A::window].as<Expr>() : 0)};
-    for (int buffer : step.results) result.results.push_back(result_view(step, buffer));
+    if (node.arguments.size() <= A::places) {
+      for (int buffer : step.results) result.results.push_back(result_view(step, buffer));
+      return result;
+    }
+    for (size_t k : {A::q, A::k, A::v}) {
+      Type type = node.value(k)->type;
+      type.strides = node.arguments[A::places + k].shape();
+      type.offset = type.strides.back();
+      type.strides.pop_back();
+      result.results.push_back(view({step.results[0], type}));
+    }
     return result;
   }
 

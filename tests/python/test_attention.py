@@ -1,5 +1,7 @@
 """Attention keeps eager's results whichever executor its mask leads to."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -91,6 +93,59 @@ def test_other_dtypes_and_widths(mask, dtype, width, key_heads, device):
 @pytest.mark.parametrize("mask", [causal_with_padding, sliding_window, packed_documents])
 def test_more_keys_than_one_tile_of_the_cpu_holds(mask):
     check("cpu", mask, torch.float32, 8, 1, lengths=(1100, 513))
+
+
+def side_by_side(x):
+    return [part.unflatten(-1, (4, 64)) for part in x.chunk(3, -1)]
+
+
+def keys_first(x):
+    k, q, v = side_by_side(x)
+    return q, k, v
+
+
+def head_by_head(x):
+    return x.unflatten(-1, (4, 3 * 64)).chunk(3, -1)
+
+
+def fewer_key_heads(x):
+    return x.unflatten(-1, (12, 64)).split([8, 2, 2], 2)
+
+
+def keys_as_values(x):
+    q, k, _ = side_by_side(x)
+    return q, k, k
+
+
+def scaled_queries(x):
+    q, k, v = side_by_side(x)
+    return q * 2, k, v
+
+
+@pytest.mark.parametrize(
+    ("cut", "buffers"),
+    [
+        (side_by_side, 1),
+        (keys_first, 1),
+        (head_by_head, 1),
+        (fewer_key_heads, 3),
+        (keys_as_values, 3),
+        (scaled_queries, 3),
+    ],
+)
+def test_gradients_of_one_projection_are_written_side_by_side(cut, buffers, device, dumped):
+    def f(x, weight):
+        q, k, v = (part.transpose(1, 2) for part in cut(x @ weight))
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+    compiled, new = hotpass.compile(f), Maker(device)
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    for length in (150, 77):
+        weight = torch.nn.Parameter(new(32, 768, dtype=dtype) / 6)
+        assert_as_accurate_as_eager(f, [new(2, length, 32, dtype=dtype), weight], compiled)
+    if device == "cpu" or torch.cuda.get_device_capability() == (9, 0):
+        (results,) = re.findall(r"(.*) = attention_backward", dumped("backward"))
+        assert results.count("%") == buffers
 
 
 def test_query_that_sees_no_key_and_query_that_sees_a_nan(device):
