@@ -4,11 +4,14 @@
 #include "ir/verify.h"
 #include "passes/passes.h"
 #include "passes/weights.h"
+#include "runtime/reservations.h"
 
 namespace hotpass {
 
 Program make_forward(const Partition& halves, const Options& options) {
-  return make_program(prune(halves.forward), options);
+  Program program = make_program(prune(halves.forward), options);
+  if (!options.skipped.contains("reserve")) program.reservations = find_reservations(program);
+  return program;
 }
 
 Program make_backward(const Partition& halves, const std::vector<bool>& missing,

@@ -138,6 +138,7 @@ struct Program {
   Arrivals inputs;       ///< The parameters, then the held constants.
   std::vector<int> held; ///< Where those constants are in the table of objects.
   std::vector<int> unused_inputs;
+  std::vector<Allocation> reservations; ///< See `find_reservations`.
   std::vector<Action> actions;
   std::vector<Allocation> empty_outputs; ///< No action writes them.
   std::vector<View> outputs;             ///< The operands of the graph's `finish`.

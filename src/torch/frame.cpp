@@ -1,6 +1,7 @@
 #include "torch/frame.h"
 
 #include "runtime/pool.h"
+#include "support/integers.h"
 
 namespace hotpass::torch {
 
@@ -162,9 +163,19 @@ bool Frame::acquire(Slot& slot, Device device, size_t bytes) {
   return slot.data != nullptr;
 }
 
+void Frame::reserve(const Allocation& allocation) {
+  // Torch gets large blocks in multiples of this. It would lend out the rest of one, and so pin it.
+  constexpr int64_t kGranule = 2 << 20;
+  if (int64_t bytes = size(allocation.bytes); bytes > 0) {
+    acquire(slots_[allocation.view.buffer], allocation.view.device,
+            divide_up(bytes, kGranule) * kGranule);
+  }
+}
+
 void Frame::allocate(const Allocation& allocation) {
   const View& view = allocation.view;
   Slot& slot = slots_[view.buffer];
+  slot.bare.reset(); // What was reserved, which torch now gives back as the best fit.
   bool is_bare = allocation.owner == Allocation::runtime;
   bool is_pooled = allocation.owner == Allocation::backward && !view.device.is_cuda();
   if ((!is_bare && !is_pooled) || !acquire(slot, view.device, size(allocation.bytes)))

@@ -32,6 +32,8 @@ public:
   void place(const Arrival& arrival, std::string_view source);
   /// Brings the writes into such copies to the inputs that they stand for.
   void write_back();
+  /// Holds memory for a buffer until `allocate`, if there is room and its size is known yet.
+  void reserve(const Allocation& allocation);
   void allocate(const Allocation& allocation);
   void allocate(const Stretch::Block& block, Device device);
   void release(int buffer) { slots_[buffer] = {}; }

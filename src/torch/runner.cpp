@@ -277,6 +277,9 @@ void Runner::Run::advance(size_t action) {
     ~Pause() { frame.leave(); }
   } pause{frame_};
   if (stopwatch_ && next_ < action) stopwatch_->pause(next_);
+  if (next_ == 0 && action > 0) {
+    for (const Allocation& allocation : program.reservations) frame_.reserve(allocation);
+  }
   while (next_ < action) {
     Replayer* replayer = runner_.starting_[next_];
     bool is_whole = replayer != nullptr && replayer->stretch().end <= action && late_.empty();

@@ -63,8 +63,8 @@ def build(
     text: str, objects: Sequence[object], fitting: Fitting | None = None, executors: Order = None
 ) -> Executable:
     skipped = [] if executors is None or "attention" in executors else ["find-attention"]
-    if fitting is not None:  # both hold small buffers for longer
-        skipped += ["batch-layers", "replay"]
+    if fitting is not None:  # each holds some buffers for longer
+        skipped += ["batch-layers", "replay", "reserve"]
     elif torch.distributed.is_available() and torch.distributed.is_initialized():
         skipped += ["batch-layers"]  # collectives follow the order of the layers
     with unset_fake_temporarily(), torch._C._DisablePythonDispatcher():

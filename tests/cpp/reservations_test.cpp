@@ -1,0 +1,48 @@
+#include "runtime/reservations.h"
+
+#include "graphs.h"
+#include "runtime/compilation.h"
+
+namespace hotpass {
+namespace {
+
+using Mebibytes = std::vector<int64_t>;
+
+/// What is reserved for a hidden layer and a head. Each takes 1 MiB for every 64 of its width.
+Mebibytes reserved(int hidden, int head, std::string_view results,
+                   std::string_view device = "cuda:0") {
+  auto matrix = [](int rows, int columns) {
+    return str("bf16[", rows, ", ", columns, "]{", columns, ", 1}");
+  };
+  std::string text = with_types(str(R"(func @main(%x: $X, %up: $U, %down: $D, %head: $H) {
+      %first: $X = aten.tanh.default(%x)
+      %wide: $W = aten.mm.default(%first, %up)
+      %narrow: $X = aten.mm.default(%wide, %down)
+      %logits: $L = aten.mm.default(%narrow, %head)
+      return (%first, %narrow, )",
+                                    results, ") }"),
+                                {{'X', matrix(8192, 64)},
+                                 {'U', matrix(64, hidden)},
+                                 {'W', matrix(8192, hidden)},
+                                 {'D', matrix(hidden, 64)},
+                                 {'H', matrix(64, head)},
+                                 {'L', matrix(8192, head)}},
+                                device);
+  Program program = Compilation(text, test_options()).forward();
+  Mebibytes sizes;
+  for (const Allocation& allocation : program.reservations)
+    sizes.push_back(program.memory.lifetimes[allocation.view.buffer].bytes.hint() >> 20);
+  return sizes;
+}
+
+TEST(Reservations, AreForHugeResultsOnAGpu) {
+  EXPECT_EQ(reserved(16384, 32768, "%wide, %logits"), (Mebibytes{512, 256}));
+  EXPECT_EQ(reserved(8192, 262144, "%wide, %logits"), Mebibytes{4096});
+  EXPECT_EQ(reserved(1024, 2048, "%wide, %logits"), Mebibytes{});
+  EXPECT_EQ(reserved(16384, 32768, "%wide, %logits", "cpu"), Mebibytes{});
+}
+
+TEST(Reservations, NeverAddToThePeak) { EXPECT_EQ(reserved(16384, 32768, "%logits"), Mebibytes{}); }
+
+} // namespace
+} // namespace hotpass
