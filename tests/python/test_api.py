@@ -215,6 +215,20 @@ def test_repeated_recompiles_get_one_warning_with_the_value_and_line():
     assert len(seen) == 1
 
 
+def test_models_of_other_sizes_do_not_make_each_other_symbolic(dumped):
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * self.scale
+
+    for width in (4, 6):
+        model = Scaled(width, 3)
+        model.scale = width**-0.5
+        eager, compiled = twins(model)
+        assert_same_step(compiled, eager, torch.randn(5, width))
+    assert dumped("input").count("symbol ") == 2  # the batch of each
+    assert "f64" not in dumped("input")
+
+
 class Terminal(io.StringIO):
     def __init__(self, is_terminal):
         super().__init__()

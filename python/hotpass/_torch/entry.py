@@ -6,7 +6,6 @@ each layer compiled again when a model is compiled layer by layer.
 """
 
 import functools
-import itertools
 import types
 import weakref
 from collections.abc import Callable
@@ -15,8 +14,9 @@ from typing import Any
 import torch
 from torch._dynamo import trace_rules
 
+STAND_IN = "compiled_call"  # the name of a function that calls what Dynamo would not start from
+
 _copies: weakref.WeakValueDictionary[object, types.CodeType] = weakref.WeakValueDictionary()
-_numbers = itertools.count()
 
 
 def entry_for(target: Callable[..., Any]) -> Callable[..., Any]:
@@ -46,8 +46,7 @@ def _calling(target: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         return target(*args, **kwargs)
 
-    # The name also keeps apart what Dynamo learns about which sizes vary.
-    call.__code__ = call.__code__.replace(co_name=f"compiled_{next(_numbers)}")
+    call.__code__ = call.__code__.replace(co_name=STAND_IN)  # a code object of its own
     return call
 
 

@@ -17,6 +17,7 @@ from torch.fx import GraphModule
 
 from hotpass import _history
 from hotpass._errors import Line, summarize
+from hotpass._torch.entry import STAND_IN
 from hotpass._torch.lines import innermost, line_of_error, line_of_graph
 from hotpass._torch.recompiles import explain_failure
 
@@ -77,7 +78,7 @@ def _stood_in_for(code: types.CodeType, variables: Mapping[str, object]) -> obje
     """Dynamo does not start from torch's own code, so it and entry.py call that from a stand-in."""
     if code.co_filename == external_utils.__file__:
         return variables.get("fn")
-    return variables.get("target") if re.fullmatch(r"compiled_\d+", code.co_name) else None
+    return variables.get("target") if code.co_name == STAND_IN else None
 
 
 @contextlib.contextmanager

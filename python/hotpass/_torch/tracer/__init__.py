@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from torch._dynamo import config
+from torch._dynamo import config, pgo
 from torch._dynamo.convert_frame import CatchErrorsWrapper
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.side_effects import SideEffects
@@ -35,6 +35,7 @@ def extend_for(backend: Backend) -> Backend:
     """Turns the extensions on for the frames that `backend` compiles."""
     if not _backends:
         _wrap(builder, "_automatic_dynamic", sizes.choose_dynamic_sizes)
+        _wrap(pgo.CodeId, "make", sizes.identify_code, _current_output)
         _wrap(misc.DebuggingVariable, "call_function", logs.call_function)
         _wrap(misc.LoggingLoggerVariable, "call_method", logs.call_method)
         _wrap(nn_module.UnspecializedNNModuleVariable, "call_function", stacks.call_module)

@@ -5,6 +5,8 @@ here is cheap: a size that has to match a weight's is fixed again by that match,
 missed costs the second trace that Dynamo would have made anyway.
 """
 
+import dataclasses
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,6 +36,14 @@ def choose_dynamic_sizes(
         ):
             context.dynamic_sizes[axis] = DimDynamic.DYNAMIC
     return context
+
+
+def identify_code(original: Callable[..., Any], code: types.CodeType, *args: Any) -> Any:
+    """Keeps apart what Dynamo learns from the copies of a function that `entry.py` makes.
+
+    It would take a student's widths for a change in the teacher's, and make them symbolic.
+    """
+    return dataclasses.replace(original(code, *args), name=f"{code.co_name} at {id(code):#x}")
 
 
 def _is_batch(tensor: torch.Tensor, source: Any) -> bool:
