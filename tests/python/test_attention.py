@@ -164,6 +164,16 @@ def test_query_that_sees_no_key_and_query_that_sees_a_nan(device):
     assert out[1, :, 40:].isnan().all()
 
 
+def test_scale_that_changes_keeps_our_kernel(dumped):
+    def f(q, scale):
+        return F.scaled_dot_product_attention(q, q, q, scale=scale)
+
+    compiled, q = hotpass.compile(f), Maker("cpu")(1, 2, 20, 8)
+    for scale in (0.1, 0.2, 0.3):
+        torch.testing.assert_close(compiled(q, scale), f(q, scale))
+    assert "_scaled_dot_product" not in dumped("forward")
+
+
 def test_huge_scores_pick_one_key():
     q, k, v = (Maker("cpu")(1, 1, 200, 80) for _ in range(3))
     arguments = 1e5 * q, 1e5 * k, v

@@ -45,12 +45,9 @@ def attention(
     """Is `scaled_dot_product_attention`, except while it is traced on inputs that kernels take."""
     q, k, v = map(_autocast, (query, key, value))
     mask = None if attn_mask is None else _autocast(attn_mask)
-    is_plain = isinstance(dropout_p, int | float) and isinstance(scale, int | float | None)
-    if not (
-        is_plain
-        and _suits_kernels(q, k, v, dropout_p, enable_gqa)
-        and _suits_mask(mask, q, k, is_causal)
-    ):
+    # Torch's own function would fix a symbolic number at its value too.
+    dropout_p, scale = float(dropout_p), None if scale is None else float(scale)
+    if not (_suits_kernels(q, k, v, dropout_p, enable_gqa) and _suits_mask(mask, q, k, is_causal)):
         return scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
