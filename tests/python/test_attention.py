@@ -164,6 +164,17 @@ def test_query_that_sees_no_key_and_query_that_sees_a_nan(device):
     assert out[1, :, 40:].isnan().all()
 
 
+def test_one_head_of_keys_is_broadcast_by_our_kernel(dumped):
+    def f(q, k, v):
+        return F.scaled_dot_product_attention(q.transpose(1, 2), k, v, is_causal=True)
+
+    compiled, new = hotpass.compile(f), Maker("cpu")
+    inputs = [new(2, 50, 4, 8), new(2, 1, 50, 8), new(2, 1, 50, 8)]
+    assert_as_accurate_as_eager(f, inputs, compiled)
+    assert compiled(*inputs).stride() == f(*inputs).stride()
+    assert re.findall(r"= (attention|matmul|aten\S*)\(", dumped("forward")) == ["attention"]
+
+
 def test_scale_that_changes_keeps_our_kernel(dumped):
     def f(q, scale):
         return F.scaled_dot_product_attention(q, q, q, scale=scale)

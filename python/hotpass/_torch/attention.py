@@ -47,14 +47,20 @@ def attention(
     mask = None if attn_mask is None else _autocast(attn_mask)
     # Torch's own function would fix a symbolic number at its value too.
     dropout_p, scale = float(dropout_p), None if scale is None else float(scale)
-    if not (_suits_kernels(q, k, v, dropout_p, enable_gqa) and _suits_mask(mask, q, k, is_causal)):
+
+    def by_torch() -> torch.Tensor:
         return scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
+
+    if not (_suits_kernels(q, k, v, dropout_p, enable_gqa) and _suits_mask(mask, q, k, is_causal)):
+        return by_torch()
     if (group := q.size(1) // k.size(1)) > 1:
         k, v = (x.unsqueeze(2).expand(-1, -1, group, -1, -1).flatten(1, 2) for x in (k, v))
-    scale = 1 / math.sqrt(q.size(3)) if scale is None else scale
-    out: torch.Tensor = torch.ops.hotpass.attention(q, k, v, mask, dropout_p, is_causal, scale)[0]
+    factor = 1 / math.sqrt(q.size(3)) if scale is None else scale
+    out: torch.Tensor = torch.ops.hotpass.attention(q, k, v, mask, dropout_p, is_causal, factor)[0]
+    if group > 1 and not enable_gqa:  # the layout for one broadcast head varies with the release
+        return torch.empty_like(by_torch()).copy_(out)
     return out
 
 
@@ -82,7 +88,7 @@ def _suits_kernels(
         all(statically_known_true(a == b) for a, b in zip(k.shape, v.shape, strict=True))
         and statically_known_true(q.size(0) == k.size(0))
         and q.size(3) == k.size(3)
-        and (q.size(1) % k.size(1) == 0 if grouped else q.size(1) == k.size(1))
+        and (q.size(1) % k.size(1) == 0 if grouped else k.size(1) in (1, q.size(1)))
         and torch.backends.cuda.flash_sdp_enabled()  # type: ignore[no-untyped-call]
         and 0 <= dropout < 1
     ):
