@@ -255,3 +255,28 @@ def test_cramming_example_follows_eager(monkeypatch, capsys):
     assert compiled == pytest.approx(losses("--eager"), abs=0.01)
     assert compiled[-1] < compiled[0]
     assert graphs() == 1
+
+
+def test_layer_drop_breaks_the_graph_only_at_a_rate_above_zero():
+    def f(x, rate):
+        for _ in range(3):
+            if torch.rand([]) < rate:
+                continue
+            x = x * 2
+        return x
+
+    x = torch.ones(2)
+    assert hotpass.compile(f, fullgraph=True)(x, 0.0).tolist() == [8, 8]
+    compiled = hotpass.compile(f)
+    assert [compiled(x, rate)[0] for rate in (0.0, 1.0, 0.0)] == [8, 1, 8]
+
+
+def test_draw_that_is_changed_or_kept_is_compared_as_in_eager():
+    def changed(x):
+        draw = torch.rand([])
+        draw.view(1).sub_(2)
+        return x + 1 if draw < 0 else x
+
+    assert hotpass.compile(changed)(torch.zeros(())) == 1
+    kept = hotpass.compile(lambda: torch.rand([]) < 0.0)()
+    assert (kept.dtype, kept.item()) == (torch.bool, False)

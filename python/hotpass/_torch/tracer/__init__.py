@@ -12,7 +12,7 @@ from torch._dynamo import config, pgo
 from torch._dynamo.convert_frame import CatchErrorsWrapper
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.side_effects import SideEffects
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase, tls
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase, compare_op_handlers, tls
 from torch._dynamo.utils import get_optimize_ddp_mode
 from torch._dynamo.variables import builder, functions, misc, nn_module, optimizer
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
@@ -21,7 +21,17 @@ from torch._subclasses import fake_impls
 
 from hotpass._torch import head_start, records
 from hotpass._torch.blocks import effects, errands, likeness, stacks
-from hotpass._torch.tracer import breaks, experts, hooks, logs, optimizers, recorders, sizes, unique
+from hotpass._torch.tracer import (
+    breaks,
+    chances,
+    experts,
+    hooks,
+    logs,
+    optimizers,
+    recorders,
+    sizes,
+    unique,
+)
 from hotpass._torch.tracer.logs import LOGGING_FUNCTIONS
 
 __all__ = ["LOGGING_FUNCTIONS", "extend_for"]
@@ -58,6 +68,9 @@ def extend_for(backend: Backend) -> Backend:
         _precede(SideEffects, "store_attr", effects.output_of, effects.note_store)
         _precede(OutputGraph, "mark_bytecode_tracing_start", lambda o: o, head_start.begin)
         _wrap(fake_impls, "_unique", unique.predict, _current_output)
+        compare_op_handlers["<"] = _extended(
+            compare_op_handlers["<"], chances.compare_less, _current_output
+        )
         _keep_graphs_whole()
         _note_breaks()
     _backends.append(backend)
@@ -70,8 +83,13 @@ def _wrap(
     extension: Callable[..., Any],
     output_of: Callable[..., Any] = lambda subject, tx, *_: tx.output,
 ) -> None:
+    setattr(owner, name, _extended(getattr(owner, name), extension, output_of))
+
+
+def _extended(
+    original: Callable[..., Any], extension: Callable[..., Any], output_of: Callable[..., Any]
+) -> Callable[..., Any]:
     """Routes a function through `extension`. `output_of` finds the graph from its arguments."""
-    original = getattr(owner, name)
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -79,7 +97,7 @@ def _wrap(
             return extension(original, *args, **kwargs)
         return original(*args, **kwargs)
 
-    setattr(owner, name, wrapper)
+    return wrapper
 
 
 def _precede(
