@@ -1,3 +1,4 @@
+#include <ranges>
 #include <unordered_set>
 
 #include "ops/table.h"
@@ -19,10 +20,22 @@ PerValue<bool> find_exposed(const Graph& graph) {
   return exposed;
 }
 
+/// The values whose memory backward reads, as they are or through views.
+PerValue<bool> find_saved(const Graph& graph) {
+  PerValue<bool> saved(graph);
+  if (!graph.is_joint()) return saved;
+  for (const auto& node : std::views::reverse(graph.nodes())) {
+    bool saves = node->op != Op::finish && (node->marks.backward || node->marks.recompute);
+    for (const Value& result : node->results) saves |= node->marks.aliases && saved[&result];
+    for (const Value* operand : node->operands) saved[operand] |= saves;
+  }
+  return saved;
+}
+
 class DecomposePass {
 public:
   DecomposePass(const Graph& from, Graph& to, const Options& options)
-      : out_(from, to, options), exposed_(find_exposed(from)) {
+      : out_(from, to, options), exposed_(find_exposed(from)), saved_(find_saved(from)) {
     if (!options.skipped.contains("find-attention")) attention_.emplace(from);
   }
 
@@ -40,7 +53,7 @@ public:
                   "copy_ must write a tensor into a parameter on the same device, in ",
                   *node.origin);
     std::optional<std::string> refusal = apply_rule(node, binds);
-    if (!refusal) return;
+    if (!refusal) return keep_snapshot(node);
 
     std::vector<Value*> operands;
     // The call's results may be its operands, so those must share memory as they do in eager.
@@ -69,6 +82,18 @@ private:
       const Value* owner = out_.root(operand);
       if (owner->node->op == Op::parameter) out_[owner]->node->marks.save = true;
     }
+  }
+
+  /// A user clones an input for backward so as to overwrite it meanwhile. Torch's own clones, as in
+  /// `reshape`, name a memory format.
+  void keep_snapshot(const Node& node) {
+    if (node.name != "aten.clone.default" || !node.arguments.back().is_none() ||
+        node.marks.backward || !saved_[&node.results[0]]) {
+      return;
+    }
+    const Value* clone = &node.results[0];
+    if (window_of(out_[clone]).source->node->op == Op::parameter)
+      out_[clone] = output(clone, clone->type);
   }
 
   bool introduces_symbol(const Node& node) {
@@ -193,7 +218,7 @@ private:
   }
 
   Decomposer out_;
-  PerValue<bool> exposed_;
+  PerValue<bool> exposed_, saved_;
   std::optional<WrittenAttention> attention_;
   std::unordered_set<Expr> seen_;
   std::unordered_set<const Atom*> symbols_;

@@ -38,6 +38,16 @@ int64_t heavy_work(const Node& node) {
   return std::min(work + multiply_adds.hint() / kMultiplyAddsPerByte, kMostBytes);
 }
 
+bool may_be_tensor(const Type& type) {
+  return type.kind == Type::tensor || type.kind == Type::object;
+}
+
+const Value* owner_of(const Value* value) {
+  while (is_disguise(*value->node) || value->node->op == Op::alias)
+    value = value->node->operands[0];
+  return value;
+}
+
 class Partitioner {
 public:
   Partitioner(const Graph& joint, const Prices& prices)
@@ -69,27 +79,39 @@ private:
     PerValue<bool> unsafe(joint_);
     for (const Node* node : forward_) {
       if (node->op == Op::parameter)
-        unsafe[&node->results[0]] = node->type().kind == Type::tensor && !node->marks.save;
+        unsafe[&node->results[0]] = may_be_tensor(node->type()) && !node->marks.save;
       if (node->op != Op::output || node->type().bytes_hint() > kLargestCopiedOutput) continue;
       unsafe[&node->results[0]] = true;
       // An output takes over the memory of its source where it can.
       const Value* source = storage_of(window_of(node->operands[0]).source);
       unsafe[source] |= stored_[source] && source->node->op != Op::parameter;
     }
+    spread_to_views(unsafe);
     // Backward's own views and casts of a saved tensor may have been merged with those of forward.
-    auto owner = [](Value* value) {
-      while (is_disguise(*value->node) || value->node->op == Op::alias)
-        value = value->node->operands[0];
-      return value;
-    };
     for (const auto& node : joint_.nodes()) {
       if (in_forward(*node) || node->op == Op::finish) continue;
-      for (Value* operand : node->operands) unsafe[owner(operand)] = false;
+      for (Value* operand : node->operands) unsafe[owner_of(operand)] = false;
     }
+    PerValue<bool> written(joint_);
     for (const Node* node : forward_) {
-      if (node->op == Op::assign) unsafe[owner(node->operands[0])] = true;
+      if (node->op == Op::assign) written[owner_of(node->operands[0])] = true;
+    }
+    spread_to_views(written);
+    for (const Node* node : forward_) {
+      for (const Value& value : node->results)
+        unsafe[&value] |= written[&value] && value.type.kind == Type::tensor;
     }
     return unsafe;
+  }
+
+  /// Marks the views that torch makes of the marked values.
+  void spread_to_views(PerValue<bool>& marked) const {
+    for (const auto& node : joint_.nodes()) {
+      if (!node->marks.aliases ||
+          std::ranges::none_of(node->operands, [&](Value* v) { return marked[storage_of(v)]; }))
+        continue;
+      for (const Value& value : node->results) marked[&value] = may_be_tensor(value.type);
+    }
   }
 
   static int64_t bytes(const Value& value) {
@@ -102,6 +124,7 @@ private:
     if (node.op == Op::alias || node.op == Op::upload || node.op == Op::constant ||
         node.op == Op::index)
       return kNever;
+    if (needs_copy_[&value] && value.type.kind == Type::object) return kNever;
     if (needs_copy_[&value]) return (3 + price) * bytes(value) + kLaunchBytes;
     bool is_held_anyway = node.op == Op::parameter || node.op == Op::held || node.op == Op::output;
     int64_t penalty = node.marks.recompute && !node.marks.save ? kCheckpointPenalty : 1;
@@ -224,10 +247,14 @@ private:
     Rewriter out(joint_, graph);
     PerValue<bool> wanted(joint_);
     for (const Value* value : saved) wanted[value] = true;
+    PerValue<bool> has_alias(joint_); // Which counts on its strides, even in a copy.
+    for (const auto& node : joint_.nodes()) {
+      if (node->op == Op::alias) has_alias[node->operands[0]] = true;
+    }
     PerValue<Value*> kept(joint_);
     auto keep = [&](const Value& old) {
       Value* value = out[&old];
-      Type type = has_layout(value->node->op) && !needs_copy_[&old]
+      Type type = has_layout(value->node->op) && (!needs_copy_[&old] || has_alias[&old])
                       ? value->type
                       : dense(value->type, value->order());
       if (type.kind == Type::real) type.kind = Type::tensor;
