@@ -132,7 +132,7 @@ class Executable:
             except Exception as error:  # forward has run, so it is too late for eager
                 problem = f"Hotpass could not compile a backward pass ({summarize(error)})"
                 raise CompileError(f"{problem}. {_reproducer.save(error)}") from error
-        args[first:] = [tangent for tangent in args[first:] if tangent is not None]
+        args[first:] = [_in_memory(tangent) for tangent in args[first:] if tangent is not None]
         return runner
 
     def _count_saved(self) -> None:
@@ -179,3 +179,10 @@ class Executable:
             folder = Path(self._dump_folder, f"graph-{os.getpid()}-{self._number}")
             folder.mkdir(parents=True, exist_ok=True)
             (folder / f"{name}.txt").write_text(text, encoding="utf-8")
+
+
+def _in_memory(tangent: Any) -> Any:
+    """A derivative may give zeros that have no memory, or a tensor whose sign is only a flag."""
+    if not isinstance(tangent, torch.Tensor):
+        return tangent
+    return tangent.clone() if tangent._is_zerotensor() else tangent.resolve_neg()

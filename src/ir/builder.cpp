@@ -13,9 +13,11 @@ bool is_twin(const Node& known, const Node& node, const std::vector<Type>& types
                     [](const Type& type, const Value& value) { return type == value.type; });
 }
 
-/// Whether two of these would be told apart by their memory, if not by their elements.
-bool has_identity(const Node& node) {
-  return node.op == Op::parameter || node.op == Op::output || !node.is_pure();
+/// Whether two of these would be told apart by their memory, if not by their elements. An object
+/// may be a tensor too, and no `output` can give it memory of its own.
+bool has_identity(const Node& node, const std::vector<Type>& types) {
+  return node.op == Op::parameter || node.op == Op::output || !node.is_pure() ||
+         (node.op == Op::call && std::ranges::count(types, Type::object, &Type::kind) != 0);
 }
 
 /// Whether a view or an index is so long that building on it would cost more than storing it.
@@ -123,7 +125,7 @@ Node& Builder::add(Node node, std::vector<Type> types) {
   if (!node.origin) node.origin = origin_;
   node.marks.backward |= marks_.backward;
   node.marks.recompute |= marks_.recompute;
-  if (has_identity(node)) return graph_.append(std::move(node), std::move(types));
+  if (has_identity(node, types)) return graph_.append(std::move(node), std::move(types));
 
   uint64_t key =
       mix(mix(static_cast<int>(node.op), static_cast<int>(node.math)), hash_text(node.name));

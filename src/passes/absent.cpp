@@ -14,6 +14,13 @@ Value* zeros_like(Builder& out, const Value* old) {
   return has_layout(old->node->op) ? out.buffer(zeros, type) : zeros;
 }
 
+/// Whether torch sums two gradients that have no tensor type, as complex ones have not.
+bool adds_objects(const Node& node) {
+  return node.name == "aten.add.Tensor" && node.operands.size() == 2 &&
+         node.arguments.back() == Argument(1) &&
+         std::ranges::all_of(node.operands, [](Value* v) { return v->type.kind == Type::object; });
+}
+
 } // namespace
 
 Graph drop_absent(const Graph& graph, const std::vector<bool>& missing) {
@@ -29,7 +36,7 @@ Graph drop_absent(const Graph& graph, const std::vector<bool>& missing) {
     Flow state = node.op == Op::absent ? Flow::absent : Flow::independent;
     for (const Value* operand : node.operands) state = std::max(state, flow[operand]);
     // A derivative that ignores its argument still adds its share.
-    if (state == Flow::absent && node.op == Op::pointwise && node.math == Math::add &&
+    if (state == Flow::absent && is_math(node, Math::add) &&
         std::ranges::any_of(node.operands, [&](const Value* term) {
           return flow[term] == Flow::independent && !is_constant(term, 0);
         })) {
@@ -54,7 +61,7 @@ Graph drop_absent(const Graph& graph, const std::vector<bool>& missing) {
     std::vector<Value*> operands = out.operands_of(node);
     for (size_t k = 0; k < operands.size(); ++k) {
       if (flow[node.operands[k]] != Flow::absent) continue;
-      if (node.op == Op::pointwise && node.math == Math::add) {
+      if (is_math(node, Math::add) || adds_objects(node)) {
         out.replace(node, {out[node.operands[1 - k]]});
         return true;
       }

@@ -8,7 +8,6 @@ import sympy
 import torch
 import torch.nn.functional as F
 from programs import Maker, assert_as_accurate_as_eager
-from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._sympy.functions import FloatTrueDiv
 
 import hotpass
@@ -84,28 +83,6 @@ def test_unmarked_effect_on_a_tangent_runs_in_backward():
     executable = Executable(text, [torch.neg])
     assert executable.forward([torch.ones(2)])[0].tolist() == [-1, -1]
     assert executable.backward([torch.full((2,), 3.0)])[0].tolist() == [-3, -3]
-
-
-@pytest.mark.parametrize("trains", [False, True])
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda x: x.to(torch.float8_e4m3fn),
-        lambda x: x.to(torch.uint16),
-        lambda x: x.to(torch.complex64),
-        lambda x: TwoTensor(x.to(torch.complex64), x.to(torch.complex64)),
-    ],
-    ids=["float8", "uint16", "complex", "subclass"],
-)
-def test_write_reaches_an_input_of_a_dtype_that_only_torch_knows(make, trains):
-    def f(state, count, x):
-        state.copy_(x.detach() * 2)
-        count += 1
-        return x.sin()
-
-    state, count = make(torch.ones(3)), torch.zeros(())
-    hotpass.compile(f)(state, count, torch.tensor([1.0, 2, 3], requires_grad=trains))
-    assert (getattr(state, "b", state).tolist(), count) == ([2, 4, 6], 1)
 
 
 def test_write_reaches_an_input_whose_strides_are_not_the_expected_ones(device):

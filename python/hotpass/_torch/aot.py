@@ -82,7 +82,7 @@ def lower(
             inference_compiler=handover.inference,
             partition_fn=handover.partition,
             decompositions=_DECOMPOSITIONS,
-            keep_inference_input_mutations=all(map(_core_can_write, inputs)),
+            keep_inference_input_mutations=_core_can_write_inputs(graph),
         )
     layout = _layout(handover.traced, handover.metadata, len(inputs))
     return Lowered(
@@ -102,10 +102,16 @@ def trace(graph: GraphModule, inputs: Sequence[Any]) -> tuple[Traced, Layout | N
     return lowered.traced, lowered.layout
 
 
-def _core_can_write(value: Any) -> bool:
+def _core_can_write_inputs(graph: GraphModule) -> bool:
     """If not, as with float8 or complex numbers, AOTAutograd's wrapper makes the writes."""
+    values = (node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder"))
+    tensors = (value for value in values if isinstance(value, torch.Tensor))
+    return all(_is_typed(x) for x in tensors if x.is_inference() or x._version > 0)
+
+
+def _is_typed(value: Any) -> bool:
     if is_traceable_wrapper_subclass(value):
-        return all(_core_can_write(getattr(value, name)) for name in value.__tensor_flatten__()[0])
+        return all(_is_typed(getattr(value, name)) for name in value.__tensor_flatten__()[0])
     return not isinstance(value, torch.Tensor) or has_tensor_type(value)
 
 

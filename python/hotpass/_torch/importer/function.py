@@ -162,6 +162,8 @@ class _FunctionWriter:
             self._check_assumption(node, *assumption)
         if node.meta.get("unbacked_bindings") and has_tensor_type(value):
             self._bind_offset(names, value.storage_offset())
+        elif node.meta.get("unbacked_bindings") and isinstance(value, torch.Tensor):
+            self._bind_sizes(names, value)
         return names
 
     def _result_type(self, node: Node, name: str, value: Any, assumptions: list[Any]) -> str:
@@ -192,6 +194,14 @@ class _FunctionWriter:
             return None
         self._bound.add(symbol)
         return self._module.declare(symbol, is_size=is_size)
+
+    def _bind_sizes(self, name: str, value: torch.Tensor) -> None:
+        """The type `object` has no sizes to bind a symbol by."""
+        for axis, size in enumerate(value.shape):
+            if has_free_unbacked_symbols(size) and (symbol := symbol_of(size)) is not None:
+                self._bound.add(symbol)
+                declared = self._module.declare(symbol, is_size=True)
+                self._body.add(f"int({declared})", f"aten.size.int({name}, {axis})")
 
     def _bind_offset(self, name: str, offset: Any) -> None:
         """A view that starts at a place read from data has a new symbol for its offset."""
