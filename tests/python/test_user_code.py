@@ -280,3 +280,14 @@ def test_draw_that_is_changed_or_kept_is_compared_as_in_eager():
     assert hotpass.compile(changed)(torch.zeros(())) == 1
     kept = hotpass.compile(lambda: torch.rand([]) < 0.0)()
     assert (kept.dtype, kept.item()) == (torch.bool, False)
+
+
+def test_check_of_a_tensor_stays_in_the_graph():
+    def f(x, marks):
+        torch._check_tensor_all(marks.sum() == 2)
+        return x * 2
+
+    compiled, x = hotpass.compile(f, fullgraph=True), torch.ones(3, requires_grad=True)
+    assert compiled(x, torch.tensor([1, 1, 0])).tolist() == [2, 2, 2]
+    with pytest.raises(RuntimeError, match="test_user_code"):
+        compiled(x, torch.tensor([1, 1, 1]))
