@@ -181,14 +181,15 @@ private:
   /// A tensor and its detached twin are two objects, so that only one of them has a gradient.
   Value* distinct_result(const Value* old) {
     Value* value = result(old);
-    if (returned_.emplace(value, old).first->second == old || old->type.kind != Type::tensor)
-      return value;
-    Node twin{.name = "aten.detach.default", .marks = {.aliases = true}};
-    twin.arguments = {twin.refer(value)};
-    Type type = value->type;
-    type.offset = 0;
-    out_.continue_from(*old->node);
-    return out_.single(std::move(twin), type);
+    while (old->type.kind == Type::tensor && returned_.emplace(value, old).first->second != old) {
+      Node twin{.name = "aten.detach.default", .marks = {.aliases = true}};
+      twin.arguments = {twin.refer(value)};
+      Type type = value->type;
+      type.offset = 0;
+      out_.continue_from(*old->node);
+      value = out_.single(std::move(twin), type);
+    }
+    return value;
   }
 
   /// Autograd may keep a gradient as `.grad` and add to it, so each gets dense memory of its own.

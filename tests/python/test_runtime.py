@@ -119,3 +119,13 @@ def test_many_numbers_are_stacked_without_torch(count, device, dumped):
     (got,) = Executable(text, []).forward([x.clone() for x in want])
     assert torch.equal(got.view(torch.int32), want.view(torch.int32))
     assert "aten." not in dumped("forward-plan")
+
+
+def test_views_that_are_just_like_their_base_all_have_its_gradient():
+    def f(x):
+        y = x * 3
+        return y.view(2), y.view(2), y.view(2)
+
+    x = torch.ones(2, requires_grad=True)
+    sum(hotpass.compile(f)(x)).sum().backward()
+    assert x.grad.tolist() == [9, 9]
