@@ -3,18 +3,23 @@
 Dynamo's guards list what a trace has read from a module: the types, constants, hooks and keys in
 it. They are turned into one function that reads the same from any module. Two modules are alike
 if it finds the same in both. That is tested while tracing, and again before every step.
+
+The function runs on layers that may never read those things themselves, so it must not write. It
+stops at the first object of another type, and goes round whatever makes a missing part on demand.
 """
 
+import contextlib
 import dataclasses
 import inspect
 import operator
 import types
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard, make_dupe_guard
-from torch._dynamo.source import AttrSource, TypeSource
+from torch._dynamo.source import AttrSource, GenericAttrSource, TypeSource
 from torch._guards import ChainedSource, Guard, Source
 
 _BY_TYPE = {"TYPE_MATCH", "TENSOR_MATCH", "NONE_MATCH", "NOT_NONE_MATCH", "NO_TANGENT_MATCH"}
@@ -23,6 +28,7 @@ _BY_LENGTH = {"SEQUENCE_LENGTH", "EMPTY_NN_MODULE_HOOKS_DICT"}
 _BY_KEYS = {"DICT_KEYS_MATCH", "MAPPING_KEYS_CHECK", "ORDERED_DICT_KEYS_MATCH"}
 _BY_MEMBER = {"DICT_CONTAINS", "DICT_NOT_CONTAINS", "SET_CONTAINS", "SET_NOT_CONTAINS"}
 _BY_CODE = {"CLOSURE_MATCH", "FUNCTION_CODE_MATCH"}
+_METHODS = (types.MethodType, types.MethodWrapperType)
 
 
 class Reading(NamedTuple):
@@ -98,12 +104,20 @@ class _ReaderWriter:
         self._variables: dict[str, str] = {root.name: "block"}
         self._lines: dict[str, str] = {}  # the variable that each piece of code is assigned to
         self._values: dict[str, None] = {}
-        self._objects: dict[str, None] = {"type(block)": None}
+        self._objects: dict[str, None] = {}
+        self._typed = {"block"}  # the variables that must have the types that they have in `module`
+        self._searched: set[int] = set()  # the modules whose methods have been added
+        self._add_methods("block")
 
     def function(self) -> Any:
         fields = (self._values, self._objects, self._example)
         reading = ", ".join(f"({''.join(f'{item}, ' for item in field)})" for field in fields)
-        lines = (f"{variable} = {code}" for code, variable in self._lines.items())
+        lines = []
+        for code, variable in {"block": "block", **self._lines}.items():
+            lines.append(f"{variable} = {code}")
+            if variable in self._typed:
+                kind = self._constant(type(self._example[variable]))
+                lines.append(f"if type({variable}) is not {kind}: raise TypeError")
         body = "\n  ".join([*lines, f"return Reading({reading})"])
         exec(f"def read(block):\n  {body}", self._scope)
         return self._scope["read"]
@@ -119,11 +133,11 @@ class _ReaderWriter:
         if not sources:
             return
         if (instance := self._instance_behind(sources[0])) is not None:
-            self._objects[f"type({self._variable(instance)})"] = None
+            self._typed.add(self._variable(instance))
         elif kind == "DUPLICATE_INPUT" and len(sources) == 2:
             self._values[" is ".join(map(self._variable, sources))] = None
         elif kind == "HASATTR" and "attr" not in details and isinstance(source, AttrSource):
-            self._values[f"hasattr({self._variable(source.base)}, {source.member!r})"] = None
+            self._add_presence(self._variable(source.base), source.member)
         else:
             self._add_test(sources[0], kind, guard.create_fn, details)
 
@@ -135,9 +149,10 @@ class _ReaderWriter:
         if kind in _BY_LENGTH:
             self._values[f"len({name})"] = None
         elif kind in _BY_MEMBER:
+            self._typed.add(name)
             self._values[f"{self._constant(details['key'])} in {name}"] = None
         elif kind == "HASATTR":
-            self._values[f"hasattr({name}, {details['attr']!r})"] = None
+            self._add_presence(name, details["attr"])
         elif kind == "NOT_PRESENT_IN_GENERIC_DICT":
             self._values[f"{details['attr']!r} in {self._fields(name)}"] = None
         elif kind in _BY_CODE:
@@ -145,7 +160,7 @@ class _ReaderWriter:
         elif isinstance(inner := getattr(test, "__self__", None), Lookalikes):
             self._values[f"{self._constant(inner.hold)}({name})"] = None
         elif kind in _BY_TYPE | _BY_VALUE | _BY_KEYS:
-            self._objects[f"type({name})"] = None
+            self._typed.add(name)
             # A number that is guarded by its type alone is symbolic, and may be guarded there.
             if kind in _BY_VALUE or isinstance(value, (int, float)):
                 self._values[name] = None
@@ -155,6 +170,28 @@ class _ReaderWriter:
                 self.tensors[source] = None
         else:
             self._objects[name] = None
+
+    def _add_presence(self, name: str, member: str) -> None:
+        self._typed.add(name)
+        if member in fields_of(self._example[name]):
+            self._values[f"{member!r} in {self._fields(name)}"] = None
+        else:
+            self._values[f"hasattr({name}, {member!r})"] = None
+
+    def _add_methods(self, name: str) -> None:
+        """Dynamo may call a bound method, such as one that a module holds, without any guard."""
+        value = self._example[name]
+        if isinstance(value, types.MethodType):
+            owner = self._assign(f"{name}.__self__")
+            self._typed.update((name, owner))
+            self._objects[f"{name}.__func__"] = None
+        elif isinstance(value, torch.nn.Module) and id(value) not in self._searched:
+            self._searched.add(id(value))
+            for member, field in vars(value).items():
+                if isinstance(field, _METHODS):
+                    method = self._assign(f"{self._fields(name)}[{member!r}]")
+                    if isinstance(field, types.MethodWrapperType):
+                        self._objects[method] = None
 
     def _instance_behind(self, source: Source) -> Source | None:
         """The object on whose class `source` lies. Whatever has that class has that source."""
@@ -166,13 +203,28 @@ class _ReaderWriter:
 
     def _variable(self, source: Any) -> str:
         if source.name not in self._variables:
-            base = self._variable(source.base)
-            if isinstance(source, AttrSource) and _is_field(self._example[base], source.member):
-                code = f"{self._fields(base)}[{source.member!r}]"
-            else:  # a key may have a source too
-                code = source._name_template.format(base).replace(self._root.name, "block")
-            self._variables[source.name] = self._assign(code)
+            self._variables[source.name] = self._assign(self._code(source))
         return self._variables[source.name]
+
+    def _code(self, source: Any) -> str:
+        """Reads `source` from its base, and fails if it is not there yet."""
+        base = self._variable(source.base)
+        owner, template = self._example[base], source._name_template
+        self._typed.add(base)
+        if isinstance(source, (AttrSource, GenericAttrSource)):
+            member = source.member
+            descriptor = inspect.getattr_static(type(owner), member, None)
+            if isinstance(descriptor, types.MemberDescriptorType):
+                return f"{self._constant(descriptor.__get__)}({base})"
+            if member in fields_of(owner) and not inspect.isdatadescriptor(descriptor):
+                field = f"{self._fields(base)}[{member!r}]"
+                if type(owner).__getattribute__ is object.__getattribute__:
+                    return field
+                self._assign(field)
+        elif template.startswith(("{0}[", "dict.__getitem__(")) and _may_fill(owner):
+            base = f"{self._constant(_entries)}({base})"
+        code: str = template.format(base)
+        return code.replace(self._root.name, "block")  # a key may have a source too
 
     def _fields(self, name: str) -> str:
         return self._assign(f"{name}.__dict__")
@@ -184,6 +236,7 @@ class _ReaderWriter:
         if code not in self._lines:
             variable = self._lines[code] = f"v{len(self._lines)}"
             self._example[variable] = eval(code, self._scope, self._example)
+            self._add_methods(variable)
         return self._lines[code]
 
     def _constant(self, value: object) -> str:
@@ -192,14 +245,22 @@ class _ReaderWriter:
         return name
 
 
-def _is_field(owner: object, name: str) -> bool:
-    """Whether `owner.name` is just an entry of a module's `__dict__`, which is quicker to read."""
-    return (
-        isinstance(owner, torch.nn.Module)
-        and type(owner).__getattribute__ is object.__getattribute__
-        and name in vars(owner)
-        and not inspect.isdatadescriptor(inspect.getattr_static(type(owner), name, None))
-    )
+def fields_of(value: object) -> Mapping[str, Any]:
+    """The `__dict__` of an instance, found without running any code of its own."""
+    with contextlib.suppress(AttributeError):
+        fields = object.__getattribute__(value, "__dict__")
+        if isinstance(fields, dict):
+            return fields
+    return {}
+
+
+def _may_fill(container: object) -> bool:
+    """Whether looking up a key could add it."""
+    return isinstance(container, Mapping) and type(container) not in (dict, OrderedDict)
+
+
+def _entries(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
+    return dict(dict.items(mapping) if isinstance(mapping, dict) else mapping)
 
 
 def evaluate(tx: Any, source: Source) -> Any:
