@@ -310,6 +310,50 @@ def test_unused_output_of_a_layer_leaves_its_weights_without_gradients(traced):
     assert traced == ["0", "1"]
 
 
+def triple_gradient(x):
+    x.register_hook(lambda gradient: gradient * 3)
+
+
+def test_hook_on_an_output_that_its_layer_uses_too():
+    class Revealing(Layer):
+        def forward(self, x):
+            hidden = self.linear(x)
+            return hidden.tanh(), hidden
+
+    def body(model, index, layer, x):
+        y, hidden = layer(x)
+        if index == 3:
+            triple_gradient(hidden)
+        return y + hidden
+
+    eager, net = twins(Loop(Revealing, body))
+    assert_same_step(net, eager, batch())
+
+
+@pytest.mark.parametrize("place", ["input", "output"])
+def test_layers_that_hook_a_tensor(place):
+    net = stack(depth=3)
+    for layer in net:
+        if place == "input":
+            layer.register_forward_pre_hook(lambda module, args: triple_gradient(args[0]))
+        else:
+            layer.register_forward_hook(lambda module, args, y: triple_gradient(y))
+    eager, net = twins(nn.Sequential(Layer(), net))
+    assert_same_step(net, eager, batch())
+
+
+def test_hooks_before_and_after_a_stack_leave_it_its_blocks(traced, texts):
+    class Hooked(Loop):
+        def forward(self, x):
+            triple_gradient(x := x.sin())
+            triple_gradient(y := super().forward(x).sin())
+            return y
+
+    eager, net = twins(Hooked(Layer, lambda model, index, layer, x: layer(x)))
+    assert_same_step(net, eager, batch())
+    assert (traced, texts[0].count("call_forward")) == (["0", "1"], 5)
+
+
 def test_stacks_inside_layers(traced):
     eager, net = twins(stack(lambda: stack(depth=3), depth=4))
     assert_same_step(net, eager, batch())

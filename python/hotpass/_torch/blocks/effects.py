@@ -50,6 +50,7 @@ class Effects:
         self._output = output
         self.writes: list[VariableTracker] = vars(output).setdefault("hotpass_writes", [])
         self.stores: dict[int, _Store] = vars(output).setdefault("hotpass_stores", {})
+        self.hooked: list[VariableTracker] = vars(output).setdefault("hotpass_hooked", [])
 
     def are_visible(
         self,
@@ -106,7 +107,7 @@ class Effects:
         }
 
     def deferred(self) -> tuple[int, ...]:
-        """How much Dynamo has noted, other than writes, to be done outside the graph."""
+        """How much Dynamo has noted, other than writes, to be done later or outside the graph."""
         output = self._output
         return (
             len(output.random_calls),
@@ -114,6 +115,7 @@ class Effects:
             len(output.side_effects.tensor_hooks),
             len(output.side_effects.save_for_backward),
             len(output.backward_state),
+            len(self.hooked),
         )
 
 

@@ -72,8 +72,8 @@ class Span:
         values = list(map(example, outputs))
         if not outputs or not set(outputs) <= set(self.nodes) or not all(map(is_plain, values)):
             raise NotABlock("its outputs are not plain tensors of its own")
-        taken = {_storage(x) for x in map(example, self.inputs) if is_plain(x)}
-        if len(taken | set(map(_storage, values))) != len(taken) + len(values):
+        taken = {storage(x) for x in map(example, self.inputs) if is_plain(x)}
+        if len(taken | set(map(storage, values))) != len(taken) + len(values):
             raise NotABlock("an output shares memory with an input or another output")
         if not all(map(torch._prims_common.is_non_overlapping_and_dense_or_false, values)):
             raise NotABlock("an output has gaps or overlaps")
@@ -110,5 +110,5 @@ def version(node: Node) -> int | None:
     return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else None
 
 
-def _storage(tensor: torch.Tensor) -> int:
+def storage(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata

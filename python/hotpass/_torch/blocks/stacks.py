@@ -20,6 +20,7 @@ from torch._guards import Source
 from torch.fx import Node
 
 from hotpass._torch import records
+from hotpass._torch.blocks import tensor_hooks, traits
 from hotpass._torch.blocks.block import Block, TensorSpec, is_plain, same_sizes
 from hotpass._torch.blocks.effects import Effects
 from hotpass._torch.blocks.errands import Errands
@@ -74,6 +75,7 @@ class _Template:
     errands: Errands
     exported: list[int]  # the tensors that go to the errands' objects, counted in the same way
     writes: int  # how many had been traced when the call began
+    standings: set[Any]  # of the operands of this call, and of each witness
     shared: list[int] | None = None  # once confirmed, the operands that the witness had too
     guard: Lookalikes | None = None
 
@@ -107,7 +109,7 @@ def _call_layer(call: _Call, run: Callable[[], Any]) -> Any:
         operands = _match(template, call, effects)
         if operands is None:
             continue
-        if template.shared is None:
+        if template.shared is None or traits.standing(operands) not in template.standings:
             candidates.append((template, operands))
         elif all(operands[i] is template.operands[i] for i in template.shared):
             _guard(template, call)
@@ -123,6 +125,7 @@ def _call_layer(call: _Call, run: Callable[[], Any]) -> Any:
     for template, operands in candidates:
         if _agree(template, operands, traced):
             template.shared = [i for i, node in enumerate(operands) if node is template.operands[i]]
+            template.standings.add(traits.standing(operands))
             return _emit(template, call, operands, traced.errands, span.erase)
     templates.append(traced)
     return _emit(traced, call, traced.operands, traced.errands, span.erase)
@@ -195,6 +198,7 @@ def _as_layer_call(
         or not place.index[-1:].isdigit()
         or not module.value._modules  # a single operator is traced as fast as it is compared
         or not tx.output.is_root_tracer()
+        or tensor_hooks.forbid_blocks(tx)
         or torch._C._functorch.peek_interpreter_stack() is not None
         or torch.autograd.forward_ad._current_level >= 0
     ):
@@ -244,6 +248,7 @@ def _record(call: _Call, span: Span, result: Any, writes: int, errands: Errands)
         errands=errands,
         exported=exported,
         writes=writes,
+        standings={traits.standing(operands)},
     )
 
 
@@ -254,18 +259,29 @@ def _match(template: _Template, call: _Call, effects: Effects) -> list[Node] | N
         return None
     try:
         reading = template.likeness.read(call.module)
-        if not are_alike(reading, template.reading):
+        if not (are_alike(reading, template.reading) and traits.agree(reading, template.reading)):
             return None
     except Exception:  # it lacks something that was read
         return None
     modified = effects.modified()
     for ours, theirs in zip(reading.visited, template.reading.visited, strict=True):
-        if ours is not theirs and (id(ours) in modified or id(theirs) in modified):
+        if ours is theirs:
+            continue
+        if id(ours) in modified or id(theirs) in modified:
             return None  # the readings are of what was there before the frame wrote to it
+        if _is_known_elsewhere(ours, call):
+            return None  # the layer could ask whether the two are one
     if _sees(template.writes, call, effects, template.errands):
         return None
     operands = [*arguments.nodes, *_tensors(call, template.likeness, reading)]
     return operands if all(map(_fits, template.specs, operands)) else None
+
+
+def _is_known_elsewhere(part: object, call: _Call) -> bool:
+    """Whether the frame has already met this part of the module by another way."""
+    known = call.tx.output.side_effects
+    source = known[part].source if part in known else None
+    return source is not None and call.source.name not in source.name
 
 
 def _tensors(call: _Call, likeness: Likeness, reading: Reading) -> list[Node]:
@@ -312,6 +328,7 @@ def _emit(
     inputs = [torch.fx.Proxy(n, output.current_tracer) for n in template.inputs_from(operands)]
     proxy = output.create_proxy("call_function", template.block, tuple(inputs), {})
     outputs: Any = wrap_fx_proxy(call.tx, proxy)
+    tensor_hooks.note_call(call.tx, proxy.node)
     tensors = [*Arguments.of(call.args, call.kwargs).operands, *outputs.items]
     errands.hand_over([tensors[place] for place in template.exported])
     erase()

@@ -16,14 +16,16 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase, compare_op
 from torch._dynamo.utils import get_optimize_ddp_mode
 from torch._dynamo.variables import builder, functions, misc, nn_module, optimizer
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
+from torch._dynamo.variables.tensor import TensorVariable
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 from torch._subclasses import fake_impls
 
 from hotpass._torch import head_start, records
-from hotpass._torch.blocks import effects, errands, likeness, stacks
+from hotpass._torch.blocks import effects, errands, likeness, stacks, tensor_hooks
 from hotpass._torch.tracer import (
     breaks,
     chances,
+    checks,
     experts,
     hooks,
     logs,
@@ -51,9 +53,11 @@ def extend_for(backend: Backend) -> Backend:
         _wrap(nn_module.UnspecializedNNModuleVariable, "call_function", stacks.call_module)
         _wrap(nn_module.UnspecializedNNModuleVariable, "call_function", hooks.call_module)
         _wrap(CheckpointHigherOrderVariable, "call_function", stacks.call_checkpoint)
+        _wrap(TensorVariable, "_method_register_hook", tensor_hooks.register)
         for extension in (breaks, errands, experts, optimizers, recorders):
             _wrap(functions.BaseUserFunctionVariable, "call_function", extension.call_function)
-        _wrap(TorchInGraphFunctionVariable, "call_function", experts.call_torch)
+        for call_torch in (checks.call_torch, experts.call_torch):
+            _wrap(TorchInGraphFunctionVariable, "call_function", call_torch)
         _wrap(functions.SkipFunctionVariable, "call_function", optimizers.call_skipped)
         _wrap(optimizer, "_is_static_for_cudagraphs", optimizers.is_static, _current_output)
         _wrap(builder, "make_dupe_guard", optimizers.guard_duplicate, _current_output)
