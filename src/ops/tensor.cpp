@@ -38,6 +38,8 @@ Tensor Tensor::broadcast(const Shape& target) const {
   Shape map(at.end() - rank(), at.end());
   for (int k = 0; k < rank(); ++k) {
     if (size(k) == 1) map[k] = 0;
+    HOTPASS_CHECK(size(k) == 1 || size(k).hint() != 1 || target.end()[k - rank()].hint() == 1,
+                  "it broadcasts a size that is not known to be 1");
   }
   return view(target, map);
 }

@@ -7,7 +7,7 @@ from typing import Any
 import sympy
 import torch
 
-from hotpass._torch.importer.examples import expression_of, has_tensor_type
+from hotpass._torch.importer.examples import expression_of, has_tensor_type, one_if_known
 from hotpass._torch.importer.expressions import ExpressionWriter, Formula
 from hotpass._torch.importer.literals import DTYPES, device_name, literal
 from hotpass._torch.importer.module import Module
@@ -34,7 +34,8 @@ class Body:
 
     def type_of(self, value: Any) -> str:
         if has_tensor_type(value):
-            sizes, strides = self._integers(value.shape), self._integers(value.stride())
+            sizes = self._integers(map(one_if_known, value.shape))
+            strides = self._integers(value.stride())
             offset = self.integer(self.offsets.of(value))
             start = "" if offset == "0" else f"+({offset})"
             return f"{DTYPES[value.dtype]}[{sizes}]{{{strides}}}{start}@{device_name(value.device)}"

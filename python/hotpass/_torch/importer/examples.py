@@ -4,6 +4,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hotpass._torch.importer.literals import DTYPES
 
@@ -23,6 +24,12 @@ def has_tensor_type(value: Any) -> bool:
 
 def expression_of(number: Any) -> Any:
     return number.node.expr if isinstance(number, SYMBOLIC) else sympy.sympify(number)
+
+
+def one_if_known(size: Any) -> Any:
+    """Torch keeps a size such as `n // 2` as a formula, even if a guard has it broadcast as 1."""
+    is_one_now = isinstance(size, torch.SymInt) and size.node.hint == 1
+    return 1 if is_one_now and statically_known_true(size == 1) else size
 
 
 def lone_symbols(value: Any) -> list[sympy.Symbol]:

@@ -195,7 +195,7 @@ class _FunctionWriter:
         self._bound.add(symbol)
         return self._module.declare(symbol, is_size=is_size)
 
-    def _bind_sizes(self, name: str, value: torch.Tensor) -> None:
+    def _bind_sizes(self, name: str, value: Any) -> None:
         """The type `object` has no sizes to bind a symbol by."""
         for axis, size in enumerate(value.shape):
             if has_free_unbacked_symbols(size) and (symbol := symbol_of(size)) is not None:
