@@ -183,3 +183,18 @@ def test_second_process_traces_and_compiles_nothing(tmp_path):
     gradient, *work = run()
     assert "0" not in work
     assert run() == [gradient, "0", "0"]
+
+
+FACTOR = 2
+
+
+@torch.compiler.allow_in_graph
+@torch.no_grad()
+def behind_a_decorator_of_torch(x):
+    return x * FACTOR
+
+
+def test_opaque_function_of_the_user_is_not_taken_for_torch(traces, monkeypatch):
+    for factor in (2, 5):
+        monkeypatch.setitem(globals(), "FACTOR", factor)
+        restart_with(lambda x: behind_a_decorator_of_torch(x) + 1, torch.ones(2))

@@ -7,6 +7,7 @@ go stale: any change to them gives another graph, and with it another key.
 import contextlib
 import functools
 import hashlib
+import inspect
 import os
 import pickle
 import sys
@@ -168,7 +169,9 @@ def _name(token: Any) -> str:
     elif isinstance(token, HigherOrderOperator):
         trusted = token.name() in _TRUSTED_HIGHER_ORDER
     elif isinstance(token, types.FunctionType):
-        trusted = token.__code__.co_filename.startswith(_TRUSTED_FOLDERS) and _is_global(token)
+        codes = (getattr(f, "__code__", token.__code__) for f in (token, inspect.unwrap(token)))
+        trusted = all(code.co_filename.startswith(_TRUSTED_FOLDERS) for code in codes)
+        trusted = trusted and _is_global(token)
     elif isinstance(token, (types.BuiltinFunctionType, types.MethodDescriptorType, type)):
         owner = getattr(token, "__objclass__", token)
         trusted = (owner.__module__ or "").partition(".")[0] in _TRUSTED_MODULES
