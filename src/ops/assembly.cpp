@@ -44,7 +44,10 @@ Tensor overlay(Tensor base, Tensor part, const Shape& map, Expr inside) {
   return is_zero ? placed : where(base.condition(inside), placed, base);
 }
 
-Tensor overlay_slice(Tensor base, Tensor part, int axis, Expr start, Expr step) {
+Tensor overlay_slice(const Call& c, Tensor base, Tensor part, int axis, Expr start, Expr step) {
+  Shape region = base.sizes();
+  if (part.rank() == base.rank()) region[axis] = part.size(axis);
+  c.expect_sizes(part.sizes(), region);
   Shape map = coordinates(base.sizes());
   Expr distance = map[axis] - start;
   map[axis] = distance / step;
@@ -56,12 +59,20 @@ Tensor overlay_slice(Tensor base, Tensor part, int axis, Expr start, Expr step) 
 
 Tensor into_slice(const Call& c, Tensor base, Tensor part) {
   int axis = c.axis(2, base.rank());
-  return overlay_slice(base, part, axis, slice_start(c, 3, base.size(axis)), c.size(5));
+  Expr extent = base.size(axis);
+  Expr start = slice_start(c, 3, extent);
+  Expr end = c.has(4) ? slice_start(c, 4, extent) : extent;
+  // Torch simplifies a length by its guards, so most could not be proved equal. None reads too far.
+  if (part.rank() == base.rank() && !c.node.marks.backward &&
+      part.size(axis).hint() != ceil_div(max(end - start, 0), c.size(5)).hint()) {
+    refuse("the sizes of the arguments do not match");
+  }
+  return overlay_slice(c, base, part, axis, start, c.size(5));
 }
 
 Tensor into_selection(const Call& c, Tensor base, Tensor part) {
   int axis = c.axis(2, base.rank());
-  return overlay_slice(base, part.unsqueeze(axis), axis, wrap(c.size(3), base.size(axis)), 1);
+  return overlay_slice(c, base, part.unsqueeze(axis), axis, c.position(3, base.size(axis)), 1);
 }
 
 /// Arguments `first` to `first + 2` are the offset and the two axes.
@@ -69,12 +80,16 @@ Tensor overlay_diagonal(const Call& c, size_t first, Tensor base, Tensor part) {
   int row = c.axis(first + 1, base.rank());
   int column = c.axis(first + 2, base.rank());
   Shape at = coordinates(base.sizes());
-  Shape map;
-  for (int k = 0; k < base.rank(); ++k) {
-    if (k != row && k != column) map.push_back(at[k]);
-  }
+  Order others = row_major(base.rank());
+  std::erase_if(others, [&](int k) { return k == row || k == column; });
+  Expr offset = c.size(first);
+  Shape region = pick(base.sizes(), others);
+  region.push_back(
+      max(min(base.size(row) + min(offset, 0), base.size(column) - max(offset, 0)), 0));
+  c.expect_sizes(part.sizes(), region);
+  Shape map = pick(at, others);
   map.push_back(min(at[row], at[column]));
-  return overlay(base, part, map, equal(at[column] - at[row], c.size(first)));
+  return overlay(base, part, map, equal(at[column] - at[row], offset));
 }
 
 Tensor into_diagonal(const Call& c, Tensor base, Tensor part) {

@@ -1,5 +1,7 @@
 #include "ops/call.h"
 
+#include "ops/slices.h"
+
 namespace hotpass {
 
 Decomposer::Decomposer(const Graph& from, Graph& to, const Options& options)
@@ -141,6 +143,25 @@ Tensor Call::uniform(const Shape& sizes) const {
   return {decomposer,
           decomposer.single({.op = Op::random, .operands = {seed}, .arguments = {stream}},
                             {.dtype = DType::f32, .device = device(), .sizes = sizes})};
+}
+
+void Call::expect(Expr condition, const std::string& message) const {
+  if (condition == 1 || node.marks.backward) return; // A derivative's sizes follow from forward's.
+  if (condition.hint() == 0) refuse(message);
+  decomposer.add({.op = Op::check, .arguments = {condition, str(message, " in ", node.name)}}, {});
+}
+
+void Call::expect_sizes(const Shape& actual, const Shape& wanted) const {
+  Expr are_equal = actual.size() == wanted.size() ? 1 : 0;
+  for (size_t k = 0; are_equal != 0 && k < actual.size(); ++k)
+    are_equal = are_equal * equal(actual[k], wanted[k]);
+  expect(are_equal, "the sizes of the arguments do not match");
+}
+
+Expr Call::position(size_t k, Expr extent) const {
+  Expr index = size(k);
+  if (!index.constant()) expect(within(index + extent, 2 * extent), "index out of range");
+  return wrap(index, extent);
 }
 
 std::optional<Call> Call::producer(size_t k, std::string_view name) const {

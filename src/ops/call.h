@@ -75,6 +75,12 @@ public:
   /// Uniform in [0, 1).
   Tensor uniform(const Shape& sizes) const;
 
+  /// Makes the step fail unless a condition on sizes holds, for which torch may have left no guard.
+  void expect(Expr condition, const std::string& message) const;
+  void expect_sizes(const Shape& actual, const Shape& wanted) const;
+  /// The position along an axis of `extent` elements that argument `k` names, from either end.
+  Expr position(size_t k, Expr extent) const;
+
   /// The call that gave argument `k`, past any `detach`, if its operator is `name`.
   std::optional<Call> producer(size_t k, std::string_view name) const;
 

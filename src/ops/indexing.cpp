@@ -24,6 +24,12 @@ Tensor Places::scatter(const Call& c, Math math, Tensor base, Tensor values) con
   if (order_matters && c.decomposer.options.deterministic && base.device().is_cuda()) {
     refuse("ATen has a deterministic kernel for it");
   }
+  Shape wanted(domain_.end() - std::min<ptrdiff_t>(values.rank(), std::ssize(domain_)),
+               domain_.end());
+  for (size_t k = 0; k < wanted.size(); ++k) {
+    if (values.sizes()[k] == 1) wanted[k] = 1;
+  }
+  c.expect_sizes(values.sizes(), wanted);
   DType dtype = math == Math::second ? base.dtype() : accumulator(base.dtype());
   values = values.to(base.dtype()).to(dtype).broadcast(domain_);
   return base.with(base.builder().scatter(math, base.to(dtype).value(), values.value(), map_,
@@ -107,6 +113,7 @@ Tensor index_put(const Call& c) {
   if (indices.size() == 1 && indices[0] && indices[0].dtype() == DType::boolean &&
       values.numel() == 1) {
     Shape sizes = indices[0].sizes();
+    c.expect_sizes(sizes, pick(x.sizes(), row_major(std::min(indices[0].rank(), x.rank()))));
     sizes.resize(x.rank(), 1);
     values = values.reshape({}).to(x.dtype());
     return where(indices[0].reshape(sizes),

@@ -181,7 +181,7 @@ void add_views(OperatorTable& t) {
   t.add_view("select.int", [](const Call& c) {
     Tensor x = c.tensor(0);
     int axis = c.axis(1, x.rank());
-    return x.slice(axis, wrap(c.size(2), x.size(axis)), 1);
+    return x.slice(axis, c.position(2, x.size(axis)), 1);
   });
   t.add_view("split.Tensor split_with_sizes unsafe_split unsafe_split_with_sizes", pieces(2));
   t.add_view("unbind.int", pieces(1));
@@ -200,7 +200,9 @@ void add_views(OperatorTable& t) {
   t.add("narrow_copy", [](const Call& c) {
     Tensor x = c.tensor(0);
     int axis = c.axis(1, x.rank());
-    return x.slice(axis, wrap(c.size(2), x.size(axis)), c.size(3));
+    Expr start = wrap(c.size(2), x.size(axis));
+    c.expect(nonneg(start) * nonneg(x.size(axis) - start - c.size(3)), "index out of range");
+    return x.slice(axis, start, c.size(3));
   });
   t.add("view.dtype view_copy.dtype", reinterpret);
 }

@@ -27,6 +27,10 @@ int32_t run_on_cpu(cpu::Entry entry, void* const* buffers, const int64_t* sizes,
   return failure;
 }
 
+void fail_step(const std::string& message) {
+  message.starts_with("index") ? fail<IndexError>(message) : fail(message);
+}
+
 } // namespace
 
 Runner::Runner(Program program, std::shared_ptr<Host> host, bool may_tune, bool may_replay)
@@ -147,9 +151,7 @@ void Runner::perform(Frame& frame, const Launch& launch) {
                                  call.words.data() + member * routine.spec.parameters.size(),
                                  frame.sizes(launch.sizes), call.grid.x, call.grid.y);
     if (failure == 0) continue;
-    std::string message =
-        routine.is_cuda ? "index out of range" : routine.source.failures.at(failure - 1);
-    message.starts_with("index") ? fail<IndexError>(message) : fail(message);
+    fail_step(routine.is_cuda ? "index out of range" : routine.source.failures.at(failure - 1));
   }
 }
 
@@ -178,7 +180,7 @@ void Runner::perform(Frame& frame, const Invoke& step) const {
 }
 
 void Runner::perform(Frame& frame, const Check& step) {
-  HOTPASS_CHECK(frame.size(step.condition) != 0, step.message);
+  if (frame.size(step.condition) == 0) fail_step(step.message);
 }
 
 Item Runner::result(Frame& frame, const Argument& result) const {

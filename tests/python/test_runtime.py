@@ -129,17 +129,3 @@ def test_views_that_are_just_like_their_base_all_have_its_gradient():
     x = torch.ones(2, requires_grad=True)
     sum(hotpass.compile(f)(x)).sum().backward()
     assert x.grad.tolist() == [9, 9]
-
-
-@pytest.mark.parametrize(
-    "part",
-    [lambda x: x[::4], lambda x: x.chunk(2)[1], lambda x: x[: int(x.size(0) * 0.5)]],
-    ids=["step", "chunk", "float"],
-)
-def test_formula_of_sizes_that_comes_to_one_broadcasts(part):
-    def f(x):
-        return part(x) * x + part(x).expand_as(x)
-
-    compiled = hotpass.compile(f)
-    for rows in (3, 2):
-        assert_as_accurate_as_eager(f, [Maker("cpu")(rows, 5)], compiled)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import _prims_common as common
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 aten = torch.ops.aten
 
@@ -64,6 +65,7 @@ _ON_CPU: dict[object, Rule] = {
     **_for(_row_major, "log_sigmoid_forward normal"),
     aten.roll: _roll,
 }
+_SCATTERS = (aten.diagonal_scatter, aten.select_scatter, aten.slice_scatter)
 
 
 @contextlib.contextmanager
@@ -77,6 +79,8 @@ def eager_strides(fake_mode: Any) -> Iterator[None]:
     def corrected(operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = dispatch(operator, types, args, kwargs)
         packet = getattr(operator, "overloadpacket", None)
+        if packet in _SCATTERS and _is_broadcast(result):  # as its base is, in torch 2.11
+            return torch.empty_like(result)
         if packet not in _ON_CPU or "out" in (kwargs or ()):
             return result
         if isinstance(result, tuple):
@@ -88,6 +92,14 @@ def eager_strides(fake_mode: Any) -> Iterator[None]:
         yield
     finally:
         del fake_mode.dispatch
+
+
+def _is_broadcast(x: torch.Tensor) -> bool:
+    axes = zip(x.shape, x.stride(), strict=True)
+    return any(
+        statically_known_true(stride == 0) and not statically_known_true(size <= 1)
+        for size, stride in axes
+    )
 
 
 def _restrided(result: Any, packet: object, args: Any) -> Any:

@@ -71,7 +71,8 @@ class _FunctionWriter:
             self._body.offsets.add_parameter(value)
         elif isinstance(value, torch.SymFloat):
             self._body.floats[value.node.expr] = name
-        self._bound.update(lone_symbols(value))
+        if not is_tangent(node):  # which may have a size that forward has yet to find
+            self._bound.update(lone_symbols(value))
         return f"{name}: {self._body.type_of(value)}"
 
     def _attribute(self, node: Node) -> None:
@@ -198,10 +199,8 @@ class _FunctionWriter:
     def _bind_sizes(self, name: str, value: Any) -> None:
         """The type `object` has no sizes to bind a symbol by."""
         for axis, size in enumerate(value.shape):
-            if has_free_unbacked_symbols(size) and (symbol := symbol_of(size)) is not None:
-                self._bound.add(symbol)
-                declared = self._module.declare(symbol, is_size=True)
-                self._body.add(f"int({declared})", f"aten.size.int({name}, {axis})")
+            if has_free_unbacked_symbols(size) and (symbol := self._bind(size, is_size=True)):
+                self._body.add(f"int({symbol})", f"aten.size.int({name}, {axis})")
 
     def _bind_offset(self, name: str, offset: Any) -> None:
         """A view that starts at a place read from data has a new symbol for its offset."""
