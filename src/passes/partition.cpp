@@ -52,7 +52,7 @@ class Partitioner {
 public:
   Partitioner(const Graph& joint, const Prices& prices)
       : joint_(joint), prices_(prices), forward_(forward_nodes(joint)),
-        stored_(choose_stored(joint, &forward_)), needs_copy_(find_unsafe_values()),
+        stored_(choose_stored(joint, &forward_)), unsafe_(find_unsafe_values()),
         crosses_(prices.early > 0 ? find_crossings(joint, forward_, stored_)
                                   : PerValue<bool>(joint)),
         saved_(joint) {}
@@ -72,6 +72,10 @@ public:
 
 private:
   bool in_forward(const Node& node) const { return forward_.contains(&node); }
+
+  bool needs_copy(const Value& value) const {
+    return unsafe_[&value] && value.type.kind != Type::object;
+  }
 
   /// Values that may hold something else by the time backward runs: parameters that forward writes,
   /// and the parameters and outputs that eager does not save, which the user is free to change.
@@ -124,8 +128,8 @@ private:
     if (node.op == Op::alias || node.op == Op::upload || node.op == Op::constant ||
         node.op == Op::index)
       return kNever;
-    if (needs_copy_[&value] && value.type.kind == Type::object) return kNever;
-    if (needs_copy_[&value]) return (3 + price) * bytes(value) + kLaunchBytes;
+    if (needs_copy(value)) return (3 + price) * bytes(value) + kLaunchBytes;
+    if (unsafe_[&value]) return kMostBytes; // An object has no copy, so it is the last resort.
     bool is_held_anyway = node.op == Op::parameter || node.op == Op::held || node.op == Op::output;
     int64_t penalty = node.marks.recompute && !node.marks.save ? kCheckpointPenalty : 1;
     return bytes(value) * ((stored_[&value] ? 1 : 2) * penalty + (is_held_anyway ? 0 : price));
@@ -254,12 +258,12 @@ private:
     PerValue<Value*> kept(joint_);
     auto keep = [&](const Value& old) {
       Value* value = out[&old];
-      Type type = has_layout(value->node->op) && (!needs_copy_[&old] || has_alias[&old])
+      Type type = has_layout(value->node->op) && (!needs_copy(old) || has_alias[&old])
                       ? value->type
                       : dense(value->type, value->order());
       if (type.kind == Type::real) type.kind = Type::tensor;
-      kept[&old] = needs_copy_[&old] ? out.single({.op = Op::output, .operands = {value}}, type)
-                                     : out.buffer(value, type);
+      kept[&old] = needs_copy(old) ? out.single({.op = Op::output, .operands = {value}}, type)
+                                   : out.buffer(value, type);
     };
     std::vector<const Value*> pending; // Parameters come first, so their copies wait.
     for (const auto& node : joint_.nodes()) {
@@ -323,7 +327,7 @@ private:
   Prices prices_;
   NodeSet forward_;
   PerValue<bool> stored_;
-  PerValue<bool> needs_copy_;
+  PerValue<bool> unsafe_;
   PerValue<bool> crosses_;
   PerValue<bool> saved_; ///< Whether backward, if it needs the value, gets it from forward.
 };
