@@ -8,28 +8,30 @@
 namespace hotpass {
 namespace {
 
-/// The values whose memory can be seen: they, or views of them, are returned or read by stride.
-PerValue<bool> find_exposed(const Graph& graph) {
-  PerValue<bool> exposed(graph);
-  for (auto it = graph.nodes().rbegin(); it != graph.nodes().rend(); ++it) {
-    const Node& node = **it;
-    bool exposes = node.op == Op::finish || node.name.starts_with("aten.as_strided");
-    for (const Value& result : node.results) exposes |= node.marks.aliases && exposed[&result];
-    for (const Value* operand : node.operands) exposed[operand] |= exposes;
+/// The values whose memory reaches a node that `reads`, as they are or through views.
+PerValue<bool> find_read(const Graph& graph, const std::function<bool(const Node&)>& reads) {
+  PerValue<bool> read(graph);
+  for (const auto& node : std::views::reverse(graph.nodes())) {
+    bool passes_on = reads(*node);
+    for (const Value& result : node->results) passes_on |= node->marks.aliases && read[&result];
+    for (const Value* operand : node->operands) read[operand] |= passes_on;
   }
-  return exposed;
+  return read;
 }
 
-/// The values whose memory backward reads, as they are or through views.
+/// The values whose memory can be seen: they are returned, or read by stride.
+PerValue<bool> find_exposed(const Graph& graph) {
+  return find_read(graph, [](const Node& node) {
+    return node.op == Op::finish || node.name.starts_with("aten.as_strided");
+  });
+}
+
+/// The values whose memory backward reads.
 PerValue<bool> find_saved(const Graph& graph) {
-  PerValue<bool> saved(graph);
-  if (!graph.is_joint()) return saved;
-  for (const auto& node : std::views::reverse(graph.nodes())) {
-    bool saves = node->op != Op::finish && (node->marks.backward || node->marks.recompute);
-    for (const Value& result : node->results) saves |= node->marks.aliases && saved[&result];
-    for (const Value* operand : node->operands) saved[operand] |= saves;
-  }
-  return saved;
+  return find_read(graph, [&](const Node& node) {
+    return graph.is_joint() && node.op != Op::finish &&
+           (node.marks.backward || node.marks.recompute);
+  });
 }
 
 class DecomposePass {

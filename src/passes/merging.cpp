@@ -268,16 +268,14 @@ private:
     std::vector<Tensor> pieces;
     for (const Node* product : family_.forward)
       pieces.push_back(operand(*product, 1).permute(order));
-    return in_memory(concatenate(pieces, order[1])).permute(order);
+    return concatenate(pieces, order[1]).stored().permute(order);
   }
 
   Tensor gradients() {
     std::vector<Tensor> pieces;
     for (const Node* product : family_.input_gradients) pieces.push_back(operand(*product, 0));
-    return in_memory(concatenate(pieces, 1));
+    return concatenate(pieces, 1).stored();
   }
-
-  Tensor in_memory(Tensor x) { return x.with(out_.buffer(x.value(), dense(x.value()->type))); }
 
   Tensor share(Tensor whole, const Nodes& role, int axis) const {
     Expr start = 0;
