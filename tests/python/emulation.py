@@ -42,7 +42,7 @@ class Emulator:
     def load(self, source, image):
         self.sources.append(source.text)
         # The loader knows a library by its path and its inode, so each stays until the end.
-        library = Path(_libraries.name, f"{len(os.listdir(_libraries.name))}.so")
+        library = Path(tempfile.mkdtemp(dir=_libraries.name), "kernel.so")
         library.write_bytes(image)
         return ctypes.cast(ctypes.CDLL(library).emulated_entry, ctypes.c_void_p).value
 
