@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from frontend import through_backend
-from ranks.pool import long, pool  # noqa: F401
+from ranks.pool import TIMEOUT, long, pool  # noqa: F401
 from ranks.training import (
     STEPS,
     WIDTH,
@@ -582,17 +582,29 @@ def test_one_of_three_ranks_runs_eagerly(pool, stage):
     pool.run(3, one_rank_runs_eagerly, stage)
 
 
+# Gloo's wording depends on who notices first: this collective, another one, or the socket.
+LOST_PEER = r"(?i)connection|socket|broken pipe|timed out|timeout"
+
+
 def loses_a_rank(folder, how):
     rank = dist.get_rank()
-    dist.destroy_process_group()
-    store = f"file://{folder}/store"
-    dist.init_process_group("gloo", store, timeout=timedelta(seconds=2), rank=rank, world_size=3)
-    net = hotpass.shard(seeded(Net), stage=3)
+    store = dist.FileStore(f"{folder}/store", 3)
+
+    def meet(place):  # So that the short timeout measures the lost rank, not a busy machine.
+        store.set(f"{place} {rank}", "")
+        store.wait([f"{place} {other}" for other in range(3)], timedelta(seconds=TIMEOUT))
+
     with torch.compiler.set_stance("force_eager"):
-        loss = net(batch(0, 0, rank))
+        hotpass.shard(seeded(Net), stage=3)(batch(0, 0, rank)).backward()  # Imports what it needs.
+        meet("warm")
+        dist.destroy_process_group()
+        timeout = timedelta(seconds=3)
+        dist.init_process_group("gloo", store=store, timeout=timeout, rank=rank, world_size=3)
+        loss = hotpass.shard(seeded(Net), stage=3)(batch(0, 0, rank))
+        meet("forward")
         if rank == 2:
             return os._exit(1) if how == "dies" else None
-        with pytest.raises(RuntimeError, match=r"(?i)connection|timed out"):
+        with pytest.raises(RuntimeError, match=LOST_PEER):
             loss.backward()
 
 
