@@ -8,6 +8,9 @@ CLANG_TIDY ?= clang-tidy-22
 JOBS ?= $(shell nproc)
 DEVICE ?= cpu
 
+# uv installs no bytecode, and without it each process that a test starts compiles torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := $(abspath $(VENV))/bin
 INSTALL := scripts/venv $(VENV) install
 CXX_FILES := $(shell find src tests/cpp -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
