@@ -65,7 +65,7 @@ def limit() -> int:
 def load(kind: str, key: str) -> bytes | None:
     """What this build of Hotpass stored under `key`, if it is still there and intact."""
     name = _name(kind, key)
-    with _trouble_as_warning(), _open_folder() as root:
+    with _TroubleAsWarning(), _open_folder() as root:
         # Opening a pipe of that name would block, and a damaged length could exhaust memory.
         status = os.stat(name, dir_fd=root)
         if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_ENTRY:
@@ -89,7 +89,7 @@ def store(kind: str, key: str, data: bytes) -> None:
     blocks, most_blocks = _blocks(len(content)), limit() // _BLOCK
     if blocks > most_blocks or len(content) > _LARGEST_ENTRY:
         return
-    with _trouble_as_warning():
+    with _TroubleAsWarning():
         os.makedirs(folder(), mode=0o700, exist_ok=True)
         with _open_folder() as root:
             _write_atomically(root, name, content)
@@ -215,18 +215,22 @@ def _evict(root: int, most_blocks: int, spare: str) -> int:
     return in_use
 
 
-@contextlib.contextmanager
-def _trouble_as_warning() -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError:
-        pass  # Never stored, or another process has just removed it.
-    except OSError as error:
-        _warn_once(
-            str(folder()),
-            f"cannot use the cache in {folder()}, so later runs will compile again: "
-            f"{error.strerror or error}",
-        )
+class _TroubleAsWarning(contextlib.AbstractContextManager[None]):
+    """Not a generator: one that swallows an error can leave the callers' frames in a reference
+    cycle, and a step's tensors with them."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        # A file that is not found was never stored, or another process has just removed it.
+        if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
+            _warn_once(
+                str(folder()),
+                f"cannot use the cache in {folder()}, so later runs will compile again: "
+                f"{error.strerror or error}",
+            )
+        return isinstance(error, OSError)
 
 
 def _warn_once(subject: str, message: str) -> None:

@@ -1,5 +1,8 @@
 """Choices that are made by timing, and their record."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 
@@ -56,6 +59,22 @@ def test_either_cpu_product_takes_every_form(is_ours):
     inputs = [whole_numbers(*size, dtype=torch.float32) for size in sizes]
     torch.testing.assert_close(hotpass.compile(f)(*inputs), f(*inputs), rtol=0, atol=0)
     assert len(_choices._known) == 1
+
+
+def test_step_that_finds_no_record_holds_on_to_no_output():
+    a = torch.randn(40, 40, requires_grad=True)
+    product = hotpass.compile(lambda a: a @ a)
+    product(a)
+    if not _choices._known:
+        pytest.skip("this processor has no kernel of ours")
+    _cache.clear()
+    _choices._known.clear()
+    gc.disable()
+    try:
+        watcher = weakref.ref(product(a))
+        assert watcher() is None and stored() == 1
+    finally:
+        gc.enable()
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
