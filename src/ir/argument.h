@@ -25,7 +25,8 @@ struct Argument {
   Argument() = default;
   // NOLINTBEGIN(google-explicit-constructor): arguments are written as plain values.
   template <class T>
-    requires(!std::is_same_v<T, Argument> && !std::is_same_v<T, int> && !std::is_same_v<T, Shape>)
+    requires(!std::is_same_v<T, Argument> && !std::is_same_v<T, int> && !std::is_same_v<T, Shape> &&
+             std::is_constructible_v<Variant, T>)
   Argument(T item) : value(std::move(item)) {}
   Argument(int number) : value(Expr(number)) {}
   Argument(const Shape& shape) : value(List(shape.begin(), shape.end())) {}

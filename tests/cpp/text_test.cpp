@@ -8,6 +8,11 @@
 namespace hotpass {
 namespace {
 
+// If anything converted to an argument, this would pass for a sentinel and confuse range
+// algorithms.
+static_assert(!std::sentinel_for<int64_t, std::vector<Device>::iterator>);
+static_assert(!std::is_convertible_v<Device*, Argument>);
+
 constexpr std::string_view kEveryForm = R"(symbol s0 min 2 hint 16
 symbol u0 hint 128
 
