@@ -136,9 +136,6 @@ void add_functions(OperatorTable& t) {
     return c.number(1) < 0 ? apply(Math::rint, {c(0) / scale}) * scale
                            : apply(Math::rint, {c(0) * scale}) / scale;
   });
-  t.add("angle", [](const Call& c) {
-    return where(is_nan(c(0)), c(0), (c(0) < 0).to(c.compute()) * std::numbers::pi);
-  });
   t.add("sinc", [](const Call& c) {
     Tensor x = c(0) * std::numbers::pi;
     return where(eq(x, 0), 1, apply(Math::sin, {x}) / x);

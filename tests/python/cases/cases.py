@@ -786,3 +786,9 @@ def rows_written_through_a_mask_get_their_gradients(compile, device):
         merged = f(text, torch.arange(6, device=device) < count, patches)
         results.append(torch.autograd.grad(merged.square().sum(), (text, patches)))
     return results
+
+
+def angle_of_negative_zero_follows_this_torch(compile, device):
+    """It is 0 in torch 2.11 and pi in 2.16, so `angle` has no rule."""
+    x = torch.tensor([-0.0, 0.0, -2.0, float("nan")], device=device)
+    return compile(lambda x: x.angle() + 1)(x)

@@ -110,6 +110,8 @@ def _choose(entry, variant, device, count, generator):
     layouts = [torch.Tensor.detach, noncontiguous_like, _permuted]
     if entry.name == "nn.functional.avg_pool2d" and device != "cpu":
         layouts.pop()  # eager's channels-last gradient ignores the padding
+    if entry.name.endswith("_scaled_dot_product_flash_attention_for_cpu"):
+        del layouts[1:]  # eager reads outside a tensor whose last stride is not 1
     generator.shuffle(layouts)
     chosen = []
     for k, sample in enumerate((samples * len(layouts))[:count]):
