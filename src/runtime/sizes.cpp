@@ -10,19 +10,23 @@ size_t SizeTable::ShapeHash::operator()(const Shape& shape) const {
   return hash;
 }
 
-void SizeTable::expect_bound(Expr e) const {
+size_t SizeTable::epoch_of(Expr e) const {
+  size_t epoch = 0;
   for_each_atom(e, [&](const Atom& atom) {
-    HOTPASS_CHECK(!atom.is_leaf() || symbols_.contains(&atom), "nothing gives the size ",
-                  Expr(atom), " a value");
+    if (!atom.is_leaf()) return;
+    auto symbol = symbols_.find(&atom);
+    HOTPASS_CHECK(symbol != symbols_.end(), "nothing gives the size ", Expr(atom), " a value");
+    epoch = std::max(epoch, symbol->second.epoch);
   });
+  return epoch;
 }
 
 SizeSlot SizeTable::add(const Shape& shape) {
   auto [entry, is_new] = shapes_.emplace(shape, static_cast<SizeSlot>(constants_.size()));
   if (!is_new) return entry->second;
   for (Expr e : shape) {
-    expect_bound(e);
-    if (!e.constant()) epochs_.back().emplace_back(static_cast<SizeSlot>(constants_.size()), e);
+    if (!e.constant())
+      epochs_.at(epoch_of(e)).emplace_back(static_cast<SizeSlot>(constants_.size()), e);
     constants_.push_back(e.constant().value_or(0));
   }
   return entry->second;
@@ -31,8 +35,8 @@ SizeSlot SizeTable::add(const Shape& shape) {
 std::optional<SizeSlot> SizeTable::bind(Expr e) {
   const Atom* atom = e.atom();
   auto slot = static_cast<SizeSlot>(constants_.size());
-  if (atom == nullptr || atom->kind != Atom::symbol || !symbols_.emplace(atom, slot).second)
-    return std::nullopt;
+  if (atom == nullptr || atom->kind != Atom::symbol) return std::nullopt;
+  if (!symbols_.try_emplace(atom, Symbol{slot, epochs_.size()}).second) return std::nullopt;
   constants_.push_back(0);
   return slot;
 }
@@ -47,13 +51,14 @@ void SizeTable::evaluate_epoch(size_t epoch, std::vector<int64_t>& values) const
 }
 
 int64_t SizeTable::evaluate(Expr e, const std::vector<int64_t>& values) const {
-  return hotpass::evaluate(e, [&](const Atom& symbol) { return values[symbols_.at(&symbol)]; });
+  return hotpass::evaluate(e,
+                           [&](const Atom& symbol) { return values[symbols_.at(&symbol).slot]; });
 }
 
 std::map<std::string, int64_t, std::less<>>
 SizeTable::symbols_in(const std::vector<int64_t>& values) const {
   std::map<std::string, int64_t, std::less<>> result;
-  for (auto [symbol, slot] : symbols_) result[symbol->name] = values[slot];
+  for (auto [atom, symbol] : symbols_) result[atom->name] = values[symbol.slot];
   return result;
 }
 

@@ -12,18 +12,19 @@ using SizeSlot = int;
 /// Every size that a program needs, each worked out once a run.
 ///
 /// Symbols become known in epochs: the parameters give most, and each call whose result depends on
-/// data gives more. An expression is evaluated in the epoch in which it was added.
+/// data gives more. An expression is evaluated as soon as all its symbols are known, since memory
+/// may be reserved long before its first use.
 class SizeTable {
 public:
   /// Throws if `e` has a symbol that is not bound yet.
   SizeSlot add(Expr e) { return add(Shape{e}); }
   /// The first of adjacent slots.
   SizeSlot add(const Shape& shape);
-  void expect_bound(Expr e) const;
+  void expect_bound(Expr e) const { std::ignore = epoch_of(e); }
 
-  /// If `e` is a symbol that has no value yet, the slot that must be given one.
+  /// If `e` is a symbol that has no value yet, the slot that the next epoch must give one.
   std::optional<SizeSlot> bind(Expr e);
-  /// Later additions belong to a new epoch, whose number this gives.
+  /// Gives the new epoch's number.
   size_t start_epoch();
 
   /// The array for a new run, with the constants filled in.
@@ -37,8 +38,14 @@ private:
   struct ShapeHash {
     size_t operator()(const Shape& shape) const;
   };
+  struct Symbol {
+    SizeSlot slot;
+    size_t epoch;
+  };
+  size_t epoch_of(Expr e) const;
+
   std::vector<int64_t> constants_;
-  std::unordered_map<const Atom*, SizeSlot> symbols_;
+  std::unordered_map<const Atom*, Symbol> symbols_;
   std::unordered_map<Shape, SizeSlot, ShapeHash> shapes_;
   std::vector<std::vector<std::pair<SizeSlot, Expr>>> epochs_{1};
 };
