@@ -5,10 +5,12 @@
 #include <limits>
 #include <memory>
 #include <mutex>
+#include <numeric>
 #include <optional>
 #include <unordered_map>
 #include <vector>
 
+#include "cuda/lenders.h"
 #include "cuda/library.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -35,8 +37,6 @@ constexpr int kPreferenceReductions = 3;
 constexpr int kPreferenceAlignmentA = 5; // Those of B, C and D follow.
 constexpr uint32_t kReduceInComputeType = 2;
 
-using Algorithm = std::array<uint64_t, 8>;
-
 struct Suggestion {
   Algorithm algorithm;
   size_t workspace;
@@ -56,6 +56,9 @@ constexpr int kTuningCandidates = 6;
 constexpr int kTuningRounds = 3;
 /// A candidate replaces the heuristic's choice only if it takes less than this share of its time.
 constexpr float kClearlyFaster = 0.96F;
+
+/// Multiply-adds after which a slightly worse algorithm has cost more than borrowing it has saved.
+constexpr double kMostBorrowedWork = 2e12;
 
 using Setter = int(void*, int, const void*, size_t);
 using Destructor = int(void*);
@@ -78,6 +81,8 @@ struct CublasLt {
   Destructor* destroy_preference = library.require("cublasLtMatmulPreferenceDestroy");
   int (*suggest)(void*, void*, void*, void*, void*, void*, void*, int, Suggestion*,
                  int*) = library.require("cublasLtMatmulAlgoGetHeuristic");
+  int (*check)(void*, void*, void*, void*, void*, void*, const Algorithm*,
+               Suggestion*) = library.require("cublasLtMatmulAlgoCheck");
   int (*multiply)(void*, void*, const void*, const void*, void*, const void*, void*, const void*,
                   const void*, void*, void*, void*, const Algorithm*, void*, size_t,
                   Stream) = library.require("cublasLtMatmul");
@@ -169,6 +174,18 @@ Key key_of(const Product& p) {
           p.c.batch_stride};
 }
 
+/// A family is a key in which each size and stride is replaced by how it is aligned in memory.
+Lenders::Shape shape_of(const Product& p) {
+  const auto alignment = [](int64_t length) { return length == 1 ? -1 : std::gcd(length, 8); };
+  std::vector<int64_t> family{key_of(p)[0], p.batch, alignment(p.a.column_stride == 1 ? p.k : p.m),
+                              alignment(p.b.column_stride == 1 ? p.n : p.k), alignment(p.n)};
+  for (const Operand& operand : {p.a, p.b, p.c}) {
+    for (const int64_t stride : {operand.row_stride, operand.column_stride, operand.batch_stride})
+      family.push_back(alignment(stride));
+  }
+  return {std::move(family), {p.m, p.n, p.k}};
+}
+
 struct KeyHash {
   size_t operator()(const Key& key) const {
     uint64_t hash = 0;
@@ -180,7 +197,8 @@ struct KeyHash {
 /// The descriptors and the algorithm for all products with one key.
 class Plan {
 public:
-  Plan(void* handle, const Product& product) : handle_(handle) {
+  Plan(void* handle, Lenders& lenders, const Product& product)
+      : handle_(handle), lenders_(lenders) {
     const auto a = storage_of(product.a, product.m, product.k);
     const auto b = storage_of(product.b, product.k, product.n);
     const auto c = storage_of(product.c, product.m, product.n);
@@ -198,19 +216,29 @@ public:
     if (product.bias) set(cublas().set_operation, operation_, kOperationEpilogue, kEpilogueBias);
     point_at_bias(product);
     settled_ = work_of(product) > kLargestTuned;
-    const std::vector<Algorithm> first = suggest(product, 1);
-    if (!first.empty()) algorithm_ = first.front();
+    algorithm_ = lenders.nearest(shape_of(product));
+    is_borrowed_ = algorithm_ && takes(*algorithm_);
+    if (!is_borrowed_) ask_heuristic(product);
   }
 
   bool run(const Product& product, Stream stream, void* workspace, Tuning tuning,
            const Choose& choose) {
     if (!algorithm_) return false;
     point_at_bias(product);
+    const bool is_frequent = ++calls_ >= kCallsBeforeTuning || tuning == Tuning::now;
+    if (is_borrowed_) {
+      const bool may_borrow = tuning != Tuning::never && !is_frequent &&
+                              static_cast<double>(calls_) * work_of(product) < kMostBorrowedWork;
+      if (may_borrow && enqueue(*algorithm_, product, stream, workspace) == 0) return true;
+      ask_heuristic(product);
+      if (!algorithm_) return false;
+    }
     // Timing repeats the product, which must therefore not read what it writes.
-    if (tuning != Tuning::never && !settled_ && product.addend != product.c.data &&
-        (++calls_ >= kCallsBeforeTuning || tuning == Tuning::now) && !is_capturing(stream)) {
+    if (tuning != Tuning::never && !settled_ && product.addend != product.c.data && is_frequent &&
+        !is_capturing(stream)) {
       settled_ = true;
       tune(product, stream, workspace, choose);
+      lenders_.offer(shape_of(product), *algorithm_);
     }
     const int status = enqueue(*algorithm_, product, stream, workspace);
     if (status == kNotSupported) return false;
@@ -235,6 +263,20 @@ private:
 
   void point_at_bias(const Product& product) {
     if (product.bias) set(cublas().set_operation, operation_, kOperationBias, product.bias);
+  }
+
+  bool takes(const Algorithm& algorithm) const {
+    Suggestion verdict{};
+    const int status = cublas().check(handle_, operation_.get(), b_.get(), a_.get(), c_.get(),
+                                      c_.get(), &algorithm, &verdict);
+    return status == 0 && verdict.status == 0 && verdict.workspace <= kBlasWorkspace;
+  }
+
+  void ask_heuristic(const Product& product) {
+    const std::vector<Algorithm> first = suggest(product, 1);
+    is_borrowed_ = false;
+    algorithm_ = first.empty() ? std::nullopt : std::optional(first.front());
+    if (algorithm_) lenders_.offer(shape_of(product), *algorithm_);
   }
 
   /// Up to `count` algorithms, the one that the heuristic expects to be fastest first.
@@ -312,11 +354,13 @@ private:
   }
 
   void* handle_;
+  Lenders& lenders_;
   Descriptor operation_{nullptr, cublas().destroy_operation};
   Descriptor a_{nullptr, nullptr}, b_{nullptr, nullptr}, c_{nullptr, nullptr};
   std::optional<Algorithm> algorithm_;
   int64_t calls_ = 0;
   bool settled_ = false;
+  bool is_borrowed_ = false;
 };
 
 /// One device's handle and plans.
@@ -342,11 +386,12 @@ private:
       recent_.clear();
     }
     if (survivor) return recent_.insert(std::move(survivor)).position->second;
-    return recent_.try_emplace(key, handle_, product).first->second;
+    return recent_.try_emplace(key, handle_, lenders_, product).first->second;
   }
 
   std::mutex mutex_;
   void* handle_ = nullptr;
+  Lenders lenders_;
   std::unordered_map<Key, Plan, KeyHash> recent_, older_;
 };
 

@@ -153,3 +153,25 @@ def test_logits_that_stay_inside_are_never_whole(function, dtype, device, monkey
     index = -1 if device == "cpu" else 0
     held = plan.peak(index, {}) - plan.input_bytes(index, {})
     assert held < 0.7 * labels.numel() * len(weight) * x.element_size()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("width", [264, 1001])
+def test_lengths_that_borrow_the_algorithms_of_their_neighbours(width):
+    def integers(*sizes):
+        return torch.randint(-1, 2, sizes, device="cuda").to(BF16)
+
+    def f(x, weight, bias):
+        return F.linear(x, weight, bias)
+
+    compiled = hotpass.compile(f)
+    for rows in (*range(2, 70), *range(70, 2500, 37), 1024, 1023, 1025):
+        inputs = [integers(*s).requires_grad_() for s in ((rows, 896), (width, 896), (width,))]
+        exact = [tensor.double() for tensor in inputs]
+        tangent, y, expected = integers(rows, width), compiled(*inputs), f(*exact)
+        assert torch.equal(y, expected.to(BF16))
+        got, wanted = (
+            torch.autograd.grad(y, inputs, tangent),
+            torch.autograd.grad(expected, inputs, tangent.double()),
+        )
+        assert all(map(torch.equal, got, wanted))
