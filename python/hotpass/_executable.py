@@ -52,6 +52,7 @@ class Executable:
                 text, options, self._dump if self._dump_folder else None
             )
         self.trains = self._compilation.likely_missing is not None
+        self._tangents = len(self._compilation.likely_missing or ())
         self.randomness = (
             Randomness(tuple(sorted(devices)), self._compilation.streams)
             if self._compilation.draws
@@ -60,6 +61,7 @@ class Executable:
         self.draws_in_attention = self._compilation.draws_in_attention
         self._count_saved()
         self._forward: _core.Runner | None = None
+        self._kept: tuple[int, list[int]] | None = None
         self._backwards: dict[tuple[bool, ...], _core.Runner] = {}
 
     def memory(self) -> _core.MemoryPlan:
@@ -122,7 +124,7 @@ class Executable:
 
         A tangent may be None. Each pattern of those gets a program that skips the work on them.
         """
-        first = self.saved_sizes + self.saved_tensors
+        first = len(args) - self._tangents
         missing = tuple(tangent is None for tangent in args[first:])
         runner = self._backwards.get(missing)
         if runner is None:
@@ -134,6 +136,13 @@ class Executable:
                 raise CompileError(f"{problem}. {_reproducer.save(error)}") from error
         args[first:] = [_in_memory(tangent) for tangent in args[first:] if tangent is not None]
         return runner
+
+    def keeping(self) -> "Keeping":
+        """The same graph, with what it saves held by the core wherever that is safe."""
+        if self._kept is None:
+            forward = self.prepare()
+            self._kept = forward.kept_count, forward.kept_inputs
+        return Keeping(self, *self._kept)
 
     def _count_saved(self) -> None:
         self.saved_tensors = self._compilation.saved_tensors
@@ -179,6 +188,30 @@ class Executable:
             folder = Path(self._dump_folder, f"graph-{os.getpid()}-{self._number}")
             folder.mkdir(parents=True, exist_ok=True)
             (folder / f"{name}.txt").write_text(text, encoding="utf-8")
+
+
+class Keeping:
+    """Runs an executable whose one saved size is a `_core.Kept`. Its saved tensors are those that
+    the core cannot keep, and then the inputs that it does, whose versions autograd is to check."""
+
+    saved_sizes = 1
+
+    def __init__(self, executable: Executable, count: int, inputs: list[int]) -> None:
+        self._executable = executable
+        self._inputs = inputs
+        self._others = executable.saved_tensors - count
+        self.saved_tensors = self._others + len(inputs)
+
+    def forward(self, args: list[Any]) -> list[Any]:
+        watched = [args[i] for i in self._inputs]
+        *results, kept = self._executable.prepare().run_and_keep(args)
+        return [*results, *watched, kept]
+
+    def backward(self, args: list[Any]) -> list[Any]:
+        kept = args.pop(0)
+        del args[self._others : self.saved_tensors]
+        again = torch._C._autograd._get_current_graph_task_keep_graph()
+        return self._executable.choose_backward(args).run_with(kept, args, again)
 
 
 def _in_memory(tangent: Any) -> Any:

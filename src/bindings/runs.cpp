@@ -4,6 +4,8 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include "torch/kept.h"
+
 namespace hotpass {
 namespace {
 
@@ -59,12 +61,39 @@ void bind_runs(nb::module_& m, nb::class_<Callable>& callable) {
       .def("finish",
            [](Run& self) { return unlocked(self.host, [&] { return self.run.finish(); }); });
 
+  const nb::class_<torch::Kept> kept_class(m, "Kept");
+
   callable
       .def("run",
            [](Callable& self, nb::list arguments) {
              Items inputs = take_over(*self.host, arguments);
              return unlocked(*self.host, [&] { return self.runner.run(std::move(inputs)); });
            })
+      .def("run_and_keep",
+           [](Callable& self, nb::list arguments) {
+             Items inputs = take_over(*self.host, arguments);
+             std::unique_ptr<torch::Kept> kept;
+             nb::list results = unlocked(*self.host, [&] {
+               Items all = torch::Runner::Run(self.runner, std::move(inputs), {}, true).finish();
+               kept = std::make_unique<torch::Kept>(self.runner.program().keeping, all);
+               return all;
+             });
+             results.append(nb::cast(std::move(kept)));
+             return results;
+           })
+      .def(
+          "run_with",
+          [](Callable& self, torch::Kept& kept, nb::list arguments, bool again) {
+            Items inputs = kept.complete(take_over(*self.host, arguments), again);
+            return unlocked(*self.host, [&] { return self.runner.run(std::move(inputs)); });
+          },
+          "kept"_a, "arguments"_a, "again"_a)
+      .def_prop_ro("kept_inputs",
+                   [](const Callable& self) { return self.runner.program().keeping.inputs; })
+      .def_prop_ro("kept_count",
+                   [](const Callable& self) {
+                     return std::ranges::count(self.runner.program().keeping.is_kept, true);
+                   })
       .def(
           "start",
           [](Callable& self, nb::list arguments, const std::vector<int>& late) {

@@ -19,6 +19,7 @@ constexpr int kFunctionStaticShared = 1;
 constexpr int kFunctionDynamicSharedLimit = 8;
 constexpr int kLaunchProgrammaticSerialization = 6;
 constexpr unsigned kStreamNonBlocking = 1;
+constexpr unsigned kHostMemoryPortable = 1;
 constexpr int kCaptureRelaxed = 2;
 constexpr int kMapUint16 = 1;
 constexpr int kMapNoInterleave = 0;
@@ -65,6 +66,8 @@ struct Api {
   int (*launch)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Stream,
                 void**, void**) = library.require("cuLaunchKernel");
   int (*fill_words)(void*, unsigned, size_t, Stream) = library.require("cuMemsetD32Async");
+  int (*allocate_pinned)(void**, size_t, unsigned) = library.require("cuMemHostAlloc");
+  int (*copy_to_host)(void*, const void*, size_t, Stream) = library.require("cuMemcpyDtoHAsync_v2");
   int (*is_capturing)(Stream, int*) = library.require("cuStreamIsCapturing");
   int (*create_stream)(Stream*, unsigned) = library.require("cuStreamCreate");
   int (*destroy_stream)(Stream) = library.require("cuStreamDestroy_v2");
@@ -220,6 +223,16 @@ void clear_word(void* word, Stream stream) {
   check(api().fill_words(word, 0, 1, stream), "clear a counter");
 }
 
+void* pinned_memory(size_t bytes) {
+  void* memory = nullptr;
+  check(api().allocate_pinned(&memory, bytes, kHostMemoryPortable), "pin memory");
+  return memory;
+}
+
+void copy_to_host(void* pinned, const void* from, size_t bytes, Stream stream) {
+  check(api().copy_to_host(pinned, from, bytes, stream), "copy to the host");
+}
+
 bool is_capturing(Stream stream) {
   int status = 0;
   check(api().is_capturing(stream, &status), "query a stream");
@@ -274,8 +287,10 @@ Event::~Event() { api().destroy_event(handle_); }
 
 void Event::record(Stream stream) { check(api().record_event(handle_, stream), "record an event"); }
 
+void Event::wait() const { check(api().await_event(handle_), "wait for an event"); }
+
 float Event::milliseconds_since(const Event& earlier) const {
-  check(api().await_event(handle_), "wait for an event");
+  wait();
   float milliseconds = 0;
   check(api().elapsed(&milliseconds, earlier.handle_, handle_), "time an event");
   return milliseconds;

@@ -63,6 +63,10 @@ void launch_overlapped(void* function, Dim grid, Dim block, unsigned shared_byte
 /// Queues a write of zero to 4 bytes of the current device's memory.
 void clear_word(void* word, Stream stream);
 
+/// Host memory that any device can copy to while the host goes on. It is never freed.
+void* pinned_memory(size_t bytes);
+void copy_to_host(void* pinned, const void* from, size_t bytes, Stream stream);
+
 /// Whether work sent to `stream` is being recorded into a graph instead of run.
 bool is_capturing(Stream stream);
 
@@ -91,7 +95,7 @@ private:
   void* executable_ = nullptr;
 };
 
-/// A point in a stream, for timing on the current device.
+/// A point in a stream of the current device.
 class Event {
 public:
   Event();
@@ -100,7 +104,8 @@ public:
   Event& operator=(const Event&) = delete;
 
   void record(Stream stream);
-  /// Waits until the stream has reached this event.
+  /// Both wait until the stream has reached this event.
+  void wait() const;
   float milliseconds_since(const Event& earlier) const;
 
 private:

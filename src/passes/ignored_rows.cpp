@@ -19,7 +19,6 @@ constexpr int64_t kLeastWorkOnCpu = int64_t{1} << 24;
 /// With fewer ignored rows than one in this many, a GPU gains less than waiting for them costs.
 constexpr int64_t kLeastShareOnGpu = 4;
 constexpr int kDeepestSearch = 24;
-constexpr std::string_view kPost = "runtime.post";
 
 /// A gradient as it is if `tangent`, which may be null, does not arrive. It is then zero wherever
 /// `support` is false.
@@ -211,7 +210,7 @@ private:
     out.single(std::move(post), {.kind = Type::integer, .offset = ticket});
 
     out.continue_from({.marks = {.backward = true}, .origin = node.origin});
-    out.single({.name = "runtime.collect",
+    out.single({.name = std::string(kCollect),
                 .arguments = {ticket, Expr(std::ssize(sortings_))},
                 .marks = {.effect = true}},
                {.kind = Type::integer, .offset = ignored});

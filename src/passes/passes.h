@@ -37,6 +37,8 @@ Graph merge_products(const Graph& graph);
 
 /// Leaves the rows whose label is ignored out of the products that a loss's gradient goes into.
 Graph skip_ignored_rows(const Graph& graph);
+/// The calls by which it brings their number to the host.
+constexpr std::string_view kPost = "runtime.post", kCollect = "runtime.collect";
 
 /// Computes logits that do not leave the graph a few rows at a time, in forward and again in
 /// backward, so that neither they nor their gradient are ever held whole.

@@ -4,12 +4,14 @@
 #include "ir/verify.h"
 #include "passes/passes.h"
 #include "passes/weights.h"
+#include "runtime/keeping.h"
 #include "runtime/reservations.h"
 
 namespace hotpass {
 
 Program make_forward(const Partition& halves, const Options& options) {
   Program program = make_program(prune(halves.forward), options);
+  if (!halves.backward.nodes().empty()) plan_keeping(program, halves);
   if (!options.skipped.contains("reserve")) program.reservations = find_reservations(program);
   return program;
 }

@@ -137,6 +137,7 @@ private:
       const Type& type = plan_.buffers[buffers[k]].type;
       arrival.is_addressed = uses_[buffers[k]].is_addressed && type.has_elements();
       arrival.is_assigned = uses_[buffers[k]].is_assigned;
+      arrival.is_tensor = uses_[buffers[k]].is_tensor;
       arrival.view =
           arrival.is_addressed ? whole(buffers[k]) : View{.buffer = buffers[k], .kind = type.kind};
     }

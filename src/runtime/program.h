@@ -23,6 +23,7 @@ struct View {
 struct Allocation {
   enum Owner : uint8_t {
     runtime,  ///< Only kernels and libraries see it, so bare memory will do.
+    kept,     ///< The same, in backward too. It is a tensor only in a run that does not keep it.
     backward, ///< Torch sees it as a tensor, but the user does not.
     user,
   };
@@ -37,6 +38,7 @@ struct Arrival {
   /// Generated code will address it, so its dtype, sizes and strides must be the expected ones.
   bool is_addressed = false;
   bool is_assigned = false; ///< The caller must see what the program writes into it.
+  bool is_tensor = false;   ///< Torch gets to see it.
 
   /// A symbol that gets its value from here.
   struct Binding {
@@ -120,6 +122,13 @@ struct Check {
   std::string message;
 };
 
+/// What a forward may keep for its backward. See `plan_keeping`.
+struct Keeping {
+  size_t first = 0;          ///< The result that is the first saved tensor.
+  std::vector<bool> is_kept; ///< For each saved tensor.
+  std::vector<int> inputs;   ///< Those that are kept. They must not change before backward.
+};
+
 /// A forward or a backward graph, ready to run.
 struct Program {
   struct Action {
@@ -142,6 +151,7 @@ struct Program {
   std::vector<Action> actions;
   std::vector<Allocation> empty_outputs; ///< No action writes them.
   std::vector<View> outputs;             ///< The operands of the graph's `finish`.
+  Keeping keeping;
   MemoryPlan memory;
   std::string listing; ///< The plan as text, if the options ask to verify.
 };

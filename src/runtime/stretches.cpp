@@ -32,7 +32,7 @@ bool may_join(const Program& program, const Program::Action& action, Device devi
 /// `last_uses` gives each buffer's last action, and `groups` a number for each action's stretch.
 void share_out(Stretch& stretch, const Program& program, const std::vector<size_t>& last_uses,
                const std::vector<size_t>& groups) {
-  std::map<std::pair<size_t, std::optional<DType>>, size_t> blocks;
+  std::map<std::tuple<size_t, Allocation::Owner, std::optional<DType>>, size_t> blocks;
   std::vector<std::vector<size_t>> busy_until; // For each cell of each block.
   for (size_t k = stretch.begin; k < stretch.end; ++k) {
     for (const Allocation& allocation : program.actions[k].allocations) {
@@ -40,9 +40,10 @@ void share_out(Stretch& stretch, const Program& program, const std::vector<size_
       size_t last = last_uses[allocation.view.buffer];
       std::optional<DType> dtype;
       if (allocation.owner != Allocation::runtime) dtype = allocation.view.dtype;
-      auto [entry, is_new] = blocks.try_emplace({groups[last], dtype}, blocks.size());
+      auto [entry, is_new] =
+          blocks.try_emplace({groups[last], allocation.owner, dtype}, blocks.size());
       if (is_new) {
-        stretch.blocks.push_back({dtype});
+        stretch.blocks.push_back({allocation.owner, dtype});
         busy_until.emplace_back();
       }
       Stretch::Block& block = stretch.blocks[entry->second];

@@ -14,7 +14,8 @@ struct Stretch {
       Allocation allocation;
       size_t cell;
     };
-    std::optional<DType> dtype;  ///< Of its pieces, if torch sees them: a view keeps its base's.
+    Allocation::Owner owner;
+    std::optional<DType> dtype;  ///< Of its pieces, if torch may see them: a view keeps its base's.
     std::vector<SizeSlot> cells; ///< The bytes of each. Pieces that share one take turns.
     std::vector<Piece> pieces;
   };

@@ -139,6 +139,12 @@ Tensor share(const Tensor& tensor) {
   return Tensor(handle);
 }
 
+void* data_of(const Tensor& tensor) {
+  void* data = nullptr;
+  check(abi().get_data_ptr(tensor.get(), &data), "give the address of a tensor");
+  return data;
+}
+
 std::span<const int64_t> sizes_of(const Tensor& tensor) {
   return per_axis(tensor, abi().get_sizes);
 }

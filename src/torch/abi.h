@@ -101,6 +101,7 @@ int thread_count();
 Tensor wrap_memory(void* data, DType dtype, Device device, std::span<const int64_t> sizes,
                    std::span<const int64_t> strides);
 Tensor share(const Tensor& tensor);
+void* data_of(const Tensor& tensor);
 std::span<const int64_t> sizes_of(const Tensor& tensor);
 std::span<const int64_t> strides_of(const Tensor& tensor);
 

@@ -5,8 +5,8 @@
 
 namespace hotpass::torch {
 
-Frame::Frame(const Program& program, Host& host)
-    : program_(program), host_(host), sizes_(program.sizes.start_run()),
+Frame::Frame(const Program& program, Host& host, bool keeps)
+    : program_(program), host_(host), keeps_(keeps), sizes_(program.sizes.start_run()),
       slots_(program.buffer_count + 1) {}
 
 void Frame::leave() {
@@ -22,7 +22,7 @@ void* Frame::data(const View& view) const {
 }
 
 void Frame::hold(int buffer, Tensor tensor) {
-  check(abi().get_data_ptr(tensor.get(), &slots_[buffer].data), "give the address of a tensor");
+  slots_[buffer].data = data_of(tensor);
   slots_[buffer].item = std::move(tensor);
 }
 
@@ -45,21 +45,30 @@ void Frame::bind(const Arrivals& arrivals, std::vector<Item> items, std::string_
         sizes_[binding.slot] = std::get<int64_t>(item);
         continue;
       }
-      const auto* tensor = std::get_if<Tensor>(&item);
-      HOTPASS_CHECK(tensor != nullptr && binding.axis < std::ssize(sizes_of(*tensor)), "value ", k,
-                    " from ", source, " has no axis ", binding.axis);
-      sizes_[binding.slot] =
-          (binding.source == Arrival::Binding::size ? sizes_of(*tensor)
-                                                    : strides_of(*tensor))[binding.axis];
+      bool is_size = binding.source == Arrival::Binding::size;
+      std::span<const int64_t> axes;
+      if (const auto* bare = std::get_if<Bare>(&item)) {
+        axes = is_size ? (*bare)->sizes : (*bare)->strides;
+      } else if (const auto* tensor = std::get_if<Tensor>(&item)) {
+        axes = is_size ? sizes_of(*tensor) : strides_of(*tensor);
+      }
+      HOTPASS_CHECK(binding.axis < std::ssize(axes), "value ", k, " from ", source, " has no axis ",
+                    binding.axis);
+      sizes_[binding.slot] = axes[binding.axis];
     }
   }
   if (arrivals.epoch) program_.sizes.evaluate_epoch(*arrivals.epoch, sizes_);
 }
 
 void Frame::place(const Arrival& arrival, std::string_view source) {
-  if (!arrival.is_addressed) return;
   const View& view = arrival.view;
   Item& item = slots_[view.buffer].item;
+  if (const auto* bare = std::get_if<Bare>(&item)) {
+    slots_[view.buffer].data = (*bare)->data;
+    if (!arrival.is_tensor && (!arrival.is_addressed || fits(**bare, view))) return;
+    item = copy_of(**bare);
+  }
+  if (!arrival.is_addressed) return;
   if (const auto* whole = std::get_if<int64_t>(&item); whole != nullptr && view.kind == Type::real)
     item = static_cast<double>(*whole);
   if (const auto* real = std::get_if<double>(&item)) {
@@ -102,6 +111,26 @@ void Frame::place(const Arrival& arrival, std::string_view source) {
   hold(view.buffer, std::move(tensor));
   HOTPASS_CHECK(is_empty || data(view.buffer) != nullptr, "expected ", expected(),
                 " but its memory has been freed");
+}
+
+bool Frame::fits(const BareTensor& bare, const View& view) const {
+  return bare.dtype == view.dtype && bare.device == view.device &&
+         std::ranges::equal(bare.sizes, std::span(sizes(view.sizes), view.rank)) &&
+         std::ranges::equal(bare.strides, std::span(sizes(view.strides), view.rank));
+}
+
+Tensor Frame::copy_of(const BareTensor& bare) const {
+  // A tensor over the same memory would not do: torch follows streams only for what it allocates.
+  Tensor copy = empty(bare.dtype, bare.device, static_cast<int>(bare.sizes.size()),
+                      bare.sizes.data(), bare.strides.data());
+  if (std::ranges::count(bare.sizes, 0) > 0) return copy;
+  int64_t span = 1; // Copied flat, since elements may overlap.
+  for (size_t k = 0; k < bare.sizes.size(); ++k) span += (bare.sizes[k] - 1) * bare.strides[k];
+  auto flatten = [&](void* data) {
+    return wrap_memory(data, bare.dtype, bare.device, std::array{span}, std::array{int64_t{1}});
+  };
+  check(abi().copy(flatten(data_of(copy)).get(), flatten(bare.data).get(), 0), "copy a tensor");
+  return copy;
 }
 
 void Frame::write_back() {
@@ -152,8 +181,7 @@ Tensor Frame::flat(DType dtype, int64_t length, Device device) const {
 
 bool Frame::acquire(Slot& slot, Device device, size_t bytes) {
   if (device.is_cuda()) {
-    slot.data = slabs_.take(bytes, device, use(device));
-    if (slot.data != nullptr) return true;
+    use(device);
     if (cuda_abi().raw_alloc(std::max<size_t>(bytes, 1), &slot.data) != 0) return false;
     slot.bare = {slot.data, [](void* memory) { cuda_abi().raw_delete(memory); }};
     return true;
@@ -176,8 +204,18 @@ void Frame::allocate(const Allocation& allocation) {
   const View& view = allocation.view;
   Slot& slot = slots_[view.buffer];
   slot.bare.reset(); // What was reserved, which torch now gives back as the best fit.
-  bool is_bare = allocation.owner == Allocation::runtime;
-  bool is_pooled = allocation.owner == Allocation::backward && !view.device.is_cuda();
+  bool is_bare = stays_bare(allocation.owner);
+  if (is_bare && allocation.owner == Allocation::kept) {
+    slot.block = std::make_shared<Slot>();
+    fill(*slot.block, view.device, size(allocation.bytes));
+    slot.data = slot.block->data;
+    return;
+  }
+  if (is_bare && view.device.is_cuda()) {
+    slot.data = slabs_.take(size(allocation.bytes), view.device, use(view.device));
+    if (slot.data != nullptr) return;
+  }
+  bool is_pooled = allocation.owner != Allocation::user && !view.device.is_cuda();
   if ((!is_bare && !is_pooled) || !acquire(slot, view.device, size(allocation.bytes)))
     return hold(view.buffer, empty(view));
   if (is_bare) return;
@@ -197,12 +235,13 @@ void Frame::allocate(const Stretch::Block& block, Device device) {
   // since large blocks of changing sizes would splinter its memory.
   constexpr int64_t kSmallestSteady = (1 << 20) + kAlignment;
   auto room = [&](size_t cell) { return (size(block.cells[cell]) / kAlignment + 1) * kAlignment; };
+  for (const auto& piece : block.pieces) release(piece.allocation.view.buffer); // If reserved.
   std::vector<int64_t> offsets{0};
   for (size_t cell = 0; cell < block.cells.size(); ++cell)
     offsets.push_back(offsets.back() + (room(cell) < kSmallestSteady ? room(cell) : 0));
   int64_t packed = std::max(offsets.back(), kSmallestSteady);
 
-  if (block.dtype) {
+  if (block.dtype && !stays_bare(block.owner)) {
     int width = size_of(*block.dtype);
     Tensor common = offsets.back() > 0 ? flat(*block.dtype, packed / width, device) : nullptr;
     for (const auto& [allocation, cell] : block.pieces) {
@@ -229,7 +268,7 @@ void Frame::allocate(const Stretch::Block& block, Device device) {
 void Frame::fill(Slot& slot, Device device, size_t bytes) {
   if (acquire(slot, device, bytes)) return;
   Tensor tensor = flat(DType::u8, static_cast<int64_t>(bytes), device);
-  check(abi().get_data_ptr(tensor.get(), &slot.data), "give the address of a tensor");
+  slot.data = data_of(tensor);
   slot.item = std::move(tensor);
 }
 
@@ -246,6 +285,14 @@ Item Frame::item(const View& view) const {
   if (view.kind == Type::real) return *static_cast<const double*>(data(view));
   if (view.is_whole) return share(held);
   return window(std::get<Tensor>(held), view, size(view.offset));
+}
+
+Bare Frame::bare(const View& view) const {
+  const Slot& slot = slots_[view.buffer];
+  if (!slot.block) return nullptr;
+  auto axes = [&](SizeSlot first) { return std::vector(sizes(first), sizes(first) + view.rank); };
+  return std::make_shared<BareTensor>(BareTensor{data(view), slot.block, view.dtype, view.device,
+                                                 axes(view.sizes), axes(view.strides)});
 }
 
 Tensor Frame::borrow(const View& view) const {

@@ -10,7 +10,8 @@ namespace hotpass::torch {
 /// The state of one run of a program: its sizes, its buffers, and the GPU that it is on.
 class Frame {
 public:
-  Frame(const Program& program, Host& host);
+  /// If it `keeps`, the buffers that are only saved for backward stay bare.
+  Frame(const Program& program, Host& host, bool keeps = false);
   ~Frame() { leave(); }
   Frame(const Frame&) = delete;
   Frame& operator=(const Frame&) = delete;
@@ -40,6 +41,8 @@ public:
 
   /// The value that torch or the user gets for `view`.
   Item item(const View& view) const;
+  /// Null if the view's buffer is a tensor.
+  Bare bare(const View& view) const;
   /// A tensor over the view's memory that does not keep it alive.
   Tensor borrow(const View& view) const;
   /// A tensor like `view` with memory of its own. Throws what torch does if there is no room.
@@ -80,12 +83,18 @@ private:
                const int64_t* strides) const;
   Tensor window(const Tensor& base, const View& view, int64_t offset) const;
   Tensor flat(DType dtype, int64_t length, Device device) const;
+  Tensor copy_of(const BareTensor& bare) const;
+  bool fits(const BareTensor& bare, const View& view) const;
+  bool stays_bare(Allocation::Owner owner) const {
+    return owner == Allocation::runtime || (owner == Allocation::kept && keeps_);
+  }
   bool acquire(Slot& slot, Device device, size_t bytes);
   /// Like `acquire`, but throws what torch does if there is no room.
   void fill(Slot& slot, Device device, size_t bytes);
 
   const Program& program_;
   Host& host_;
+  bool keeps_;
   std::vector<int64_t> sizes_;
   std::vector<Slot> slots_; ///< One for each buffer, and a last one for scratch memory.
   std::vector<StandIn> stand_ins_;

@@ -8,8 +8,19 @@ namespace hotpass::torch {
 /// A Python object that is not a tensor or a number.
 using Object = std::shared_ptr<void>;
 
+/// The memory and layout of a tensor that torch has not seen. It only goes from forward to
+/// backward.
+struct BareTensor {
+  void* data;
+  std::shared_ptr<void> owner;
+  DType dtype;
+  Device device;
+  std::vector<int64_t> sizes, strides;
+};
+using Bare = std::shared_ptr<const BareTensor>;
+
 /// A value that passes between a program and the outside.
-using Item = std::variant<std::monostate, Tensor, int64_t, double, bool, Object>;
+using Item = std::variant<std::monostate, Tensor, int64_t, double, bool, Object, Bare>;
 Item share(const Item& item);
 
 /// A generated kernel met an index that is out of range.

@@ -126,8 +126,7 @@ public:
         frame_.call("aten.clone.default",
                     {Argument::Operand{0}, Argument::Keyword{"format", format}}, source)[0]));
     const Tensor& copy = std::get<Tensor>(copies_.back());
-    check(abi().get_data_ptr(copy.get(), &data), "give the address of a tensor");
-    return {data, strides_of(copy).data()};
+    return {data_of(copy), strides_of(copy).data()};
   }
 
 private:

@@ -7,6 +7,7 @@
 #include "cpu/codegen.h"
 #include "cpu/gemm.h"
 #include "cuda/codegen.h"
+#include "passes/passes.h"
 #include "runtime/stops.h"
 #include "torch/libraries.h"
 
@@ -35,8 +36,9 @@ void fail_step(const std::string& message) {
 
 Runner::Runner(Program program, std::shared_ptr<Host> host, bool may_tune, bool may_replay)
     : program_(std::move(program)), host_(std::move(host)), may_tune_(may_tune),
-      general_entries_(program_.routines.size()), times_returned_(program_.buffer_count),
-      first_uses_(first_uses(program_)), starting_(program_.actions.size()) {
+      collector_(may_tune), general_entries_(program_.routines.size()),
+      times_returned_(program_.buffer_count), first_uses_(first_uses(program_)),
+      starting_(program_.actions.size()) {
   for (int index : program_.held) held_.push_back(host_->object(index));
   for (const View& output : program_.outputs) ++times_returned_[output.buffer];
   for (const Program::Action& action : program_.actions) {
@@ -167,7 +169,14 @@ void Runner::perform(Frame& frame, const Attend& step) const {
   attend(frame, step, routine, attentions_[step.routine]);
 }
 
-void Runner::perform(Frame& frame, const Invoke& step) const {
+void Runner::perform(Frame& frame, const Invoke& step) {
+  if (const Node& node = *step.node; node.name == kPost || node.name == kCollect) {
+    auto number = [&](size_t k) { return frame.evaluate(node.arguments[k].as<Expr>()); };
+    std::vector<Item> result;
+    result.emplace_back(node.name == kPost ? post(frame, step.operands.at(0))
+                                           : collector_.collect(frame, number(0), number(1)));
+    return frame.receive(step.results, std::move(result), node.name);
+  }
   std::vector<Item> operands;
   operands.reserve(step.operands.size());
   for (const View& view : step.operands) operands.push_back(frame.item(view));
@@ -189,6 +198,7 @@ Item Runner::result(Frame& frame, const Argument& result) const {
   const auto* operand = result.get<Argument::Operand>();
   if (operand == nullptr) return std::move(frame.call("runtime.literal", {result})[0]);
   const View& view = program_.outputs[operand->index];
+  if (Bare bare = frame.bare(view)) return bare;
   if (view.is_whole || view.kind != Type::tensor || times_returned_[view.buffer] == 1)
     return frame.item(view);
   // Autograd must notice a write through one result when it has saved another.
@@ -209,8 +219,8 @@ std::shared_ptr<const Stopwatch> Runner::latest_timed_run() const {
   return timed_;
 }
 
-Runner::Run::Run(Runner& runner, std::vector<Item> inputs, std::span<const int> late)
-    : runner_(runner), frame_(runner.program_, *runner.host_),
+Runner::Run::Run(Runner& runner, std::vector<Item> inputs, std::span<const int> late, bool keeps)
+    : runner_(runner), frame_(runner.program_, *runner.host_, keeps),
       taken_(runner.program_.graph->outputs().size()) {
   const Program& program = runner.program_;
   const std::vector<Arrival>& arrivals = program.inputs.values;

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "torch/dispatcher.h"
+#include "torch/mailbox.h"
 #include "torch/replay.h"
 #include "torch/stopwatch.h"
 
@@ -13,6 +14,7 @@ namespace hotpass::torch {
 /// A program with its code loaded. Several threads may run it at once.
 class Runner {
 public:
+  /// Unless it `may_tune`, neither timing nor earlier runs have a bearing on its results.
   Runner(Program program, std::shared_ptr<Host> host, bool may_tune, bool may_replay);
 
   /// Takes one item for each of the graph's parameters, and gives one for each of its results.
@@ -29,7 +31,9 @@ public:
   class Run {
   public:
     /// The inputs at the positions in `late` need no memory until an action reads them.
-    Run(Runner& runner, std::vector<Item> inputs, std::span<const int> late = {});
+    /// If it `keeps`, the results that `Keeping` names may be bare: only backward can take them.
+    Run(Runner& runner, std::vector<Item> inputs, std::span<const int> late = {},
+        bool keeps = false);
 
     /// Runs the actions before this one.
     void advance(size_t action);
@@ -66,13 +70,14 @@ private:
   void perform(Frame& frame, const Launch& launch);
   void perform(Frame& frame, const FusedProduct& product) const;
   void perform(Frame& frame, const Attend& step) const;
-  void perform(Frame& frame, const Invoke& step) const;
+  void perform(Frame& frame, const Invoke& step);
   static void perform(Frame& frame, const Check& step);
   Item result(Frame& frame, const Argument& result) const;
 
   Program program_;
   std::shared_ptr<Host> host_;
   bool may_tune_;
+  Collector collector_;
   std::vector<Item> held_;
   std::vector<void*> entries_;
   std::vector<std::atomic<void*>> general_entries_; ///< Compiled when a call first needs them.

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from hotpass import _choices, _kernels
-from hotpass._torch import mailbox
 from hotpass._torch.experts import multiply_groups
 from hotpass._torch.importer.literals import DTYPES
 
@@ -63,8 +62,6 @@ def _is_dispatched(operator: Any) -> bool:
 def _function(name: str) -> Callable[..., Any]:
     """The operator, as a function of positional arguments alone."""
     namespace, _, rest = name.partition(".")
-    if name == "runtime.collect":
-        return mailbox.Collector()
     if namespace == "runtime":
         return _RUNTIME[rest]
     if namespace == "relative":
@@ -102,7 +99,6 @@ _RUNTIME: dict[str, Callable[..., Any]] = {
     "may_record": _may_record,
     "multiply": _multiply,
     "multiply_groups": multiply_groups,
-    "post": mailbox.post,
     "recall": _choices.recall,
     "remember": _choices.remember,
     "shared_view": _shared_view,

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.fx import GraphModule
 
 from hotpass._errors import CompileError, fall_back
-from hotpass._executable import Randomness
+from hotpass._executable import Executable, Randomness
 from hotpass._torch.core import Compiled
 from hotpass._torch.lines import line_of_graph
 from hotpass._torch.recompute import Recording, refuse_second_derivative
@@ -84,7 +84,7 @@ class Step:
 
     def record(self, args: Sequence[Any]) -> Recording | None:
         # Hooks on saved tensors are there to free memory, which holding the inputs would undo.
-        if not self.repeatable or _autograd._top_saved_tensors_default_hooks(False):
+        if not self.repeatable or _hooks_saved_tensors():
             return None
         draws_on_gpu = self.randomness is not None and max(self.randomness.devices) >= 0
         if draws_on_gpu and torch.cuda.is_current_stream_capturing():
@@ -113,6 +113,8 @@ class HotpassGraph(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, step: Step, *args: Any) -> tuple[Any, ...]:
         layout, executable = step.layout, step.executable
+        if isinstance(executable, Executable) and not _hooks_saved_tensors():
+            executable = executable.keeping()
         ctx.recording = step.record(args)
         with _DisableAutocast():
             results = executable.forward(list(args))
@@ -120,7 +122,7 @@ class HotpassGraph(torch.autograd.Function):
             ctx.recording.end()
         sizes_start = layout.outputs + executable.saved_tensors
         ctx.save_for_backward(*results[layout.outputs : sizes_start])
-        ctx.sizes, ctx.step = results[sizes_start:], step
+        ctx.sizes, ctx.step, ctx.executable = results[sizes_start:], step, executable
 
         outputs = results[: layout.outputs]
         constant = (o for i, o in enumerate(outputs) if i not in layout.differentiable)
@@ -133,13 +135,11 @@ class HotpassGraph(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         step: Step = ctx.step
         tangents = [gradients[i] for i in step.layout.differentiable]
-        args, absent = (
-            [*ctx.sizes, *ctx.saved_tensors, *tangents],
-            tuple(t is None for t in tangents),
-        )
+        args = [*ctx.sizes, *ctx.saved_tensors, *tangents]
+        absent = tuple(t is None for t in tangents)
         creates_graph, recording = torch.is_grad_enabled(), ctx.recording
         if not _autograd._get_current_graph_task_keep_graph():
-            ctx.recording = None
+            ctx.recording, ctx.sizes = None, ()
             ctx.maybe_clear_saved_tensors()  # so that the core frees each after its last use
         compiles = step.compiles.get(absent)
         is_beyond_core = creates_graph or compiles is False or any(map(_is_batched, tangents))
@@ -150,7 +150,7 @@ class HotpassGraph(torch.autograd.Function):
             recording = None  # it holds the inputs
         try:
             with torch.no_grad(), _DisableAutocast():
-                results = step.executable.backward(args)
+                results = ctx.executable.backward(args)
         except CompileError as error:
             if not (results := recording and recording.differentiate(step.run_eagerly, gradients)):
                 raise
@@ -159,6 +159,10 @@ class HotpassGraph(torch.autograd.Function):
         else:
             step.compiles[absent] = True
         return (None, *(refuse_second_derivative(results) if creates_graph else results))
+
+
+def _hooks_saved_tensors() -> bool:
+    return _autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def _is_batched(tangent: torch.Tensor | None) -> bool:
