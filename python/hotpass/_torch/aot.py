@@ -15,7 +15,11 @@ import sympy
 import torch
 from torch._functorch import config
 from torch._functorch._aot_autograd import graph_compile
-from torch._functorch._aot_autograd.descriptors import PlainAOTInput
+from torch._functorch._aot_autograd.descriptors import (
+    PlainAOTInput,
+    SyntheticBaseAOTInput,
+    ViewBaseAOTInput,
+)
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext
 from torch.fx import Graph, GraphModule, Node
@@ -58,6 +62,7 @@ class Lowered:
     wrapped: Callable[..., Any]
     only_reads_inputs: bool  # those that need a gradient reach the graph as they are, to be read
     written: tuple[int, ...]  # the inputs that it may write into
+    is_merged: bool  # it takes the base of inputs that may overlap, and makes them again from that
 
 
 def lower(
@@ -92,6 +97,7 @@ def lower(
         _with_absent_gradients(wrapped, handover.metadata),
         _only_reads_inputs(handover.traced, handover.metadata, len(inputs)),
         _written(handover.traced, handover.metadata, len(inputs)),
+        _is_merged(handover.traced),
     )
 
 
@@ -164,7 +170,7 @@ class _Handover:
         # The core's outputs are not views. Rewrapping one would lose its version counter.
         self.metadata.unsafe_view_out_indices, self.metadata.num_unsafe_view_outputs = [], 0
         self.metadata.bw_donated_idxs = []  # left unset, it makes `retain_graph=True` raise
-        return _boxed(self.compiled.forward)
+        return _boxed(_with_storages_cut(self.compiled.forward, self.traced))
 
     def backward(self, stub: GraphModule, inputs: Any) -> Any:
         return _boxed(self.compiled.backward)
@@ -178,6 +184,23 @@ def _boxed(function: Callable[[list[Any]], list[Any]]) -> Any:
     boxed: Any = torch.compiler.disable(call)
     boxed._boxed_call = True
     return boxed
+
+
+def _with_storages_cut(forward: Callable[[list[Any]], list[Any]], traced: Traced) -> Any:
+    """Torch 2.11 passes a whole storage for merged inputs, but may trace only the part in use."""
+    lengths = {
+        i: length
+        for i, node in enumerate(_primals(traced))
+        if isinstance(node.meta.get("desc"), SyntheticBaseAOTInput)
+        and isinstance(length := node.meta["val"].numel(), int)
+    }
+
+    def call(args: list[Any]) -> list[Any]:
+        for i, length in lengths.items():
+            args[i] = args[i][:length]
+        return forward(args)
+
+    return call if lengths else forward
 
 
 def _forward_stub(traced: Traced, compiled: Compiled) -> GraphModule:
@@ -215,6 +238,11 @@ def _primals(traced: Traced) -> list[Node]:
 def _takes_plain_inputs(traced: Traced, count: int) -> bool:
     described = [node.meta.get("desc") for node in _primals(traced)]
     return described == list(map(PlainAOTInput, range(count)))
+
+
+def _is_merged(traced: Traced) -> bool:
+    bases = (SyntheticBaseAOTInput, ViewBaseAOTInput)
+    return any(isinstance(node.meta.get("desc"), bases) for node in _primals(traced))
 
 
 def _only_reads_inputs(traced: Traced, metadata: Any, count: int) -> bool:

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hotpass import _core
 from hotpass._errors import CompileError, summarize
+from hotpass._torch.overlaps import memory_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,11 +116,11 @@ class ClaimedCall:
                 f"{_show(self._expected)}"
             )
         # The program may write into a result, so each must have memory of its own.
-        taken = {_memory(x) for x in tree_leaves(args) if isinstance(x, torch.Tensor)}
+        taken = {memory_of(x) for x in tree_leaves(args) if isinstance(x, torch.Tensor)}
 
         def owned(tensor: torch.Tensor) -> torch.Tensor:
-            tensor = tensor.clone() if _memory(tensor) in taken else tensor
-            taken.add(_memory(tensor))
+            tensor = tensor.clone() if memory_of(tensor) in taken else tensor
+            taken.add(memory_of(tensor))
             return tensor
 
         return tree_map_only(torch.Tensor, owned, result)
@@ -152,7 +153,3 @@ def _show(outlines: Sequence[_Outline | None]) -> str:
         f"{o.dtype}{list(o.sizes)} on {o.device}".replace("None", "?") if o else "no tensor"
         for o in outlines
     )
-
-
-def _memory(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)

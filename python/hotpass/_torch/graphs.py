@@ -121,7 +121,9 @@ def _compile(
         lowered = aot.lower(graph, inputs, compiled)
     if lowered.layout is None:
         run = relays.around(lowered.wrapped, lowered.only_reads_inputs)
-        return run if streams else guard_overlaps(run, graph, inputs, lowered.written)
+        if streams:
+            return run
+        return guard_overlaps(run, graph, inputs, lowered.written, is_merged=lowered.is_merged)
     trace = Trace(module.text(), module.objects, lowered.layout, lowered.only_reads_inputs)
     cache.store(trace)
     return runner(trace, lowered.compiled)
@@ -141,7 +143,7 @@ def _compile_checked(
     lowered = aot.lower(graph, inputs, compiled)
     layout = lowered.layout
     run = lowered.wrapped if layout is None else _step(lowered.compiled, layout, graph, record).run
-    return guard_overlaps(run, graph, inputs, lowered.written)
+    return guard_overlaps(run, graph, inputs, lowered.written, is_merged=lowered.is_merged)
 
 
 def _step(compiled: Compiled, layout: Layout, graph: GraphModule, record: GraphRecord) -> Step:

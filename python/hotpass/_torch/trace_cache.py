@@ -30,6 +30,7 @@ from hotpass._torch.core import shape_env
 from hotpass._torch.importer.expressions import Formula
 from hotpass._torch.lines import line_of_node
 from hotpass._torch.modes import Modes, backend_flags
+from hotpass._torch.overlaps import storage_of
 from hotpass._torch.step import Layout
 from hotpass._torch.tokens import tokens
 
@@ -148,7 +149,7 @@ def _describe_inputs(inputs: Sequence[Any]) -> Iterator[str]:
         if isinstance(x, torch.SymInt):
             yield str(x)
         elif type(x) is torch._subclasses.FakeTensor and x.layout == torch.strided:
-            storage = storages.setdefault(x.untyped_storage()._cdata, len(storages))
+            storage = storages.setdefault(storage_of(x), len(storages))
             yield f"{x.dtype} {x.shape} {x.stride()} {x.storage_offset()} {storage}"
             yield f"{_device(x.device)} {x.requires_grad} {x.is_leaf} {x.is_conj()} {x.is_neg()}"
         else:

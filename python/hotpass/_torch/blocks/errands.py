@@ -55,6 +55,7 @@ class Errands:
         self._asked: dict[VariableTracker, set[str]] = {}  # of each object, by the layer's code
         self._errands: list[_Errand] = []
         self._arguments: Sequence[Any] = ()
+        self._common: list[Any] = []  # those of them that all layers have in common
         self.first_write = len(Effects(output).writes)  # how many came before the call
         self._lent: list[VariableTracker] = []  # the dicts among the errands' arguments
         self._own: list[Source] = []
@@ -84,8 +85,8 @@ class Errands:
     @contextlib.contextmanager
     def recording(self, arguments: Sequence[Any]) -> Iterator[None]:
         """Surrounds the trace of a layer. The objects of interest are those made by the frame."""
-        self._arguments = arguments
-        for value in self._common():
+        self._arguments, self._common = arguments, Arguments.of(arguments, {}).objects
+        for value in self._common:
             is_object = type(value) is variables.UserDefinedObjectVariable and value.source is None
             if is_object and value in self._output.side_effects.store_attr_mutations:
                 self._asked[value] = set()
@@ -183,10 +184,6 @@ class Errands:
         """Comes once it is known which guards the layer's own code has needed."""
         install_guard(*(source.make_guard(GuardBuilder.CONSTANT_MATCH) for source in self._own))
 
-    def _common(self) -> list[Any]:
-        """The layer's arguments that all layers have in common."""
-        return Arguments.of(self._arguments, {}).objects
-
     def _run(self, errand: _Errand, given: list[Any], tx: Any) -> Any:
         own = [value for value in given if isinstance(value, Source)]
         constants = {id(s): ConstantVariable.create(evaluate(tx, s)) for s in own}
@@ -228,7 +225,7 @@ class Errands:
             return place
         if type(value) is variables.TupleVariable:
             return tuple(self._recipe(item, errand) for item in value.items)
-        if any(value is argument.unwrap() for argument in self._common()):
+        if any(value is argument.unwrap() for argument in self._common):
             return value
         if type(value) is variables.ConstDictVariable and value.source is None:
             self._lent.append(value)

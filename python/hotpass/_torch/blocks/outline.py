@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from hotpass._torch.blocks.block import Block, TensorSpec, is_plain
 from hotpass._torch.blocks.values import NotABlock
+from hotpass._torch.overlaps import storage_of
 
 
 def example(node: Node) -> Any:
@@ -72,8 +73,8 @@ class Span:
         values = list(map(example, outputs))
         if not outputs or not set(outputs) <= set(self.nodes) or not all(map(is_plain, values)):
             raise NotABlock("its outputs are not plain tensors of its own")
-        taken = {storage(x) for x in map(example, self.inputs) if is_plain(x)}
-        if len(taken | set(map(storage, values))) != len(taken) + len(values):
+        taken = {storage_of(x) for x in map(example, self.inputs) if is_plain(x)}
+        if len(taken | set(map(storage_of, values))) != len(taken) + len(values):
             raise NotABlock("an output shares memory with an input or another output")
         if not all(map(torch._prims_common.is_non_overlapping_and_dense_or_false, values)):
             raise NotABlock("an output has gaps or overlaps")
@@ -108,7 +109,3 @@ def _cached_variables(output: Any) -> list[Any]:
 def version(node: Node) -> int | None:
     value = example(node)
     return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else None
-
-
-def storage(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata

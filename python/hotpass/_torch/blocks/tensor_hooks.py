@@ -11,14 +11,15 @@ from torch.fx import Node
 
 from hotpass._torch.blocks.block import is_plain
 from hotpass._torch.blocks.effects import Effects
-from hotpass._torch.blocks.outline import example, storage
+from hotpass._torch.blocks.outline import example
+from hotpass._torch.overlaps import storage_of
 
 
 def register(original: Callable[..., Any], tensor: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
     """Takes the place of Dynamo's tracing of `register_hook`."""
     node = tensor.as_proxy().node
     value = example(node)
-    if tensor.source is None and is_plain(value) and storage(value) in _borders(tx):
+    if tensor.source is None and is_plain(value) and storage_of(value) in _borders(tx):
         # In the whole frame, since stacks inside layers would each cost another start.
         tx.speculation_log.hotpass_without_blocks = True
         raise UnspecializeRestartAnalysis(restart_reason="a tensor of a block has a hook")
@@ -37,7 +38,7 @@ def forbid_blocks(tx: Any) -> bool:
 def note_call(tx: Any, call: Node) -> None:
     """Is told of each call of a block, once its outputs have been taken from it."""
     values = map(example, [*call.all_input_nodes, *call.users])
-    _borders(tx).update(storage(value) for value in values if is_plain(value))
+    _borders(tx).update(storage_of(value) for value in values if is_plain(value))
 
 
 def _borders(tx: Any) -> set[int]:

@@ -15,6 +15,8 @@ import torch
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
 
+from hotpass._torch.overlaps import storage_of
+
 _CONSTANTS = {
     *(bool, int, str, types.NoneType),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
@@ -65,9 +67,11 @@ def dispatch(
     tensors: list[FakeTensor] = []
     try:
         given = (args, *kwargs.items()) if kwargs else (args,)
-        key = (operator, _settings(), _describe(given, mode, tensors), _aliasing(tensors))
+        described = _describe(given, mode, tensors)
     except _Unusual:
         return original(mode, operator, kinds, args, kwargs)
+    bases = _first_places(tensors)
+    key = (operator, _settings(), described, *[bases[storage_of(x)] for x in tensors])
     known = vars(shapes).setdefault("hotpass_results", {})
     if key in known:
         return _make(known[key], mode, tensors)
@@ -75,7 +79,7 @@ def dispatch(
     if not shapes._suppress_guards_tls():
         try:
             _describe(result, mode, [])
-            known[key] = _remember(result, tensors, _first_places(tensors), set())
+            known[key] = _remember(result, tensors, bases, set())
         except _Unusual:
             pass
     return result
@@ -131,18 +135,9 @@ def _size(size: Any) -> Any:
     return size.node.expr
 
 
-def _aliasing(tensors: list[FakeTensor]) -> tuple[int, ...]:
-    first: dict[int, int] = {}
-    return tuple([first.setdefault(_storage(x), k) for k, x in enumerate(tensors)])
-
-
 def _first_places(tensors: list[FakeTensor]) -> dict[int, int]:
     """For each storage, the first of `tensors` that has it."""
-    return {_storage(x): k for k, x in reversed(list(enumerate(tensors)))}
-
-
-def _storage(tensor: FakeTensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return {storage_of(x): k for k, x in reversed(list(enumerate(tensors)))}
 
 
 def _remember(result: Any, tensors: list[FakeTensor], bases: dict[int, int], made: set[int]) -> Any:
@@ -152,7 +147,7 @@ def _remember(result: Any, tensors: list[FakeTensor], bases: dict[int, int], mad
         return type(result)(_remember(item, tensors, bases, made) for item in result)
     if type(result) is not FakeTensor or result.requires_grad:
         raise _Unusual
-    storage = _storage(result)
+    storage = storage_of(result)
     base, offset = bases.get(storage), result.storage_offset()
     if base is None:
         if storage in made or _size(offset) != 0:

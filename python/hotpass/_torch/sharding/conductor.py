@@ -17,11 +17,12 @@ import torch
 from torch._C import _DisableAutocast, _DisableTorchDispatch
 
 from hotpass import _core
+from hotpass._torch.overlaps import storage_of
 from hotpass._torch.sharding.buckets import Bucket
 from hotpass._torch.sharding.offload import Offload
 from hotpass._torch.sharding.planning import Offer, Options, Planner
 from hotpass._torch.sharding.ranks import Ranks
-from hotpass._torch.sharding.weights import Weight, storage_of
+from hotpass._torch.sharding.weights import Weight
 
 _TRANSFERS = ("evict", "vacate", "restore")
 

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch.optim import optimizer as optimizers
 
+from hotpass._torch.overlaps import storage_of
 from hotpass._torch.sharding.conductor import Conductor, is_in_backward
 from hotpass._torch.sharding.running import running
-from hotpass._torch.sharding.weights import Weight, storage_of
+from hotpass._torch.sharding.weights import Weight
 
 
 class Session:

@@ -13,11 +13,6 @@ from hotpass._torch.sharding.ranks import Ranks
 Place = tuple[nn.Module, str]
 
 
-def storage_of(tensor: torch.Tensor) -> int:
-    """What a tensor has in common with its views, whether or not it has memory at present."""
-    return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
-
-
 def like_shard(local: torch.Tensor, shard: Any) -> DTensor:
     return DTensor(local, shard._spec, requires_grad=False)
 

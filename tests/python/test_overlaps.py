@@ -1,0 +1,48 @@
+"""A graph that writes into an input follows eager wherever its inputs lie in a shared buffer."""
+
+import random
+
+import pytest
+import torch
+
+import hotpass
+
+CUTS = {
+    "dense": lambda buffer, start: buffer[start : start + 8].view(2, 2, 2),
+    "gaps": lambda buffer, start: buffer[start : start + 16 : 2].view(2, 2, 2),
+    "permuted": lambda buffer, start: buffer[start : start + 8].view(2, 2, 2).permute(2, 0, 1),
+    "without a base": lambda buffer, start: buffer[start : start + 8].view(2, 2, 2).detach(),
+}
+
+
+def assert_follows_eager(cut, calls):
+    """Each call is the length of the buffer, and where three inputs start in it."""
+
+    def results(compile):
+        torch.manual_seed(0)
+        inputs = []  # From a closure, so that their sizes and offsets are fixed in the trace.
+
+        @compile
+        def write():
+            a, b, c = inputs
+            a.add_(1)
+            return b * 2 + c
+
+        for length, starts in calls:
+            buffer = torch.randn(length)
+            inputs[:] = [cut(buffer, start) for start in starts]
+            yield write(), buffer
+
+    torch.testing.assert_close(list(results(hotpass.compile)), list(results(lambda f: f)))
+
+
+@pytest.mark.parametrize("cut", CUTS)
+@pytest.mark.parametrize("first", [(0, 4, 20), (40, 0, 4), (0, 20, 40)])
+def test_any_input_may_move_and_the_buffer_may_grow(cut, first):
+    choices = random.Random(0)
+    calls = [(64, first), (72, first)]
+    for _ in range(12):
+        starts = list(first)
+        starts[choices.randrange(3)] = choices.randrange(48)
+        calls.append((64, starts))
+    assert_follows_eager(CUTS[cut], calls)
