@@ -133,6 +133,23 @@ def test_lists_of_tensors(device):
     assert_generated(update, *lists)
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda a, b: torch._foreach_mul_([a, b, a], 3.0),
+        lambda a, b: torch._foreach_mul_((a, a), b[0]),
+        lambda a, b: torch._foreach_add_([a, b], [b, a], alpha=2),
+        lambda a, b: torch._foreach_add_([a[1:], a[:-1]], [1.0, 2.0]),
+        lambda a, b: torch._foreach_addcmul_([a, a], [b, b], [b, a], value=0.5),
+        lambda a, b: torch.ops.aten._foreach_neg_([a, a, b]),
+    ],
+)
+def test_write_into_a_list_goes_in_order(write):
+    got, want = ([torch.arange(4.0), torch.arange(5.0, 9)] for _ in range(2))
+    torch.testing.assert_close(hotpass.compile(write)(*got), write(*want))
+    torch.testing.assert_close(got, want)
+
+
 def test_bits_of_floats(device):
     def truncated(x):
         return ((x * 2).view(torch.int32) & -65536).view(torch.float32) + 1

@@ -9,6 +9,8 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW
 
 import hotpass
+from hotpass._torch import aot
+from hotpass._torch.core import shape_env
 
 
 def train(model, make_optimizer, compile, steps=4):
@@ -104,3 +106,57 @@ def test_each_of_many_parameters_is_updated_in_one_pass(dumped):
 def test_launches_do_not_grow_with_the_parameters(emulated_cuda, dumped):
     assert_trains_as_eager(two_groups, layers=8)
     assert dumped("forward-plan").count("\nkernel ") < 16
+
+
+@pytest.mark.parametrize("kind", [AdamW, SGD])
+@pytest.mark.parametrize("clips", [False, True])
+@pytest.mark.parametrize("sharing", [(True, True, False, True), (False, False, True, False)])
+def test_parameters_may_start_and_stop_sharing_a_gradient(kind, clips, sharing):
+    def weights_after(compile):
+        torch.manual_seed(0)
+        first, second = weights = [nn.Parameter(torch.randn(8)) for _ in range(2)]
+        optimizer = kind(weights, lr=0.1)
+
+        @compile
+        def update():
+            if clips:
+                nn.utils.clip_grad_norm_(weights, 1.0)
+            optimizer.step()
+
+        for shares in sharing:
+            first.grad = torch.randn(8)
+            second.grad = first.grad if shares else torch.randn(8)
+            update()
+        return weights
+
+    torch.testing.assert_close(weights_after(hotpass.compile), weights_after(lambda f: f))
+
+
+def test_gradients_cut_from_one_buffer_have_fixed_sizes_and_may_move(monkeypatch):
+    """As under DDP with `gradient_as_bucket_view`, which lays its buckets out anew once."""
+
+    def weights_after(compile):
+        torch.manual_seed(0)
+        weights = [nn.Parameter(torch.randn(2, 4)) for _ in range(3)]
+        optimizer = AdamW(weights, lr=0.1)
+
+        @compile
+        def update():
+            nn.utils.clip_grad_norm_(weights, 1.0)
+            optimizer.step()
+
+        for length, starts in ((24, (0, 8, 16)), (40, (32, 3, 11)), (24, (16, 8, 0))):
+            buffer = torch.randn(length)
+            for weight, start in zip(weights, starts, strict=True):
+                weight.grad = buffer[start : start + 8].view(2, 4)
+            update()
+        return weights
+
+    def lower(*args, original=aot.lower):
+        symbols.extend(symbol for symbol in shape_env().var_to_range if symbol.is_integer)
+        return original(*args)
+
+    symbols = []
+    monkeypatch.setattr(aot, "lower", lower)
+    torch.testing.assert_close(weights_after(hotpass.compile), weights_after(lambda f: f))
+    assert (graphs(), symbols) == (1, [])

@@ -28,6 +28,7 @@ from hotpass._torch.tracer import (
     checks,
     experts,
     hooks,
+    lists,
     logs,
     optimizers,
     recorders,
@@ -47,6 +48,7 @@ def extend_for(backend: Backend) -> Backend:
     """Turns the extensions on for the frames that `backend` compiles."""
     if not _backends:
         _wrap(builder, "_automatic_dynamic", sizes.choose_dynamic_sizes)
+        _wrap(builder, "_automatic_dynamic", sizes.fix_gradient_buffer)
         _wrap(pgo.CodeId, "make", sizes.identify_code, _current_output)
         _wrap(misc.DebuggingVariable, "call_function", logs.call_function)
         _wrap(misc.LoggingLoggerVariable, "call_method", logs.call_method)
@@ -56,10 +58,15 @@ def extend_for(backend: Backend) -> Backend:
         _wrap(TensorVariable, "_method_register_hook", tensor_hooks.register)
         for extension in (breaks, errands, experts, optimizers, recorders):
             _wrap(functions.BaseUserFunctionVariable, "call_function", extension.call_function)
-        for call_torch in (checks.call_torch, experts.call_torch):
+        for call_torch in (checks.call_torch, experts.call_torch, lists.call_torch):
             _wrap(TorchInGraphFunctionVariable, "call_function", call_torch)
         _wrap(functions.SkipFunctionVariable, "call_function", optimizers.call_skipped)
         _wrap(optimizer, "_is_static_for_cudagraphs", optimizers.is_static, _current_output)
+        _wrap(
+            optimizer.OptimizerVariable,
+            "map_sources_and_install_guards",
+            optimizers.guard_shared_gradients,
+        )
         _wrap(builder, "make_dupe_guard", optimizers.guard_duplicate, _current_output)
         _precede(
             builder.VariableBuilder,

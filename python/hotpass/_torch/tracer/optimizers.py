@@ -1,13 +1,15 @@
-"""Traces `hotpass._torch.adam` for a stock Adam's step, with a learning rate that may change."""
+"""Traces optimizers: `hotpass._torch.adam` for a stock Adam, and the guards on any step."""
 
+import functools
 import inspect
 import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._dynamo.guards import install_guard
 from torch._dynamo.pgo import FrameStateSizeEntry, process_automatic_dynamic
-from torch._dynamo.source import AttrSource
+from torch._dynamo.source import AttrSource, GradSource
 from torch._dynamo.variables import UserFunctionVariable, VariableTracker
 from torch._dynamo.variables.optimizer import OptimizerVariable
 
@@ -55,9 +57,25 @@ def guard_duplicate(original: Callable[..., Any], source: Any, known_as: Any) ->
     return None if is_same else original(source, known_as)
 
 
+def guard_shared_gradients(original: Callable[..., None], optimizer: Any, tx: Any) -> None:
+    """Dynamo reads a gradient that parameters share from one of them, even once they cease to."""
+    original(optimizer, tx)
+    for group in optimizer.value.param_groups:
+        for parameter in group["params"]:
+            own = GradSource(optimizer.tensor_to_source[parameter])
+            if (read := optimizer.grad_to_source.get(parameter.grad, own)) != own:
+                install_guard(own.make_guard(functools.partial(_expect_same, other=read)))
+
+
 def is_static(original: Callable[..., Any], gradient: torch.Tensor) -> bool:
     """The answer only serves a hint about Inductor's CUDA graphs, and takes seconds to import."""
     return True
+
+
+def _expect_same(builder: Any, guard: Any, other: Any) -> None:
+    """Dynamo leaves its own guard of this kind out for an optimizer's tensors."""
+    test = f"{guard.name} is {other.name}"
+    builder.add_python_lambda_leaf_guard_to_root([test], [test])
 
 
 def _is_stock(variable: Any) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch._dynamo import config
 from torch._dynamo.source import is_from_local_source
-from torch.fx.experimental.symbolic_shapes import DimDynamic
+from torch.fx.experimental.symbolic_shapes import DimDynamic, StatelessSymbolicContext
 
 
 def choose_dynamic_sizes(
@@ -36,6 +36,28 @@ def choose_dynamic_sizes(
         ):
             context.dynamic_sizes[axis] = DimDynamic.DYNAMIC
     return context
+
+
+def fix_gradient_buffer(
+    original: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """Keeps the gradient of a fixed-size tensor fixed when it is cut from a buffer, as DDP's are.
+
+    Torch would make the buffer symbolic, guard on it, and compare each pair of gradients in sympy.
+    """
+    context = original(tensor, *args, **kwargs)
+    is_fixed = all(size == DimDynamic.STATIC for size in context.dynamic_sizes)
+    if (
+        not is_fixed
+        or not tensor.is_leaf
+        or tensor._is_view()
+        or hasattr(context, "inner_contexts")
+    ):
+        return context
+    if tensor.grad is None or (buffer := tensor.grad._base) is None:
+        return context
+    fixed: Any = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.STATIC] * buffer.ndim)
+    return dataclasses.replace(context, view_base_context=fixed)
 
 
 def identify_code(original: Callable[..., Any], code: types.CodeType, *args: Any) -> Any:
