@@ -62,11 +62,8 @@ Tensor into_slice(const Call& c, Tensor base, Tensor part) {
   Expr extent = base.size(axis);
   Expr start = slice_start(c, 3, extent);
   Expr end = c.has(4) ? slice_start(c, 4, extent) : extent;
-  // Torch simplifies a length by its guards, so most could not be proved equal. None reads too far.
-  if (part.rank() == base.rank() && !c.node.marks.backward &&
-      part.size(axis).hint() != ceil_div(max(end - start, 0), c.size(5)).hint()) {
-    refuse("the sizes of the arguments do not match");
-  }
+  if (part.rank() == base.rank())
+    c.expect_sizes({part.size(axis)}, {ceil_div(max(end - start, 0), c.size(5))});
   return overlay_slice(c, base, part, axis, start, c.size(5));
 }
 

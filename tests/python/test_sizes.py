@@ -32,6 +32,7 @@ WRITES = {
     "mask": lambda y, index, values: assign(y[:5], values > 0, 1.0),
     "index_copy": lambda y, index, values: y.index_copy(0, index, values),
     "put": lambda y, index, values: y.put(index, values),
+    "slice_scatter": lambda y, index, values: y.slice_scatter(values, 0, 1),
     "select_scatter": lambda y, index, values: y[:5].expand(2, -1).select_scatter(values, 0, 0),
     "diagonal_scatter": lambda y, index, values: y[:5].expand(5, -1).diagonal_scatter(values),
 }
