@@ -27,6 +27,28 @@ def one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     return functional.one_hot(tensor, num_classes)
 
 
+def keep_between_windows(graph: GraphModule) -> None:
+    """A write through `unfold` is traced as if it zeroed the elements that are in no window."""
+    overloads = (torch.ops.aten.unfold, torch.ops.aten.unfold.default)
+    for node in graph.graph.nodes:
+        if (node.op, node.target) == ("call_method", "unfold") or node.target in overloads:
+            view = node.meta.get("example_value")
+            if isinstance(view, torch.Tensor) and (view.is_inference() or view._version > 0):
+                node.op, node.target = "call_function", windows
+                graph.recompile()
+
+
+def windows(tensor: torch.Tensor, dimension: int, size: int, step: int) -> torch.Tensor:
+    view = tensor.unfold(dimension, size, step)
+    if size > step or tensor.ndim == 0:
+        return view  # torch refuses to trace a write into windows that overlap
+    if size < step:
+        return tensor.as_strided(view.shape, view.stride())  # and this one, if `tensor` is a view
+    axis = dimension % tensor.ndim
+    count = view.shape[axis]
+    return tensor.narrow(axis, 0, count * size).unflatten(axis, (count, size)).movedim(axis + 1, -1)
+
+
 def check_ranks(graph: GraphModule) -> None:
     """`squeeze` is traced as if a size that depends on data were never 1."""
     calls = (

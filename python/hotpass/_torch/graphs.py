@@ -59,6 +59,7 @@ def compile_graph(
             for part in parts:
                 _inline_regions(part)
                 corrections.check_classes(part)
+                corrections.keep_between_windows(part)
                 if corrections.RankDependsOnData in retry_on:
                     corrections.check_ranks(part)
                 if "attention" in executors:

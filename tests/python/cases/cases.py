@@ -792,3 +792,21 @@ def angle_of_negative_zero_follows_this_torch(compile, device):
     """It is 0 in torch 2.11 and pi in 2.16, so `angle` has no rule."""
     x = torch.tensor([-0.0, 0.0, -2.0, float("nan")], device=device)
     return compile(lambda x: x.angle() + 1)(x)
+
+
+def write_into_windows_keeps_the_elements_outside_them(compile, device):
+    """Windows leave a tail, and gaps where their step is longer than they are."""
+
+    def fn(x, weight):
+        x.unfold(0, 2, 3).add_(1)
+        y = x * weight
+        y.t()[1:].unfold(dimension=-1, size=2, step=2)[0].mul_(3)
+        return y
+
+    f, results = compile(fn), []
+    for rows in (7, 9):
+        x = torch.randn(rows, 4, device=device)
+        weight = torch.randn(4, device=device, requires_grad=True)
+        y = f(x, weight)
+        results.append((x, y, torch.autograd.grad(y.square().sum(), weight)))
+    return results
