@@ -10,6 +10,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 from torch.nn import functional
 
+from hotpass._torch.blocks.outline import version
+
 
 class RankDependsOnData(Exception):
     """The frame has to be traced again, with a graph break where its sizes come from data."""
@@ -17,7 +19,7 @@ class RankDependsOnData(Exception):
 
 def check_classes(graph: GraphModule) -> None:
     """`one_hot` is traced as a comparison, which gives a row of zeros for a bad class."""
-    _retarget(graph, functional.one_hot, one_hot)
+    _retarget(graph, _calls(graph, functional.one_hot), one_hot)
 
 
 def one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
@@ -29,13 +31,9 @@ def one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
 
 def keep_between_windows(graph: GraphModule) -> None:
     """A write through `unfold` is traced as if it zeroed the elements that are in no window."""
-    overloads = (torch.ops.aten.unfold, torch.ops.aten.unfold.default)
-    for node in graph.graph.nodes:
-        if (node.op, node.target) == ("call_method", "unfold") or node.target in overloads:
-            view = node.meta.get("example_value")
-            if isinstance(view, torch.Tensor) and (view.is_inference() or view._version > 0):
-                node.op, node.target = "call_function", windows
-                graph.recompile()
+    calls = _calls(graph, "unfold", torch.ops.aten.unfold, torch.ops.aten.unfold.default)
+    # An inference tensor has no version, so it counts as written.
+    _retarget(graph, [node for node in calls if version(node) != 0], windows)
 
 
 def windows(tensor: torch.Tensor, dimension: int, size: int, step: int) -> torch.Tensor:
@@ -51,15 +49,9 @@ def windows(tensor: torch.Tensor, dimension: int, size: int, step: int) -> torch
 
 def check_ranks(graph: GraphModule) -> None:
     """`squeeze` is traced as if a size that depends on data were never 1."""
-    calls = (
-        ("call_method", "squeeze"),
-        ("call_method", "squeeze_"),
-        ("call_function", torch.squeeze),
-    )
-    for op, target in calls:
-        for node in graph.graph.find_nodes(op=op, target=target, sort=False):
-            if any(map(_may_be_one, _squeezed_sizes(node))):
-                raise RankDependsOnData
+    for node in _calls(graph, "squeeze", "squeeze_", torch.squeeze):
+        if any(map(_may_be_one, _squeezed_sizes(node))):
+            raise RankDependsOnData
 
 
 def _squeezed_sizes(node: Node) -> list[Any]:
@@ -112,16 +104,24 @@ class _NoView(torch.autograd.Function):
 
 def drop_checkpoints(graph: GraphModule) -> None:
     """For a graph that is to run eagerly, where a checkpoint would draw new numbers in backward."""
-    _retarget(graph, torch.ops.higher_order.tag_activation_checkpoint, _call_body)
+    _retarget(graph, _calls(graph, torch.ops.higher_order.tag_activation_checkpoint), _call_body)
 
 
 def _call_body(body: GraphModule, *args: Any, **settings: Any) -> Any:
     return body(*args)
 
 
-def _retarget(graph: GraphModule, old: Callable[..., Any], new: Callable[..., Any]) -> None:
-    nodes = [node for node in graph.graph.nodes if node.target is old]
+def _calls(graph: GraphModule, *targets: Callable[..., Any] | str) -> list[Node]:
+    """A string names a method."""
+    nodes = []
+    for target in targets:
+        op = "call_method" if isinstance(target, str) else "call_function"
+        nodes += graph.graph.find_nodes(op=op, target=target, sort=False)
+    return nodes
+
+
+def _retarget(graph: GraphModule, nodes: list[Node], new: Callable[..., Any]) -> None:
     for node in nodes:
-        node.target = new
+        node.op, node.target = "call_function", new
     if nodes:
         graph.recompile()
