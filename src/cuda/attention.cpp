@@ -184,13 +184,6 @@ flash::Problem problem_for(const AttentionVariant& variant, const AttentionProbl
           .schedule = schedule};
 }
 
-template <class Parameters>
-void start(void* kernel, Dim grid, unsigned threads, unsigned shared_bytes, Stream stream,
-           Parameters& parameters) {
-  void* pointer = &parameters;
-  launch_overlapped(kernel, grid, {threads}, shared_bytes, stream, &pointer);
-}
-
 } // namespace
 
 std::string attention_source(const AttentionVariant& variant, bool backward) {
@@ -219,12 +212,12 @@ Attention::Attention(const AttentionVariant& variant, bool backward, const Modul
   finish_ = module.function("hotpass_flash_finish");
 }
 
-void Attention::run(const AttentionProblem& arguments, Stream stream) const {
+std::vector<KernelCall> Attention::calls(const AttentionProblem& arguments) const {
   check(variant_, arguments);
-  backward_ ? run_backward(arguments, stream) : run_forward(arguments, stream);
+  return backward_ ? backward_calls(arguments) : std::vector{forward_call(arguments)};
 }
 
-void Attention::run_forward(const AttentionProblem& a, Stream stream) const {
+KernelCall Attention::forward_call(const AttentionProblem& a) const {
   const Side queries = query_side(variant_, a);
   const Side keys = key_side(variant_, a);
   const flash::Schedule schedule =
@@ -234,11 +227,11 @@ void Attention::run_forward(const AttentionProblem& a, Stream stream) const {
                          .v = keys.map(a.v, flash::kTileRows),
                          .out = queries.map(a.out, flash::kWarpRows),
                          .problem = problem_for(variant_, a, schedule)};
-  start(main_, grid_for(schedule, multiprocessors_), flash::kThreads, flash::kSharedBytes, stream,
-        forward);
+  return overlapped_call(main_, grid_for(schedule, multiprocessors_), flash::kThreads,
+                         flash::kSharedBytes, forward);
 }
 
-void Attention::run_backward(const AttentionProblem& a, Stream stream) const {
+std::vector<KernelCall> Attention::backward_calls(const AttentionProblem& a) const {
   HOTPASS_CHECK(a.workspace && reinterpret_cast<uintptr_t>(a.workspace) % 16 == 0,
                 "the backward of flash attention needs a workspace aligned to 16 bytes");
   const Side queries = query_side(variant_, a);
@@ -286,12 +279,14 @@ void Attention::run_backward(const AttentionProblem& a, Stream stream) const {
                        keys.gradient(backward.k_sums, a.d_k, a.scale * inverse_keep),
                        keys.gradient(backward.v_sums, a.d_v, inverse_keep)};
 
-  start(prepare_, {static_cast<unsigned>(prepare_blocks)}, flash::kSmallThreads, 0, stream,
-        prepare);
-  start(main_, grid_for(schedule, multiprocessors_), flash::kThreads, flash::kSharedBytes, stream,
-        backward);
+  std::vector<KernelCall> calls;
+  calls.push_back(overlapped_call(prepare_, {static_cast<unsigned>(prepare_blocks)},
+                                  flash::kSmallThreads, 0, prepare));
+  calls.push_back(overlapped_call(main_, grid_for(schedule, multiprocessors_), flash::kThreads,
+                                  flash::kSharedBytes, backward));
   if (const unsigned blocks = finish.q.blocks + finish.k.blocks + finish.v.blocks; blocks > 0)
-    start(finish_, {blocks}, flash::kSmallThreads, 0, stream, finish);
+    calls.push_back(overlapped_call(finish_, {blocks}, flash::kSmallThreads, 0, finish));
+  return calls;
 }
 
 } // namespace hotpass::cuda

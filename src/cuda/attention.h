@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "cuda/blas.h"
 #include "cuda/driver.h"
@@ -37,12 +38,12 @@ public:
   /// `module` holds the compiled `attention_source(variant, backward)`.
   Attention(const AttentionVariant& variant, bool backward, const Module& module);
 
-  /// The module's device must be current.
-  void run(const AttentionProblem& arguments, Stream stream) const;
+  /// The kernels to launch, in order. Their number follows from the sizes.
+  std::vector<KernelCall> calls(const AttentionProblem& arguments) const;
 
 private:
-  void run_forward(const AttentionProblem& arguments, Stream stream) const;
-  void run_backward(const AttentionProblem& arguments, Stream stream) const;
+  KernelCall forward_call(const AttentionProblem& arguments) const;
+  std::vector<KernelCall> backward_calls(const AttentionProblem& arguments) const;
 
   AttentionVariant variant_;
   bool backward_;

@@ -206,17 +206,17 @@ void* Module::function(const std::string& name) const {
 }
 
 void launch(const KernelCall& call, Stream stream) {
-  check(api().launch(call.function, call.grid.x, call.grid.y, call.grid.z, call.block.x,
-                     call.block.y, call.block.z, 0, stream, arguments_of(call), nullptr),
-        "launch a kernel");
-}
-
-void launch_overlapped(void* function, Dim grid, Dim block, unsigned shared_bytes, Stream stream,
-                       void** arguments) {
+  void** arguments = arguments_of(call);
+  if (!call.is_overlapped) {
+    return check(api().launch(call.function, call.grid.x, call.grid.y, call.grid.z, call.block.x,
+                              call.block.y, call.block.z, call.shared_bytes, stream, arguments,
+                              nullptr),
+                 "launch a kernel");
+  }
   HOTPASS_CHECK(api().launch_configured, "overlapped launches need a driver for CUDA 12 or later");
   const LaunchAttribute overlap{kLaunchProgrammaticSerialization, {1}};
-  const LaunchConfig config{grid, block, shared_bytes, stream, &overlap, 1};
-  check(api().launch_configured(&config, function, arguments, nullptr), "launch a kernel");
+  const LaunchConfig config{call.grid, call.block, call.shared_bytes, stream, &overlap, 1};
+  check(api().launch_configured(&config, call.function, arguments, nullptr), "launch a kernel");
 }
 
 void clear_word(void* word, Stream stream) {
@@ -273,7 +273,8 @@ void Recording::finish() {
 }
 
 void Recording::update(Node node, const KernelCall& call) {
-  const KernelNode kernel{call.function, call.grid, call.block, 0, arguments_of(call), nullptr};
+  const KernelNode kernel{call.function,     call.grid,          call.block,
+                          call.shared_bytes, arguments_of(call), nullptr};
   check(api().update_kernel(executable_, node, &kernel), "change a kernel of a graph");
 }
 

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <cstring>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -49,16 +50,26 @@ struct KernelCall {
   Dim grid, block;
   std::vector<void*> words;
   size_t first_words = 1;
+  unsigned shared_bytes = 0;
+  bool is_overlapped = false;
   bool operator==(const KernelCall&) const = default;
 };
 
+/// For a kernel that may start before the previous one on the stream has ended, and so must run
+/// `griddepcontrol.wait` before it touches global memory. Needs capability 90.
+template <class Parameters>
+KernelCall overlapped_call(void* function, Dim grid, unsigned threads, unsigned shared_bytes,
+                           const Parameters& parameters) {
+  static_assert(sizeof parameters % sizeof(void*) == 0);
+  constexpr size_t kWords = sizeof parameters / sizeof(void*);
+  KernelCall call{function, grid,         {threads}, std::vector<void*>(kWords),
+                  kWords,   shared_bytes, true};
+  std::memcpy(static_cast<void*>(call.words.data()), &parameters, sizeof parameters);
+  return call;
+}
+
 /// The function's device must be current.
 void launch(const KernelCall& call, Stream stream);
-
-/// Launches a kernel that may start before the previous one on the stream has ended, and so
-/// must run `griddepcontrol.wait` before it touches global memory. Needs capability 90.
-void launch_overlapped(void* function, Dim grid, Dim block, unsigned shared_bytes, Stream stream,
-                       void** arguments);
 
 /// Queues a write of zero to 4 bytes of the current device's memory.
 void clear_word(void* word, Stream stream);

@@ -107,9 +107,8 @@ void GroupedProduct::run(const GroupedArguments& arguments, Stream stream) const
     parameters.b = factor_for(b, is_transposed ? part_columns : kStepTerms, groups, b.batch_stride);
     tiles *= divide_up(rows, kTileRows) + groups; // At most.
   }
-  void* pointer = &parameters;
-  launch_overlapped(function_, {static_cast<unsigned>(std::min(counted(tiles), multiprocessors_))},
-                    {kThreads}, kSharedBytes, stream, &pointer);
+  const Dim grid{static_cast<unsigned>(std::min(counted(tiles), multiprocessors_))};
+  launch(overlapped_call(function_, grid, kThreads, kSharedBytes, parameters), stream);
 }
 
 } // namespace hotpass::cuda

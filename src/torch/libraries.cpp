@@ -207,11 +207,11 @@ void multiply(Frame& frame, const FusedProduct& product, const GroupedRoutine& r
 }
 
 void attend(Frame& frame, const Attend& step, const AttentionRoutine& routine,
-            const std::optional<cuda::Attention>& kernel) {
+            const std::optional<cuda::Attention>& kernel, const KernelSink& sink) {
   using A = AttentionArgument;
   const auto& in = step.arguments;
   const auto& literals = step.node->arguments;
-  cuda::Stream stream = kernel ? frame.use(routine.device) : nullptr;
+  if (kernel) frame.use(routine.device);
 
   Aligner aligner(frame);
   auto heads = [&](const View& view) -> Heads {
@@ -256,7 +256,7 @@ void attend(Frame& frame, const Attend& step, const AttentionRoutine& routine,
   }
   if (routine.is_backward)
     arguments.workspace = frame.scratch(cuda::attention_workspace(routine.variant, arguments));
-  kernel->run(arguments, stream);
+  for (const cuda::KernelCall& call : kernel->calls(arguments)) sink(call);
 }
 
 } // namespace hotpass::torch

@@ -14,7 +14,11 @@ void multiply(Frame& frame, const Product& product, cuda::Tuning tuning);
 void multiply(Frame& frame, const FusedProduct& product, const GroupedRoutine& routine,
               const cuda::GroupedProduct& kernel);
 
+/// Takes the kernels of an action one by one, to launch them or to put them into a graph.
+using KernelSink = std::function<void(const cuda::KernelCall&)>;
+
+/// Without a `kernel`, it runs on the CPU and `sink` gets nothing.
 void attend(Frame& frame, const Attend& step, const AttentionRoutine& routine,
-            const std::optional<cuda::Attention>& kernel);
+            const std::optional<cuda::Attention>& kernel, const KernelSink& sink);
 
 } // namespace hotpass::torch

@@ -11,6 +11,8 @@ constexpr size_t kMostEntries = 64;
 /// Each takes some of the GPU's memory from outside torch's allocator.
 constexpr int kMostRecordings = 32;
 constexpr uint64_t kRunsUntilStale = 1024;
+constexpr std::array<size_t, 3> kMovables{AttentionArgument::key_mask, AttentionArgument::documents,
+                                          AttentionArgument::seed};
 
 } // namespace
 
@@ -35,6 +37,15 @@ bool Replayer::run(Frame& frame) {
   return false;
 }
 
+Replayer::Movables Replayer::movables_of(const Frame& frame, const Program::Action& action) {
+  Movables addresses{};
+  if (const auto* attend = std::get_if<Attend>(&action.work)) {
+    std::ranges::transform(kMovables, addresses.begin(),
+                           [&](size_t k) { return frame.data(attend->arguments[k]); });
+  }
+  return addresses;
+}
+
 Replayer::Key Replayer::key_of(Frame& frame) const {
   Key key{reinterpret_cast<intptr_t>(frame.scratch(scratch_bytes_))};
   auto add = [&](const View& view) {
@@ -46,7 +57,9 @@ Replayer::Key Replayer::key_of(Frame& frame) const {
     if (const auto* product = std::get_if<Product>(&action.work)) {
       for (const View* view : {&product->a, &product->b, &product->bias, &product->out}) add(*view);
     } else if (const auto* attend = std::get_if<Attend>(&action.work)) {
-      std::ranges::for_each(attend->arguments, add);
+      for (size_t k = 0; k < attend->arguments.size(); ++k) {
+        if (std::ranges::count(kMovables, k) == 0) add(attend->arguments[k]);
+      }
       std::ranges::for_each(attend->results, add);
       key.push_back(frame.size(attend->window));
     }
@@ -90,11 +103,15 @@ void Replayer::record(Frame& frame, Entry& entry) {
     auto recording = std::make_unique<cuda::Recording>();
     frame.divert(recording->stream());
     for (const Program::Action& action : stretch_.actions(runner_.program())) {
-      runner_.perform(frame, action, cuda::Tuning::never);
-      if (const auto* launch = std::get_if<Launch>(&action.work)) {
-        entry.kernels.push_back({launch, recording->last_node()});
-        runner_.bind(frame, *launch, entry.kernels.back().call);
+      if (std::holds_alternative<Product>(action.work)) {
+        runner_.perform(frame, action, cuda::Tuning::never);
+        continue;
       }
+      Member& member = entry.members.emplace_back(Member{&action, movables_of(frame, action)});
+      runner_.bind(frame, action, [&](const cuda::KernelCall& call) {
+        cuda::launch(call, recording->stream());
+        member.kernels.push_back({recording->last_node(), call});
+      });
     }
     recording->finish();
     entry.recording = std::move(recording);
@@ -106,12 +123,18 @@ void Replayer::record(Frame& frame, Entry& entry) {
 }
 
 void Replayer::replay(Frame& frame, Entry& entry) {
-  thread_local cuda::KernelCall call;
-  for (Kernel& kernel : entry.kernels) {
-    runner_.bind(frame, *kernel.launch, call);
-    if (call == kernel.call) continue;
-    entry.recording->update(kernel.node, call);
-    kernel.call = call;
+  for (Member& member : entry.members) {
+    Movables movables = movables_of(frame, *member.action);
+    if (std::holds_alternative<Attend>(member.action->work) && movables == member.movables)
+      continue;
+    auto next = member.kernels.begin();
+    runner_.bind(frame, *member.action, [&entry, &next](const cuda::KernelCall& call) {
+      Kernel& kernel = *next++;
+      if (call == kernel.call) return;
+      entry.recording->update(kernel.node, call);
+      kernel.call = call;
+    });
+    member.movables = movables;
   }
   entry.recording->replay(frame.use(stretch_.device));
 }

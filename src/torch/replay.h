@@ -13,7 +13,8 @@ class Runner;
 /// work has come a few times.
 ///
 /// A graph owns no memory. It is used only if every operand of its libraries is where it was, with
-/// the same sizes and strides. Generated kernels may differ, and are brought up to date.
+/// the same sizes and strides. Generated kernels may differ, and are brought up to date. So are the
+/// masks and the seed of attention: they are tiny, and move whenever the user keeps a loss.
 class Replayer {
 public:
   Replayer(Runner& runner, Stretch stretch) : runner_(runner), stretch_(std::move(stretch)) {}
@@ -25,18 +26,25 @@ public:
 private:
   using Key = std::vector<int64_t>;
   struct Kernel {
-    const Launch* launch;
     cuda::Recording::Node node;
     cuda::KernelCall call;
+  };
+  using Movables = std::array<void*, 3>;
+  /// An action whose kernels are our own.
+  struct Member {
+    const Program::Action* action;
+    Movables movables;
+    std::vector<Kernel> kernels;
   };
   struct Entry {
     Key key;
     uint64_t last_run = 0;
     int sightings = 0;
     std::unique_ptr<cuda::Recording> recording;
-    std::vector<Kernel> kernels;
+    std::vector<Member> members;
   };
 
+  static Movables movables_of(const Frame& frame, const Program::Action& action);
   Key key_of(Frame& frame) const;
   Entry& find(Key key);
   bool has_room();

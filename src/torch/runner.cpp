@@ -9,7 +9,6 @@
 #include "cuda/codegen.h"
 #include "passes/passes.h"
 #include "runtime/stops.h"
-#include "torch/libraries.h"
 
 namespace hotpass::torch {
 namespace {
@@ -166,7 +165,17 @@ void Runner::perform(Frame& frame, const Attend& step) const {
   const AttentionRoutine& routine = program_.attentions[step.routine];
   const char* name = routine.is_backward ? "hotpass_flash_backward" : "hotpass_flash_forward";
   ProfiledSpan span = routine.device.is_cuda() ? nullptr : profile_as(name);
-  attend(frame, step, routine, attentions_[step.routine]);
+  attend(frame, step, routine, attentions_[step.routine],
+         [&](const cuda::KernelCall& call) { cuda::launch(call, frame.use(routine.device)); });
+}
+
+void Runner::bind(Frame& frame, const Program::Action& action, const KernelSink& sink) {
+  if (const auto* step = std::get_if<Attend>(&action.work))
+    return attend(frame, *step, program_.attentions[step->routine], attentions_[step->routine],
+                  sink);
+  thread_local cuda::KernelCall call;
+  bind(frame, std::get<Launch>(action.work), call);
+  sink(call);
 }
 
 void Runner::perform(Frame& frame, const Invoke& step) {

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "torch/dispatcher.h"
+#include "torch/libraries.h"
 #include "torch/mailbox.h"
 #include "torch/replay.h"
 #include "torch/stopwatch.h"
@@ -66,6 +67,8 @@ private:
 
   /// For a routine of the CPU, the words are one set of buffers after another.
   void bind(const Frame& frame, const Launch& launch, cuda::KernelCall& call);
+  /// For a `Launch` or an `Attend` on a GPU.
+  void bind(Frame& frame, const Program::Action& action, const KernelSink& sink);
   void perform(Frame& frame, const Program::Action& action, cuda::Tuning tuning);
   void perform(Frame& frame, const Launch& launch);
   void perform(Frame& frame, const FusedProduct& product) const;

@@ -94,3 +94,33 @@ def test_accumulated_gradients_have_the_same_bits(dropout, monkeypatch):
     finally:
         torch.use_deterministic_algorithms(False)
     assert all(map(torch.equal, first.parameters(), second.parameters()))
+
+
+def test_attention_follows_a_mask_and_a_seed_that_move():
+    def layers(x, mask):
+        for _ in range(6):
+            x = torch.nn.functional.scaled_dot_product_attention(x, x, x, mask[:, None, None], 0.2)
+            x = x * 0.5 + 0.125
+        return x.float().sum((1, 3))
+
+    def run(compiled, mask):
+        x.grad = None
+        torch.manual_seed(int(mask.sum()))
+        result = compiled(x, mask)
+        result.square().sum().backward()
+        return result.detach().cpu(), x.grad.cpu()
+
+    x = torch.randn(2, 64, 100, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    lengths = torch.arange(60, device="cuda").view(30, 2, 1) + 20
+    masks = [torch.arange(100, device="cuda") < length for length in lengths]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOTPASS_SKIP", "replay")
+        launched = hotpass.compile(layers)
+        expected = [run(launched, mask) for mask in masks]
+    torch._dynamo.reset()
+    compiled, clutter = hotpass.compile(layers), []
+    for mask, wanted in zip(masks, expected, strict=True):
+        clutter.append(torch.zeros(1, device="cuda"))
+        assert all(map(torch.equal, run(compiled, mask), wanted))
+    assert replayed(launched) == 0
+    assert replayed(compiled) > 0 or torch.cuda.get_device_capability() != (9, 0)
