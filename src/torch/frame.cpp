@@ -6,7 +6,8 @@
 namespace hotpass::torch {
 
 Frame::Frame(const Program& program, Host& host, bool keeps)
-    : program_(program), host_(host), keeps_(keeps), sizes_(program.sizes.start_run()),
+    : program_(program), host_(host), keeps_(keeps),
+      table_(std::make_shared<std::vector<int64_t>>(program.sizes.start_run())), sizes_(*table_),
       slots_(program.buffer_count + 1) {}
 
 void Frame::leave() {
@@ -231,14 +232,17 @@ void Frame::allocate(const Allocation& allocation) {
 
 void Frame::allocate(const Stretch::Block& block, Device device) {
   constexpr int64_t kAlignment = 256;
-  // Torch keeps anything smaller in a pool that batches and losses stir. Larger cells stay apart,
-  // since large blocks of changing sizes would splinter its memory.
+  // Torch keeps anything smaller in a pool that batches and losses stir.
   constexpr int64_t kSmallestSteady = (1 << 20) + kAlignment;
+  // Packing spares trips to torch's allocator, but large blocks of changing sizes splinter its
+  // memory. For Qwen2 0.5B, this limit adds 1% to the peak, and 24 MiB would add 26%.
+  constexpr int64_t kLargestPacked = 4 << 20;
   auto room = [&](size_t cell) { return (size(block.cells[cell]) / kAlignment + 1) * kAlignment; };
   for (const auto& piece : block.pieces) release(piece.allocation.view.buffer); // If reserved.
+  auto is_packed = [&](size_t cell) { return room(cell) <= kLargestPacked; };
   std::vector<int64_t> offsets{0};
   for (size_t cell = 0; cell < block.cells.size(); ++cell)
-    offsets.push_back(offsets.back() + (room(cell) < kSmallestSteady ? room(cell) : 0));
+    offsets.push_back(offsets.back() + (is_packed(cell) ? room(cell) : 0));
   int64_t packed = std::max(offsets.back(), kSmallestSteady);
 
   if (block.dtype && !stays_bare(block.owner)) {
@@ -246,21 +250,20 @@ void Frame::allocate(const Stretch::Block& block, Device device) {
     Tensor common = offsets.back() > 0 ? flat(*block.dtype, packed / width, device) : nullptr;
     for (const auto& [allocation, cell] : block.pieces) {
       const View& view = allocation.view;
-      hold(view.buffer, room(cell) < kSmallestSteady ? window(common, view, offsets[cell] / width)
-                                                     : empty(view));
+      hold(view.buffer,
+           is_packed(cell) ? window(common, view, offsets[cell] / width) : empty(view));
     }
     return;
   }
   std::vector<std::shared_ptr<Slot>> owners(block.cells.size() + 1); // The last is the common one.
   for (const auto& [allocation, cell] : block.pieces) {
-    bool is_packed = room(cell) < kSmallestSteady;
-    std::shared_ptr<Slot>& owner = is_packed ? owners.back() : owners[cell];
+    std::shared_ptr<Slot>& owner = is_packed(cell) ? owners.back() : owners[cell];
     if (!owner) {
       owner = std::make_shared<Slot>();
-      fill(*owner, device, is_packed ? packed : room(cell));
+      fill(*owner, device, is_packed(cell) ? packed : room(cell));
     }
     Slot& slot = slots_[allocation.view.buffer];
-    slot.data = static_cast<char*>(owner->data) + (is_packed ? offsets[cell] : 0);
+    slot.data = static_cast<char*>(owner->data) + (is_packed(cell) ? offsets[cell] : 0);
     slot.block = owner;
   }
 }
@@ -290,9 +293,9 @@ Item Frame::item(const View& view) const {
 Bare Frame::bare(const View& view) const {
   const Slot& slot = slots_[view.buffer];
   if (!slot.block) return nullptr;
-  auto axes = [&](SizeSlot first) { return std::vector(sizes(first), sizes(first) + view.rank); };
+  auto axes = [&](SizeSlot first) { return std::span(sizes(first), view.rank); };
   return std::make_shared<BareTensor>(BareTensor{data(view), slot.block, view.dtype, view.device,
-                                                 axes(view.sizes), axes(view.strides)});
+                                                 axes(view.sizes), axes(view.strides), table_});
 }
 
 Tensor Frame::borrow(const View& view) const {

@@ -95,7 +95,8 @@ private:
   const Program& program_;
   Host& host_;
   bool keeps_;
-  std::vector<int64_t> sizes_;
+  std::shared_ptr<std::vector<int64_t>> table_; ///< Bare tensors share it.
+  std::vector<int64_t>& sizes_;
   std::vector<Slot> slots_; ///< One for each buffer, and a last one for scratch memory.
   std::vector<StandIn> stand_ins_;
   std::map<std::pair<int, std::string>, int64_t> choices_; ///< Those that this run has asked for.

@@ -15,7 +15,8 @@ struct BareTensor {
   std::shared_ptr<void> owner;
   DType dtype;
   Device device;
-  std::vector<int64_t> sizes, strides;
+  std::span<const int64_t> sizes, strides;
+  std::shared_ptr<const void> table; ///< In which those lie.
 };
 using Bare = std::shared_ptr<const BareTensor>;
 
