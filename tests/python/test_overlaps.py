@@ -46,3 +46,17 @@ def test_any_input_may_move_and_the_buffer_may_grow(cut, first):
         starts[choices.randrange(3)] = choices.randrange(48)
         calls.append((64, starts))
     assert_follows_eager(CUTS[cut], calls)
+
+
+@pytest.mark.parametrize(("size", "step"), [(3, 2), (2, 3)], ids=["overlapping", "with gaps"])
+def test_write_into_windows_of_a_view_runs_eagerly_with_a_warning(size, step, monkeypatch):
+    def write(x):
+        y = x * 2
+        y[1:].unfold(0, size, step).fill_(-1)
+        return y
+
+    monkeypatch.setenv("HOTPASS_STRICT", "0")
+    monkeypatch.setattr("hotpass._errors._warned", set())
+    x = torch.arange(1.0, 11.0)
+    with pytest.warns(hotpass.FallbackWarning):
+        assert torch.equal(hotpass.compile(write)(x), write(x))
