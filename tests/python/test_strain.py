@@ -121,6 +121,20 @@ def test_forked_loader_workers_run_compiled_code(compiled_before_the_fork):
     torch.testing.assert_close(list(loader), [standardize(x) for x in samples])
 
 
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a torch with CUDA")
+def test_compiles_for_the_cpu_in_a_fork_that_has_lost_its_gpu(monkeypatch):
+    def scale(x):
+        return standardize(x) * (2 if torch.cuda.is_available() else 3)
+
+    x = torch.randn(20, 30)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch._C, "_cuda_getDeviceCount", lambda: 1)
+        patch.setattr(torch.cuda, "_initialized", False)
+        patch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
+        torch.testing.assert_close(hotpass.compile(scale)(x), standardize(x) * 2)
+        assert torch.cuda.is_available()
+
+
 def test_a_bad_index_names_the_operator_and_the_line_and_the_next_step_works():
     compiled = hotpass.compile(loss_of)
     x, weight, ids = inputs(20)

@@ -26,7 +26,7 @@ from hotpass._torch.lines import line_of_error
 from hotpass._torch.recompiles import RecompileWatch
 from hotpass._torch.records import describe_break
 from hotpass._torch.settings import compiling, dynamo_settings
-from hotpass._torch.tracer import breaks
+from hotpass._torch.tracer import breaks, forks
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -140,7 +140,8 @@ class _FrameCompiler:
         start = Line(frame.f_code.co_filename, frame.f_code.co_firstlineno)
         try:
             with compile_lock, compiling(), breaks.noted_in(self._skipped.calls):
-                result = self._convert(frame, *args)
+                with forks.hiding_lost_gpus():
+                    result = self._convert(frame, *args)
                 self._watch.frame_compiled(start)
         except Exception as error:
             cause = getattr(error, "inner_exception", error)

@@ -27,6 +27,7 @@ from hotpass._torch.tracer import (
     chances,
     checks,
     experts,
+    forks,
     hooks,
     lists,
     logs,
@@ -58,8 +59,8 @@ def extend_for(backend: Backend) -> Backend:
         _wrap(TensorVariable, "_method_register_hook", tensor_hooks.register)
         for extension in (breaks, errands, experts, optimizers, recorders):
             _wrap(functions.BaseUserFunctionVariable, "call_function", extension.call_function)
-        for call_torch in (checks.call_torch, experts.call_torch, lists.call_torch):
-            _wrap(TorchInGraphFunctionVariable, "call_function", call_torch)
+        for extension in (checks, experts, forks, lists):
+            _wrap(TorchInGraphFunctionVariable, "call_function", extension.call_torch)
         _wrap(functions.SkipFunctionVariable, "call_function", optimizers.call_skipped)
         _wrap(optimizer, "_is_static_for_cudagraphs", optimizers.is_static, _current_output)
         _wrap(
