@@ -13,7 +13,9 @@ from torch import nn
 
 import hotpass
 from hotpass import _errors, _history
+from hotpass._report.overlap import overlap_in
 from hotpass._torch import aot
+from hotpass._torch.profiles import Span
 
 both = pytest.mark.parametrize("compile", [hotpass.compile, through_backend])
 
@@ -235,6 +237,13 @@ def test_fallback_and_layers_with_side_effects_are_noted(monkeypatch):
     fallback, layers = facts(compiled)["notes"]
     assert fallback["kind"] == "fallback" and "not callable" in fallback["reason"]
     assert (layers["kind"], layers["line"]) == ("layers", line(function, 3))
+
+
+def test_no_more_is_exposed_than_is_communicated(monkeypatch):
+    spans = [Span("aten::mm", 0.0, 0.1)], [Span("gloo:all_gather", 0.2, 0.4)]
+    monkeypatch.setattr("hotpass._report.overlap.read_profile", lambda profile: spans)
+    overlap = overlap_in(None)
+    assert overlap.exposed_seconds == overlap.communicating_seconds == 0.4 - 0.2
 
 
 def test_log_goes_through_logging(monkeypatch):

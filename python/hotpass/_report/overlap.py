@@ -22,11 +22,13 @@ def overlap_in(profile: object) -> Overlap:
     if not both:
         raise ValueError("the profile is empty; take a training step inside it")
     first, last = min(span.start for span in both), max(span.end for span in both)
+    computing, communicating = _covered(compute), _covered(collectives)
     return Overlap(
         seconds=last - first,
-        computing_seconds=_covered(compute),
-        communicating_seconds=_covered(collectives),
-        exposed_seconds=max(_covered(both) - _covered(compute), 0),
+        computing_seconds=computing,
+        communicating_seconds=communicating,
+        # Rounding may take the difference past either bound.
+        exposed_seconds=min(max(_covered(both) - computing, 0), communicating),
         compute=[(start - first, end - first) for start, end in _union(compute)],
         collectives=[Span(name, start - first, end - first) for name, start, end in collectives],
     )

@@ -68,5 +68,5 @@ def hidden(overlap: Overlap) -> str:
         return "The profile has no collectives"
     return (
         f"Collectives run for {duration(total)} of the {duration(overlap.seconds)} profiled, "
-        f"{percent(max(total - overlap.exposed_seconds, 0), total)} of that beside compute"
+        f"{percent(total - overlap.exposed_seconds, total)} of that beside compute"
     )
