@@ -55,7 +55,7 @@ def train(name: str, run: str, options: argparse.Namespace) -> None:
     one_round()
     print(f"{time.perf_counter() - began:.1f}", end="")
     if options.lengths and run == "restart":
-        from hotpass._kernels import compiled_count
+        from hotpass._runtime.kernels import compiled_count
 
         before, graphs = compiled_count(), dict(torch._dynamo.utils.counters["stats"])
         job.lengths = tuple(range(17, 17 + options.lengths))

@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from hotpass import _collector, _transformers
-from hotpass._errors import (
+from hotpass._integrations.transformers import registration
+from hotpass._support import collector
+from hotpass._support.errors import (
     BudgetError,
     BudgetWarning,
     CheckError,
@@ -14,9 +15,9 @@ from hotpass._errors import (
 
 if TYPE_CHECKING:
     from hotpass._api import compile
+    from hotpass._distributed.api import shard
     from hotpass._executors import executor
     from hotpass._report import explain
-    from hotpass._shard import shard
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,7 +38,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which the command line should not have to spend.
     if name == "compile":
-        with _collector.no_collection():
+        with collector.no_collection():
             from hotpass._api import compile
 
         return compile
@@ -54,10 +55,10 @@ def __getattr__(name: str) -> Any:
 
         return hotpass.moe
     if name == "shard":
-        from hotpass._shard import shard
+        from hotpass._distributed.api import shard
 
         return shard
     raise AttributeError(f"module 'hotpass' has no attribute {name!r}")
 
 
-_transformers.register_experts()
+registration.register_experts()

@@ -1,5 +1,5 @@
 import sys
 
-from hotpass._cli import main
+from hotpass._commands.main import main
 
 sys.exit(main())

@@ -8,10 +8,10 @@ from typing import Any, TypeVar, overload
 import torch
 
 from hotpass._budget import parse_budget
+from hotpass._capture.frames import capture, never_a_frame
 from hotpass._executors import Executor, parse_executors
-from hotpass._history import History
 from hotpass._options import Settings, check_options
-from hotpass._torch.frames import capture, never_a_frame
+from hotpass._support.history import History
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from hotpass._capture import tracer
 from hotpass._executors import parse_executors
+from hotpass._lowering.pipeline import compile_graph
 from hotpass._options import check_options
-from hotpass._torch import tracer
-from hotpass._torch.graphs import compile_graph
 
 
 @tracer.extend_for

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hotpass._torch.claims import Claim, overloads_of
+from hotpass._lowering.claims import Claim, overloads_of
 
 BUILT_IN = ("attention", "matmul", "fusion")
 LAST = "aten"

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from hotpass._budget import Budget
+from hotpass._compat.inductor import option_names
 from hotpass._executors import BUILT_IN, Executor
-from hotpass._torch.inductor import option_names
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 

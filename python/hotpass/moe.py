@@ -8,8 +8,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from hotpass._routing import Routing, compute_dtype
-from hotpass._torch.experts import inverse
+from hotpass._ops.experts import inverse
+from hotpass._ops.routing import Routing, compute_dtype
 
 __all__ = ["GLUMLP", "MLP", "ParallelExperts", "flatten_sort_count", "parallel_linear"]
 

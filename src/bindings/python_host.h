@@ -8,7 +8,7 @@ namespace hotpass {
 
 namespace nb = nanobind;
 
-/// The host as a Python object: `hotpass._host.Host`. Conversions need the GIL.
+/// The host as a Python object: `hotpass._runtime.host.Host`. Conversions need the GIL.
 class PythonHost : public torch::Host {
 public:
   explicit PythonHost(const nb::object& host);

@@ -3,7 +3,7 @@ import torch
 from emulation import emulated_cuda  # noqa: F401
 from isolation import fresh_start, temporary_cache  # noqa: F401
 
-from hotpass._torch.blocks import stacks
+from hotpass._capture.layers import stacks
 
 
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])

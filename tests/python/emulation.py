@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from hotpass import _core, _kernels
+from hotpass import _core
+from hotpass._runtime import kernels
 
 HEADER = Path(__file__).with_name("emulated_cuda.h")
 # A wide access at an odd address faults on a GPU, so it must here too.
@@ -54,5 +55,5 @@ _libraries = tempfile.TemporaryDirectory()
 def emulated_cuda(monkeypatch):
     """While it lasts, kernels for CPU tensors are generated as CUDA."""
     emulator = Emulator()
-    monkeypatch.setattr(_kernels, "toolchain", lambda device: emulator)
+    monkeypatch.setattr(kernels, "toolchain", lambda device: emulator)
     return emulator

@@ -11,8 +11,8 @@ from frontend import assert_same_step, graphs, through_backend, twins
 from torch import nn
 
 import hotpass
-from hotpass import _progress
-from hotpass._torch import core
+from hotpass._lowering import core
+from hotpass._support import progress
 
 
 class Net(nn.Module):
@@ -138,7 +138,7 @@ def broken_core(monkeypatch):
 @pytest.mark.parametrize("compile", [hotpass.compile, through_backend])
 def test_what_cannot_be_compiled_runs_eagerly_with_one_warning(compile, broken_core, monkeypatch):
     monkeypatch.setenv("HOTPASS_STRICT", "0")
-    monkeypatch.setattr("hotpass._errors._warned", set())
+    monkeypatch.setattr("hotpass._support.errors._warned", set())
     eager, net = twins(Net(), compile)
     with pytest.warns(hotpass.FallbackWarning, match=r"test_api.py:\d+ .*no such kernel") as seen:
         assert_same_step(net, eager, torch.randn(5, 4))
@@ -245,9 +245,9 @@ class Terminal(io.StringIO):
 def test_progress_line_is_only_for_a_terminal_on_rank_zero(monkeypatch, is_terminal, rank, shown):
     terminal = Terminal(is_terminal)
     monkeypatch.setattr("sys.stderr", terminal)
-    monkeypatch.setattr(_progress, "_SILENT_SECONDS", 0)
+    monkeypatch.setattr(progress, "_SILENT_SECONDS", 0)
     monkeypatch.setenv("RANK", rank)
-    with _progress.progress():
+    with progress.progress():
         terminal.written.wait(60 if shown else 0.1)
     assert ("Hotpass is compiling" in terminal.getvalue()) == shown
     assert "\n" not in terminal.getvalue()

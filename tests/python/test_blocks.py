@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hotpass
-from hotpass._torch import core
+from hotpass._lowering import core
 
 WIDTH = 4
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import hotpass
 from hotpass._budget import format_bytes, parse_bytes
-from hotpass._torch import budget
+from hotpass._runtime import budget
 
 
 class Layer(nn.Module):

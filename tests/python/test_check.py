@@ -7,7 +7,7 @@ from frontend import assert_same_step, twins
 from torch import nn
 
 import hotpass
-from hotpass._torch import core
+from hotpass._lowering import core
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -7,17 +7,18 @@ import pytest
 import torch
 
 import hotpass
-from hotpass import _cache, _choices
+from hotpass._runtime import autotune
+from hotpass._support import disk_cache
 
 
 @pytest.fixture(autouse=True)
 def no_record(monkeypatch, tmp_path):
     monkeypatch.setenv("HOTPASS_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(_choices, "_known", {})
+    monkeypatch.setattr(autotune, "_known", {})
 
 
 def stored():
-    return sum(entry.kind == "choice" for entry in _cache.entries())
+    return sum(entry.kind == "choice" for entry in disk_cache.entries())
 
 
 def whole_numbers(*sizes, **kinds):
@@ -29,14 +30,14 @@ def test_cpu_products_follow_the_record_unless_they_must_be_deterministic():
     a, b = torch.randn(40, 3000), torch.randn(3000, 40)  # the order of the sums shows in the bits
     product = hotpass.compile(lambda a, b: a @ b)
     product(a, b)
-    if not _choices._known:
+    if not autotune._known:
         pytest.skip("this processor has no kernel of ours")
-    ((device, question),) = _choices._known
+    ((device, question),) = autotune._known
     assert stored() == 1
 
     def after_restart(is_ours):
-        _choices.remember(device, question, is_ours)
-        _choices._known.clear()
+        autotune.remember(device, question, is_ours)
+        autotune._known.clear()
         return product(a, b)
 
     ours, theirs = after_restart(is_ours=True), after_restart(is_ours=False)
@@ -54,21 +55,21 @@ def test_either_cpu_product_takes_every_form(is_ours):
         y = torch.nn.functional.linear(x, weight, bias)
         return y.T @ y + (weight @ weight.T), batch @ batch.mT, x[:1].expand(30, -1) @ weight.T
 
-    _choices.remember(-1, f"our gemm on {torch.get_num_threads()} threads", is_ours)
+    autotune.remember(-1, f"our gemm on {torch.get_num_threads()} threads", is_ours)
     sizes = [(33, 20), (24, 20), (24,), (3, 17, 5)]
     inputs = [whole_numbers(*size, dtype=torch.float32) for size in sizes]
     torch.testing.assert_close(hotpass.compile(f)(*inputs), f(*inputs), rtol=0, atol=0)
-    assert len(_choices._known) == 1
+    assert len(autotune._known) == 1
 
 
 def test_step_that_finds_no_record_holds_on_to_no_output():
     a = torch.randn(40, 40, requires_grad=True)
     product = hotpass.compile(lambda a: a @ a)
     product(a)
-    if not _choices._known:
+    if not autotune._known:
         pytest.skip("this processor has no kernel of ours")
-    _cache.clear()
-    _choices._known.clear()
+    disk_cache.clear()
+    autotune._known.clear()
     gc.disable()
     try:
         watcher = weakref.ref(product(a))

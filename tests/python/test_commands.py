@@ -11,8 +11,8 @@ import sys
 import pytest
 import torch
 
-from hotpass import _cli, _history
-from hotpass._commands import doctor, opt
+from hotpass._commands import doctor, main, opt
+from hotpass._support import history
 
 GRAPH = """symbol n min 2 hint 16
 func @main(%x: f32[n, 8]{8, 1}@cpu) tangents(%g: f32[n, 8]{8, 1}@cpu) {
@@ -27,7 +27,7 @@ func @main(%x: f32[n, 8]{8, 1}@cpu) tangents(%g: f32[n, 8]{8, 1}@cpu) {
 @pytest.fixture
 def hotpass(capsys):
     """Runs a command, and gives its status, its output and its errors."""
-    return lambda *words: (_cli.main(list(map(str, words))), *capsys.readouterr())
+    return lambda *words: (main.main(list(map(str, words))), *capsys.readouterr())
 
 
 @pytest.fixture
@@ -137,13 +137,13 @@ sys.exit(7)
 
 @pytest.fixture(autouse=True)
 def undo_run(monkeypatch):
-    for owner, name in ((torch, "compile"), (sys, "argv"), (_history.log, "propagate")):
+    for owner, name in ((torch, "compile"), (sys, "argv"), (history.log, "propagate")):
         monkeypatch.setattr(owner, name, getattr(owner, name))  # so that it is put back
     for name in ("PYTHONPATH", "_HOTPASS_RUN"):
         monkeypatch.setenv(name, os.environ.get(name, ""))
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(_history, "everything", _history.History())
-    monkeypatch.setattr(_history.log, "handlers", [])
+    monkeypatch.setattr(history, "everything", history.History())
+    monkeypatch.setattr(history.log, "handlers", [])
 
 
 def test_run_sends_an_unchanged_script_to_hotpass(hotpass, tmp_path, capsys):
@@ -152,7 +152,7 @@ def test_run_sends_an_unchanged_script_to_hotpass(hotpass, tmp_path, capsys):
     report = tmp_path / "report.json"
     with pytest.raises(SystemExit, match="7"):
         hotpass("run", "-v", "--report", report, tmp_path / "train.py", "--", "--report", "-v")
-    _history.log.setLevel(logging.NOTSET)
+    history.log.setLevel(logging.NOTSET)
     output, errors = capsys.readouterr()
     assert output == "__main__ ['--', '--report', '-v']\n"
     assert "hotpass: Compiled a graph of scale at" in errors
@@ -251,7 +251,8 @@ def test_run_refuses_before_the_script_starts(hotpass, words, message):
 
 
 def test_opt_does_not_import_torch():
-    program = "import sys, hotpass._cli as c; c.main(['opt', '-']); print('torch' in sys.modules)"
+    program = "import sys, hotpass._commands.main as c\n"
+    program += "c.main(['opt', '-']); print('torch' in sys.modules)"
     done = subprocess.run(
         [sys.executable, "-c", program], input=GRAPH.encode(), capture_output=True, check=True
     )

@@ -12,17 +12,17 @@ from frontend import through_backend
 from torch import nn
 
 import hotpass
-from hotpass import _errors, _history
+from hotpass._lowering import aot
 from hotpass._report.overlap import overlap_in
-from hotpass._torch import aot
-from hotpass._torch.profiles import Span
+from hotpass._report.profiles import Span
+from hotpass._support import errors, history
 
 both = pytest.mark.parametrize("compile", [hotpass.compile, through_backend])
 
 
 @pytest.fixture(autouse=True)
 def no_past(monkeypatch):
-    monkeypatch.setattr(_history, "everything", _history.History())
+    monkeypatch.setattr(history, "everything", history.History())
 
 
 def facts(*compiled):
@@ -229,7 +229,7 @@ def test_fallback_and_layers_with_side_effects_are_noted(monkeypatch):
         return x, cache
 
     monkeypatch.setenv("HOTPASS_STRICT", "0")
-    monkeypatch.setattr(_errors, "_warned", set())
+    monkeypatch.setattr(errors, "_warned", set())
     monkeypatch.setattr(aot, "lower", None)
     compiled = hotpass.compile(function)
     with pytest.warns(hotpass.FallbackWarning):

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from programs import BF16, Maker, assert_as_accurate_as_eager
 
 import hotpass
-from hotpass import _core, _nvrtc, moe
-from hotpass._routing import Routing
+from hotpass import _core, moe
+from hotpass._ops.routing import Routing
+from hotpass._runtime import nvrtc
 
 on_hopper = pytest.mark.skipif(
     not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0),
@@ -101,7 +102,7 @@ def test_gathers_and_activation_move_into_the_products(dumped):
     assert forward.calls == backward.calls == []
     for name, source in backward.sources().items():
         if "grouped" in name:
-            assert _nvrtc.library().compile(source, "sm_90a", []).startswith(b"\x7fELF")
+            assert nvrtc.library().compile(source, "sm_90a", []).startswith(b"\x7fELF")
 
     forward, backward = programs_for(80, dumped("input"))
     assert forward.calls + backward.calls == 6 * ["aten._grouped_mm.default"]

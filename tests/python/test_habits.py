@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hotpass
-from hotpass import _kernels
+from hotpass._runtime import kernels
 
 
 def penalty_gradients(net, x, function=None):
@@ -138,7 +138,7 @@ def test_backward_that_fails_to_compile_runs_eagerly_with_one_warning(monkeypatc
     compiled, x = hotpass.compile(function), torch.ones(50, requires_grad=True)
     compiled(x)[0].backward()
     monkeypatch.setenv("HOTPASS_STRICT", "0")
-    monkeypatch.setattr(_kernels, "load", fail)
+    monkeypatch.setattr(kernels, "load", fail)
     with pytest.warns(hotpass.FallbackWarning, match="no registers left") as warnings:
         for _ in range(2):
             _, dropped = compiled(x)

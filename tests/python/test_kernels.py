@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from programs import PROGRAMS, Maker, assert_as_accurate_as_eager
 
 import hotpass
-from hotpass import _nvrtc
+from hotpass._runtime import nvrtc
 
 each_program = pytest.mark.parametrize("program", PROGRAMS)
 OLD_CARDS = ["sm_61", "sm_70"]
@@ -25,9 +25,9 @@ def test_program(program, device):
 
 def compilers():
     """NVRTC and the cards that it compiles for. NVRTC 13 has dropped the old ones."""
-    found = [(_nvrtc.library(), card) for card in NEW_CARDS]
+    found = [(nvrtc.library(), card) for card in NEW_CARDS]
     if path := os.environ.get("HOTPASS_TEST_NVRTC12"):
-        found += [(_nvrtc.open_library(Path(path)), card) for card in OLD_CARDS]
+        found += [(nvrtc.open_library(Path(path)), card) for card in OLD_CARDS]
     return found
 
 
@@ -37,8 +37,8 @@ def test_program_as_cuda(program, emulated_cuda):
     assert emulated_cuda.sources
     # Each kernel for three cards, and each card for a third of the kernels.
     for number, source in enumerate(emulated_cuda.sources, PROGRAMS.index(program)):
-        for nvrtc, card in compilers()[number % 3 :: 3]:
-            assert nvrtc.compile(source, card, _nvrtc.OPTIONS).startswith(b"\x7fELF")
+        for compiler, card in compilers()[number % 3 :: 3]:
+            assert compiler.compile(source, card, nvrtc.OPTIONS).startswith(b"\x7fELF")
 
 
 def test_cuda_kernels_stay_in_bounds():
@@ -48,9 +48,9 @@ def test_cuda_kernels_stay_in_bounds():
     ]
     script = """
 import emulation, programs, torch
-from hotpass import _kernels
+from hotpass._runtime import kernels
 emulator = emulation.Emulator()
-_kernels.toolchain = lambda device: emulator
+kernels.toolchain = lambda device: emulator
 for program in programs.PROGRAMS:
     torch.manual_seed(0)
     programs.assert_as_accurate_as_eager(*program(programs.Maker("cpu")))

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import hotpass
-from hotpass._torch import tracer
+from hotpass._capture import tracer
 
 
 @tracer.extend_for

@@ -8,7 +8,7 @@ from frontend import graphs
 from manual import DOCS, run_samples, samples
 
 import hotpass
-from hotpass import _cli
+from hotpass._commands import main
 
 PAGES = [*DOCS.glob("*.md"), *DOCS.parent.glob("*.md")]
 
@@ -30,7 +30,7 @@ def test_commands_are_well_formed():
     commands = re.findall(r"^\$ (?:.* -m )?hotpass (.*)", blocks, re.MULTILINE)
     assert commands
     for command in commands:
-        assert _cli._parser().parse_args(shlex.split(command, comments=True)).run
+        assert main._parser().parse_args(shlex.split(command, comments=True)).run
 
 
 def test_links_lead_somewhere():

@@ -9,8 +9,8 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW
 
 import hotpass
-from hotpass._torch import aot
-from hotpass._torch.core import shape_env
+from hotpass._lowering import aot
+from hotpass._lowering.core import shape_env
 
 
 def train(model, make_optimizer, compile, steps=4):

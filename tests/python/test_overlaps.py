@@ -56,7 +56,7 @@ def test_write_into_windows_of_a_view_runs_eagerly_with_a_warning(size, step, mo
         return y
 
     monkeypatch.setenv("HOTPASS_STRICT", "0")
-    monkeypatch.setattr("hotpass._errors._warned", set())
+    monkeypatch.setattr("hotpass._support.errors._warned", set())
     x = torch.arange(1.0, 11.0)
     with pytest.warns(hotpass.FallbackWarning):
         assert torch.equal(hotpass.compile(write)(x), write(x))

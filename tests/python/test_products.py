@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from programs import BF16, Maker, assert_as_accurate_as_eager
 
 import hotpass
-from hotpass._torch import core
+from hotpass._lowering import core
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
 

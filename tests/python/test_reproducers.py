@@ -5,9 +5,10 @@ import pytest
 import torch
 
 import hotpass
-from hotpass import _cli, _errors, _reproducer
-from hotpass._executable import Executable
-from hotpass._torch import aot, core
+from hotpass._commands import main
+from hotpass._lowering import aot, core
+from hotpass._runtime.executable import Executable
+from hotpass._support import errors, reproducer
 
 SECRET = 1234.5
 
@@ -16,7 +17,7 @@ SECRET = 1234.5
 def lenient(monkeypatch, tmp_path):
     monkeypatch.setenv("HOTPASS_STRICT", "0")
     monkeypatch.setenv("HOTPASS_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(_errors, "_warned", set())
+    monkeypatch.setattr(errors, "_warned", set())
 
 
 def warning_of_a_step():
@@ -46,7 +47,7 @@ def test_failure_of_the_core_happens_again_in_opt(monkeypatch, capsys):
     content = path.read_text()
     assert "1234" not in content and len(content) < 10_000
     command = re.search("# To reproduce: hotpass (.*)", content)[1].replace("FILE", str(path))
-    assert _cli.main(command.split()) == 1
+    assert main.main(command.split()) == 1
     reason = re.search(r"line \d+: (.*)", capsys.readouterr().err)[1]
     assert "pointwise" in reason and reason in message
 
@@ -76,6 +77,6 @@ def test_unwritable_folder_is_no_second_failure(monkeypatch, tmp_path):
 
 
 def test_only_the_latest_are_kept():
-    paths = [path_in(_reproducer.save(RuntimeError(number))) for number in range(25)]
+    paths = [path_in(reproducer.save(RuntimeError(number))) for number in range(25)]
     assert len(list(paths[0].parent.iterdir())) == 20
     assert paths[-1].exists()

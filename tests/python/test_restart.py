@@ -10,8 +10,8 @@ import torch
 from frontend import assert_same_function, assert_same_step, twins
 
 import hotpass
-from hotpass import _cache
-from hotpass._torch import aot, core, head_start, memo, trace_cache
+from hotpass._lowering import aot, core, memo, precompile, trace_cache
+from hotpass._support import disk_cache
 
 
 @pytest.fixture
@@ -95,7 +95,7 @@ def test_graph_is_compiled_while_dynamo_traces_if_it_is_the_same(traces, monkeyp
         return executable(*args)
 
     monkeypatch.setattr(core, "Executable", build)
-    monkeypatch.setattr(head_start, "_FEWEST_WEIGHTS", 1)
+    monkeypatch.setattr(precompile, "_FEWEST_WEIGHTS", 1)
     for factor, builds in ((2, 1), (2, 0), (3, 1), (3, 0)):
         torch._dynamo.reset()
         on_main_thread.clear()
@@ -116,14 +116,14 @@ def test_head_start_is_dropped_if_another_rank_replaces_its_entry(traces, monkey
         eager, net = twins(Repeats(2, 3, bias=False))
         assert_same_step(net, eager, leaf(rows))
 
-    entries, store, load = [], _cache.store, trace_cache.TraceCache.load
+    entries, store, load = [], disk_cache.store, trace_cache.TraceCache.load
 
     def keep(*entry):
         entries.extend([entry] if entry[0] == "trace" else [])
         store(*entry)
 
-    monkeypatch.setattr(head_start, "_FEWEST_WEIGHTS", 1)
-    monkeypatch.setattr(_cache, "store", keep)
+    monkeypatch.setattr(precompile, "_FEWEST_WEIGHTS", 1)
+    monkeypatch.setattr(disk_cache, "store", keep)
     start(5)
     start(2)
     assert entries[0][1] == entries[1][1]
@@ -161,8 +161,8 @@ def test_remembering_changes_no_graph(monkeypatch, dumped):
 
 SCRIPT = """
 import torch, hotpass
-from hotpass import _kernels
-from hotpass._torch import aot
+from hotpass._runtime import kernels
+from hotpass._lowering import aot
 
 traces, lower = [], aot.lower
 aot.lower = lambda *args: traces.append(args) or lower(*args)
@@ -170,7 +170,7 @@ torch.manual_seed(0)
 layers = (torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.GELU()) for _ in range(4))
 net = hotpass.compile(torch.nn.Sequential(*layers))
 net(torch.randn(3, 4)).sum().backward()
-print(net[0][0].weight.grad.sum().item(), len(traces), _kernels.compiled_count())
+print(net[0][0].weight.grad.sum().item(), len(traces), kernels.compiled_count())
 """
 
 

@@ -11,8 +11,8 @@ from programs import Maker, assert_as_accurate_as_eager
 from torch.utils._sympy.functions import FloatTrueDiv
 
 import hotpass
-from hotpass._executable import Executable
-from hotpass._torch.importer.expressions import Formula
+from hotpass._lowering.importer.expressions import Formula
+from hotpass._runtime.executable import Executable
 
 
 def test_results_and_operands_of_calls_are_freed(device):

@@ -10,9 +10,10 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from hotpass import __version__, _cache
+from hotpass import __version__
 from hotpass._commands import CommandError
-from hotpass._errors import summarize
+from hotpass._support import disk_cache
+from hotpass._support.errors import summarize
 
 _OLDEST_TORCH = "2.11"
 _REINSTALL = "Reinstall it: pip install --force-reinstall --no-deps"
@@ -105,12 +106,12 @@ def _llvm() -> str:
 
 
 def _check_cache() -> str:
-    folder = _cache.folder()
-    entries = _cache.entries()
+    folder = disk_cache.folder()
+    entries = disk_cache.entries()
     with tempfile.TemporaryFile(dir=next(f for f in (folder, *folder.parents) if f.exists())) as f:
         os.write(f.fileno(), b"room")
     mib = sum(entry.size for entry in entries) / 2**20
-    return f"{folder}, {mib:.1f} of {_cache.limit() >> 20} MiB in use"
+    return f"{folder}, {mib:.1f} of {disk_cache.limit() >> 20} MiB in use"
 
 
 def _backend() -> str:
@@ -160,7 +161,7 @@ def _driver() -> str:
 
 
 def _nvrtc() -> str:
-    from hotpass._nvrtc import library
+    from hotpass._runtime.nvrtc import library
 
     known = library().architectures()
     return f"{library().version()}, for sm_{min(known)} to sm_{max(known)}"
@@ -169,7 +170,7 @@ def _nvrtc() -> str:
 def _gpu(index: int) -> str:
     import torch
 
-    from hotpass._nvrtc import toolchain
+    from hotpass._runtime.nvrtc import toolchain
 
     card = torch.cuda.get_device_properties(index)
     found = f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB"
@@ -186,7 +187,7 @@ def _gpu(index: int) -> str:
 def _run_kernel(device: str) -> str:
     import torch
 
-    from hotpass._executable import Executable
+    from hotpass._runtime.executable import Executable
 
     x = torch.arange(4000.0).remainder(7).view(4, 1000)
     (result,) = Executable(_KERNEL.replace("DEVICE", device), []).forward([x.to(device)])

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hotpass import _history
-from hotpass._imports import after_import
+from hotpass._support import history
+from hotpass._support.import_hooks import after_import
 
 _VARIABLE = "_HOTPASS_RUN"
 _STARTUP = str(Path(__file__).with_name("startup"))
@@ -54,11 +54,11 @@ class Member:
         if job.verbose:
             handler = logging.StreamHandler()
             handler.setFormatter(logging.Formatter("hotpass: %(message)s"))
-            _history.log.addHandler(handler)
-            _history.log.setLevel(logging.INFO)
-            _history.log.propagate = False
+            history.log.addHandler(handler)
+            history.log.setLevel(logging.INFO)
+            history.log.propagate = False
         if job.report is not None:
-            _history.everything.keep_graphs()
+            history.everything.keep_graphs()
         after_import("torch", self._redirect)
 
     @property
@@ -88,7 +88,7 @@ class Member:
             return
         self._process = os.getpid()
         if self._job.profiled_step is not None:
-            from hotpass._torch.profiles import StepProfiler
+            from hotpass._report.profiles import StepProfiler
 
             self._profiler = StepProfiler(self._job.profiled_step)
         if self._process != self._job.parent:
@@ -99,11 +99,11 @@ class Member:
 
     def _save_any_report(self) -> None:
         """A worker imports the script, with its calls of `torch.compile`, and may run none."""
-        if _history.everything.graphs:
+        if history.everything.graphs:
             self.save_report()
 
     def save_report(self) -> None:
-        ranks = [graph.rank for graph in _history.everything.graphs if graph.rank is not None]
+        ranks = [graph.rank for graph in history.everything.graphs if graph.rank is not None]
         path = report_of(self._job.report, ranks[0] if ranks else os.environ.get("RANK", 0))
         if path is None:
             return

@@ -9,9 +9,9 @@ import sys
 import tempfile
 from typing import Any
 
-from hotpass import _history
 from hotpass._commands import CommandError
 from hotpass._commands.job import Job, Member, report_of, say
+from hotpass._support import history
 
 
 def add_parser(commands: Any) -> None:
@@ -58,12 +58,12 @@ def _run(options: argparse.Namespace) -> None:
     member = Member(job)
     try:
         _execute(command, options.is_module)
-        has_compiled = member.has_compiled or _history.everything.graphs or os.path.exists(mark)
+        has_compiled = member.has_compiled or history.everything.graphs or os.path.exists(mark)
         if os.getpid() == job.parent and not has_compiled:
             say(f"{command[0]} did not call torch.compile")
     finally:
         if os.getpid() == job.parent:  # a forked child may leave through here too
-            is_launcher = os.path.exists(mark) and not _history.everything.graphs
+            is_launcher = os.path.exists(mark) and not history.everything.graphs
             shutil.rmtree(folder, ignore_errors=True)
             if not is_launcher:
                 member.save_report()

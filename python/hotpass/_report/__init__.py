@@ -8,12 +8,12 @@ from pathlib import Path
 
 import torch
 
-from hotpass import _history
 from hotpass._report import facts, page, text
 from hotpass._report.advice import advise
 from hotpass._report.bandwidth import measure
 from hotpass._report.overlap import overlap_in
-from hotpass._torch.owners import histories_of
+from hotpass._report.owners import histories_of
+from hotpass._support import history
 
 _JSON_VERSION = 1
 
@@ -27,7 +27,7 @@ def explain(
     with such parts. `profile` is a finished profile of a step, from which the report shows all
     collectives against compute, whoever started them.
     """
-    histories = [_history.everything] if compiled is None else histories_of(compiled)
+    histories = [history.everything] if compiled is None else histories_of(compiled)
     return Report(facts.gather(histories, None if profile is None else overlap_in(profile)))
 
 

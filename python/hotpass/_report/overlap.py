@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from hotpass._torch.profiles import Span, read_profile
+from hotpass._report.profiles import Span, read_profile
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import jinja2
 
-from hotpass._history import HEADINGS
 from hotpass._report import wording
 from hotpass._report.facts import Action, Facts, Graph, Sharding
 from hotpass._report.overlap import Overlap
+from hotpass._support.history import HEADINGS
 
 _SENTENCES = ("sharded", "rank_peak", "traffic", "hidden")
 

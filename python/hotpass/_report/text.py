@@ -3,10 +3,10 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from hotpass._history import HEADINGS
 from hotpass._report import wording
 from hotpass._report.facts import Facts
 from hotpass._report.wording import at, counted, duration, operator, percent, size
+from hotpass._support.history import HEADINGS
 
 _WIDTH = 100
 _MOST_GRAPHS = 4

@@ -10,7 +10,7 @@ import torch
 from torch.testing._comparison import default_tolerances
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from hotpass._executable import Executable
+from hotpass._runtime.executable import Executable
 
 
 @dataclass

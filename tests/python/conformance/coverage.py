@@ -3,7 +3,7 @@
 import torch
 
 from hotpass import _core
-from hotpass._torch.importer.operators import ERASED
+from hotpass._lowering.importer.operators import ERASED
 
 
 def operators():

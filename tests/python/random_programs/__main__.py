@@ -7,7 +7,7 @@ import tempfile
 
 from emulation import Emulator
 
-from hotpass import _kernels
+from hotpass._runtime import kernels
 
 from .checker import difference, shrink, through_aot
 from .generator import generate
@@ -23,7 +23,7 @@ def main():
     args = parser.parse_args()
     if args.emulate_cuda:
         emulator = Emulator()
-        _kernels.toolchain = lambda device: emulator
+        kernels.toolchain = lambda device: emulator
     faults = inherited = 0
     for seed in range(args.first, args.first + args.count):
         print(f"seed {seed}", end="\r", file=sys.stderr, flush=True)

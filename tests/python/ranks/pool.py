@@ -13,7 +13,7 @@ import torch.distributed as dist
 TIMEOUT = 120  # seconds
 long = pytest.mark.skipif("HOTPASS_TEST_LONG" not in os.environ, reason="in make test-ranks")
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["hotpass._shard", "torch.distributed.fsdp", "pytest"])
+_context.set_forkserver_preload(["hotpass._distributed.api", "torch.distributed.fsdp", "pytest"])
 
 
 def _serve(rank, count, folder, environment, pipe):

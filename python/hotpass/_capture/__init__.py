@@ -1,0 +1,1 @@
+"""Runs Dynamo, which turns Python frames into graphs."""

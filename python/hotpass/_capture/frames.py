@@ -1,0 +1,212 @@
+"""Runs a function under Dynamo, and decides what happens to each frame that it meets."""
+
+import functools
+import threading
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo import config, exc
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from hotpass._capture import tracer
+from hotpass._capture.entry import entry_for
+from hotpass._capture.recompiles import RecompileWatch
+from hotpass._capture.records import describe_break
+from hotpass._capture.settings import compiling, dynamo_settings
+from hotpass._capture.tracer import breaks, forks
+from hotpass._lowering.corrections import RankDependsOnData
+from hotpass._lowering.pipeline import compile_graph
+from hotpass._options import Settings
+from hotpass._runtime.budget import within_budget
+from hotpass._support import history
+from hotpass._support.errors import CompileError, Line, fall_back
+from hotpass._support.lines import line_of_error
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_NEEDS_SIZES = (GuardOnDataDependentSymNode, RankDependsOnData)
+
+# Compiling one of these again starts from what it was made of.
+_compiled: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def never_a_frame(function: Function) -> Function:
+    """Keeps Dynamo from compiling `function` on its own. It may still be traced into a caller."""
+    strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT)
+    set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+@torch.compiler.disable
+def capture(target: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
+    """A function that does what `target` does, compiled."""
+    if isinstance(target, types.FunctionType) and target in _compiled:
+        target = vars(target)["__wrapped__"]
+    watch, own_history = RecompileWatch(), history.History()
+    context: Any = torch._dynamo.optimize(
+        _backend(settings),
+        nopython=settings.fullgraph,
+        dynamic=settings.dynamic,
+        guard_fail_fn=watch.note_failure,
+    )
+    if not hasattr(context, "callback"):  # Dynamo is turned off
+        return lambda *args, **kwargs: target(*args, **kwargs)
+    frames = context.callback = _FrameCompiler(context.callback, settings, watch)
+    optimized = context(entry_for(target))
+    if settings.budget is not None:
+        optimized = never_a_frame(within_budget(optimized, target, settings.budget))
+
+    @functools.wraps(target, updated=())
+    @never_a_frame
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # as a part of something larger
+            return target(*args, **kwargs)
+        outer = history.active.set(own_history)
+        try:
+            result = optimized(*args, **kwargs)
+        except _NoFullGraph as failure:
+            error = failure.error
+        except BaseException:
+            frames.forgive()
+            raise
+        else:
+            frames.report()
+            return result
+        finally:
+            history.active.reset(outer)
+        if not _is_graph_break(error):
+            target(*args, **kwargs)  # if the call is at fault, eager says best what is wrong
+        raise _fullgraph_error(error, target)
+
+    _compiled.add(compiled)
+    compiled._hotpass_history = own_history  # type: ignore[attr-defined]
+    return compiled
+
+
+@functools.cache
+def _backend(settings: Settings) -> Callable[..., Any]:
+    """One backend for equal settings, so that they share what is compiled for common code."""
+
+    @tracer.extend_for
+    def hotpass(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        can_retry = config.capture_scalar_outputs and not settings.fullgraph
+        retry_on = _NEEDS_SIZES if can_retry else ()
+        return compile_graph(
+            graph,
+            inputs,
+            check=settings.check,
+            budget=settings.budget,
+            executors=settings.executors,
+            retry_on=retry_on,
+        )
+
+    return hotpass
+
+
+class _NoFullGraph(Exception):
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+class _Skipped(threading.local):
+    """What the current call has not been able to compile."""
+
+    def __init__(self) -> None:
+        self.codes: list[types.CodeType] = []
+        self.failures: list[tuple[Line, Exception]] = []
+        self.calls: set[Any] = set()  # those with a graph break in them
+
+
+class _FrameCompiler:
+    """Dynamo's callback for a frame that has no compiled code, with Hotpass's policy around it.
+
+    Tracing also fails when the program itself is wrong. So a failure is only reported once the
+    frame has run in eager; if that raises, the user sees eager's error and nothing is remembered.
+    """
+
+    def __init__(self, callback: Any, settings: Settings, watch: RecompileWatch) -> None:
+        self._torchdynamo_orig_backend = callback  # Dynamo follows this name to the backend
+        self._settings = settings
+        self._watch = watch
+        self._skipped = _Skipped()
+
+    def __call__(self, frame: Any, *args: Any) -> ConvertFrameReturn:
+        start = Line(frame.f_code.co_filename, frame.f_code.co_firstlineno)
+        try:
+            with compile_lock, compiling(), breaks.noted_in(self._skipped.calls):
+                with forks.hiding_lost_gpus():
+                    result = self._convert(frame, *args)
+                self._watch.frame_compiled(start)
+        except Exception as error:
+            cause = getattr(error, "inner_exception", error)
+            if isinstance(cause, (CompileError, Warning)):  # strict mode, or warnings as errors
+                raise cause from cause.__cause__
+            if self._settings.fullgraph:
+                raise _NoFullGraph(error) from None
+            self._skipped.failures.append((line_of_error(error) or start, error))
+            result = ConvertFrameReturn()
+        action = result.frame_exec_strategy.cur_action
+        if action == FrameAction.RUN_ONLY:
+            cause = RuntimeError("it has been compiled too many times")
+            self._skipped.failures.append((self._watch.last_line or start, cause))
+        elif action == FrameAction.SKIP:
+            self._skipped.codes.append(frame.f_code)
+        return result
+
+    def _convert(self, *args: Any) -> ConvertFrameReturn:
+        convert: Callable[..., ConvertFrameReturn] = self._torchdynamo_orig_backend
+        try:
+            with dynamo_settings(trace_data=True):
+                return convert(*args)
+        except exc.BackendCompilerFailed as error:
+            if not isinstance(error.inner_exception, _NEEDS_SIZES):
+                raise
+        except exc.InternalTorchDynamoError as error:
+            if self._settings.fullgraph or "Unbacked" not in str(error).partition(":")[0]:
+                raise
+        # Tracing has tripped over a size that depends on data. After a graph break, it is known.
+        with dynamo_settings(trace_data=False):
+            return convert(*args)
+
+    @never_a_frame
+    def report(self) -> None:
+        """Ends a call that succeeded."""
+        if self._skipped.codes or self._skipped.failures or self._skipped.calls:
+            self._end_call(succeeded=True)
+
+    @never_a_frame
+    def forgive(self) -> None:
+        """Ends a call that raised."""
+        self._end_call(succeeded=False)
+
+    @torch.compiler.disable
+    def _end_call(self, succeeded: bool) -> None:
+        codes, failures = self._skipped.codes, self._skipped.failures
+        self._skipped.codes, self._skipped.failures = [], []
+        self._skipped.calls = set()
+        if succeeded:
+            for line, error in failures:
+                fall_back(line, error)
+        else:
+            for code in codes:
+                default = FrameExecStrategy(FrameAction.DEFAULT, FrameAction.DEFAULT)
+                set_code_exec_strategy(code, default)
+
+
+def _is_graph_break(error: Exception) -> bool:
+    return isinstance(error, exc.Unsupported) and "exception" not in str(error).partition("\n")[0]
+
+
+def _fullgraph_error(error: Exception, target: Callable[..., Any]) -> CompileError:
+    where = line_of_error(error) or str(getattr(target, "__qualname__", target))
+    return CompileError(
+        f"The code at {where} does not fit in one graph: {describe_break(error)}\n"
+        "Move it out of the compiled function, write it with tensor operations (torch.where, "
+        "torch.cond), or drop fullgraph=True to let that part run eagerly."
+    )

@@ -1,0 +1,338 @@
+"""Follows Dynamo through a stack of layers, and spares it the ones that it has seen before.
+
+The first layer is traced as usual and becomes a template. The next one that looks like it is
+traced too, as a witness: if it gives the same graph from the inputs that the template predicts,
+the template is confirmed. From then on a layer that looks like it is not traced at all.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._dynamo.exc import UnspecializeRestartAnalysis
+from torch._dynamo.source import DictGetItemSource, NNModuleSource
+from torch._dynamo.variables import UnspecializedNNModuleVariable
+from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
+from torch._guards import Source
+from torch.fx import Node
+
+from hotpass._capture import records
+from hotpass._capture.layers import tensor_hooks, unguarded_state
+from hotpass._capture.layers.effects import Effects
+from hotpass._capture.layers.layer_guards import Likeness, Lookalikes, Reading, are_alike, evaluate
+from hotpass._capture.layers.outline import Span, example
+from hotpass._capture.layers.replayed_effects import Errands
+from hotpass._capture.layers.values import Arguments, NotABlock, place_in, put_together, take_apart
+from hotpass._compat.modes import Modes, backend_flags
+from hotpass._lowering.graph_tokens import same_tokens, tokens
+from hotpass._lowering.layer_graph import Block, TensorSpec, is_plain, same_sizes
+
+_MOST_TEMPLATES = 8  # in one stack; with more, its layers are not worth comparing
+
+
+@dataclass
+class _Call:
+    """A call of the module that lies under `key` in a container's `_modules`."""
+
+    tx: Any
+    module: torch.nn.Module
+    source: Source
+    container: Source
+    key: str
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    checkpointed: bool
+
+    @property
+    def arguments(self) -> list[Any]:
+        return [*self.args, *self.kwargs.values()]
+
+    def context(self) -> tuple[Any, ...]:
+        """The state around the call that decides what it does."""
+        modes = self.tx.symbolic_torch_function_state
+        switches = modes.torch_function_subclass_enabled, modes.torch_function_mode_enabled
+        stack = list(map(id, modes.mode_stack))
+        return Modes.current(), backend_flags(), switches, stack, self.checkpointed
+
+
+@dataclass
+class _Template:
+    """A traced call, and how to make the same call on another module."""
+
+    block: Block
+    key: str
+    context: tuple[Any, ...]
+    arguments: Arguments
+    likeness: Likeness
+    reading: Reading
+    operands: list[Node]  # the arguments' tensors and sizes, then the module's tensors
+    specs: list[Any]
+    inputs: list[int | Node]  # each of the block's: an operand, or a node that every call uses
+    result: Any  # its tensors count through the arguments' operands, then the block's outputs
+    errands: Errands
+    exported: list[int]  # the tensors that go to the errands' objects, counted in the same way
+    writes: int  # how many had been traced when the call began
+    standings: set[Any]  # of the operands of this call, and of each witness
+    shared: list[int] | None = None  # once confirmed, the operands that the witness had too
+    guard: Lookalikes | None = None
+
+    def inputs_from(self, operands: list[Node]) -> list[Node]:
+        return [operands[i] if isinstance(i, int) else i for i in self.inputs]
+
+
+def call_module(original: Callable[..., Any], module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Takes the place of Dynamo's tracing of a module's call."""
+    run = functools.partial(original, module, tx, args, kwargs)
+    call = _as_layer_call(module, tx, args, kwargs, checkpointed=False)
+    return run() if call is None else _call_layer(call, run)
+
+
+def call_checkpoint(original: Callable[..., Any], hop: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """The same for `checkpoint(module, ...)`, all of which becomes the block."""
+    run = functools.partial(original, hop, tx, args, kwargs)
+    if not args or not isinstance(args[0], UnspecializedNNModuleVariable):
+        return run()
+    call = _as_layer_call(args[0].realize(), tx, args[1:], kwargs, checkpointed=True)
+    return run() if call is None else _call_layer(call, run)
+
+
+def _call_layer(call: _Call, run: Callable[[], Any]) -> Any:
+    effects = Effects(call.tx.output)
+    stacks: dict[str, list[_Template]] = vars(call.tx.output).setdefault("hotpass_stacks", {})
+    templates = stacks.setdefault(call.container.name, [])
+
+    candidates = []
+    for template in templates:
+        operands = _match(template, call, effects)
+        if operands is None:
+            continue
+        if template.shared is None or unguarded_state.standing(operands) not in template.standings:
+            candidates.append((template, operands))
+        elif all(operands[i] is template.operands[i] for i in template.shared):
+            _guard(template, call)
+            errands = _repeat_errands(template, call, operands, effects)
+            return _emit(template, call, operands, errands, errands.erase)
+    if len(templates) >= _MOST_TEMPLATES and not candidates:
+        return run()
+
+    span = Span(call.tx.output)
+    result, traced = _trace(call, span, effects, run)
+    if traced is None:
+        return result
+    for template, operands in candidates:
+        if _agree(template, operands, traced):
+            template.shared = [i for i, node in enumerate(operands) if node is template.operands[i]]
+            template.standings.add(unguarded_state.standing(operands))
+            return _emit(template, call, operands, traced.errands, span.erase)
+    templates.append(traced)
+    return _emit(traced, call, traced.operands, traced.errands, span.erase)
+
+
+def _trace(
+    call: _Call, span: Span, effects: Effects, run: Callable[[], Any]
+) -> tuple[Any, _Template | None]:
+    """Has Dynamo trace the call, and makes a template of it if that can be done."""
+    errands = Errands(call.tx.output, call.source, call.context)
+    writes, before = errands.first_write, (call.context(), effects.deferred())
+    with contextlib.ExitStack() as at_end:
+        at_end.callback(errands.guard_own_constants)
+        with errands.recording(() if call.container.name in _uneven(call) else call.arguments):
+            result = run()
+        if not effects.are_visible(writes, call.arguments):  # then they were calls like any other
+            at_end.close()
+            errands = Errands(call.tx.output, call.source, call.context)
+        if before != (call.context(), effects.deferred()) or _sees(writes, call, effects, errands):
+            records.note("layers", None, f"{type(call.module).__name__} changes Python state")
+            return result, None
+        try:
+            return result, _record(call, span, result, writes, errands)
+        except NotABlock as reason:
+            records.note("layers", None, f"{type(call.module).__name__}: {reason}")
+            return result, None
+
+
+def _sees(writes: int, call: _Call, effects: Effects, errands: Errands) -> bool:
+    """Whether the layer's own code could see a write that came after the first `writes`."""
+    return not errands.are_sealed() or effects.are_visible(writes, call.arguments, errands.objects)
+
+
+def _repeat_errands(
+    template: _Template, call: _Call, operands: list[Node], effects: Effects
+) -> Errands:
+    """Errands cannot be taken back. If they turn out otherwise, the frame is traced again."""
+    if not template.errands.objects:
+        return template.errands
+    deferred = effects.deferred()
+    with contextlib.suppress(Exception):  # tracing the layer in full will meet it again
+        inputs = {node: node for node in template.inputs if isinstance(node, Node)}
+        inputs.update(zip(template.operands, operands, strict=True))
+        errands = template.errands.repeat(call.tx, call.source, inputs)
+        errands.guard_own_constants()
+        is_unseen = not _sees(template.writes, call, effects, errands)
+        if is_unseen and deferred == effects.deferred() and template.errands.agree(errands):
+            return errands
+    _uneven(call).add(call.container.name)
+    raise UnspecializeRestartAnalysis(restart_reason="the errands of two layers differ")
+
+
+def _uneven(call: _Call) -> set[str]:
+    """The stacks whose errands have made this frame start again."""
+    stacks: set[str] = vars(call.tx.speculation_log).setdefault("hotpass_uneven", set())
+    return stacks
+
+
+def _as_layer_call(
+    module: Any, tx: Any, args: Any, kwargs: Any, *, checkpointed: bool
+) -> _Call | None:
+    """The call, if it is to one of several modules of one class that lie side by side."""
+    place: Any = module.source
+    while isinstance(place, NNModuleSource):
+        place = place.base
+    if (
+        not isinstance(place, DictGetItemSource)
+        or not isinstance(place.index, str)
+        or getattr(place.base, "member", None) != "_modules"
+        or not place.index[-1:].isdigit()
+        or not module.value._modules  # a single operator is traced as fast as it is compared
+        or not tx.output.is_root_tracer()
+        or tensor_hooks.forbid_blocks(tx)
+        or torch._C._functorch.peek_interpreter_stack() is not None
+        or torch.autograd.forward_ad._current_level >= 0
+    ):
+        return None
+    layer: torch.nn.Module = module.value
+    modules: Any = place.base
+    siblings = _modules_at(tx, modules)
+    if siblings.get(place.index) is not layer:
+        return None
+    if sum(type(sibling) is type(layer) for sibling in siblings.values()) < 2:
+        return None
+    return _Call(tx, layer, module.source, modules.base, place.index, args, kwargs, checkpointed)
+
+
+def _modules_at(tx: Any, source: Source) -> Mapping[str, Any]:
+    with contextlib.suppress(Exception):
+        return dict(evaluate(tx, source))
+    return {}
+
+
+def _record(call: _Call, span: Span, result: Any, writes: int, errands: Errands) -> _Template:
+    arguments = Arguments.of(call.args, call.kwargs)
+    nodes = arguments.nodes
+    parts = take_apart(result, nodes)
+    errands.divide(nodes)
+    exported = [place_in(nodes, node) for node in errands.exported]
+    span.close(leaving_out=errands.outside)
+    block = span.outline(nodes[len(arguments.operands) :])
+    try:
+        likeness = Likeness(call.module, call.source, list(call.tx.output.guards))
+        reading = likeness.read(call.module)
+    except Exception as error:
+        raise NotABlock("it reads something that cannot be looked up in another module") from error
+    operands = [*arguments.nodes, *_tensors(call, likeness, reading)]
+    inputs = [operands.index(node) if node in operands else node for node in span.inputs]
+    return _Template(
+        block=block,
+        key=call.key,
+        context=call.context(),
+        arguments=arguments,
+        likeness=likeness,
+        reading=reading,
+        operands=operands,
+        specs=[TensorSpec.of(x) if is_plain(x) else x for x in map(example, operands)],
+        inputs=inputs,
+        result=parts,
+        errands=errands,
+        exported=exported,
+        writes=writes,
+        standings={unguarded_state.standing(operands)},
+    )
+
+
+def _match(template: _Template, call: _Call, effects: Effects) -> list[Node] | None:
+    """The call's operands, if nothing tells it from the template's call."""
+    arguments = Arguments.of(call.args, call.kwargs)
+    if arguments.pattern != template.arguments.pattern or call.context() != template.context:
+        return None
+    try:
+        reading = template.likeness.read(call.module)
+        if not (
+            are_alike(reading, template.reading)
+            and unguarded_state.agree(reading, template.reading)
+        ):
+            return None
+    except Exception:  # it lacks something that was read
+        return None
+    modified = effects.modified()
+    for ours, theirs in zip(reading.visited, template.reading.visited, strict=True):
+        if ours is theirs:
+            continue
+        if id(ours) in modified or id(theirs) in modified:
+            return None  # the readings are of what was there before the frame wrote to it
+        if _is_known_elsewhere(ours, call):
+            return None  # the layer could ask whether the two are one
+    if _sees(template.writes, call, effects, template.errands):
+        return None
+    operands = [*arguments.nodes, *_tensors(call, template.likeness, reading)]
+    return operands if all(map(_fits, template.specs, operands)) else None
+
+
+def _is_known_elsewhere(part: object, call: _Call) -> bool:
+    """Whether the frame has already met this part of the module by another way."""
+    known = call.tx.output.side_effects
+    source = known[part].source if part in known else None
+    return source is not None and call.source.name not in source.name
+
+
+def _tensors(call: _Call, likeness: Likeness, reading: Reading) -> list[Node]:
+    """Makes the module's tensors inputs of the graph, with Dynamo's usual guards."""
+    found = likeness.tensors_of(reading, call.source)
+    return [VariableBuilder(call.tx, source)(tensor).as_proxy().node for tensor, source in found]
+
+
+def _fits(spec: Any, node: Node) -> bool:
+    value = example(node)
+    if isinstance(spec, TensorSpec):
+        return spec.describes(value)
+    if isinstance(spec, torch.SymInt) and isinstance(value, torch.SymInt):
+        return same_sizes([spec], [value])
+    return spec is value
+
+
+def _agree(template: _Template, operands: list[Node], witness: _Template) -> bool:
+    """Whether the template foretold what tracing the witness has found."""
+    return (
+        template.inputs_from(operands) == witness.inputs_from(witness.operands)
+        and repr((template.result, template.exported)) == repr((witness.result, witness.exported))
+        and same_tokens(tokens(template.block.graph), tokens(witness.block.graph))
+        and template.errands.agree(witness.errands)
+    )
+
+
+def _guard(template: _Template, call: _Call) -> None:
+    if template.guard is None:
+        template.guard = Lookalikes(template.likeness, call.container, template.key)
+    if call.key not in template.guard.keys:
+        template.guard.keys.append(call.key)
+
+
+def _emit(
+    template: _Template,
+    call: _Call,
+    operands: list[Node],
+    errands: Errands,
+    erase: Callable[[], None],
+) -> Any:
+    """Calls the template's block in place of the nodes that `erase` removes. Gives the result."""
+    output = call.tx.output
+    inputs = [torch.fx.Proxy(n, output.current_tracer) for n in template.inputs_from(operands)]
+    proxy = output.create_proxy("call_function", template.block, tuple(inputs), {})
+    outputs: Any = wrap_fx_proxy(call.tx, proxy)
+    tensor_hooks.note_call(call.tx, proxy.node)
+    tensors = [*Arguments.of(call.args, call.kwargs).operands, *outputs.items]
+    errands.hand_over([tensors[place] for place in template.exported])
+    erase()
+    return put_together(template.result, tensors)

@@ -1,0 +1,57 @@
+"""Keeps blocks away from the tensors that traced code registers hooks on.
+
+A hook must see the gradient from all the uses of its tensor, and a block hides those inside it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch._dynamo.exc import UnspecializeRestartAnalysis
+from torch.fx import Node
+
+from hotpass._capture.layers.effects import Effects
+from hotpass._capture.layers.outline import example
+from hotpass._lowering.layer_graph import is_plain
+from hotpass._runtime.overlaps import storage_of
+
+
+def register(original: Callable[..., Any], tensor: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    """Takes the place of Dynamo's tracing of `register_hook`."""
+    node = tensor.as_proxy().node
+    value = example(node)
+    if tensor.source is None and is_plain(value) and storage_of(value) in _borders(tx):
+        # In the whole frame, since stacks inside layers would each cost another start.
+        tx.speculation_log.hotpass_without_blocks = True
+        raise UnspecializeRestartAnalysis(restart_reason="a tensor of a block has a hook")
+    Effects(tx.output).hooked.append(tensor)
+    order = list(node.graph.nodes)
+    result = original(tensor, tx, *args, **kwargs)
+    _put_back(order, node)
+    return result
+
+
+def forbid_blocks(tx: Any) -> bool:
+    """Whether a hook has made this frame start again."""
+    return hasattr(tx.speculation_log, "hotpass_without_blocks")
+
+
+def note_call(tx: Any, call: Node) -> None:
+    """Is told of each call of a block, once its outputs have been taken from it."""
+    values = map(example, [*call.all_input_nodes, *call.users])
+    _borders(tx).update(storage_of(value) for value in values if is_plain(value))
+
+
+def _borders(tx: Any) -> set[int]:
+    """The storages of the tensors that blocks have taken or given so far."""
+    storages: set[int] = vars(tx.output).setdefault("hotpass_borders", set())
+    return storages
+
+
+def _put_back(order: list[Node], hooked: Node) -> None:
+    """Torch 2.11 moves all that a hook reads behind its tensor, even the sizes that made it."""
+    inputs = [node for node in (*order, *hooked.graph.nodes) if node.op == "placeholder"]
+    front = list(dict.fromkeys([*inputs, *order[: order.index(hooked) + 1]]))
+    if any(node > hooked for node in front):
+        for node in reversed(front):
+            if node is not hooked.graph._root.next:
+                hooked.graph._root.append(node)

@@ -1,0 +1,104 @@
+"""Asks Dynamo why it is compiling a frame and where its graphs break, for the history."""
+
+import contextlib
+import functools
+import re
+import time
+import types
+from collections.abc import Iterator, Mapping
+
+import torch
+import torch.distributed as dist
+from torch._dynamo import external_utils
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.utils import get_metrics_context
+from torch._guards import TracingContext
+from torch.fx import GraphModule
+
+from hotpass._capture.entry import STAND_IN
+from hotpass._capture.recompiles import explain_failure
+from hotpass._support import history
+from hotpass._support.errors import Line, summarize
+from hotpass._support.lines import innermost, line_of_error, line_of_graph
+
+# Stands for a break that an earlier trace has met, and that has its note already.
+KNOWN_BREAK = "A call with a graph break in it"
+
+
+class _Frame:
+    """One compile of one frame, through all of Dynamo's restarts."""
+
+    def __init__(self, start_ns: int) -> None:
+        self.notes: list[history.Note] = []
+        self.counted_until = start_ns / 1e9
+
+
+_frame_that_began = functools.lru_cache(maxsize=1)(_Frame)
+
+
+def _frame() -> _Frame:
+    return _frame_that_began(get_metrics_context()._start_time_ns)
+
+
+def note(kind: history.Kind, line: Line | None, reason: str) -> None:
+    """Makes a note on the frame that is being traced. With no `line`, on the line that is."""
+    stack = TracingContext.extract_stack()
+    line = line or innermost(Line(frame.filename, frame.lineno or 0) for frame in stack)
+    if line is not None:
+        _frame().notes.append(history.note(kind, line, reason))
+
+
+def note_break(error: BaseException) -> None:
+    if getattr(error, "gb_type", None) != KNOWN_BREAK:
+        note("break", line_of_error(error), describe_break(error))
+
+
+def describe_break(error: BaseException) -> str:
+    headline, *details = [line.strip() for line in str(error).strip().splitlines()] or [""]
+    for detail in details:
+        if detail.startswith("Explanation: "):
+            return f"{headline}. {detail.removeprefix('Explanation: ')}"[:400]
+    return summarize(error)
+
+
+def _function_name() -> str:
+    """A module goes by its class, since its `forward` is often some decorator's `wrapper`."""
+    tx = InstructionTranslator.current_tx()
+    name = getattr(tx.f_code, "co_qualname", tx.f_code.co_name).rpartition("<locals>.")[2]
+    name, resumed = re.subn(r"torch_dynamo_resume_in_(.*)_at_\d+$", r"\1", name)
+    owner = tx.f_locals.get("self")
+    if (target := _stood_in_for(tx.f_code, tx.f_locals)) is not None:
+        name, owner = getattr(target, "__name__", name), getattr(target, "__self__", target)
+    if isinstance(owner, torch.nn.Module):
+        name = type(owner).__name__
+    return f"{name} (resumed)" if resumed else name
+
+
+def _stood_in_for(code: types.CodeType, variables: Mapping[str, object]) -> object:
+    """Dynamo does not start from torch's own code, so it and entry.py call that from a stand-in."""
+    if code.co_filename == external_utils.__file__:
+        return variables.get("fn")
+    return variables.get("target") if code.co_name == STAND_IN else None
+
+
+@contextlib.contextmanager
+def recording(graph: GraphModule) -> Iterator[history.GraphRecord]:
+    """A record for the graph that the enclosed code compiles."""
+    frame = _frame()
+    rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else None
+    record = history.GraphRecord(_function_name(), line_of_graph(graph), frame.notes, rank)
+    if failure := get_metrics_context()._metrics.get("recompile_reason"):
+        note("recompile", *explain_failure(str(failure), record.line))
+    start = time.time()
+    record.seconds["dynamo"] = start - frame.counted_until
+    yield record
+    frame.counted_until = time.time()
+    in_core = sum(record.executable.seconds.values()) if record.executable else 0
+    record.seconds["autograd"] = max(frame.counted_until - start - in_core, 0)
+    history.log.info(
+        "Compiled a graph of %s at %s in %.1f s%s",
+        record.function,
+        record.line,
+        sum(record.seconds.values()) + in_core,
+        ", with its trace from the cache" if record.is_from_cache else "",
+    )

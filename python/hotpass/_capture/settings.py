@@ -1,0 +1,64 @@
+"""The settings that hold while Hotpass compiles, and only then."""
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Iterator
+
+from torch._dynamo import config
+
+from hotpass._capture.tracer import LOGGING_FUNCTIONS
+from hotpass._lowering.memo import remembering
+from hotpass._support.collector import no_collection
+from hotpass._support.progress import progress
+
+_DYNAMO = {
+    "fake_tensor_cache_enabled": False,  # with each block traced once, it costs more than it saves
+    "recompile_limit": 32,  # libraries share one wrapper function among many kinds of layer
+    "skip_guards_on_constant_func_defaults": False,
+    "skip_nnmodule_hook_guards": False,  # or a hook that is added later never runs
+    "skip_tensor_guards_with_matching_dict_tags": False,  # or an unfrozen weight stays frozen
+    "suppress_errors": False,
+}
+_NOISY_LOGGERS = (
+    "torch._dynamo",
+    "torch._guards",
+    "torch._subclasses.fake_tensor",
+    "torch.fx.experimental.recording",
+    "torch.fx.experimental.symbolic_shapes",
+)
+
+
+def dynamo_settings(*, trace_data: bool) -> contextlib.AbstractContextManager[None]:
+    """Sets Dynamo up for training. With `trace_data`, sizes and numbers may depend on data."""
+    changes = {
+        **_DYNAMO,
+        "capture_dynamic_output_shape_ops": trace_data,
+        "capture_scalar_outputs": trace_data,
+        "reorderable_logging_functions": {
+            *config.reorderable_logging_functions,
+            *LOGGING_FUNCTIONS,
+        },
+    }
+    return config.patch(changes)
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Shows progress in place of torch's logs and warnings, and pauses the garbage collector."""
+    with _quiet_logs(), no_collection(), warnings.catch_warnings(), progress(), remembering():
+        warnings.filterwarnings("ignore", module=r"torch\.(_dynamo|autograd)\.")
+        yield
+
+
+@contextlib.contextmanager
+def _quiet_logs() -> Iterator[None]:
+    loggers = map(logging.getLogger, _NOISY_LOGGERS)
+    unasked = {log: log.level for log in loggers if log.getEffectiveLevel() == logging.WARNING}
+    try:
+        for log in unasked:
+            log.setLevel(logging.CRITICAL)
+        yield
+    finally:
+        for log, level in unasked.items():
+            log.setLevel(level)

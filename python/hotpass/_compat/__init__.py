@@ -1,0 +1,1 @@
+"""Torch's private interfaces, and what differs among its releases."""

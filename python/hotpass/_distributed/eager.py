@@ -1,0 +1,142 @@
+"""Provides the weights for code that runs eagerly. Dynamo sees none of this."""
+
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch._C import _autograd
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hotpass._capture.frames import never_a_frame
+from hotpass._distributed.layers import Site
+from hotpass._distributed.session import Session
+from hotpass._distributed.weights import Weight
+
+
+def wrap_modules(session: Session, model: nn.Module, sites: Sequence[Site]) -> None:
+    """Makes each module hold its layer's weights while it is called, or pin those in no layer."""
+    layers: dict[nn.Module, list[Weight]] = {}
+    pinned: dict[nn.Module, list[Weight]] = {}
+    for site, weight in zip(sites, session.conductor.weights, strict=True):
+        if site.layer is not None:
+            layers.setdefault(site.layer, []).append(weight)
+        else:
+            for module, _ in site.places:
+                pinned.setdefault(module, []).append(weight)
+    held = {
+        module: weights
+        for layer, weights in layers.items()
+        for module in layer.modules()
+        if any(True for _ in module.parameters())
+    }
+    for name, module in model.named_modules():
+        if module is not model and (module in held or module in pinned):
+            scope = _Scope(session, name, held.get(module, []), pinned.get(module, []))
+            module._compiled_call_impl = types.MethodType(_calling_in(scope), module)
+
+
+def _calling_in(scope: "_Scope") -> Callable[..., Any]:
+    @never_a_frame
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return module._call_impl(*args, **kwargs)
+        leave = scope.enter()
+        try:
+            return module._call_impl(*args, **kwargs)
+        finally:
+            leave()
+
+    return call
+
+
+class _Scope:
+    def __init__(
+        self, session: Session, name: str, held: list[Weight], pinned: list[Weight]
+    ) -> None:
+        self._session, self._name, self._held, self._pinned = session, name, held, pinned
+
+    @torch.compiler.disable
+    def enter(self) -> Callable[[], None]:
+        """Gives the function that leaves again."""
+        session, conductor = self._session, self._session.conductor
+        session.enter_eager(self._name)
+        conductor.pin(conductor.buckets_of(self._pinned))
+        buckets = conductor.buckets_of(self._held)
+        conductor.hold(buckets)
+        saving = _saving(session, self._held) if buckets and conductor.stage == 3 else None
+        if saving is not None:
+            saving.__enter__()
+
+        @torch.compiler.disable
+        def leave() -> None:
+            if saving is not None:
+                saving.__exit__()
+            conductor.let_go(buckets)
+
+        return leave  # type: ignore[no-any-return]
+
+
+def _saving(session: Session, layer: list[Weight]) -> Any:
+    """Hooks that gather a layer again when backward asks for one of its saved weights.
+
+    They take the place of any that are in force, and so pass all other tensors on to those.
+    """
+    outer = _autograd._top_saved_tensors_default_hooks(False)
+
+    @torch.compiler.disable
+    def pack(tensor: torch.Tensor) -> tuple[Any, ...]:
+        weight = session.weight_behind(tensor)
+        if weight is None and outer:
+            return None, outer[0](tensor), None
+        with torch._C._DisableTorchDispatch():
+            return weight, tensor.detach(), tensor._version
+
+    @torch.compiler.disable
+    def unpack(packed: tuple[Any, ...]) -> Any:
+        weight, saved, version = packed
+        if version is None:
+            return outer[1](saved)
+        if saved._version != version:  # autograd leaves this check to the hooks
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: a {saved.dtype} tensor of shape {list(saved.shape)}"
+            )
+        if weight is not None:
+            session.enter_eager(weight.name)
+            session.conductor.lend(session.conductor.buckets_of([*layer, weight]))
+        return saved
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+
+
+class Watch(TorchDispatchMode):
+    """Catches the use of a weight outside its module, as in `x @ self.embedding.weight.T`."""
+
+    supports_higher_order_operators = True
+    watches_weights = True
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self._session = session
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        session, kwargs = self._session, kwargs or {}
+        found = map(session.weight_behind, _leaves([*args, *kwargs.values()]))
+        if weights := [weight for weight in found if weight is not None]:
+            conductor, session.has_run_eagerly = session.conductor, True
+            numbers = conductor.buckets_of(weights)
+            conductor.pin([number for number in numbers if not conductor.buckets[number].holds])
+        return func(*args, **kwargs)
+
+
+def _leaves(values: Sequence[Any]) -> Iterator[Any]:
+    for value in values:
+        yield from _leaves(value) if isinstance(value, (list, tuple)) else (value,)

@@ -1,0 +1,174 @@
+"""Has the ranks agree on a request, from which the core plans the same schedule on each."""
+
+import math
+import warnings
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from hotpass import _core
+from hotpass._budget import format_bytes
+from hotpass._distributed.ranks import Ranks
+from hotpass._distributed.weights import Weight
+from hotpass._runtime.executable import Executable
+from hotpass._support.errors import BudgetError, BudgetWarning
+
+_WORKSPACES = 128 << 20  # set aside on a GPU, for its libraries and the allocator's rounding
+
+Passes = tuple[Any, Any]  # what a graph's forward and backward do, as the core describes it
+_NO_PASSES: Passes = (([], []), ([], []))
+
+
+@dataclass(frozen=True)
+class Options:
+    stage: int
+    budget: int | None
+    offload: bool
+    states: float  # that the optimizer keeps for each element of a shard
+
+
+@dataclass(frozen=True)
+class Offer:
+    """One rank's graph of the whole model."""
+
+    passes: Passes
+    least: int  # the budget that it needs
+    takes_largest: bool  # whether it can be called with `max_shapes`
+
+
+class Planner:
+    def __init__(
+        self, weights: Sequence[Weight], layers: Sequence[object], ranks: Ranks, options: Options
+    ) -> None:
+        """`layers` has each weight's layer, or None."""
+        self._weights, self._ranks, self.options = weights, ranks, options
+        units: dict[object, list[Weight]] = {}
+        for weight, layer in zip(weights, layers, strict=True):
+            key = weight if layer is None else (layer, weight.stored_dtype)
+            units.setdefault(key, []).append(weight)
+        self.units = list(units.values())
+        self._numbers = {weight: k for k, unit in enumerate(self.units) for weight in unit}
+        self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self._is_layer = [not isinstance(key, Weight) for key in units]
+        self.in_layers = {w for w, layer in zip(weights, layers, strict=True) if layer is not None}
+
+    def shows_model(self, inputs: Sequence[Weight | None]) -> bool:
+        """Whether a graph that uses these weights is the model's step, and not a piece of it."""
+        used, counted = set(inputs), self.in_layers or self._weights
+        return 2 * sum(w.part for w in counted if w in used) > sum(w.part for w in counted)
+
+    def usage(
+        self,
+        inputs: Sequence[Weight | None],
+        trained: Sequence[Weight | None],
+        sizes: Mapping[str, int],
+    ) -> _core.Usage:
+        """`inputs` go with those of a graph's forward, and `trained` with backward's results."""
+
+        def units(weights: Sequence[Weight | None]) -> list[int]:
+            return [-1 if weight is None else self._numbers[weight] for weight in weights]
+
+        index = self._ranks.device.index
+        return _core.Usage(units(inputs), units(trained), -1 if index is None else index, sizes)
+
+    def fit(self, executable: Executable, usage: _core.Usage) -> None:
+        """Has a graph of the whole model recompute activations, if they would not fit."""
+        if self.options.budget is not None:
+            executable.fit_schedule(self._request(), usage, self.options.budget)
+
+    def offer(self, executable: Executable, usage: _core.Usage, takes_largest: bool) -> Offer:
+        passes = _core.describe_step(
+            executable.prepare(),
+            executable.likely_backward(),
+            executable.saved_tensors,
+            executable.saved_sizes,
+            usage,
+        )
+        return Offer(passes, self._request().least_peak(passes), takes_largest)
+
+    def agree(self, offer: Offer | None, *, trains: bool) -> _core.Schedule:
+        """Follows the graph that needs the most memory. Only training is held to the budget."""
+        ranks, request = self._ranks, self._request()
+        states = {True: "trained", False: "frozen"}
+        ranks.expect_same(
+            {f"the parameter {w.name}": states[w.shard.requires_grad] for w in self._weights}
+        )
+        offers = [found for found in ranks.collect(offer) if found]
+        passes = max(offers, key=lambda o: o.least).passes if offers else _NO_PASSES
+
+        budget = spent = self.options.budget if trains else None
+        if budget is not None and not offers:
+            spent = 0  # nothing is known of the activations, which get all that is left
+        elif budget is not None and not any(o.takes_largest for o in offers):
+            spent = min(budget, request.overlapped_peak(passes))  # the rest is for larger graphs
+        schedule = request.plan(passes, spent)
+        if budget is not None and schedule.peak_bytes > budget:
+            raise self._refusal(budget, schedule.peak_bytes)
+        if budget is not None and not offers:
+            warnings.warn(
+                "No rank has compiled this model as one graph, so its activations cannot be held "
+                "to memory_budget. Its weights take the least memory that they can.",
+                BudgetWarning,
+                stacklevel=2,
+            )
+        return schedule
+
+    def check_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Warns if it has made more state, in its first step, than the plan has room for."""
+        if optimizer in self._optimizers or self.options.budget is None:
+            return
+        self._optimizers.add(optimizer)
+        held = sum(
+            value._local_tensor.nbytes
+            for weight in self._weights
+            for value in optimizer.state.get(weight.shard, {}).values()
+            if isinstance(value, DTensor)
+        )
+        shards = sum(map(_trained_bytes, self.units))
+        if shards and held > self.options.states * shards:
+            states = math.ceil(10 * held / shards) / 10
+            warnings.warn(
+                f"{type(optimizer).__name__} keeps more state than memory_budget has been planned "
+                f"for. Pass optimizer_states={states:g} to hotpass.shard.",
+                BudgetWarning,
+                stacklevel=2,
+            )
+
+    def _request(self) -> _core.Request:
+        ranks, kinds = self._ranks, dict[torch.dtype, int]()
+        return _core.Request(
+            stage=self.options.stage,
+            ranks=ranks.count,
+            units=[
+                (*self._bytes(unit), kinds.setdefault(unit[0].stored_dtype, len(kinds)), is_layer)
+                for unit, is_layer in zip(self.units, self._is_layer, strict=True)
+            ],
+            fixed_bytes=sum(w.part * w.stored_dtype.itemsize for w in self._weights)
+            + (_WORKSPACES if ranks.device.type == "cuda" else 0),
+            reduce_copies=ranks.reduce_copies,
+            offload=self.options.offload,
+        )
+
+    def _bytes(self, unit: list[Weight]) -> tuple[int, int, int]:
+        """Of the gathered weights, of their gradients, and of one rank's state for them."""
+        count, trained = self._ranks.count, _trained_bytes(unit)
+        gathered = count * sum(w.part for w in unit) * unit[0].dtype.itemsize
+        return gathered, count * trained, math.ceil(self.options.states * trained)
+
+    def _refusal(self, budget: int, least: int) -> BudgetError:
+        options = self.options
+        return BudgetError(
+            f"A step at stage {options.stage} on {self._ranks.count} ranks does not fit "
+            f"memory_budget={format_bytes(budget)}. "
+            f'The least that would do is "{format_bytes(least)}".',
+            least=least,
+        )
+
+
+def _trained_bytes(unit: list[Weight]) -> int:
+    """Of one rank's shards."""
+    return sum(w.part for w in unit if w.shard.requires_grad) * unit[0].stored_dtype.itemsize

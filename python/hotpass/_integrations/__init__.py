@@ -1,0 +1,1 @@
+"""Everything that names a library other than torch."""

@@ -1,0 +1,1 @@
+"""Support for models of Hugging Face transformers."""

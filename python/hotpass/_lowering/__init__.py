@@ -1,0 +1,1 @@
+"""Takes a Dynamo graph through AOTAutograd to the core's IR."""

@@ -1,0 +1,127 @@
+"""Mends the calls in a Dynamo graph that would lose a part of their meaning further on."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd.function import BackwardCFunction
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+from torch.nn import functional
+
+from hotpass._capture.layers.outline import version
+
+
+class RankDependsOnData(Exception):
+    """The frame has to be traced again, with a graph break where its sizes come from data."""
+
+
+def check_classes(graph: GraphModule) -> None:
+    """`one_hot` is traced as a comparison, which gives a row of zeros for a bad class."""
+    _retarget(graph, _calls(graph, functional.one_hot), one_hot)
+
+
+def one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    if num_classes > 0:
+        classes = torch.arange(num_classes, device=tensor.device)
+        tensor = classes.index_select(0, tensor.flatten()).view(tensor.shape)
+    return functional.one_hot(tensor, num_classes)
+
+
+def keep_between_windows(graph: GraphModule) -> None:
+    """A write through `unfold` is traced as if it zeroed the elements that are in no window."""
+    calls = _calls(graph, "unfold", torch.ops.aten.unfold, torch.ops.aten.unfold.default)
+    # An inference tensor has no version, so it counts as written.
+    _retarget(graph, [node for node in calls if version(node) != 0], windows)
+
+
+def windows(tensor: torch.Tensor, dimension: int, size: int, step: int) -> torch.Tensor:
+    view = tensor.unfold(dimension, size, step)
+    if size > step or tensor.ndim == 0:
+        return view  # torch refuses to trace a write into windows that overlap
+    if size < step:
+        return tensor.as_strided(view.shape, view.stride())  # and this one, if `tensor` is a view
+    axis = dimension % tensor.ndim
+    count = view.shape[axis]
+    return tensor.narrow(axis, 0, count * size).unflatten(axis, (count, size)).movedim(axis + 1, -1)
+
+
+def check_ranks(graph: GraphModule) -> None:
+    """`squeeze` is traced as if a size that depends on data were never 1."""
+    for node in _calls(graph, "squeeze", "squeeze_", torch.squeeze):
+        if any(map(_may_be_one, _squeezed_sizes(node))):
+            raise RankDependsOnData
+
+
+def _squeezed_sizes(node: Node) -> list[Any]:
+    sizes = node.all_input_nodes[0].meta["example_value"].shape
+    axes: Any = node.args[1:] or node.kwargs.get("dim")
+    named = [axis for axis in torch.utils._pytree.tree_leaves(axes) if isinstance(axis, int)]
+    return [sizes[axis] for axis in named] if named and sizes else list(sizes)
+
+
+def _may_be_one(size: Any) -> bool:
+    return has_free_unbacked_symbols(size) and not statically_known_true(size != 1)
+
+
+def has_own_derivatives(graph: GraphModule) -> bool:
+    """Whether it calls an `autograd.Function` of the user's."""
+    return any(str(node.target) == "autograd_function_apply" for node in graph.graph.nodes)
+
+
+def seal_outputs(graph: GraphModule) -> None:
+    """A returned view is made again from its base, which would bypass such a function between."""
+    output = graph.graph.output_node()
+    with graph.graph.inserting_before(output):
+        for node in output.all_input_nodes:
+            output.replace_input_with(node, graph.graph.call_function(_seal, (node,)))
+    graph.recompile()
+
+
+def _seal(output: Any) -> Any:
+    if not isinstance(output, FunctionalTensor) or output._base is None:
+        return output
+    node: Any = output.grad_fn
+    while node is not None and node is not output._base.grad_fn and node.next_functions:
+        if isinstance(node, BackwardCFunction):
+            return _NoView.apply(output)  # type: ignore[no-untyped-call]
+        node = node.next_functions[0][0]
+    return output
+
+
+class _NoView(torch.autograd.Function):
+    """Shares the memory of a view, without being one in the eyes of autograd."""
+
+    @staticmethod
+    def forward(ctx: Any, view: torch.Tensor) -> torch.Tensor:
+        return view.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
+
+
+def drop_checkpoints(graph: GraphModule) -> None:
+    """For a graph that is to run eagerly, where a checkpoint would draw new numbers in backward."""
+    _retarget(graph, _calls(graph, torch.ops.higher_order.tag_activation_checkpoint), _call_body)
+
+
+def _call_body(body: GraphModule, *args: Any, **settings: Any) -> Any:
+    return body(*args)
+
+
+def _calls(graph: GraphModule, *targets: Callable[..., Any] | str) -> list[Node]:
+    """A string names a method."""
+    nodes = []
+    for target in targets:
+        op = "call_method" if isinstance(target, str) else "call_function"
+        nodes += graph.graph.find_nodes(op=op, target=target, sort=False)
+    return nodes
+
+
+def _retarget(graph: GraphModule, nodes: list[Node], new: Callable[..., Any]) -> None:
+    for node in nodes:
+        node.op, node.target = "call_function", new
+    if nodes:
+        graph.recompile()

@@ -1,0 +1,1 @@
+"""Hotpass's own torch operators."""

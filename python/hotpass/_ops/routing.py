@@ -1,0 +1,71 @@
+"""Sends tokens through their experts."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hotpass._ops import experts  # noqa: F401
+
+_ops = torch.ops.hotpass
+_LEAST_TERMS = 8  # that tensor cores take
+
+
+class Routing(NamedTuple):
+    """How rows are sorted by expert. `hotpass._ops.experts` defines the parts."""
+
+    order: Tensor
+    place: Tensor
+    ends: Tensor
+
+    def spread(self, tokens: Tensor, k: int) -> Tensor:
+        return _ops.spread_rows(tokens, self.order, self.place, k)  # type: ignore[no-any-return]
+
+    def gather(self, rows: Tensor, k: int) -> Tensor:
+        return _ops.sum_rows(rows, self.order, self.place, k)  # type: ignore[no-any-return]
+
+    def linear(
+        self, rows: Tensor, weights: Tensor, biases: Tensor | None, gates: Tensor | None = None
+    ) -> Tensor:
+        """Sorted rows through their experts' [in, out] weights, and times their gates.
+
+        The gates scale the inputs, so that their gradient needs no output to be kept.
+        """
+        dtype = compute_dtype(weights)
+        if gates is not None:
+            gates = self.spread(gates.reshape(-1, 1), 1)
+            rows = rows * gates
+        y: Tensor = _ops.grouped_mm(rows.to(dtype), weights.to(dtype), self.ends)
+        if biases is None:
+            return y
+        # A bias is one more product, so that its gradient is a product too, with no atomics.
+        scales = y.new_ones(y.size(0), 1) if gates is None else gates.to(dtype)
+        scales = F.pad(scales, (0, _LEAST_TERMS - 1))
+        biases = F.pad(biases.to(dtype)[:, None], (0, 0, 0, _LEAST_TERMS - 1))
+        return y + _ops.grouped_mm(scales, biases, self.ends)  # type: ignore[no-any-return]
+
+
+def compute_dtype(weights: Tensor) -> torch.dtype:
+    device = weights.device.type
+    casts = torch.is_autocast_enabled(device) and weights.dtype != torch.float64
+    return torch.get_autocast_dtype(device) if casts else weights.dtype
+
+
+def run_experts(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """The `forward` of an experts module of transformers."""
+
+    def layer(name: str) -> tuple[Tensor, Tensor | None]:
+        weights = getattr(module, name)
+        biases = getattr(module, name + "_bias") if module.has_bias else None
+        return weights if module.is_transposed else weights.mT, biases
+
+    k = top_k_index.size(-1)
+    up, up_biases = layer("gate_up_proj" if module.has_gate else "up_proj")
+    routing = Routing(*_ops.route(top_k_index, up.size(0)))
+    rows = routing.linear(routing.spread(hidden_states.to(compute_dtype(up)), k), up, up_biases)
+    rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
+    rows = routing.linear(rows, *layer("down_proj"), gates=top_k_weights)
+    return routing.gather(rows, k).to(hidden_states.dtype)

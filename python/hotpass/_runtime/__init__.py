@@ -1,0 +1,1 @@
+"""Runs what the core has compiled, as a part of torch's autograd."""

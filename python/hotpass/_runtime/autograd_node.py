@@ -1,0 +1,172 @@
+"""A compiled graph as one node of torch's autograd graph."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._C import _autograd, _DisableAutocast, _functorch
+from torch.autograd import forward_ad
+from torch.fx import GraphModule
+
+from hotpass._lowering.core import Compiled
+from hotpass._runtime.eager_rerun import Recording, refuse_second_derivative
+from hotpass._runtime.executable import Executable, Randomness
+from hotpass._support.errors import CompileError, fall_back
+from hotpass._support.lines import line_of_graph
+
+_MOST_STATE = 1 << 20  # bytes that are copied at each call, in case it has to be repeated
+
+
+@dataclass(frozen=True)
+class View:
+    """An output that is a view. It is made again from its base, so that autograd knows it is."""
+
+    output: int
+    base: int  # counts through the inputs and then the outputs
+    requires_grad: bool
+    is_base: bool = False  # the very same tensor
+
+    def of(self, base: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        if self.is_base:
+            return base
+        base = base if self.requires_grad else base.detach()
+        if like.numel() == base.numel() and like.is_contiguous() and base.is_contiguous():
+            reshaped = base.view(like.shape)  # whose backward copies nothing
+            if (reshaped.stride(), base.storage_offset()) == (like.stride(), like.storage_offset()):
+                return reshaped
+        return base.as_strided(like.shape, like.stride(), like.storage_offset())
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What autograd has to know about the inputs and outputs of a compiled graph."""
+
+    outputs: int
+    hidden: int  # how many of them, at the end, are only there as the bases of views
+    differentiable: tuple[int, ...]  # the outputs that have a tangent
+    views: tuple[View, ...]
+    written: tuple[int, ...]  # the inputs that forward writes into
+    mutated: tuple[int, ...]  # those of them whose version shows it
+    unreached: tuple[int, ...]  # the inputs that require a gradient and get none
+    rereads: bool  # whether the outputs depend on what a written input held before
+
+
+@dataclass(frozen=True)
+class Step:
+    """Runs a compiled graph. `eager` computes the same, for the gradients that the core cannot."""
+
+    executable: Compiled
+    layout: Layout
+    eager: GraphModule
+    repeatable: bool  # whether `eager` can be made to give the values of a call that is over
+    randomness: Randomness | None = None
+    # For each pattern of absent tangents that has come up, whether its backward compiled.
+    compiles: dict[tuple[bool, ...], bool] = field(default_factory=dict)
+
+    def run(self, *args: Any) -> Sequence[Any]:
+        if forward_ad._current_level >= 0:  # the inputs may carry derivatives of their own
+            return self.eager(*args)  # type: ignore[no-any-return]
+        layout = self.layout
+        if layout.mutated:
+            torch.autograd.graph.increment_version([args[i] for i in layout.mutated])
+        outputs = self._train(args) if layout.differentiable else self._infer(args)
+        for view in layout.views:
+            base = args[view.base] if view.base < len(args) else outputs[view.base - len(args)]
+            outputs[view.output] = view.of(base, like=outputs[view.output])
+        return outputs[: layout.outputs - layout.hidden]
+
+    def run_eagerly(self, *args: Any) -> list[Any]:
+        """The outputs, with the hidden ones."""
+        outputs = list(self.eager(*args))
+        bases = {view.base - len(args): outputs[view.output]._base for view in self.layout.views}
+        return [*outputs, *(bases[i] for i in range(len(outputs), self.layout.outputs))]
+
+    def record(self, args: Sequence[Any]) -> Recording | None:
+        # Hooks on saved tensors are there to free memory, which holding the inputs would undo.
+        if not self.repeatable or _hooks_saved_tensors():
+            return None
+        draws_on_gpu = self.randomness is not None and max(self.randomness.devices) >= 0
+        if draws_on_gpu and torch.cuda.is_current_stream_capturing():
+            return None  # each replay of a CUDA graph draws other numbers
+        written = self.layout.written
+        if self.layout.rereads:
+            state = [args[i] for i in written]
+            if any(x.requires_grad for x in state) or sum(x.nbytes for x in state) > _MOST_STATE:
+                return None
+            args = [x.clone() if i in written else x for i, x in enumerate(args)]
+        return Recording(args, written, self.randomness)
+
+    def _infer(self, args: Sequence[Any]) -> list[Any]:
+        with torch.no_grad(), _DisableAutocast():
+            return self.executable.forward(list(args))[: self.layout.outputs]
+
+    def _train(self, args: Sequence[Any]) -> list[Any]:
+        inputs = list(args)
+        for i in self.layout.unreached:
+            inputs[i] = inputs[i].detach()
+        with torch.enable_grad():  # the graph itself may be what turns gradients on
+            return list(HotpassGraph.apply(self, *inputs))
+
+
+class HotpassGraph(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, step: Step, *args: Any) -> tuple[Any, ...]:
+        layout, executable = step.layout, step.executable
+        if isinstance(executable, Executable) and not _hooks_saved_tensors():
+            executable = executable.keeping()
+        ctx.recording = step.record(args)
+        with _DisableAutocast():
+            results = executable.forward(list(args))
+        if ctx.recording is not None:
+            ctx.recording.end()
+        sizes_start = layout.outputs + executable.saved_tensors
+        ctx.save_for_backward(*results[layout.outputs : sizes_start])
+        ctx.sizes, ctx.step, ctx.executable = results[sizes_start:], step, executable
+
+        outputs = results[: layout.outputs]
+        constant = (o for i, o in enumerate(outputs) if i not in layout.differentiable)
+        ctx.mark_non_differentiable(*(o for o in constant if isinstance(o, torch.Tensor)))
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    @torch.compiler.disable  # backward may be called from a function that is being compiled
+    def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+        step: Step = ctx.step
+        tangents = [gradients[i] for i in step.layout.differentiable]
+        args = [*ctx.sizes, *ctx.saved_tensors, *tangents]
+        absent = tuple(t is None for t in tangents)
+        creates_graph, recording = torch.is_grad_enabled(), ctx.recording
+        if not _autograd._get_current_graph_task_keep_graph():
+            ctx.recording, ctx.sizes = None, ()
+            ctx.maybe_clear_saved_tensors()  # so that the core frees each after its last use
+        compiles = step.compiles.get(absent)
+        is_beyond_core = creates_graph or compiles is False or any(map(_is_batched, tangents))
+        wants_eager = recording is not None and is_beyond_core
+        if wants_eager and (results := recording.differentiate(step.run_eagerly, gradients)):
+            return (None, *results)
+        if compiles:
+            recording = None  # it holds the inputs
+        try:
+            with torch.no_grad(), _DisableAutocast():
+                results = ctx.executable.backward(args)
+        except CompileError as error:
+            if not (results := recording and recording.differentiate(step.run_eagerly, gradients)):
+                raise
+            fall_back(line_of_graph(step.eager), error.__cause__ or error)
+            step.compiles[absent] = False
+        else:
+            step.compiles[absent] = True
+        return (None, *(refuse_second_derivative(results) if creates_graph else results))
+
+
+def _hooks_saved_tensors() -> bool:
+    return _autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def _is_batched(tangent: torch.Tensor | None) -> bool:
+    """Whether backward runs under `vmap`, as it does for a vectorized Jacobian."""
+    return tangent is not None and (
+        _functorch.is_legacy_batchedtensor(tangent) or _functorch.is_batchedtensor(tangent)
+    )

@@ -1,0 +1,105 @@
+"""What a running program asks of Python: code, constants, and operators that it cannot call."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from hotpass._lowering.importer.literals import DTYPES
+from hotpass._ops.experts import multiply_groups
+from hotpass._runtime import autotune, kernels
+
+_NAMED: dict[tuple[str, str], object] = {
+    **{("dtype", name): dtype for dtype, name in DTYPES.items()},
+    ("format", "contiguous"): torch.contiguous_format,
+    ("format", "preserve"): torch.preserve_format,
+    ("format", "channels_last"): torch.channels_last,
+    ("format", "channels_last_3d"): torch.channels_last_3d,
+    ("layout", "strided"): torch.strided,
+}
+
+
+class Host:
+    tensor_type = torch.Tensor
+    to_capsules = staticmethod(torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors)
+    from_capsules = staticmethod(torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs)
+
+    def __init__(self, objects: Sequence[Any]) -> None:
+        self.objects = objects
+        # Not for the process: calling an operator that has since been defined anew crashes.
+        self._function = functools.cache(_function)
+
+    def load(self, sources: list[tuple[str, str, int, bool]]) -> list[int]:
+        return kernels.load([kernels.Source(*source) for source in sources])
+
+    def named(self, kind: str, name: str) -> object:
+        return torch.device(name) if kind == "device" else _NAMED[kind, name]
+
+    def schema(self, name: str) -> str:
+        # An operator from elsewhere may be written in Python, and would run twice if it raised.
+        if not name.startswith("aten."):
+            return ""
+        return str(_operator(name)._schema) if _is_dispatched(_operator(name)) else ""
+
+    def call(self, name: str, args: list[Any]) -> Any:
+        if name.startswith("python."):
+            return self.objects[int(name.removeprefix("python."))](*args)
+        return self._function(name)(*args)
+
+
+def _operator(name: str) -> Any:
+    namespace, packet, overload = name.split(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
+
+
+def _is_dispatched(operator: Any) -> bool:
+    """False for the few operators that exist only in TorchScript's table."""
+    return bool(torch._C._dispatch_has_kernel(operator.name()))
+
+
+def _function(name: str) -> Callable[..., Any]:
+    """The operator, as a function of positional arguments alone."""
+    namespace, _, rest = name.partition(".")
+    if namespace == "runtime":
+        return _RUNTIME[rest]
+    if namespace == "relative":
+        strided = _function(f"aten.{rest}")
+        return lambda x, *args: strided(x, *args[:-1], x.storage_offset() + args[-1])
+    operator = _operator(name)
+    keywords = [argument.name for argument in operator._schema.arguments if argument.kwarg_only]
+    count = len(operator._schema.arguments) - len(keywords)
+    return lambda *args: operator(*args[:count], **dict(zip(keywords, args[count:], strict=False)))
+
+
+def _may_record() -> bool:
+    """Whether no other thread is likely to wait for the GPU, which fails during a capture."""
+    return sum(not thread.daemon for thread in threading.enumerate()) <= 1
+
+
+def _multiply(
+    out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None
+) -> None:
+    if bias is not None and bias.dtype == a.dtype:
+        out.copy_(torch.addmm(bias, a, b))
+    else:
+        out.copy_(a @ b if bias is None else bias + a @ b)
+
+
+def _shared_view(
+    base: torch.Tensor, sizes: list[int], strides: list[int], offset: int
+) -> torch.Tensor:
+    """Shares the version counter of `base`, without being a view in the eyes of autograd."""
+    return base.as_strided(sizes, strides, base.storage_offset() + offset).detach()
+
+
+_RUNTIME: dict[str, Callable[..., Any]] = {
+    "literal": lambda value: value,
+    "may_record": _may_record,
+    "multiply": _multiply,
+    "multiply_groups": multiply_groups,
+    "recall": autotune.recall,
+    "remember": autotune.remember,
+    "shared_view": _shared_view,
+}

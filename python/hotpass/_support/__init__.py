@@ -1,0 +1,1 @@
+"""Errors, the history of compiles, and the disk cache. Importing it does not load torch."""

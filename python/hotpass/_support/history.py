@@ -1,0 +1,109 @@
+"""What has been compiled and what has run, kept for `hotpass.explain` and told to the log."""
+
+import logging
+import weakref
+from collections.abc import Callable, MutableMapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from hotpass._compat.contexts import running_context
+
+if TYPE_CHECKING:
+    from hotpass._core import Schedule
+    from hotpass._runtime.executable import Executable
+    from hotpass._support.errors import Line
+
+log = logging.getLogger("hotpass")
+
+Kind = Literal["fallback", "recompile", "break", "layers"]
+HEADINGS: dict[Kind, str] = {
+    "fallback": "Runs eagerly",
+    "recompile": "Compiled again",
+    "break": "Graph break",
+    "layers": "Layers traced one by one",
+}
+
+
+class Note(NamedTuple):
+    """Something about a line of the user's that costs time."""
+
+    kind: Kind
+    line: "Line"
+    reason: str
+
+
+@dataclass(eq=False)
+class GraphRecord:
+    """One graph. It lives for as long as Dynamo keeps the code that runs it."""
+
+    function: str
+    line: "Line"
+    notes: list[Note]  # those of the frame that it is from
+    rank: int | None  # of this process, if it was in a process group
+    seconds: dict[str, float] = field(default_factory=dict)  # in the front end, by phase
+    is_from_cache: bool = False
+    is_sharded: bool = False
+    executable: "Executable | None" = None
+    calls: int = 0
+
+    def counting(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        """`run`, which now enters this graph in the history of whoever calls it."""
+
+        def counted(*args: Any) -> Any:
+            self.calls += 1
+            current().graphs[self] = None
+            return run(*args)
+
+        everything.graphs[self] = None
+        return counted
+
+
+@dataclass(eq=False)
+class ShardingRecord:
+    """One sharded model. It lives for as long as that does."""
+
+    model: str
+    stage: int
+    ranks: int
+    budget: int | None
+    schedule: "Schedule | None" = None
+
+
+class History:
+    """The graphs that a compiled function has run, and the notes that were made on the way."""
+
+    def __init__(self) -> None:
+        self.graphs: MutableMapping[GraphRecord, None] = weakref.WeakKeyDictionary()
+        self.shardings: MutableMapping[ShardingRecord, None] = weakref.WeakKeyDictionary()
+        self.notes: dict[Note, None] = {}
+
+    def keep_graphs(self) -> None:
+        """From now on, holds on to graphs whose model is gone."""
+        self.graphs, self.shardings = dict(self.graphs), dict(self.shardings)
+
+
+everything = History()
+# That of the function from `hotpass.compile` that is running.
+active: ContextVar[History | None] = ContextVar("hotpass_history", default=None)
+_by_context: MutableMapping[object, History] = weakref.WeakKeyDictionary()
+
+
+def of_context(context: object) -> History:
+    """That of one `torch.compile` call."""
+    return _by_context.get(context) or _by_context.setdefault(context, History())
+
+
+def current() -> History:
+    if history := active.get():
+        return history
+    context = running_context()
+    return everything if context is None else of_context(context)
+
+
+def note(kind: Kind, line: "Line", reason: str) -> Note:
+    made = Note(kind, line, reason)
+    if made not in everything.notes:
+        log.info("%s at %s: %s", HEADINGS[kind], line, reason)
+    current().notes[made] = everything.notes[made] = None
+    return made
