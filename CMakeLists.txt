@@ -44,7 +44,7 @@ file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
 file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
 list(REMOVE_ITEM core_sources ${binding_sources})
 
-# `#include "cuda/prelude.cuh.inc"` is the text of src/cuda/prelude.cuh as a string literal.
+# `#include "cuda/codegen/prelude.cuh.inc"` is the text of src/cuda/codegen/prelude.cuh as a string literal.
 file(GLOB_RECURSE device_headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src src/*.cuh)
 foreach(header IN LISTS device_headers)
   set(input ${PROJECT_SOURCE_DIR}/src/${header})

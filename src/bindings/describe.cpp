@@ -3,7 +3,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
-#include "runtime/account.h"
+#include "program/account.h"
 
 namespace hotpass {
 namespace {

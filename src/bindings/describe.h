@@ -2,8 +2,8 @@
 
 #include <nanobind/nanobind.h>
 
-#include "runtime/compilation.h"
-#include "torch/runner.h"
+#include "program/compilation.h"
+#include "runtime/runner.h"
 
 namespace hotpass {
 

@@ -11,12 +11,12 @@
 #include "bindings/runs.h"
 #include "bindings/sharding.h"
 #include "bindings/signals.h"
-#include "cuda/codegen.h"
-#include "cuda/nvrtc.h"
+#include "cuda/codegen/codegen.h"
+#include "cuda/driver/nvrtc.h"
 #include "ir/text.h"
 #include "ops/table.h"
 #include "passes/passes.h"
-#include "runtime/compilation.h"
+#include "program/compilation.h"
 
 namespace hotpass {
 namespace {

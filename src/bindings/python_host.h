@@ -2,7 +2,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include "torch/host.h"
+#include "runtime/host.h"
 
 namespace hotpass {
 

@@ -4,7 +4,7 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
-#include "torch/kept.h"
+#include "runtime/kept.h"
 
 namespace hotpass {
 namespace {

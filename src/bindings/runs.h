@@ -1,8 +1,8 @@
 #pragma once
 
 #include "bindings/python_host.h"
-#include "runtime/stops.h"
-#include "torch/runner.h"
+#include "program/stops.h"
+#include "runtime/runner.h"
 
 namespace hotpass {
 

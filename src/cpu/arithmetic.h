@@ -19,7 +19,7 @@ std::optional<Register> vector_function(Function& f, Math math, const Register& 
 /// Calls the C library for each lane.
 Register scalar_function(Function& f, std::string_view name, const std::vector<Register>& operands);
 
-/// The same numbers as `uniform` in cuda/prelude.cuh.
+/// The same numbers as `uniform` in cuda/codegen/prelude.cuh.
 Register uniform(Function& f, const Register& seed, const Register& counter, const Register& word);
 
 } // namespace hotpass::cpu

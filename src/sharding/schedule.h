@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "runtime/stops.h"
+#include "program/stops.h"
 
 /// The order of the collectives that train a model whose parameters are split among ranks. Every
 /// rank plans from the same request, and so gets the same schedule.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/compilation.h"
+#include "program/compilation.h"
 #include "sharding/schedule.h"
 
 namespace hotpass::sharding {

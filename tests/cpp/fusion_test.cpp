@@ -1,5 +1,5 @@
 #include "graphs.h"
-#include "runtime/compilation.h"
+#include "program/compilation.h"
 
 namespace hotpass {
 namespace {

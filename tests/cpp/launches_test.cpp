@@ -3,8 +3,8 @@
 #include <ranges>
 
 #include "graphs.h"
-#include "runtime/compilation.h"
-#include "runtime/stretches.h"
+#include "program/compilation.h"
+#include "program/graph_segments.h"
 
 namespace hotpass {
 namespace {

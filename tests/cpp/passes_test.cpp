@@ -1,8 +1,8 @@
 #include "passes/passes.h"
 
 #include "graphs.h"
+#include "partition/partition.h"
 #include "passes/masks.h"
-#include "passes/partition.h"
 #include "passes/pipeline.h"
 
 namespace hotpass {

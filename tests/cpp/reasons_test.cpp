@@ -1,7 +1,7 @@
 // What the compiler says of the work that it leaves undone.
 
 #include "graphs.h"
-#include "runtime/compilation.h"
+#include "program/compilation.h"
 
 namespace hotpass {
 namespace {

@@ -1,7 +1,7 @@
-#include "runtime/reservations.h"
+#include "program/reservations.h"
 
 #include "graphs.h"
-#include "runtime/compilation.h"
+#include "program/compilation.h"
 
 namespace hotpass {
 namespace {

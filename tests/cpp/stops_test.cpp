@@ -1,7 +1,7 @@
-#include "runtime/stops.h"
+#include "program/stops.h"
 
 #include "graphs.h"
-#include "runtime/compilation.h"
+#include "program/compilation.h"
 
 namespace hotpass {
 namespace {

@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "graphs.h"
-#include "runtime/compilation.h"
+#include "program/compilation.h"
 
 namespace hotpass {
 namespace {

@@ -3,7 +3,7 @@
 #include <random>
 
 #include "graphs.h"
-#include "runtime/compilation.h"
+#include "program/compilation.h"
 
 namespace hotpass {
 namespace {

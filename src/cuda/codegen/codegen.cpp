@@ -1,0 +1,465 @@
+// A thread that is past the last row or the last chunk repeats the last one, and only its stores
+// and sums are switched off. So no load needs a branch, and every thread reaches every barrier.
+
+#include "cuda/codegen/codegen.h"
+
+#include <ranges>
+#include <utility>
+
+#include "cuda/codegen/expressions.h"
+#include "kernel/schedule.h"
+
+namespace hotpass::cuda {
+namespace {
+
+constexpr std::string_view kPrelude =
+#include "cuda/codegen/prelude.cuh.inc"
+    ;
+
+const char* combiner(Math math) {
+  return math == Math::add ? "Add" : math == Math::mul ? "Mul" : math == Math::min ? "Min" : "Max";
+}
+
+std::string quoted(std::string_view text) {
+  std::string result = "\"";
+  for (char c : text) result += c == '"' || c == '\\' || c == '?' || c < ' ' || c > '~' ? '_' : c;
+  return result + '"';
+}
+
+class Generator {
+public:
+  Generator(const KernelSpec& spec, bool general)
+      : spec_(spec), tiling_(spec.tiling), general_(general),
+        kernel_(lower(spec.kernel, tiling_.lanes, general ? DType::i64 : DType::i32)),
+        schedule_(make_schedule(kernel_, !tiling_.loops)) {}
+
+  KernelSource run() {
+    out_.line("constexpr int kAcross = ", tiling_.across, ", kDown = ", tiling_.down,
+              ", kUnroll = ", tiling_.unroll, ", kLanes = ", tiling_.lanes, ';');
+    out_.line("#define kName ", quoted(spec_.name));
+    out_.text += kPrelude;
+    out_.line("\nusing Index = ", kernel_.index_type, ";\n");
+    open_function();
+    for_each(Code::reduce_column, [&](Id id, const Operation& op) {
+      declare(id);
+      out_.line("EACH(k, kUnroll) EACH(l, kLanes) ", name(id), " = ", start_of(op), ';');
+    });
+    if (spec_.kernel.has(Code::reduce_column) && !spec_.kernel.is_rowwise())
+      out_.line("#pragma unroll 2");
+    out_.open("for (Index top = Index(blockIdx.y) * kDown; top < rows; top += gridDim.y * kDown)");
+    out_.line("const bool row_live = top + Index(threadIdx.y) < rows;");
+    out_.line("const Index row = minimum<Index>(top + threadIdx.y, rows - 1);");
+    // NVRTC would else work out each lane's conditions ahead of this loop, and hold them all.
+    if (has_two_versions()) out_.line("EACH(k, kUnroll) forget(chunk[k]);");
+    for (const Schedule::Phase& phase : schedule_.phases) write_phase(phase);
+    if (exchanges()) out_.line("turn ^= 1;");
+    out_.close();
+    write_epilogue();
+    out_.close();
+    source_.text = std::move(out_.text);
+    source_.sizes = kernel_.sizes;
+    return std::move(source_);
+  }
+
+private:
+  /// How many loops a statement is in: none, over a thread's chunks, and over their lanes too.
+  enum Depth : uint8_t { once, each_chunk, each_lane };
+
+  const Operation& at(Id id) const { return kernel_.code[id]; }
+  bool exchanges() const { return tiling_.across > 32 && spec_.kernel.has(Code::reduce_row); }
+  static std::string start_of(const Operation& op) {
+    return literal(identity(op.math, op.dtype), op.dtype);
+  }
+
+  template <class Visit> void for_each(Code code, const Visit& visit) {
+    for (Id id = 0; id < std::ssize(kernel_.code); ++id) {
+      if (at(id).code == code) visit(id, at(id));
+    }
+  }
+
+  Depth depth_of(Id id) const {
+    return at(id).by_lane ? each_lane : at(id).by_column ? each_chunk : once;
+  }
+
+  /// The value as seen from inside the loops over k and l.
+  std::string name(Id id) const {
+    if (id == kNone) return "";
+    if (id == assumed_) return "true";
+    const Operation& op = at(id);
+    switch (op.code) {
+    case Code::constant: return literal(op.number, op.dtype);
+    case Code::size: return str('s', op.buffer);
+    case Code::row: return "row";
+    case Code::chunk: return "chunk[k]";
+    case Code::lane: return "Index(l)";
+    case Code::part:
+      return tiling_.split == Code::reduce_row ? "Index(blockIdx.x)" : "Index(blockIdx.y)";
+    default: return str('v', id, op.by_lane ? "[k][l]" : op.by_column ? "[k]" : "");
+    }
+  }
+
+  void declare(Id id) {
+    out_.line(register_type(at(id).dtype), " v", id,
+              at(id).by_lane ? "[kUnroll][kLanes];" : "[kUnroll];");
+  }
+
+  /// Opens and closes loops, so that neighbouring statements share them.
+  void enter(Depth depth) {
+    for (; depth_ > depth; --depth_) out_.close();
+    for (; depth_ < depth; ++depth_)
+      out_.open(depth_ == once ? "EACH(k, kUnroll)" : "EACH(l, kLanes)");
+  }
+
+  std::string in_row() const { return kernel_.has_tail ? "l < width[k]" : "true"; }
+  std::string is_live(Depth depth) const {
+    return depth == once                            ? "row_live"
+           : depth == each_lane && kernel_.has_tail ? "row_live && live[k] && l < width[k]"
+                                                    : "row_live && live[k]";
+  }
+
+  void open_function() {
+    std::vector<std::string> parameters;
+    for (const KernelSpec::Parameter& p : spec_.parameters) {
+      parameters.push_back(str(p.is_written ? "" : "const ", p.dtype,
+                               p.is_on_host ? " p" : "* __restrict__ p", parameters.size()));
+    }
+    std::vector<std::string> members;
+    if (spec_.batch > 0) {
+      out_.line("struct Batch { struct { alignas(8) ", join(parameters, "; alignas(8) "),
+                "; } members[", spec_.batch, "]; };");
+      members = std::exchange(parameters, {"const Batch batch"});
+    }
+    for (size_t k = 0; k < kernel_.sizes.size(); ++k) parameters.push_back(str("Index s", k));
+    std::string resident = tiling_.blocks_per_processor > 0 && !general_
+                               ? str(", ", tiling_.blocks_per_processor)
+                               : "";
+    out_.line("extern \"C\" __global__ void __launch_bounds__(kAcross * kDown", resident, ')');
+    out_.open(spec_.name, '(', join(parameters), ')');
+    for (size_t k = 0; k < members.size(); ++k)
+      out_.line(members[k], " = batch.members[blockIdx.z].p", k, ';');
+    out_.line("const Index rows = ", name(kernel_.rows), ", columns = ", name(kernel_.columns),
+              ';');
+    out_.line("const Index chunks = (columns + kLanes - 1) / kLanes;");
+    for (Id id = 0; id < std::ssize(kernel_.code); ++id) {
+      bool reduces = at(id).code == Code::reduce_row || at(id).code == Code::sum_exp;
+      if (at(id).code == Code::scan || (reduces && exchanges()))
+        out_.line("__shared__ Exchange<", at(id).dtype, "> exchange", id, ';');
+    }
+    if (exchanges()) out_.line("int turn = 0;");
+    if (tiling_.loops) return;
+    out_.line("if (chunks == 0) return;");
+    out_.line("const Index first = Index(blockIdx.x) * (kAcross * kUnroll);");
+    choose_chunks();
+  }
+
+  void choose_chunks() {
+    out_.line("bool live[kUnroll];");
+    out_.line("Index chunk[kUnroll]", kernel_.has_tail ? ", width[kUnroll];" : ";");
+    enter(each_chunk);
+    out_.line("const Index mine = first + k * kAcross + threadIdx.x;");
+    out_.line("live[k] = mine < chunks;");
+    out_.line("chunk[k] = minimum<Index>(mine, chunks - 1);");
+    if (kernel_.has_tail) out_.line("width[k] = columns - chunk[k] * kLanes;");
+    enter(once);
+  }
+
+  void write_phase(const Schedule::Phase& phase) {
+    std::vector<Id> setup = phase.setup;
+    std::vector<Id> sweep = phase.sweep;
+    // Not around a reduction: on an H100, that has cost a norm up to 13%.
+    if (!spec_.kernel.is_rowwise() && lane_guard(sweep) == kNone) postpone_setup(setup, sweep);
+    write_all(setup);
+    std::vector<Id> reductions;
+    for (Id id : phase.sweep) {
+      const Operation& op = at(id);
+      if (op.code == Code::scan)
+        out_.line(op.dtype, " carry", id, '_', sweeps_, " = ", start_of(op), ';');
+      if (op.code != Code::reduce_row && op.code != Code::sum_exp) continue;
+      out_.line(op.dtype, ' ', name(id), " = ", start_of(op), ';');
+      if (op.code == Code::sum_exp)
+        out_.line(op.dtype, " shift", id, " = ", start_of(at(op.operands[1])), ';');
+      reductions.push_back(id);
+    }
+    if (tiling_.loops && !phase.sweep.empty()) {
+      out_.open("for (Index first = Index(blockIdx.x) * (kAcross * kUnroll); first < chunks; "
+                "first += gridDim.x * (kAcross * kUnroll))");
+      choose_chunks();
+    }
+    write_all(sweep);
+    if (tiling_.loops && !phase.sweep.empty()) out_.close();
+    ++sweeps_;
+
+    auto sums = std::stable_partition(reductions.begin(), reductions.end(),
+                                      [&](Id id) { return at(id).code != Code::sum_exp; });
+    finish_rows({reductions.begin(), sums});
+    for (Id id : std::span(sums, reductions.end())) {
+      out_.line(name(id), " *= ", exp_of(id), "(shift", id, " - ", name(at(id).operands[1]), ");");
+    }
+    finish_rows({sums, reductions.end()});
+  }
+
+  /// Moves a row's arithmetic behind the loads of the sweep, so that they do not wait for it.
+  void postpone_setup(std::vector<Id>& setup, std::vector<Id>& sweep) const {
+    auto rest = after_loads(sweep);
+    std::vector<bool> is_needed(kernel_.code.size());
+    auto need_operands = [&](Id id) {
+      for (Id operand : at(id).operands) {
+        if (operand != kNone) is_needed[operand] = true;
+      }
+    };
+    std::for_each(sweep.cbegin(), rest, need_operands);
+    for (Id id : setup | std::views::reverse) {
+      is_needed[id] = is_needed[id] || at(id).code != Code::math;
+      if (is_needed[id]) need_operands(id);
+    }
+    auto later = std::ranges::stable_partition(setup, [&](Id id) { return is_needed[id]; });
+    sweep.insert(rest, later.begin(), later.end());
+    setup.erase(later.begin(), later.end());
+  }
+
+  std::vector<Id>::const_iterator after_loads(const std::vector<Id>& ids) const {
+    auto is_load = [&](Id id) { return at(id).code == Code::load; };
+    return std::find_if(ids.rbegin(), ids.rend(), is_load).base();
+  }
+
+  /// A condition from these that differs between lanes, and so keeps a load from being wide.
+  Id lane_guard(const std::vector<Id>& ids) const {
+    if (general_ || spec_.kernel.is_rowwise()) return kNone;
+    for (Id id : ids) {
+      const Operation& op = at(id);
+      Id guard = op.code == Code::load && op.access == Access::aligned ? op.operands[1] : kNone;
+      if (guard != kNone && at(guard).by_lane && std::ranges::count(ids, guard) != 0) return guard;
+    }
+    return kNone;
+  }
+
+  bool has_two_versions() const {
+    return std::ranges::any_of(schedule_.phases,
+                               [&](auto& phase) { return lane_guard(phase.sweep) != kNone; });
+  }
+
+  void finish_rows(std::span<const Id> reductions) {
+    for (Id id : reductions) {
+      if (exchanges()) {
+        out_.line("exchange", id, ".post<", combiner(at(id).math), ">(turn, ", name(id), ");");
+      } else {
+        out_.line(name(id), " = across_lanes<", combiner(at(id).math), ", kAcross>(", name(id),
+                  ");");
+      }
+    }
+    if (!exchanges() || reductions.empty()) return;
+    out_.line("__syncthreads();");
+    for (Id id : reductions) {
+      out_.line(name(id), " = exchange", id, ".collect<", combiner(at(id).math), ">(turn, ",
+                start_of(at(id)), ");");
+    }
+  }
+
+  void write_epilogue() {
+    if (schedule_.epilogue.empty()) return;
+    if (tiling_.down > 1) {
+      int widest = 0;
+      for_each(Code::reduce_column,
+               [&](Id, const Operation& op) { widest = std::max(widest, size_of(op.dtype)); });
+      out_.line("__shared__ ", widest == 8 ? "u64" : "u32", " sums[kLanes * kDown * kAcross];");
+      for_each(Code::reduce_column, [&](Id id, const Operation& op) {
+        out_.line("EACH(k, kUnroll) down_block<", combiner(op.math), ">(v", id, "[k], sums);");
+      });
+    }
+    out_.line("const bool row_live = threadIdx.y == 0;");
+    write_all(schedule_.epilogue);
+  }
+
+  void write_all(const std::vector<Id>& ids) {
+    for (Id id : ids) {
+      Code code = at(id).code;
+      bool is_named = code == Code::store || code == Code::reduce_column || code == Code::chunk ||
+                      code == Code::lane;
+      if (at(id).by_column && !is_named) declare(id);
+    }
+    Id guard = lane_guard(ids);
+    if (guard == kNone) return write_statements(ids);
+    // As for padding, it mostly holds in all lanes. Those threads get a version that knows so.
+    auto split = std::ranges::find(ids, guard) + 1;
+    write_statements({ids.begin(), split});
+    std::string all = str("all", guard);
+    out_.line("bool ", all, " = true;");
+    out_.line("EACH(k, kUnroll) EACH(l, kLanes) ", all, " &= ", name(guard), ';');
+    for (Id assumed : {guard, kNone}) {
+      assumed_ = assumed;
+      out_.open(assumed == guard ? str("if (", all, ')') : "else");
+      write_statements({split, ids.end()});
+      out_.close();
+    }
+  }
+
+  void write_statements(const std::vector<Id>& ids) {
+    // All of a thread's loads are issued before any of its arithmetic.
+    auto arithmetic = after_loads(ids);
+    for (auto id = ids.begin(); id != ids.end(); ++id) {
+      if (id == arithmetic) enter(once);
+      write(*id, at(*id));
+    }
+    enter(once);
+  }
+
+  void define(Id id, const std::string& value) {
+    enter(depth_of(id));
+    out_.line(at(id).by_column ? "" : str("const ", register_type(at(id).dtype), ' '), name(id),
+              " = ", value, ';');
+  }
+
+  std::string exp_of(Id id) const { return at(id).dtype == DType::f32 ? "expf" : "exp"; }
+
+  void write(Id id, const Operation& op) {
+    std::array<std::string, 3> x{name(op.operands[0]), name(op.operands[1]), name(op.operands[2])};
+    switch (op.code) {
+    case Code::math:
+    case Code::quotient:
+    case Code::remainder:
+      return define(id, expression(op, at(op.operands[op.math == Math::where ? 1 : 0]).dtype, x));
+    case Code::random: return define(id, str("uniform(", x[0], ", ", x[1], ", ", x[2], ')'));
+    case Code::require:
+      enter(depth_of(id));
+      out_.line("REQUIRE(", x[0], " || !(", is_live(depth_of(id)), "), ", quoted(op.message), ");");
+      // A thread past the edge carries on, with whatever a scan or a reduction has left it.
+      return define(id, str(x[0], " ? ", x[1], " : 0"));
+    case Code::load: return write_load(id, op);
+    case Code::store: return write_store(op);
+    case Code::reduce_row:
+    case Code::reduce_column:
+      enter(each_lane);
+      return out_.line(name(id), " = ", combiner(op.math), "::of(", name(id), ", ",
+                       is_live(each_lane), " ? ", x[0], " : ", start_of(op), ");");
+    case Code::sum_exp: return write_sum_exp(id, op);
+    case Code::scan:
+      define(id, str(is_live(each_lane), " ? ", x[0], " : ", start_of(op)));
+      enter(each_chunk);
+      return out_.line("scan_row<", combiner(op.math), ">(v", id, "[k], carry", id, '_', sweeps_,
+                       ", exchange", id, ");");
+    default: return;
+    }
+  }
+
+  /// The sum is kept relative to the thread's maximum so far, and rescaled when that grows.
+  void write_sum_exp(Id id, const Operation& op) {
+    enter(once);
+    std::string peak = name(op.operands[1]);
+    out_.line("const ", op.dtype, " base", id, " = ", peak, " == ", start_of(at(op.operands[1])),
+              " ? 0 : ", peak, ';');
+    out_.line(name(id), " *= ", exp_of(id), "(shift", id, " - base", id, ");");
+    out_.line("shift", id, " = ", peak, ';');
+    enter(each_lane);
+    out_.line(name(id), " += ", is_live(each_lane), " ? ", exp_of(id), '(', name(op.operands[0]),
+              " - base", id, ") : 0;");
+  }
+
+  bool is_wide(const Operation& op) {
+    if (op.access != Access::aligned || general_ || tiling_.lanes == 1) return false;
+    Id guard = op.code == Code::load ? op.operands[1] : kNone;
+    if (guard != kNone && guard != assumed_ && at(guard).by_lane) return false;
+    if (std::find(source_.aligned.begin(), source_.aligned.end(), op.buffer) ==
+        source_.aligned.end())
+      source_.aligned.push_back(op.buffer);
+    return true;
+  }
+
+  std::string address(const Operation& op, bool of_lane) const {
+    if (spec_.parameters[op.buffer].is_on_host) return str("&p", op.buffer);
+    return str('p', op.buffer, " + ", name(op.operands[0]),
+               of_lane && op.access >= Access::contiguous ? " + l" : "");
+  }
+
+  void write_load(Id id, const Operation& op) {
+    auto both = [](const std::string& a, const std::string& b) {
+      return a.empty() ? b : b.empty() ? a : str(a, " && ", b);
+    };
+    std::string guard = name(op.operands[1]);
+    std::string condition = both(guard, op.by_lane && kernel_.has_tail ? in_row() : "");
+    std::string zero = literal(convert(int64_t{0}, op.dtype), op.dtype);
+    if (op.access == Access::scattered && !guard.empty() && !at(op.operands[0]).by_column) {
+      // Only the guard differs between lanes, so one load and one register serve them all.
+      enter(once);
+      out_.line("bool any", id, " = false;");
+      out_.line("EACH(k, kUnroll) EACH(l, kLanes) any", id, " |= ", condition, ';');
+      out_.line("const auto one", id, " = any", id, " ? load(", address(op, false), ") : ", zero,
+                ';');
+      return define(id, str(guard, " ? one", id, " : ", zero));
+    }
+    std::string one = str("load(", address(op, true), ')');
+    if (!condition.empty()) one = str(condition, " ? ", one, " : ", zero);
+    if (!is_wide(op)) {
+      define(id, one);
+      // Other blocks would hide the wait for a row's statistics, and the request is not free.
+      if (tiling_.blocks_per_processor == 1 && is_worth_prefetching(op.buffer, spec_.kernel.row()))
+        prefetch_next_row(op, "1");
+      return;
+    }
+    enter(each_chunk);
+    std::string whole = both(guard, kernel_.has_tail ? "width[k] >= kLanes" : "");
+    out_.line(whole.empty() ? "" : str("if (", whole, ") "), "load(v", id, "[k], ",
+              address(op, false), ");");
+    if (!whole.empty())
+      out_.line("else EACH(l, kLanes) ", name(id), " = ", kernel_.has_tail ? one : "0", ';');
+    const Kernel& kernel = spec_.kernel;
+    if (is_worth_prefetching(op.buffer, kernel.row() * kernel.columns + kernel.column()))
+      prefetch_next_row(op, "columns");
+  }
+
+  void prefetch_next_row(const Operation& op, std::string_view pitch) {
+    out_.line("if (rows - row > Index(gridDim.y * kDown)) prefetch(", address(op, false),
+              " + Index(gridDim.y * kDown) * ", pitch, ");");
+  }
+
+  /// A block that keeps column sums has few rows in flight, and waits at a barrier for each. So it
+  /// asks for its next row early, from buffers that it only ever reads at `position`.
+  bool is_worth_prefetching(int buffer, Expr position) const {
+    const Kernel& kernel = spec_.kernel;
+    return kernel.has(Code::reduce_column) && kernel.is_rowwise() &&
+           std::ranges::all_of(kernel.code, [&](const Instruction& i) {
+             return i.code != Code::load || i.buffer != buffer ||
+                    (kernel.code[i.operands[0]].expr == position && i.operands[1] == kNone);
+           });
+  }
+
+  void write_store(const Operation& op) {
+    std::string verb =
+        op.math == Math::second ? "store(" : str("atomic(", combiner(op.math), "(), ");
+    std::string value = str(register_type(op.dtype), '(', name(op.operands[1]), ')');
+    if (op.level == Level::row)
+      return out_.line("if (row_live && threadIdx.x == 0) ", verb, address(op, false), ", ", value,
+                       ");");
+    std::string one =
+        str("if (", is_live(each_lane), ") ", verb, address(op, true), ", ", value, ");");
+    if (!is_wide(op)) {
+      enter(each_lane);
+      return out_.line(one);
+    }
+    enter(each_chunk);
+    out_.open("if (", is_live(each_chunk), kernel_.has_tail ? " && width[k] >= kLanes)" : ")");
+    out_.line(register_type(op.dtype), " lanes[kLanes];");
+    out_.line("EACH(l, kLanes) lanes[l] = ", value, ';');
+    out_.line(verb, address(op, false), ", lanes);");
+    out_.close();
+    if (kernel_.has_tail) out_.line("else EACH(l, kLanes) ", one);
+  }
+
+  const KernelSpec& spec_;
+  const Tiling& tiling_;
+  bool general_;
+  LoweredKernel kernel_;
+  Schedule schedule_;
+  KernelSource source_;
+  CodeWriter out_;
+  int depth_ = once;
+  int sweeps_ = 0;
+  Id assumed_ = kNone; ///< A condition that is known to hold where the code is being written.
+};
+
+} // namespace
+
+KernelSource generate(const KernelSpec& spec, bool general) {
+  return Generator(spec, general).run();
+}
+
+} // namespace hotpass::cuda

@@ -1,0 +1,414 @@
+#include "cuda/libraries/cublaslt.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <memory>
+#include <mutex>
+#include <numeric>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "cuda/driver/shared_library.h"
+#include "cuda/libraries/algorithm_cache.h"
+#include "support/error.h"
+#include "support/text.h"
+
+namespace hotpass::cuda {
+namespace {
+
+// Constants and structures of cuBLASLt's ABI, the same in CUDA 12 and 13.
+constexpr int kInvalidValue = 7;
+constexpr int kNotSupported = 15;
+constexpr int kTypeF32 = 0;
+constexpr int kTypeF16 = 2;
+constexpr int kTypeBf16 = 14;
+constexpr int kComputeF32 = 68;
+constexpr int kOperationTransposeA = 3;
+constexpr int kOperationTransposeB = 4;
+constexpr int kOperationEpilogue = 7;
+constexpr int kOperationBias = 8;
+constexpr uint32_t kEpilogueBias = 4;
+constexpr int kLayoutBatch = 5;
+constexpr int kLayoutBatchStride = 6;
+constexpr int kPreferenceWorkspace = 1;
+constexpr int kPreferenceReductions = 3;
+constexpr int kPreferenceAlignmentA = 5; // Those of B, C and D follow.
+constexpr uint32_t kReduceInComputeType = 2;
+
+struct Suggestion {
+  Algorithm algorithm;
+  size_t workspace;
+  int status;
+  float waves;
+  std::array<int, 4> reserved;
+};
+
+constexpr size_t kMaxPlans = 4096;
+/// Timing stalls for some milliseconds. A step calls a product once for each layer, so this many
+/// calls keep the stall away from a shape that comes only once.
+constexpr int kCallsBeforeTuning = 100;
+/// Multiply-adds. On an H100, timing cut 30 to 45% from some smaller products, and no more than the
+/// noise from larger ones.
+constexpr double kLargestTuned = 2e10;
+constexpr int kTuningCandidates = 6;
+constexpr int kTuningRounds = 3;
+/// A candidate replaces the heuristic's choice only if it takes less than this share of its time.
+constexpr float kClearlyFaster = 0.96F;
+
+/// Multiply-adds after which a slightly worse algorithm has cost more than borrowing it has saved.
+constexpr double kMostBorrowedWork = 2e12;
+
+using Setter = int(void*, int, const void*, size_t);
+using Destructor = int(void*);
+using Descriptor = std::unique_ptr<void, Destructor*>;
+
+struct CublasLt {
+  Library library{"libcublasLt.so.13", "libcublasLt.so.12"};
+  const char* (*error_text)(int) = library.require("cublasLtGetStatusString");
+  size_t (*version)() = library.require("cublasLtGetVersion");
+  int (*create)(void**) = library.require("cublasLtCreate");
+  int (*create_operation)(void**, int, int) = library.require("cublasLtMatmulDescCreate");
+  Setter* set_operation = library.require("cublasLtMatmulDescSetAttribute");
+  Destructor* destroy_operation = library.require("cublasLtMatmulDescDestroy");
+  int (*create_layout)(void**, int, uint64_t, uint64_t,
+                       int64_t) = library.require("cublasLtMatrixLayoutCreate");
+  Setter* set_layout = library.require("cublasLtMatrixLayoutSetAttribute");
+  Destructor* destroy_layout = library.require("cublasLtMatrixLayoutDestroy");
+  int (*create_preference)(void**) = library.require("cublasLtMatmulPreferenceCreate");
+  Setter* set_preference = library.require("cublasLtMatmulPreferenceSetAttribute");
+  Destructor* destroy_preference = library.require("cublasLtMatmulPreferenceDestroy");
+  int (*suggest)(void*, void*, void*, void*, void*, void*, void*, int, Suggestion*,
+                 int*) = library.require("cublasLtMatmulAlgoGetHeuristic");
+  int (*check)(void*, void*, void*, void*, void*, void*, const Algorithm*,
+               Suggestion*) = library.require("cublasLtMatmulAlgoCheck");
+  int (*multiply)(void*, void*, const void*, const void*, void*, const void*, void*, const void*,
+                  const void*, void*, void*, void*, const Algorithm*, void*, size_t,
+                  Stream) = library.require("cublasLtMatmul");
+};
+
+const CublasLt& cublas() {
+  static const CublasLt instance;
+  return instance;
+}
+
+void check_cublas(int status) {
+  HOTPASS_CHECK(status == 0, "a matrix product failed in cuBLASLt: ", cublas().error_text(status));
+}
+
+template <class T> void set(Setter* setter, const Descriptor& descriptor, int attribute, T value) {
+  check_cublas(setter(descriptor.get(), attribute, &value, sizeof value));
+}
+
+/// How an operand lies in memory: as rows, or as columns, `leading` elements apart.
+struct Storage {
+  bool by_columns;
+  int64_t leading;
+};
+
+/// Empty if cuBLASLt cannot address the operand, as when its rows overlap.
+std::optional<Storage> storage_of(const Operand& operand, int64_t rows, int64_t columns) {
+  // The stride of a dimension of size 1 means nothing, so an aligned one takes its place.
+  const auto leading = [](int64_t lines, int64_t length, int64_t stride) {
+    return lines == 1 ? (length + 7) / 8 * 8 : stride;
+  };
+  const int64_t between_rows = leading(rows, columns, operand.row_stride);
+  if ((operand.column_stride == 1 || columns == 1) && between_rows >= columns)
+    return Storage{false, between_rows};
+  const int64_t between_columns = leading(columns, rows, operand.column_stride);
+  if ((operand.row_stride == 1 || rows == 1) && between_columns >= rows)
+    return Storage{true, between_columns};
+  return std::nullopt;
+}
+
+/// The alignment in bytes that every matrix of a batch has, in few classes so that plans are few.
+uint32_t alignment_of(const void* data, int64_t batch_stride, Element element) {
+  const uint64_t bits = reinterpret_cast<uintptr_t>(data) |
+                        static_cast<uint64_t>(batch_stride * (element == Element::f32 ? 4 : 2));
+  return bits % 256 == 0 ? 256 : static_cast<uint32_t>(std::min<uint64_t>(bits & -bits, 16));
+}
+
+/// In cuBLASLt's order, which is column-major: it computes transpose(c) from b and then a.
+std::array<uint32_t, 4> alignments_of(const Product& product) {
+  const auto of = [&](const void* data, const Operand& operand, Element element) {
+    return alignment_of(data, product.batch > 1 ? operand.batch_stride : 0, element);
+  };
+  // The bias has no setting of its own, and is read as widely as the output is written.
+  const uint32_t output = std::min({of(product.c.data, product.c, product.output),
+                                    of(product.addend, product.c, product.output),
+                                    alignment_of(product.bias, 0, product.output)});
+  return {of(product.b.data, product.b, product.input),
+          of(product.a.data, product.a, product.input), output, output};
+}
+
+int type_of(Element element) {
+  return element == Element::f16 ? kTypeF16 : element == Element::bf16 ? kTypeBf16 : kTypeF32;
+}
+
+double work_of(const Product& product) {
+  return static_cast<double>(product.batch * product.m) *
+         static_cast<double>(product.n * product.k);
+}
+
+/// All that a plan depends on.
+using Key = std::array<int64_t, 14>;
+
+Key key_of(const Product& p) {
+  int64_t kind = static_cast<int>(p.input) * 3 + static_cast<int>(p.output);
+  kind = kind * 4 + (p.bias ? 2 : 0) + (p.addend ? 1 : 0);
+  for (const uint32_t alignment : alignments_of(p)) kind = kind * 512 + alignment;
+  return {kind,
+          p.batch,
+          p.m,
+          p.n,
+          p.k,
+          p.a.row_stride,
+          p.a.column_stride,
+          p.a.batch_stride,
+          p.b.row_stride,
+          p.b.column_stride,
+          p.b.batch_stride,
+          p.c.row_stride,
+          p.c.column_stride,
+          p.c.batch_stride};
+}
+
+/// A family is a key in which each size and stride is replaced by how it is aligned in memory.
+Lenders::Shape shape_of(const Product& p) {
+  const auto alignment = [](int64_t length) { return length == 1 ? -1 : std::gcd(length, 8); };
+  std::vector<int64_t> family{key_of(p)[0], p.batch, alignment(p.a.column_stride == 1 ? p.k : p.m),
+                              alignment(p.b.column_stride == 1 ? p.n : p.k), alignment(p.n)};
+  for (const Operand& operand : {p.a, p.b, p.c}) {
+    for (const int64_t stride : {operand.row_stride, operand.column_stride, operand.batch_stride})
+      family.push_back(alignment(stride));
+  }
+  return {std::move(family), {p.m, p.n, p.k}};
+}
+
+struct KeyHash {
+  size_t operator()(const Key& key) const {
+    uint64_t hash = 0;
+    for (const int64_t word : key) hash = (hash ^ hash >> 29 ^ word) * 0x9E3779B97F4A7C15;
+    return hash;
+  }
+};
+
+/// The descriptors and the algorithm for all products with one key.
+class Plan {
+public:
+  Plan(void* handle, Lenders& lenders, const Product& product)
+      : handle_(handle), lenders_(lenders) {
+    const auto a = storage_of(product.a, product.m, product.k);
+    const auto b = storage_of(product.b, product.k, product.n);
+    const auto c = storage_of(product.c, product.m, product.n);
+    if (!a || !b || !c || c->by_columns || product.batch > std::numeric_limits<int32_t>::max())
+      return;
+    a_ = describe(product.input, product.batch, product.m, product.k, product.a, *a);
+    b_ = describe(product.input, product.batch, product.k, product.n, product.b, *b);
+    c_ = describe(product.output, product.batch, product.m, product.n, product.c, *c);
+
+    void* operation = nullptr;
+    check_cublas(cublas().create_operation(&operation, kComputeF32, kTypeF32));
+    operation_.reset(operation);
+    set(cublas().set_operation, operation_, kOperationTransposeA, int32_t{b->by_columns});
+    set(cublas().set_operation, operation_, kOperationTransposeB, int32_t{a->by_columns});
+    if (product.bias) set(cublas().set_operation, operation_, kOperationEpilogue, kEpilogueBias);
+    point_at_bias(product);
+    settled_ = work_of(product) > kLargestTuned;
+    algorithm_ = lenders.nearest(shape_of(product));
+    is_borrowed_ = algorithm_ && takes(*algorithm_);
+    if (!is_borrowed_) ask_heuristic(product);
+  }
+
+  bool run(const Product& product, Stream stream, void* workspace, Tuning tuning,
+           const Choose& choose) {
+    if (!algorithm_) return false;
+    point_at_bias(product);
+    const bool is_frequent = ++calls_ >= kCallsBeforeTuning || tuning == Tuning::now;
+    if (is_borrowed_) {
+      const bool may_borrow = tuning != Tuning::never && !is_frequent &&
+                              static_cast<double>(calls_) * work_of(product) < kMostBorrowedWork;
+      if (may_borrow && enqueue(*algorithm_, product, stream, workspace) == 0) return true;
+      ask_heuristic(product);
+      if (!algorithm_) return false;
+    }
+    // Timing repeats the product, which must therefore not read what it writes.
+    if (tuning != Tuning::never && !settled_ && product.addend != product.c.data && is_frequent &&
+        !is_capturing(stream)) {
+      settled_ = true;
+      tune(product, stream, workspace, choose);
+      lenders_.offer(shape_of(product), *algorithm_);
+    }
+    const int status = enqueue(*algorithm_, product, stream, workspace);
+    if (status == kNotSupported) return false;
+    check_cublas(status);
+    return true;
+  }
+
+private:
+  static Descriptor describe(Element element, int64_t batch, int64_t rows, int64_t columns,
+                             const Operand& operand, Storage storage) {
+    void* handle = nullptr;
+    check_cublas(cublas().create_layout(&handle, type_of(element),
+                                        storage.by_columns ? rows : columns,
+                                        storage.by_columns ? columns : rows, storage.leading));
+    Descriptor layout(handle, cublas().destroy_layout);
+    if (batch > 1) {
+      set(cublas().set_layout, layout, kLayoutBatch, static_cast<int32_t>(batch));
+      set(cublas().set_layout, layout, kLayoutBatchStride, operand.batch_stride);
+    }
+    return layout;
+  }
+
+  void point_at_bias(const Product& product) {
+    if (product.bias) set(cublas().set_operation, operation_, kOperationBias, product.bias);
+  }
+
+  bool takes(const Algorithm& algorithm) const {
+    Suggestion verdict{};
+    const int status = cublas().check(handle_, operation_.get(), b_.get(), a_.get(), c_.get(),
+                                      c_.get(), &algorithm, &verdict);
+    return status == 0 && verdict.status == 0 && verdict.workspace <= kBlasWorkspace;
+  }
+
+  void ask_heuristic(const Product& product) {
+    const std::vector<Algorithm> first = suggest(product, 1);
+    is_borrowed_ = false;
+    algorithm_ = first.empty() ? std::nullopt : std::optional(first.front());
+    if (algorithm_) lenders_.offer(shape_of(product), *algorithm_);
+  }
+
+  /// Up to `count` algorithms, the one that the heuristic expects to be fastest first.
+  std::vector<Algorithm> suggest(const Product& product, int count) const {
+    void* handle = nullptr;
+    check_cublas(cublas().create_preference(&handle));
+    const Descriptor preference(handle, cublas().destroy_preference);
+    set(cublas().set_preference, preference, kPreferenceWorkspace, uint64_t{kBlasWorkspace});
+    set(cublas().set_preference, preference, kPreferenceReductions, kReduceInComputeType);
+    int attribute = kPreferenceAlignmentA;
+    for (const uint32_t alignment : alignments_of(product))
+      set(cublas().set_preference, preference, attribute++, alignment);
+
+    std::vector<Suggestion> suggestions(count);
+    int found = 0;
+    const int status = cublas().suggest(handle_, operation_.get(), b_.get(), a_.get(), c_.get(),
+                                        c_.get(), handle, count, suggestions.data(), &found);
+    if (status == kNotSupported || status == kInvalidValue) return {};
+    check_cublas(status);
+    std::vector<Algorithm> algorithms;
+    for (int index = 0; index < found; ++index)
+      if (suggestions[index].status == 0) algorithms.push_back(suggestions[index].algorithm);
+    return algorithms;
+  }
+
+  int enqueue(const Algorithm& algorithm, const Product& product, Stream stream,
+              void* workspace) const {
+    const float alpha = 1;
+    const float beta = product.addend ? 1 : 0;
+    return cublas().multiply(
+        handle_, operation_.get(), &alpha, product.b.data, b_.get(), product.a.data, a_.get(),
+        &beta, product.addend ? product.addend : product.c.data, c_.get(), product.c.data, c_.get(),
+        &algorithm, workspace, kBlasWorkspace, stream);
+  }
+
+  /// A winner is known by its place among the suggestions, so no record can name a wrong algorithm.
+  void tune(const Product& product, Stream stream, void* workspace, const Choose& choose) {
+    std::vector<Algorithm> algorithms{*algorithm_};
+    for (const Algorithm& algorithm : suggest(product, kTuningCandidates))
+      if (algorithm != algorithms.front()) algorithms.push_back(algorithm);
+    if (algorithms.size() == 1) return;
+    const int64_t winner =
+        choose(str("cuBLASLt ", cublas().version(), " on ", join(key_of(product))),
+               [&] { return fastest(algorithms, product, stream, workspace); });
+    if (winner < std::ssize(algorithms)) algorithm_ = algorithms[winner];
+  }
+
+  int64_t fastest(const std::vector<Algorithm>& algorithms, const Product& product, Stream stream,
+                  void* workspace) const {
+    std::vector<int64_t> candidates{0};
+    // The first run of each loads its kernel and shows that it takes these operands.
+    for (int64_t k = 1; k < std::ssize(algorithms); ++k)
+      if (enqueue(algorithms[k], product, stream, workspace) == 0) candidates.push_back(k);
+    if (candidates.size() == 1) return 0;
+
+    // A short product is repeated, so that the time between two events is mostly its own.
+    const int repeats =
+        static_cast<int>(std::clamp(2 * kLargestTuned / work_of(product), 1.0, 8.0));
+    // Candidates take turns, so that a drifting clock favours none.
+    std::vector<Event> marks(kTuningRounds * candidates.size() + 1);
+    marks.front().record(stream);
+    for (size_t turn = 0; turn + 1 < marks.size(); ++turn) {
+      for (int repeat = 0; repeat < repeats; ++repeat)
+        check_cublas(
+            enqueue(algorithms[candidates[turn % candidates.size()]], product, stream, workspace));
+      marks[turn + 1].record(stream);
+    }
+    std::vector<float> times(candidates.size(), std::numeric_limits<float>::infinity());
+    for (size_t turn = 0; turn + 1 < marks.size(); ++turn) {
+      float& time = times[turn % candidates.size()];
+      time = std::min(time, marks[turn + 1].milliseconds_since(marks[turn]));
+    }
+    times.front() *= kClearlyFaster;
+    return candidates[std::ranges::min_element(times) - times.begin()];
+  }
+
+  void* handle_;
+  Lenders& lenders_;
+  Descriptor operation_{nullptr, cublas().destroy_operation};
+  Descriptor a_{nullptr, nullptr}, b_{nullptr, nullptr}, c_{nullptr, nullptr};
+  std::optional<Algorithm> algorithm_;
+  int64_t calls_ = 0;
+  bool settled_ = false;
+  bool is_borrowed_ = false;
+};
+
+/// One device's handle and plans.
+class Planner {
+public:
+  Planner() { check_cublas(cublas().create(&handle_)); }
+
+  bool multiply(const Product& product, Stream stream, void* workspace, Tuning tuning,
+                const Choose& choose) {
+    // Held through the call, because a plan's descriptor carries the bias of the moment.
+    const std::scoped_lock lock(mutex_);
+    return plan_for(product).run(product, stream, workspace, tuning, choose);
+  }
+
+private:
+  /// Plans live in two generations: when the newer is full, those not used during it are dropped.
+  Plan& plan_for(const Product& product) {
+    const Key key = key_of(product);
+    if (const auto found = recent_.find(key); found != recent_.end()) return found->second;
+    auto survivor = older_.extract(key);
+    if (recent_.size() >= kMaxPlans / 2) {
+      older_.swap(recent_);
+      recent_.clear();
+    }
+    if (survivor) return recent_.insert(std::move(survivor)).position->second;
+    return recent_.try_emplace(key, handle_, lenders_, product).first->second;
+  }
+
+  std::mutex mutex_;
+  void* handle_ = nullptr;
+  Lenders lenders_;
+  std::unordered_map<Key, Plan, KeyHash> recent_, older_;
+};
+
+Planner& planner_of(int device) {
+  static std::mutex mutex;
+  // Never destroyed: at exit, cuBLASLt may be torn down first.
+  static auto& planners = *new std::unordered_map<int, Planner>;
+  const std::scoped_lock lock(mutex);
+  return planners[device];
+}
+
+} // namespace
+
+bool multiply(const Product& product, int device, Stream stream, void* workspace, Tuning tuning,
+              const Choose& choose) {
+  make_current(device);
+  return planner_of(device).multiply(product, stream, workspace, tuning, choose);
+}
+
+} // namespace hotpass::cuda

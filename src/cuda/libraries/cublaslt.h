@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/driver/driver.h"
+#include "support/choice.h"
+
+namespace hotpass::cuda {
+
+enum class Element { f16, bf16, f32 };
+
+/// A batch of matrices. Strides are in elements, and the row or the column stride is 1.
+struct Operand {
+  void* data;
+  int64_t row_stride, column_stride, batch_stride;
+};
+
+/// c[m, n] = a[m, k] b[k, n] + bias[n] + addend[m, n], accumulated in float32. No size is 0.
+struct Product {
+  Element input;
+  Element output; ///< Equals `input`, or is f32.
+  int64_t batch, m, n, k;
+  Operand a, b;
+  Operand c;          ///< Its column stride is 1.
+  const void* bias;   ///< Of type `output`, or null.
+  const void* addend; ///< Laid out like c, and may be c.data; or null.
+};
+
+constexpr size_t kBlasWorkspace = size_t{32} << 20;
+
+/// When a small product has its algorithm chosen by timing. That happens once, waits for the
+/// stream, and may change the order of summation from then on.
+enum class Tuning : uint8_t { never, when_frequent, now };
+
+/// Queues the product through cuBLASLt and makes `device` current. Returns false, having done
+/// nothing, if cuBLASLt has no algorithm for it. `workspace` holds kBlasWorkspace bytes, aligned to
+/// 256.
+bool multiply(const Product& product, int device, Stream stream, void* workspace, Tuning tuning,
+              const Choose& choose);
+
+} // namespace hotpass::cuda

@@ -1,0 +1,341 @@
+#include "partition/partition.h"
+
+#include <utility>
+
+#include "ir/rewriter.h"
+#include "partition/checkpoints.h"
+#include "passes/storage.h"
+#include "support/min_cut.h"
+
+namespace hotpass {
+namespace {
+
+constexpr int64_t kNever = MinCut::kInfinite;
+constexpr int64_t kMostBytes = int64_t{1} << 40;
+constexpr int64_t kLaunchBytes = 4 << 20; // What could be moved in the time of a launch.
+/// A larger output, such as the logits, is saved as it is. Autograd raises if it is then changed.
+constexpr int64_t kLargestCopiedOutput = 16 << 20;
+constexpr int64_t kCheckpointPenalty = 1024; // Saving what the user asked to have recomputed.
+
+constexpr int64_t kMultiplyAddsPerByte = 100; // That a GPU does in the time it moves one.
+
+/// The work of a heavy node, as the bytes that could be moved in its time. A call to anything but
+/// ATen might not give the same twice.
+int64_t heavy_work(const Node& node) {
+  if (node.op == Op::call && !node.name.starts_with("aten.")) return kNever;
+  int64_t work = 0;
+  for (const Value* operand : node.operands)
+    work += std::min(operand->type.bytes_hint(), kMostBytes);
+  Expr multiply_adds = 0;
+  if (node.op == Op::matmul || node.op == Op::grouped_matmul ||
+      node.name == "aten._grouped_mm.default") {
+    multiply_adds = node.type().numel() * node.value(0)->type.sizes.back();
+  } else if (node.op == Op::attention || node.name.starts_with("aten._scaled_dot_product")) {
+    multiply_adds = 2 * node.value(0)->type.numel() * node.value(1)->type.sizes.end()[-2];
+  } else if (node.op == Op::call) {
+    work *= 8; // A guess.
+  }
+  return std::min(work + multiply_adds.hint() / kMultiplyAddsPerByte, kMostBytes);
+}
+
+bool may_be_tensor(const Type& type) {
+  return type.kind == Type::tensor || type.kind == Type::object;
+}
+
+const Value* owner_of(const Value* value) {
+  while (is_disguise(*value->node) || value->node->op == Op::alias)
+    value = value->node->operands[0];
+  return value;
+}
+
+class Partitioner {
+public:
+  Partitioner(const Graph& joint, const Prices& prices)
+      : joint_(joint), prices_(prices), forward_(forward_nodes(joint)),
+        stored_(choose_stored(joint, &forward_)), unsafe_(find_unsafe_values()),
+        crosses_(prices.early > 0 ? find_crossings(joint, forward_, stored_)
+                                  : PerValue<bool>(joint)),
+        saved_(joint) {}
+
+  Partition run() {
+    cut();
+    Partition result;
+    std::vector<const Value*> saved;
+    std::vector<const Node*> order = backward_order(saved);
+    Shape symbols = symbols_for(order, saved);
+    build_backward(result.backward, order, saved, symbols,
+                   build_forward(result.forward, saved, symbols));
+    result.saved_tensors = saved.size();
+    result.saved_sizes = symbols.size();
+    return result;
+  }
+
+private:
+  bool in_forward(const Node& node) const { return forward_.contains(&node); }
+
+  bool needs_copy(const Value& value) const {
+    return unsafe_[&value] && value.type.kind != Type::object;
+  }
+
+  /// Values that may hold something else by the time backward runs: parameters that forward writes,
+  /// and the parameters and outputs that eager does not save, which the user is free to change.
+  PerValue<bool> find_unsafe_values() const {
+    PerValue<bool> unsafe(joint_);
+    for (const Node* node : forward_) {
+      if (node->op == Op::parameter)
+        unsafe[&node->results[0]] = may_be_tensor(node->type()) && !node->marks.save;
+      if (node->op != Op::output || node->type().bytes_hint() > kLargestCopiedOutput) continue;
+      unsafe[&node->results[0]] = true;
+      // An output takes over the memory of its source where it can.
+      const Value* source = storage_of(window_of(node->operands[0]).source);
+      unsafe[source] |= stored_[source] && source->node->op != Op::parameter;
+    }
+    spread_to_views(unsafe);
+    // Backward's own views and casts of a saved tensor may have been merged with those of forward.
+    for (const auto& node : joint_.nodes()) {
+      if (in_forward(*node) || node->op == Op::finish) continue;
+      for (Value* operand : node->operands) unsafe[owner_of(operand)] = false;
+    }
+    PerValue<bool> written(joint_);
+    for (const Node* node : forward_) {
+      if (node->op == Op::assign) written[owner_of(node->operands[0])] = true;
+    }
+    spread_to_views(written);
+    for (const Node* node : forward_) {
+      for (const Value& value : node->results)
+        unsafe[&value] |= written[&value] && value.type.kind == Type::tensor;
+    }
+    return unsafe;
+  }
+
+  /// Marks the views that torch makes of the marked values.
+  void spread_to_views(PerValue<bool>& marked) const {
+    for (const auto& node : joint_.nodes()) {
+      if (!node->marks.aliases ||
+          std::ranges::none_of(node->operands, [&](Value* v) { return marked[storage_of(v)]; }))
+        continue;
+      for (const Value& value : node->results) marked[&value] = may_be_tensor(value.type);
+    }
+  }
+
+  static int64_t bytes(const Value& value) {
+    return std::clamp<int64_t>(value.type.bytes_hint(), 1, kMostBytes);
+  }
+
+  /// In bytes moved: a read, and a write too unless forward stores the value anyway.
+  int64_t saving_cost(const Value& value, int64_t price) const {
+    const Node& node = *value.node;
+    if (node.op == Op::alias || node.op == Op::upload || node.op == Op::constant ||
+        node.op == Op::index)
+      return kNever;
+    if (needs_copy(value)) return (3 + price) * bytes(value) + kLaunchBytes;
+    if (unsafe_[&value]) return kMostBytes; // An object has no copy, so it is the last resort.
+    bool is_held_anyway = node.op == Op::parameter || node.op == Op::held || node.op == Op::output;
+    int64_t penalty = node.marks.recompute && !node.marks.save ? kCheckpointPenalty : 1;
+    return bytes(value) * ((stored_[&value] ? 1 : 2) * penalty + (is_held_anyway ? 0 : price));
+  }
+
+  int64_t recomputing_cost(const Value& value, int64_t price) const {
+    const Node& node = *value.node;
+    if (node.op == Op::parameter || node.op == Op::output || !node.is_pure()) return kNever;
+    if (node.op == Op::alias || node.op == Op::held || node.operands.empty()) return 0;
+    if (node.marks.save && node.op != Op::view && node.op != Op::upload) return kNever;
+    if (node.marks.recompute) return 0;
+    if (crosses_[&value]) return kNever;
+    bool is_heavy = is_external(node.op) || node.op == Op::scatter || node.op == Op::scan ||
+                    (node.op == Op::reduce && !is_unrolled(node));
+    if (is_heavy)
+      return price == 0 ? kNever : std::min(heavy_work(node) + 2 * bytes(value), kNever);
+    return stored_[&value] ? 2 * bytes(value) : 0;
+  }
+
+  /// Each value is an edge from "computed" to "available". The sink's side is backward.
+  void cut() {
+    auto computed = [](const Value* value) { return 2 + 2 * value->id; };
+    auto available = [](const Value* value) { return 3 + 2 * value->id; };
+    MinCut network(2 + 2 * joint_.value_count());
+    auto needed = [&](const Value* value) {
+      if (value != nullptr && in_forward(*value->node))
+        network.add_edge(available(value), MinCut::kSink, kNever);
+    };
+    for (const Argument& gradient : joint_.gradients()) needed(joint_.finish().value(gradient));
+    double early_nodes = prices_.early_share * static_cast<double>(forward_.size());
+    for (const auto& node : joint_.nodes()) {
+      if (node->op == Op::finish) continue;
+      if (!in_forward(*node)) {
+        for (const Value* operand : node->operands) needed(operand);
+        continue;
+      }
+      int64_t price = early_nodes-- > 0 ? prices_.early : prices_.late;
+      for (const Value& value : node->results) {
+        network.add_edge(MinCut::kSource, computed(&value), recomputing_cost(value, price));
+        network.add_edge(computed(&value), available(&value), saving_cost(value, price));
+        for (const Value* operand : node->operands)
+          network.add_edge(available(operand), computed(&value), kNever);
+      }
+    }
+    std::vector<bool> stays = network.solve();
+    for (const Node* node : forward_) {
+      for (const Value& value : node->results) saved_[&value] = stays[computed(&value)];
+    }
+  }
+
+  /// The nodes of backward. Whatever does not wait for a tangent comes just before its first user,
+  /// so that it is alive no longer than it must be.
+  std::vector<const Node*> backward_order(std::vector<const Value*>& saved) const {
+    std::vector<const Node*> order;
+    NodeSet placed;
+    PerValue<bool> listed(joint_);
+    PerValue<bool> waits(joint_);
+    auto need = [&](const Value* wanted) {
+      for (std::vector<const Value*> stack{wanted}; !stack.empty();) {
+        const Value* value = stack.back();
+        const Node* node = value->node;
+        if (saved_[value] && !std::exchange(listed[value], true)) saved.push_back(value);
+        if (saved_[value] || placed.contains(node)) {
+          stack.pop_back();
+          continue;
+        }
+        size_t before = stack.size();
+        for (auto it = node->operands.rbegin(); it != node->operands.rend(); ++it) {
+          if (saved_[*it] ? !listed[*it] : !placed.contains((*it)->node)) stack.push_back(*it);
+        }
+        if (stack.size() == before && placed.insert(node).second) order.push_back(node);
+      }
+    };
+    for (const auto& node : joint_.nodes()) {
+      if (in_forward(*node) || node->op == Op::finish) continue;
+      bool is_due = node->op == Op::parameter || !node->is_pure() ||
+                    std::any_of(node->operands.begin(), node->operands.end(),
+                                [&](Value* v) { return waits[v]; });
+      if (!is_due) continue;
+      for (const Value& value : node->results) waits[&value] = true;
+      for (const Value* operand : node->operands) need(operand);
+      placed.insert(node.get());
+      order.push_back(node.get());
+    }
+    for (const Argument& gradient : joint_.gradients()) {
+      if (const Value* value = joint_.finish().value(gradient)) need(value);
+    }
+    return order;
+  }
+
+  /// The symbols that backward uses and forward knows.
+  Shape symbols_for(const std::vector<const Node*>& backward,
+                    const std::vector<const Value*>& saved) const {
+    auto collect = [](const auto& nodes, const auto& note) {
+      std::unordered_set<Expr> seen;
+      for (const Node* node : nodes) {
+        for_each_expr(*node, [&](Expr e) {
+          if (!seen.insert(e).second) return;
+          for_each_atom(e, [&](const Atom& atom) {
+            if (atom.kind == Atom::symbol) note(Expr(atom));
+          });
+        });
+      }
+    };
+    std::unordered_set<Expr> known;
+    collect(forward_, [&](Expr symbol) { known.insert(symbol); });
+    std::vector<const Node*> nodes = backward;
+    for (const Value* value : saved) nodes.push_back(value->node);
+    Shape symbols;
+    collect(nodes, [&](Expr symbol) {
+      if (known.erase(symbol) != 0) symbols.push_back(symbol);
+    });
+    return symbols;
+  }
+
+  /// Returns the types in which the values are saved.
+  std::vector<Type> build_forward(Graph& graph, const std::vector<const Value*>& saved,
+                                  const Shape& symbols) const {
+    Rewriter out(joint_, graph);
+    PerValue<bool> wanted(joint_);
+    for (const Value* value : saved) wanted[value] = true;
+    PerValue<bool> has_alias(joint_); // Which counts on its strides, even in a copy.
+    for (const auto& node : joint_.nodes()) {
+      if (node->op == Op::alias) has_alias[node->operands[0]] = true;
+    }
+    PerValue<Value*> kept(joint_);
+    auto keep = [&](const Value& old) {
+      Value* value = out[&old];
+      Type type = has_layout(value->node->op) && (!needs_copy(old) || has_alias[&old])
+                      ? value->type
+                      : dense(value->type, value->order());
+      if (type.kind == Type::real) type.kind = Type::tensor;
+      kept[&old] = needs_copy(old) ? out.single({.op = Op::output, .operands = {value}}, type)
+                                   : out.buffer(value, type);
+    };
+    std::vector<const Value*> pending; // Parameters come first, so their copies wait.
+    for (const auto& node : joint_.nodes()) {
+      if (node->op != Op::parameter) {
+        for (const Value* value : std::exchange(pending, {})) keep(*value);
+      }
+      if (!in_forward(*node)) continue;
+      out.keep(*node);
+      for (const Value& value : node->results) {
+        if (wanted[&value]) pending.push_back(&value);
+      }
+    }
+    Node finish{.op = Op::finish};
+    Argument::List results = carry(finish, joint_.outputs(), out);
+    std::vector<Type> types;
+    for (const Value* value : saved) {
+      results.push_back(finish.refer(kept[value]));
+      types.push_back(kept[value]->type);
+    }
+    results.insert(results.end(), symbols.begin(), symbols.end());
+    finish.arguments.emplace_back(std::move(results));
+    out.add(std::move(finish), {});
+    return types;
+  }
+
+  void build_backward(Graph& graph, const std::vector<const Node*>& order,
+                      const std::vector<const Value*>& saved, const Shape& symbols,
+                      const std::vector<Type>& types) const {
+    Rewriter out(joint_, graph);
+    for (Expr symbol : symbols)
+      out.single({.op = Op::parameter}, {.kind = Type::integer, .offset = symbol});
+    for (size_t k = 0; k < saved.size(); ++k)
+      out[saved[k]] = out.single({.op = Op::parameter}, types[k]);
+    for (const Node* node : order) {
+      if (node->op == Op::parameter) out.keep(*node);
+    }
+    for (const Value* value : saved) {
+      if (value->type.kind == Type::real) out[value] = out.alias(out[value], value->type);
+    }
+    for (const Node* node : order) {
+      if (node->op == Op::parameter) continue;
+      std::vector<Value*> results = out.copy(*node, out.operands_of(*node));
+      for (size_t k = 0; k < results.size(); ++k) {
+        if (out[&node->results[k]] == nullptr) out[&node->results[k]] = results[k];
+      }
+    }
+    Node finish{.op = Op::finish};
+    finish.arguments.emplace_back(carry(finish, joint_.gradients(), out));
+    out.add(std::move(finish), {});
+  }
+
+  /// A list of the joint graph's results, as arguments of another `finish`.
+  Argument::List carry(Node& finish, Argument::List items, Rewriter& out) const {
+    for (Argument& item : items) {
+      if (const Value* old = joint_.finish().value(item)) item = finish.refer(out[old]);
+    }
+    return items;
+  }
+
+  const Graph& joint_;
+  Prices prices_;
+  NodeSet forward_;
+  PerValue<bool> stored_;
+  PerValue<bool> unsafe_;
+  PerValue<bool> crosses_;
+  PerValue<bool> saved_; ///< Whether backward, if it needs the value, gets it from forward.
+};
+
+} // namespace
+
+Partition partition(const Graph& joint, const Prices& prices) {
+  return Partitioner(joint, prices).run();
+}
+
+} // namespace hotpass

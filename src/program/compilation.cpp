@@ -1,0 +1,101 @@
+#include "program/compilation.h"
+
+#include "ir/text.h"
+#include "ir/verify.h"
+#include "partition/weights.h"
+#include "passes/passes.h"
+#include "program/keeping.h"
+#include "program/reservations.h"
+
+namespace hotpass {
+
+Program make_forward(const Partition& halves, const Options& options) {
+  Program program = make_program(prune(halves.forward), options);
+  if (!halves.backward.nodes().empty()) plan_keeping(program, halves);
+  if (!options.skipped.contains("reserve")) program.reservations = find_reservations(program);
+  return program;
+}
+
+Program make_backward(const Partition& halves, const std::vector<bool>& missing,
+                      const Options& options) {
+  HOTPASS_CHECK(!halves.backward.nodes().empty(), "the graph has no backward");
+  return make_program(prune(drop_absent(halves.backward, missing)), options);
+}
+
+Compilation::Compilation(std::string_view text, Options options, const Observer& observe)
+    : options_(std::move(options)) {
+  Graph graph = optimize(parse_module(text), options_, observe);
+  if (!graph.is_joint()) {
+    halves_.forward = std::move(graph);
+    return;
+  }
+  halves_ = partition(graph);
+  joint_ = std::move(graph);
+  for (const Graph* half : {&halves_.forward, &halves_.backward}) {
+    if (options_.verify) verify(*half);
+    if (observe) observe(half->name, *half);
+  }
+}
+
+std::optional<std::vector<bool>> Compilation::likely_missing() const {
+  if (halves_.backward.nodes().empty()) return std::nullopt;
+  std::vector<bool> has_axes;
+  for (const Value* parameter : halves_.backward.parameters()) {
+    if (parameter->node->marks.backward)
+      has_axes.push_back(parameter->type.kind != Type::tensor || parameter->type.rank() > 0);
+  }
+  bool has_loss = std::find(has_axes.begin(), has_axes.end(), false) != has_axes.end();
+  return has_loss ? has_axes : std::vector<bool>(has_axes.size());
+}
+
+bool Compilation::draws() const {
+  return std::ranges::any_of(halves_.forward.nodes(),
+                             [](const auto& node) { return node->marks.random; });
+}
+
+bool Compilation::draws_in_attention() const {
+  return std::ranges::any_of(halves_.forward.nodes(), [](const auto& node) {
+    return node->op == Op::attention
+               ? node->value(AttentionArgument::seed) != nullptr
+               : node->marks.random && node->name.starts_with("aten._scaled_dot_product");
+  });
+}
+
+int64_t Compilation::streams() const {
+  int64_t count = 0;
+  for (const auto& node : halves_.forward.nodes()) {
+    if (node->op == Op::random) count = std::max(count, node->arguments[0].integer() + 1);
+  }
+  return count;
+}
+
+int64_t Compilation::fit(const Budget& budget) {
+  auto missing = likely_missing();
+  if (!joint_ || !missing) return memory().peak(budget.device, budget.sizes);
+  return fit(budget.bytes, [&](const Partition& halves) {
+    return plan_step(halves, *missing, options_).peak(budget.device, budget.sizes);
+  });
+}
+
+int64_t Compilation::fit(int64_t bytes, const PeakOf& peak_of) {
+  HOTPASS_CHECK(joint_.has_value(), "the graph has no backward");
+  Fit fit = fit_budget(*joint_, bytes, peak_of);
+  halves_ = std::move(fit.halves);
+  if (options_.verify) {
+    verify(halves_.forward);
+    verify(halves_.backward);
+  }
+  return fit.peak;
+}
+
+void Compilation::recompute_from_weights(std::span<const int> positions) {
+  if (!joint_) return;
+  mark_weights(*joint_, positions);
+  halves_ = partition(*joint_);
+}
+
+MemoryPlan Compilation::memory() const {
+  return plan_step(halves_, likely_missing().value_or(std::vector<bool>()), options_);
+}
+
+} // namespace hotpass

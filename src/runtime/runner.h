@@ -1,0 +1,99 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <mutex>
+
+#include "runtime/async_scalar.h"
+#include "runtime/cuda_graphs.h"
+#include "runtime/libraries.h"
+#include "runtime/libtorch/dispatcher.h"
+#include "runtime/stopwatch.h"
+
+namespace hotpass::torch {
+
+/// A program with its code loaded. Several threads may run it at once.
+class Runner {
+public:
+  /// Unless it `may_tune`, neither timing nor earlier runs have a bearing on its results.
+  Runner(Program program, std::shared_ptr<Host> host, bool may_tune, bool may_replay);
+
+  /// Takes one item for each of the graph's parameters, and gives one for each of its results.
+  std::vector<Item> run(std::vector<Item> inputs);
+
+  const Program& program() const { return program_; }
+  uint64_t runs() const { return runs_; }
+  /// How many actions have been queued as parts of CUDA graphs.
+  uint64_t replayed() const { return replayed_; }
+  /// Null if no run has been timed to its end.
+  std::shared_ptr<const Stopwatch> latest_timed_run() const;
+
+  /// One run, which may pause between actions, and go on in another thread.
+  class Run {
+  public:
+    /// The inputs at the positions in `late` need no memory until an action reads them.
+    /// If it `keeps`, the results that `Keeping` names may be bare: only backward can take them.
+    Run(Runner& runner, std::vector<Item> inputs, std::span<const int> late = {},
+        bool keeps = false);
+
+    /// Runs the actions before this one.
+    void advance(size_t action);
+    /// Hands out a result that is ready: see `place_stops`. The run lets go of it.
+    Item take(size_t result);
+    /// Runs the rest. Gives all results, with none in place of those that were taken.
+    std::vector<Item> finish();
+
+  private:
+    void perform_next();
+    void perform_stretch(Replayer& replayer);
+    void perform(size_t action);
+
+    Runner& runner_;
+    Frame frame_;
+    size_t next_ = 0;
+    bool is_over_ = false; ///< It has finished, or failed.
+    bool has_empty_outputs_ = false;
+    std::vector<std::pair<size_t, int>> late_; ///< By the action that reads each, the last first.
+    std::vector<bool> taken_;
+    std::shared_ptr<Stopwatch> stopwatch_; ///< Null unless this run is timed.
+  };
+
+private:
+  friend Replayer;
+
+  void load();
+  void* entry_of(const Routine& routine, void* loaded) const;
+  void* general_variant(size_t routine);
+
+  /// For a routine of the CPU, the words are one set of buffers after another.
+  void bind(const Frame& frame, const Launch& launch, cuda::KernelCall& call);
+  /// For a `Launch` or an `Attend` on a GPU.
+  void bind(Frame& frame, const Program::Action& action, const KernelSink& sink);
+  void perform(Frame& frame, const Program::Action& action, cuda::Tuning tuning);
+  void perform(Frame& frame, const Launch& launch);
+  void perform(Frame& frame, const FusedProduct& product) const;
+  void perform(Frame& frame, const Attend& step) const;
+  void perform(Frame& frame, const Invoke& step);
+  static void perform(Frame& frame, const Check& step);
+  Item result(Frame& frame, const Argument& result) const;
+
+  Program program_;
+  std::shared_ptr<Host> host_;
+  bool may_tune_;
+  Collector collector_;
+  std::vector<Item> held_;
+  std::vector<void*> entries_;
+  std::vector<std::atomic<void*>> general_entries_; ///< Compiled when a call first needs them.
+  std::vector<std::optional<cuda::Attention>> attentions_; ///< Empty for the CPU.
+  std::vector<cuda::GroupedProduct> grouped_products_;
+  std::unordered_map<const Node*, Dispatched> dispatched_;
+  std::vector<int> times_returned_; ///< For each buffer.
+  std::vector<std::optional<size_t>> first_uses_;
+  std::deque<Replayer> replayers_;
+  std::vector<Replayer*> starting_; ///< For each action, the stretch that it starts, or null.
+  std::atomic<uint64_t> runs_ = 0, replayed_ = 0;
+  mutable std::mutex timed_lock_;
+  std::shared_ptr<const Stopwatch> timed_;
+};
+
+} // namespace hotpass::torch
