@@ -29,7 +29,7 @@ const OperatorTable& operators() {
     OperatorTable all;
     for (auto* add : {add_pointwise, add_activations, add_creation, add_views, add_assembly,
                       add_indexing, add_windows, add_reductions, add_normalization, add_losses,
-                      add_lists, add_optimizers, add_experts, add_products}) {
+                      add_lists, add_optimizers, add_experts, add_matmul}) {
       add(all);
     }
     return all;

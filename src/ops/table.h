@@ -59,6 +59,6 @@ void add_losses(OperatorTable& table);
 void add_lists(OperatorTable& table);
 void add_optimizers(OperatorTable& table);
 void add_experts(OperatorTable& table);
-void add_products(OperatorTable& table);
+void add_matmul(OperatorTable& table);
 
 } // namespace hotpass

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "ops/products.h"
+#include "ops/matmul.h"
 
 namespace hotpass {
 

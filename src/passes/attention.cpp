@@ -1,7 +1,7 @@
 // Chooses who runs each attention: our kernel for Hopper or for the CPU, or one of ATen's.
 
 #include "ir/rewriter.h"
-#include "ops/products.h"
+#include "ops/matmul.h"
 #include "passes/masks.h"
 #include "passes/passes.h"
 #include "passes/placement.h"

@@ -1,32 +1,8 @@
 #include "passes/placement.h"
 
-#include "ir/rewriter.h"
-#include "ops/products.h"
-#include "passes/liveness.h"
-#include "passes/passes.h"
+#include "ops/matmul.h"
 
 namespace hotpass {
-namespace {
-
-bool is_blas_matrix(const Type& type) {
-  int last = type.rank() - 1;
-  auto runs_along = [&](int inner, int outer) {
-    return (type.sizes[inner] == 1 || type.strides[inner] == 1) &&
-           (type.sizes[outer] == 1 || proves_nonneg(type.strides[outer] - type.sizes[inner])) &&
-           (!wants_aligned_rows(type) || type.sizes[inner] == 1 || has_aligned_rows(type, inner));
-  };
-  return runs_along(last, last - 1) || runs_along(last - 1, last);
-}
-
-Value* place_matrix(Builder& builder, Value* value) {
-  Order order = row_major(value->type.rank());
-  int last = order.back();
-  int64_t across_rows = value->steps[last - 1];
-  if (across_rows != 0 && across_rows < value->steps[last]) std::swap(order[last - 1], order[last]);
-  return place(builder, value, is_blas_matrix, order);
-}
-
-} // namespace
 
 std::optional<Type> as_strided(const Window& window, Type type, const Shape& source_strides) {
   if (window.valid != 1) return std::nullopt;
@@ -94,55 +70,6 @@ Value* place_heads(Builder& builder, Value* value) {
     return type.strides[3] == 1 && (!type.device.is_cuda() || has_aligned_rows(type, 3));
   };
   return place(builder, value, accepts, {0, 2, 1, 3});
-}
-
-Graph place_operands(const Graph& graph) {
-  using A = AttentionArgument;
-  return rewrite(graph, [](Rewriter& out, const Node& node) {
-    if (node.op != Op::matmul && node.op != Op::attention && node.op != Op::attention_backward)
-      return false;
-    std::vector<Value*> operands = out.operands_of(node);
-    for (size_t k = 0; k < node.arguments.size(); ++k) {
-      const auto* reference = node.arguments[k].get<Argument::Operand>();
-      if (reference == nullptr) continue;
-      Value*& operand = operands[reference->index];
-      if (node.op == Op::matmul && k == 2 && operand->type.rank() > 1) {
-        operand = out.buffer(operand, node.type());
-      } else if (node.op == Op::matmul) {
-        operand = k < 2 ? place_matrix(out, operand) : place_dense(out, operand);
-      } else {
-        bool is_heads = k <= A::v || k == A::gradient || k == A::out;
-        operand = is_heads ? place_heads(out, operand) : place_dense(out, operand);
-      }
-    }
-    out.replace(node, out.copy(node, operands));
-    return true;
-  });
-}
-
-Graph share_buffers(const Graph& graph) {
-  NodeSet forward = forward_nodes(graph);
-  auto users = users_of(graph);
-  NodeSet moved;
-  return rewrite(graph, [&](Rewriter& out, const Node& node) {
-    if (moved.contains(&node)) return true;
-    out.keep(node);
-    if (node.op == Op::parameter) return true;
-    bool is_computed = computes(node.op);
-    for (const Value& result : node.results) {
-      for (const Node* user : users[&result]) {
-        bool shares = is_computed && user->op == Op::buffer && user->type().kind == Type::tensor;
-        if ((!shares && user->op != Op::output) ||
-            forward.contains(user) != forward.contains(&node))
-          continue;
-        out.keep(*user);
-        moved.insert(user);
-        if (is_computed) out[&result] = out[&user->results[0]];
-        is_computed = false;
-      }
-    }
-    return true;
-  });
 }
 
 } // namespace hotpass

@@ -1,7 +1,4 @@
-// Rewrites around matrix products.
-
-#include "ops/products.h"
-
+#include "ops/matmul.h"
 #include "passes/motion.h"
 #include "passes/passes.h"
 
@@ -46,35 +43,6 @@ Graph pad_products(const Graph& graph) {
     Tensor whole = matmul(zero_extended(a, a_sizes), zero_extended(b, b_sizes), bias, type.dtype);
     Value* result = whole.view(type.sizes, coordinates(type.sizes)).value();
     stand_in(out, node, result, users[&node.results[0]]);
-    return true;
-  });
-}
-
-Graph widen_products(const Graph& graph) {
-  auto users = users_of(graph);
-  // An activation's gradient is read again, and is cheaper to read in 16 bits.
-  std::function<bool(const Value*)> is_only_returned = [&](const Value* value) {
-    return std::ranges::all_of(users[value], [&](Node* user) {
-      if (user->op == Op::view) return is_only_returned(user->result());
-      const auto* readers = user->op == Op::pointwise && user->math == Math::convert
-                                ? &users[user->result()]
-                                : nullptr;
-      return readers != nullptr && readers->size() == 1 && readers->front()->op == Op::output;
-    });
-  };
-  return rewrite(graph, [&](Rewriter& out, const Node& node) {
-    if (node.op != Op::pointwise || node.math != Math::convert || !node.marks.backward ||
-        !wants_aligned_rows(node.operands[0]->type))
-      return false;
-    Window window = window_of(node.operands[0]);
-    const Node& product = *window.source->node;
-    if (product.op != Op::matmul || !product.marks.backward || product.value(2) != nullptr ||
-        !is_only_returned(window.source)) {
-      return false;
-    }
-    Tensor wide =
-        matmul({out, out[product.value(0)]}, {out, out[product.value(1)]}, {}, DType::f32);
-    out.replace(node, {wide.view(node.type().sizes, window.map, window.valid).value()});
     return true;
   });
 }

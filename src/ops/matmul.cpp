@@ -1,6 +1,6 @@
 // Matrix products and attention, which become library nodes.
 
-#include "ops/products.h"
+#include "ops/matmul.h"
 
 #include "ops/table.h"
 
@@ -28,7 +28,7 @@ Tensor matmul(Tensor a, Tensor b, Tensor bias, DType dtype) {
 
 namespace {
 
-Tensor product_of(const Call& c, size_t first, Tensor bias = {}) {
+Tensor matmul_of(const Call& c, size_t first, Tensor bias = {}) {
   Tensor a = c.tensor(first);
   Tensor b = c.tensor(first + 1);
   DType dtype = c.out().dtype;
@@ -39,11 +39,11 @@ Tensor product_of(const Call& c, size_t first, Tensor bias = {}) {
   return bias ? outer + bias.widen() : outer;
 }
 
-Tensor product_with_bias(const Call& c) {
+Tensor matmul_with_bias(const Call& c) {
   Tensor bias = c.tensor(0);
   bool is_row = bias.sizes() == Shape{c.out().sizes.back()} && bias.dtype() == c.out().dtype;
   if (!is_row || c.number(3) != 1 || c.number(4) != 1) refuse("it adds more than a row");
-  return product_of(c, 1, bias);
+  return matmul_of(c, 1, bias);
 }
 
 /// A result of attention, laid out [batch, position, head, feature] like the projections around it.
@@ -101,9 +101,9 @@ Node& attention_backward(Builder& out, Node& forward, Tensor gradient) {
                                    heads_type(forward.value(2))});
 }
 
-void add_products(OperatorTable& t) {
-  t.add("mm.default bmm.default", [](const Call& c) { return product_of(c, 0); });
-  t.add("addmm.default", product_with_bias);
+void add_matmul(OperatorTable& t) {
+  t.add("mm.default bmm.default", [](const Call& c) { return matmul_of(c, 0); });
+  t.add("addmm.default", matmul_with_bias);
   t.add("hotpass.attention", attention_of);
   t.add("hotpass.attention_backward", attention_backward_of);
 }

@@ -2,7 +2,7 @@
 // one product with the weights side by side. So do their input gradients and their weight
 // gradients.
 
-#include "ops/products.h"
+#include "ops/matmul.h"
 #include "passes/liveness.h"
 #include "passes/motion.h"
 #include "passes/passes.h"

@@ -1,7 +1,7 @@
 // A wide product whose rows are only ever boiled down, as logits are to a loss, is computed a few
 // rows at a time and never held whole. Backward computes those rows again.
 
-#include "ops/products.h"
+#include "ops/matmul.h"
 #include "passes/liveness.h"
 #include "passes/motion.h"
 #include "passes/passes.h"

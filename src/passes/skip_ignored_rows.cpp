@@ -5,7 +5,7 @@
 // by the time backward collects it, it has long arrived and the GPU has work queued behind it.
 
 #include "ops/indexing.h"
-#include "ops/products.h"
+#include "ops/matmul.h"
 #include "passes/liveness.h"
 #include "passes/motion.h"
 #include "passes/passes.h"

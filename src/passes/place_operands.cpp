@@ -1,0 +1,52 @@
+#include "ops/matmul.h"
+#include "passes/passes.h"
+#include "passes/placement.h"
+
+namespace hotpass {
+namespace {
+
+bool is_blas_matrix(const Type& type) {
+  int last = type.rank() - 1;
+  auto runs_along = [&](int inner, int outer) {
+    return (type.sizes[inner] == 1 || type.strides[inner] == 1) &&
+           (type.sizes[outer] == 1 || proves_nonneg(type.strides[outer] - type.sizes[inner])) &&
+           (!wants_aligned_rows(type) || type.sizes[inner] == 1 || has_aligned_rows(type, inner));
+  };
+  return runs_along(last, last - 1) || runs_along(last - 1, last);
+}
+
+Value* place_matrix(Builder& builder, Value* value) {
+  Order order = row_major(value->type.rank());
+  int last = order.back();
+  int64_t across_rows = value->steps[last - 1];
+  if (across_rows != 0 && across_rows < value->steps[last]) std::swap(order[last - 1], order[last]);
+  return place(builder, value, is_blas_matrix, order);
+}
+
+} // namespace
+
+Graph place_operands(const Graph& graph) {
+  using A = AttentionArgument;
+  return rewrite(graph, [](Rewriter& out, const Node& node) {
+    if (node.op != Op::matmul && node.op != Op::attention && node.op != Op::attention_backward)
+      return false;
+    std::vector<Value*> operands = out.operands_of(node);
+    for (size_t k = 0; k < node.arguments.size(); ++k) {
+      const auto* reference = node.arguments[k].get<Argument::Operand>();
+      if (reference == nullptr) continue;
+      Value*& operand = operands[reference->index];
+      if (node.op == Op::matmul && k == 2 && operand->type.rank() > 1) {
+        operand = out.buffer(operand, node.type());
+      } else if (node.op == Op::matmul) {
+        operand = k < 2 ? place_matrix(out, operand) : place_dense(out, operand);
+      } else {
+        bool is_heads = k <= A::v || k == A::gradient || k == A::out;
+        operand = is_heads ? place_heads(out, operand) : place_dense(out, operand);
+      }
+    }
+    out.replace(node, out.copy(node, operands));
+    return true;
+  });
+}
+
+} // namespace hotpass

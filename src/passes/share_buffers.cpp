@@ -1,0 +1,32 @@
+#include "ir/rewriter.h"
+#include "passes/liveness.h"
+#include "passes/passes.h"
+
+namespace hotpass {
+
+Graph share_buffers(const Graph& graph) {
+  NodeSet forward = forward_nodes(graph);
+  auto users = users_of(graph);
+  NodeSet moved;
+  return rewrite(graph, [&](Rewriter& out, const Node& node) {
+    if (moved.contains(&node)) return true;
+    out.keep(node);
+    if (node.op == Op::parameter) return true;
+    bool is_computed = computes(node.op);
+    for (const Value& result : node.results) {
+      for (const Node* user : users[&result]) {
+        bool shares = is_computed && user->op == Op::buffer && user->type().kind == Type::tensor;
+        if ((!shares && user->op != Op::output) ||
+            forward.contains(user) != forward.contains(&node))
+          continue;
+        out.keep(*user);
+        moved.insert(user);
+        if (is_computed) out[&result] = out[&user->results[0]];
+        is_computed = false;
+      }
+    }
+    return true;
+  });
+}
+
+} // namespace hotpass
