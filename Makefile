@@ -76,6 +76,7 @@ lint: $(VENV)/.group-lint $(VENV)/.dependencies | googletest
 	@$(CLANG_FORMAT) --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
+	PYTHONPATH=python $(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	$(CMAKE) -G Ninja -B $(BUILD)/lint -DHOTPASS_TESTS=ON -DPython_EXECUTABLE=$(BIN)/python \
 	    -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DCMAKE_UNITY_BUILD=ON --log-level=WARNING

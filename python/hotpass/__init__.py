@@ -12,6 +12,7 @@ from hotpass._support.errors import (
     FallbackWarning,
     RecompileWarning,
 )
+from hotpass._version import __version__
 
 if TYPE_CHECKING:
     from hotpass._api import compile
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from hotpass._executors import executor
     from hotpass._report import explain
 
-__version__ = "0.1.0"
 __all__ = [
     "BudgetError",
     "BudgetWarning",

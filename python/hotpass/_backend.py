@@ -6,8 +6,8 @@ from typing import Any
 from torch.fx import GraphModule
 
 from hotpass._capture import tracer
+from hotpass._capture.graphs import compile_graph
 from hotpass._executors import parse_executors
-from hotpass._lowering.pipeline import compile_graph
 from hotpass._options import check_options
 
 

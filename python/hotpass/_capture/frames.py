@@ -16,17 +16,18 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from hotpass._capture import tracer
 from hotpass._capture.entry import entry_for
+from hotpass._capture.graphs import compile_graph
 from hotpass._capture.recompiles import RecompileWatch
 from hotpass._capture.records import describe_break
 from hotpass._capture.settings import compiling, dynamo_settings
 from hotpass._capture.tracer import breaks, forks
 from hotpass._lowering.corrections import RankDependsOnData
-from hotpass._lowering.pipeline import compile_graph
 from hotpass._options import Settings
 from hotpass._runtime.budget import within_budget
 from hotpass._support import history
-from hotpass._support.errors import CompileError, Line, fall_back
+from hotpass._support.errors import CompileError, fall_back
 from hotpass._support.lines import line_of_error
+from hotpass._support.location import Line
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -4,8 +4,9 @@ import collections
 import re
 from typing import Any
 
-from hotpass._support.errors import Line, RecompileWarning, warn_once
+from hotpass._support.errors import RecompileWarning, warn_once
 from hotpass._support.lines import line_of_trace
+from hotpass._support.location import Line
 
 # Training, evaluation and a size of 1 each take a compile of their own. More is a pattern.
 _TOLERATED = 3

@@ -18,8 +18,9 @@ from torch.fx import GraphModule
 from hotpass._capture.entry import STAND_IN
 from hotpass._capture.recompiles import explain_failure
 from hotpass._support import history
-from hotpass._support.errors import Line, summarize
+from hotpass._support.errors import summarize
 from hotpass._support.lines import innermost, line_of_error, line_of_graph
+from hotpass._support.location import Line
 
 # Stands for a break that an earlier trace has met, and that has its note already.
 KNOWN_BREAK = "A call with a graph break in it"

@@ -10,10 +10,10 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from hotpass import __version__
 from hotpass._commands import CommandError
 from hotpass._support import disk_cache
 from hotpass._support.errors import summarize
+from hotpass._version import __version__
 
 _OLDEST_TORCH = "2.11"
 _REINSTALL = "Reinstall it: pip install --force-reinstall --no-deps"

@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from hotpass import __version__
 from hotpass._commands import CommandError, doctor, opt, run
 from hotpass._support import disk_cache
+from hotpass._version import __version__
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

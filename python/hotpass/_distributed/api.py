@@ -12,6 +12,8 @@ from hotpass._api import CompiledForward
 from hotpass._budget import parse_budget
 from hotpass._distributed.model import ShardedForward, split_model
 from hotpass._distributed.planning import Options
+from hotpass._distributed.streamed import Streams
+from hotpass._lowering.sharding import find_weights_with
 from hotpass._options import Settings
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -66,6 +68,7 @@ def shard(
         )
 
     options = Options(stage, budget.bytes if budget else None, offload, float(optimizer_states))
+    find_weights_with(Streams.of)
     session = split_model(model, options, dtype, init)
     for module in model.modules():
         if isinstance(own := vars(module).get("forward"), CompiledForward):

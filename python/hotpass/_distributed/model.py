@@ -14,9 +14,8 @@ from hotpass._distributed.eager import Watch, wrap_modules
 from hotpass._distributed.layers import find_layers, find_sites
 from hotpass._distributed.planning import Options, Planner
 from hotpass._distributed.ranks import Ranks
-from hotpass._distributed.running import running
 from hotpass._distributed.schedule_executor import Conductor
-from hotpass._distributed.session import Session
+from hotpass._distributed.session import Session, running
 from hotpass._support import history
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -9,10 +10,16 @@ from typing import Any
 import torch
 from torch.optim import optimizer as optimizers
 
-from hotpass._distributed.running import running
 from hotpass._distributed.schedule_executor import Conductor, is_in_backward
 from hotpass._distributed.weights import Weight
 from hotpass._runtime.overlaps import storage_of
+
+
+class _Running(threading.local):
+    session: "Session | None" = None  # of the sharded model whose forward this thread is in
+
+
+running = _Running()
 
 
 class Session:

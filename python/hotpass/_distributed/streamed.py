@@ -5,24 +5,22 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch._functorch._aot_autograd.descriptors import ForwardTokenAOTInput, PlainAOTInput
 from torch.utils import _python_dispatch as dispatch
 
 from hotpass import _core
-from hotpass._distributed.running import running
-from hotpass._lowering.core import Compiled, Traced
+from hotpass._distributed.planning import Offer
+from hotpass._distributed.session import Session, running
+from hotpass._distributed.weights import Weight
+from hotpass._lowering.core import Traced
 from hotpass._lowering.importer.function import is_tangent
 from hotpass._runtime.budget import GraphBudget
+from hotpass._runtime.compiled import Compiled
 from hotpass._runtime.executable import Executable
 from hotpass._runtime.saved_objects import Ticket
-
-if TYPE_CHECKING:
-    from hotpass._distributed.planning import Offer
-    from hotpass._distributed.session import Session
-    from hotpass._distributed.weights import Weight
 
 
 class Streams:

@@ -27,11 +27,12 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.sym_node import SymNode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from hotpass._lowering.core import Compiled, Traced, shape_env
+from hotpass._lowering.core import Traced, shape_env
 from hotpass._lowering.importer import is_tangent
 from hotpass._lowering.importer.examples import has_tensor_type
 from hotpass._lowering.strides import eager_strides
 from hotpass._runtime.autograd_node import Layout, View
+from hotpass._runtime.compiled import Compiled
 from hotpass._runtime.eager_rerun import rereads_writes
 from hotpass._runtime.saved_objects import SavingObjects, has_objects
 

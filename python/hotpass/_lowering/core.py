@@ -15,16 +15,6 @@ from hotpass._lowering.importer.calls import leaves
 from hotpass._runtime.executable import Executable
 
 
-class Compiled(Protocol):
-    """The two halves of a graph, as the core compiles them."""
-
-    saved_tensors: int
-    saved_sizes: int
-
-    def forward(self, args: list[Any]) -> list[Any]: ...
-    def backward(self, args: list[Any]) -> list[Any]: ...
-
-
 class Fitting(Protocol):
     """Has a say in what a graph saves, before its code is generated."""
 

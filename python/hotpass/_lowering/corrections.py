@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 from torch.nn import functional
 
-from hotpass._capture.layers.outline import version
+from hotpass._compat.nodes import version
 
 
 class RankDependsOnData(Exception):

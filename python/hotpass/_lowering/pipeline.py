@@ -4,18 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.exc import RestartAnalysis
 from torch.fx import GraphModule
 
-from hotpass._budget import Budget
-from hotpass._capture.records import recording
-from hotpass._capture.settings import compiling
-from hotpass._check import Checked
-from hotpass._distributed.streamed import Streams
-from hotpass._executors import BUILT_IN, Executor, claims_of
-from hotpass._lowering import aot, corrections, precompile
-from hotpass._lowering.claims import ExecutorError, Order
-from hotpass._lowering.core import Compiled, Traced, build, compile_main, shape_env
+from hotpass._lowering import aot, corrections, precompile, sharding
+from hotpass._lowering.claims import Order
+from hotpass._lowering.core import Traced, build, compile_main, shape_env
 from hotpass._lowering.importer import Module
 from hotpass._lowering.importer.calls import attribute
 from hotpass._lowering.layer_functions import blocks_in, opaque_blocks
@@ -23,73 +16,41 @@ from hotpass._lowering.trace_cache import Trace, TraceCache
 from hotpass._ops.attention import substitute_attention
 from hotpass._runtime.autograd_node import Layout, Step
 from hotpass._runtime.budget import GraphBudget
+from hotpass._runtime.compiled import Compiled
 from hotpass._runtime.gradient_buckets import Relays
 from hotpass._runtime.overlaps import guard_overlaps
-from hotpass._support.errors import BudgetError, fall_back
 from hotpass._support.history import GraphRecord
-from hotpass._support.lines import line_of_graph
 
 # The bodies of other higher-order operators, such as `cond`, are kept and run as Python.
 _TRACED_THROUGH = ("autograd_function_apply", "invoke_subgraph", "tag_activation_checkpoint")
 
 
-def compile_graph(
-    graph: GraphModule,
-    inputs: Sequence[Any],
-    *,
-    check: bool = False,
-    budget: Budget | None = None,
-    executors: tuple[Executor | str, ...] = BUILT_IN,
-    retry_on: tuple[type[Exception], ...] = (),
-) -> Callable[..., Any]:
-    """Compiles `graph`. If that fails, returns it as it is, to run eagerly.
-
-    The exceptions in `retry_on` pass instead, for the caller to trace the frame again.
-    """
-    passed_on: tuple[type[Exception], ...] = (
-        RestartAnalysis,
-        BudgetError,
-        ExecutorError,
-        *retry_on,
-    )
-    order = None if executors == BUILT_IN else claims_of(executors)
-    parts = _parts(graph)
-    try:
-        with compiling(), recording(graph) as record:
-            for part in parts:
-                _inline_regions(part)
-                corrections.check_classes(part)
-                corrections.keep_between_windows(part)
-                if corrections.RankDependsOnData in retry_on:
-                    corrections.check_ranks(part)
-                if "attention" in executors:
-                    substitute_attention(part)
-            if any(map(corrections.has_own_derivatives, parts)):
-                corrections.seal_outputs(graph)
-            if check:
-                run = _compile_checked(graph, inputs, order, record)
-            else:
-                graph_budget = GraphBudget(budget, graph, inputs) if budget else None
-                run = _compile(graph, inputs, graph_budget, order, record)
-            run = record.counting(run)
-    except passed_on:
-        raise
-    except Exception as error:
-        fall_back(line_of_graph(graph), error, graph.print_readable(print_output=False))
-        run = graph
+def rewrite(graph: GraphModule, order: Order, *, check_ranks: bool) -> None:
+    """Makes the changes that must come before AOTAutograd, in place."""
+    parts = parts_of(graph)
     for part in parts:
-        corrections.drop_checkpoints(part)
-    return graph.forward if run is graph else run
+        _inline_regions(part)
+        corrections.check_classes(part)
+        corrections.keep_between_windows(part)
+        if check_ranks:
+            corrections.check_ranks(part)
+        if order is None or "attention" in order:
+            substitute_attention(part)
+    if any(map(corrections.has_own_derivatives, parts)):
+        corrections.seal_outputs(graph)
 
 
-def _compile(
+def lower(
     graph: GraphModule,
     inputs: Sequence[Any],
     budget: GraphBudget | None,
     order: Order,
     record: GraphRecord,
 ) -> Callable[..., Any]:
-    cache, streams = TraceCache(graph, enabled=order is None), Streams.of(inputs, budget)
+    cache, streams = (
+        TraceCache(graph, enabled=order is None),
+        sharding.weights_among(inputs, budget),
+    )
     relays, fitting = streams or Relays(inputs), streams or budget
     record.is_sharded = streams is not None
 
@@ -106,7 +67,7 @@ def _compile(
     def runner(trace: Trace, executable: Compiled) -> Callable[..., Any]:
         if streams is not None:  # running the graph again would find its weights gone
             return Step(executable, trace.layout, graph, repeatable=False).run
-        step = _step(executable, trace.layout, graph, record)
+        step = make_step(executable, trace.layout, graph, record)
         run = step.run if budget is None else budget.follow(step, lambda: built(trace))
         run = relays.around(run, trace.only_reads_inputs)
         return guard_overlaps(run, graph, inputs, trace.layout.written)
@@ -130,37 +91,20 @@ def _compile(
     return runner(trace, lowered.compiled)
 
 
-def _compile_checked(
-    graph: GraphModule, inputs: Sequence[Any], order: Order, record: GraphRecord
-) -> Callable[..., Any]:
-    """The check runs the whole ATen graph in eager, so it can use neither blocks nor the cache."""
-    shapes = shape_env()
-
-    def compiled(traced: Traced) -> Compiled:
-        checked = Checked(lambda part: compile_main(Module(shapes, order), part), traced)
-        record.executable = checked.executable
-        return checked
-
-    lowered = aot.lower(graph, inputs, compiled)
-    layout = lowered.layout
-    run = lowered.wrapped if layout is None else _step(lowered.compiled, layout, graph, record).run
-    return guard_overlaps(run, graph, inputs, lowered.written, is_merged=lowered.is_merged)
-
-
-def _step(compiled: Compiled, layout: Layout, graph: GraphModule, record: GraphRecord) -> Step:
+def make_step(compiled: Compiled, layout: Layout, graph: GraphModule, record: GraphRecord) -> Step:
     core = record.executable
     assert core is not None
     return Step(compiled, layout, graph, not core.draws_in_attention, core.randomness)
 
 
-def _parts(graph: GraphModule) -> list[GraphModule]:
+def parts_of(graph: GraphModule) -> list[GraphModule]:
     """A graph, and the graphs in it that AOTAutograd traces into its own, at any depth."""
     inner = [block.graph for block in blocks_in(graph)]
     for node in graph.graph.find_nodes(op="get_attr"):
         is_traced_through = any(str(user.target) in _TRACED_THROUGH for user in node.users)
         if is_traced_through and isinstance(body := attribute(node), GraphModule):
             inner.append(body)
-    return [graph, *(part for body in inner for part in _parts(body))]
+    return [graph, *(part for body in inner for part in parts_of(body))]
 
 
 def _inline_regions(graph: GraphModule) -> None:

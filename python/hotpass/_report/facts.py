@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from hotpass import __version__
 from hotpass._report.overlap import Overlap
 from hotpass._runtime.executable import Executable
 from hotpass._support.history import HEADINGS, GraphRecord, History, Kind, ShardingRecord
+from hotpass._version import __version__
 
 PHASES = ("dynamo", "autograd", "passes", "kernels")
 ROLES = ("input", "output", "gradient", "saved", "temporary")

@@ -9,7 +9,7 @@ from torch._C import _autograd, _DisableAutocast, _functorch
 from torch.autograd import forward_ad
 from torch.fx import GraphModule
 
-from hotpass._lowering.core import Compiled
+from hotpass._runtime.compiled import Compiled
 from hotpass._runtime.eager_rerun import Recording, refuse_second_derivative
 from hotpass._runtime.executable import Executable, Randomness
 from hotpass._support.errors import CompileError, fall_back

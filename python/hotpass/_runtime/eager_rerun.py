@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from hotpass._compat.modes import Modes
-from hotpass._lowering.importer.marks import is_backward
+from hotpass._compat.nodes import is_backward
 from hotpass._runtime.executable import Randomness
 from hotpass._runtime.rng_replay import Draws, Unrepeatable
 

@@ -19,7 +19,7 @@ from torch._C import _DisableAutocast
 from torch.nn.parallel import DistributedDataParallel
 
 from hotpass import _core
-from hotpass._lowering.core import Compiled
+from hotpass._runtime.compiled import Compiled
 from hotpass._runtime.eager_rerun import refuse_second_derivative
 from hotpass._runtime.executable import Executable
 from hotpass._runtime.saved_objects import Ticket

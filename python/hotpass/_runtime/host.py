@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from hotpass._lowering.importer.literals import DTYPES
 from hotpass._ops.experts import multiply_groups
 from hotpass._runtime import autotune, kernels
+from hotpass._support.dtypes import DTYPES
 
 _NAMED: dict[tuple[str, str], object] = {
     **{("dtype", name): dtype for dtype, name in DTYPES.items()},

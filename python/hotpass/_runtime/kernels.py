@@ -4,19 +4,13 @@ import hashlib
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from hotpass import _core
 from hotpass._runtime import llvm, nvrtc
+from hotpass._runtime.source import Source
 from hotpass._support import disk_cache
 from hotpass._support.history import log
-
-
-class Source(NamedTuple):
-    name: str
-    text: str
-    device: int  # a GPU's index, or -1 for the CPU
-    needs_hopper: bool
 
 
 class Toolchain(Protocol):

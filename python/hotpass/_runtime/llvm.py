@@ -2,14 +2,11 @@
 
 import functools
 import threading
-from typing import TYPE_CHECKING
 
 import llvmlite.binding as llvm
 
 from hotpass import _core
-
-if TYPE_CHECKING:
-    from hotpass._runtime.kernels import Source
+from hotpass._runtime.source import Source
 
 
 class Llvm:
@@ -30,7 +27,7 @@ class Llvm:
             cpu=self._processor, features=self._features, opt=2, jit=True
         )
 
-    def compile(self, source: "Source") -> bytes:
+    def compile(self, source: Source) -> bytes:
         with self._lock:
             module = llvm.parse_assembly(source.text, llvm.create_context())
             module.triple = self._machine.triple
@@ -42,7 +39,7 @@ class Llvm:
             passes.run(module, llvm.create_pass_builder(self._machine, tuning))
             return bytes(self._machine.emit_object(module))
 
-    def load(self, source: "Source", image: bytes) -> int:
+    def load(self, source: Source, image: bytes) -> int:
         with self._lock:
             # An engine of its own, since kernels of different graphs may share a name.
             engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._new_machine())

@@ -6,14 +6,11 @@ import importlib.util
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
 from hotpass import _core
-
-if TYPE_CHECKING:
-    from hotpass._runtime.kernels import Source
+from hotpass._runtime.source import Source
 
 # A fused multiply-add skips a rounding, so two readers of one product could disagree.
 OPTIONS = ("--fmad=false",)
@@ -69,12 +66,12 @@ class Nvrtc:
         )
         self.identity = f"NVRTC {self._library.version()} {self._architecture}"
 
-    def compile(self, source: "Source") -> bytes:
+    def compile(self, source: Source) -> bytes:
         if source.needs_hopper:
             return self._library.compile(source.text, "sm_90a", [])
         return self._library.compile(source.text, self._architecture, OPTIONS)
 
-    def load(self, source: "Source", image: bytes) -> int:
+    def load(self, source: Source, image: bytes) -> int:
         return _core.load_module(source.device, image)
 
 

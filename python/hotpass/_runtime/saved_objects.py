@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.fx import Graph
 
-from hotpass._lowering.core import Compiled
+from hotpass._runtime.compiled import Compiled
 
 _PLAIN = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, int, float, tuple, list, dict)
 

@@ -2,9 +2,9 @@
 
 import os
 import warnings
-from typing import NamedTuple
 
 from hotpass._support import history
+from hotpass._support.location import Line
 
 
 class CompileError(RuntimeError):
@@ -33,16 +33,6 @@ class BudgetWarning(UserWarning):
 
 class RecompileWarning(UserWarning):
     """The same code keeps being compiled again."""
-
-
-class Line(NamedTuple):
-    """A line of the user's source."""
-
-    file: str
-    number: int
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.number}"
 
 
 _warned: set[tuple[type[Warning], Line]] = set()

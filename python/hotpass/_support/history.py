@@ -8,11 +8,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from hotpass._compat.contexts import running_context
+from hotpass._support.location import Line
 
 if TYPE_CHECKING:
     from hotpass._core import Schedule
-    from hotpass._runtime.executable import Executable
-    from hotpass._support.errors import Line
 
 log = logging.getLogger("hotpass")
 
@@ -29,7 +28,7 @@ class Note(NamedTuple):
     """Something about a line of the user's that costs time."""
 
     kind: Kind
-    line: "Line"
+    line: Line
     reason: str
 
 
@@ -38,13 +37,13 @@ class GraphRecord:
     """One graph. It lives for as long as Dynamo keeps the code that runs it."""
 
     function: str
-    line: "Line"
+    line: Line
     notes: list[Note]  # those of the frame that it is from
     rank: int | None  # of this process, if it was in a process group
     seconds: dict[str, float] = field(default_factory=dict)  # in the front end, by phase
     is_from_cache: bool = False
     is_sharded: bool = False
-    executable: "Executable | None" = None
+    executable: Any = None  # the runtime's `Executable`, once there is one
     calls: int = 0
 
     def counting(self, run: Callable[..., Any]) -> Callable[..., Any]:
@@ -101,7 +100,7 @@ def current() -> History:
     return everything if context is None else of_context(context)
 
 
-def note(kind: Kind, line: "Line", reason: str) -> Note:
+def note(kind: Kind, line: Line, reason: str) -> Note:
     made = Note(kind, line, reason)
     if made not in everything.notes:
         log.info("%s at %s: %s", HEADINGS[kind], line, reason)

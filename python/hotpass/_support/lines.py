@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import torch
 from torch.fx import GraphModule, Node
 
-from hotpass._support.errors import Line
+from hotpass._support.location import Line
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _OWN_FOLDERS = (

@@ -11,8 +11,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from hotpass import __version__, _core
+from hotpass import _core
 from hotpass._support import disk_cache
+from hotpass._version import __version__
 
 _MOST_KEPT = 20
 

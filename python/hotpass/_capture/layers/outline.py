@@ -10,12 +10,9 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from hotpass._capture.layers.values import NotABlock
+from hotpass._compat.nodes import example, version
 from hotpass._lowering.layer_graph import Block, TensorSpec, is_plain
 from hotpass._runtime.overlaps import storage_of
-
-
-def example(node: Node) -> Any:
-    return node.meta.get("example_value")
 
 
 def nodes_after(last: Node) -> list[Node]:
@@ -104,8 +101,3 @@ def _cached_variables(output: Any) -> list[Any]:
     cache = output.variable_tracker_cache
     cached = [*getattr(cache, "cache", cache).values(), *output.unspec_variable_map.values()]
     return [variable.unwrap() for variable in cached]
-
-
-def version(node: Node) -> int | None:
-    value = example(node)
-    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else None

@@ -24,8 +24,9 @@ from torch.fx import Node
 
 from hotpass._capture.layers.effects import Effects
 from hotpass._capture.layers.layer_guards import evaluate, move
-from hotpass._capture.layers.outline import example, nodes_after, version
+from hotpass._capture.layers.outline import nodes_after
 from hotpass._capture.layers.values import Arguments, NotABlock, place_in, take_apart
+from hotpass._compat.nodes import example, version
 from hotpass._lowering.graph_tokens import same_tokens, spell
 
 

@@ -23,10 +23,11 @@ from hotpass._capture import records
 from hotpass._capture.layers import tensor_hooks, unguarded_state
 from hotpass._capture.layers.effects import Effects
 from hotpass._capture.layers.layer_guards import Likeness, Lookalikes, Reading, are_alike, evaluate
-from hotpass._capture.layers.outline import Span, example
+from hotpass._capture.layers.outline import Span
 from hotpass._capture.layers.replayed_effects import Errands
 from hotpass._capture.layers.values import Arguments, NotABlock, place_in, put_together, take_apart
 from hotpass._compat.modes import Modes, backend_flags
+from hotpass._compat.nodes import example
 from hotpass._lowering.graph_tokens import same_tokens, tokens
 from hotpass._lowering.layer_graph import Block, TensorSpec, is_plain, same_sizes
 

@@ -10,7 +10,7 @@ from torch._dynamo.exc import UnspecializeRestartAnalysis
 from torch.fx import Node
 
 from hotpass._capture.layers.effects import Effects
-from hotpass._capture.layers.outline import example
+from hotpass._compat.nodes import example
 from hotpass._lowering.layer_graph import is_plain
 from hotpass._runtime.overlaps import storage_of
 

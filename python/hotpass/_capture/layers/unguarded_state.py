@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from hotpass._capture.layers.layer_guards import Reading, fields_of
-from hotpass._capture.layers.outline import example
+from hotpass._compat.nodes import example
 
 _CONSTANTS = (int, float, complex, str, bytes, tuple, frozenset, type(None))
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch._dynamo.variables import ConstantVariable, TensorVariable
 
-from hotpass._capture.layers.outline import version
+from hotpass._compat.nodes import version
 
 _TAKE_A_TRUTH = ("POP_JUMP_", "TO_BOOL")
 

@@ -12,7 +12,7 @@ from typing import Any
 from torch._dynamo.variables import ListVariable, TensorVariable
 from torch._dynamo.variables.lists import BaseListVariable
 
-from hotpass._capture.layers.outline import example
+from hotpass._compat.nodes import example
 from hotpass._runtime.overlaps import memory_of
 
 _WRITES = re.compile(r"_foreach_\w+_(\.\w+)?")

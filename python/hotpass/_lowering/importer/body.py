@@ -9,9 +9,10 @@ import torch
 
 from hotpass._lowering.importer.examples import expression_of, has_tensor_type, one_if_known
 from hotpass._lowering.importer.expressions import ExpressionWriter, Formula
-from hotpass._lowering.importer.literals import DTYPES, device_name, literal
+from hotpass._lowering.importer.literals import device_name, literal
 from hotpass._lowering.importer.module import Module
 from hotpass._lowering.importer.offsets import Offsets
+from hotpass._support.dtypes import DTYPES
 
 
 class Body:

@@ -6,7 +6,7 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from hotpass._lowering.importer.literals import DTYPES
+from hotpass._support.dtypes import DTYPES
 
 SYMBOLIC = (torch.SymInt, torch.SymBool, torch.SymFloat)
 

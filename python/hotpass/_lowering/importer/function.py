@@ -11,13 +11,14 @@ from torch._ops import OperatorBase, OpOverload
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
+from hotpass._compat.nodes import is_backward
 from hotpass._lowering import claims
 from hotpass._lowering.importer import calls, operators
 from hotpass._lowering.importer.body import Body
 from hotpass._lowering.importer.constants import written_number
 from hotpass._lowering.importer.examples import SYMBOLIC, has_tensor_type, lone_symbols, symbol_of
 from hotpass._lowering.importer.literals import quote
-from hotpass._lowering.importer.marks import context_marks, is_backward
+from hotpass._lowering.importer.marks import context_marks
 from hotpass._lowering.importer.module import Module
 
 _NUMBERS = (int, float, *SYMBOLIC)

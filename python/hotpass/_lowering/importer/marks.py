@@ -6,14 +6,11 @@ from collections.abc import Iterator
 from torch.fx import Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from hotpass._compat.nodes import is_backward
 from hotpass._lowering.importer.literals import quote
 from hotpass._support.lines import line_of_node
 
 _RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
-
-
-def is_backward(node: Node) -> bool:
-    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
 def context_marks(node: Node) -> list[str]:

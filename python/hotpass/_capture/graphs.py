@@ -1,0 +1,58 @@
+"""Hands a graph that Dynamo has captured to lowering, and runs it eagerly if that fails."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch._dynamo.exc import RestartAnalysis
+from torch.fx import GraphModule
+
+from hotpass._budget import Budget
+from hotpass._capture.records import recording
+from hotpass._capture.settings import compiling
+from hotpass._check import compile_checked
+from hotpass._executors import BUILT_IN, Executor, claims_of
+from hotpass._lowering import corrections, pipeline
+from hotpass._lowering.claims import ExecutorError
+from hotpass._runtime.budget import GraphBudget
+from hotpass._support.errors import BudgetError, fall_back
+from hotpass._support.lines import line_of_graph
+
+
+def compile_graph(
+    graph: GraphModule,
+    inputs: Sequence[Any],
+    *,
+    check: bool = False,
+    budget: Budget | None = None,
+    executors: tuple[Executor | str, ...] = BUILT_IN,
+    retry_on: tuple[type[Exception], ...] = (),
+) -> Callable[..., Any]:
+    """Compiles `graph`. If that fails, returns it as it is, to run eagerly.
+
+    The exceptions in `retry_on` pass instead, for the caller to trace the frame again.
+    """
+    passed_on: tuple[type[Exception], ...] = (
+        RestartAnalysis,
+        BudgetError,
+        ExecutorError,
+        *retry_on,
+    )
+    order = None if executors == BUILT_IN else claims_of(executors)
+    parts = pipeline.parts_of(graph)
+    try:
+        with compiling(), recording(graph) as record:
+            pipeline.rewrite(graph, order, check_ranks=corrections.RankDependsOnData in retry_on)
+            if check:
+                run = compile_checked(graph, inputs, order, record)
+            else:
+                graph_budget = GraphBudget(budget, graph, inputs) if budget else None
+                run = pipeline.lower(graph, inputs, graph_budget, order, record)
+            run = record.counting(run)
+    except passed_on:
+        raise
+    except Exception as error:
+        fall_back(line_of_graph(graph), error, graph.print_readable(print_output=False))
+        run = graph
+    for part in parts:
+        corrections.drop_checkpoints(part)
+    return graph.forward if run is graph else run
