@@ -35,13 +35,13 @@ def test_check_allows_training():
         assert_same_step(net, eager, torch.randint(0, 9, (2, length)))
 
 
-@pytest.mark.parametrize(("operator", "stand_in"), [("exp", "expm1"), ("cos", "atan")])
-def test_miscompiled_operator_is_named_with_its_line_and_kernel(monkeypatch, operator, stand_in):
+@pytest.mark.parametrize(("operator", "substitute"), [("exp", "expm1"), ("cos", "atan")])
+def test_miscompiled_operator_is_named_with_its_line_and_kernel(monkeypatch, operator, substitute):
     executable = core.Executable
 
     def miscompile(text, *rest):
         name = f"aten.{operator}.default"
-        wrong = rf'aten.{stand_in}.default\1 from "{name}"'
+        wrong = rf'aten.{substitute}.default\1 from "{name}"'
         return executable(re.sub(rf"{name}(\(.*?\))", wrong, text), *rest)
 
     def function(x):

@@ -49,8 +49,8 @@ def test_step_is_accounted_for(device):
     assert all(action["seconds"] > 0 for action in graph["actions"])
     assert {action["direction"] for action in graph["actions"]} == {"forward", "backward"}
 
-    product, tanh, sort = graph["actions"][:3]
-    assert (product["executor"], product["flops"]) == ("matmul", 2 * 256 * 32 * 64)
+    matmul, tanh, sort = graph["actions"][:3]
+    assert (matmul["executor"], matmul["flops"]) == ("matmul", 2 * 256 * 32 * 64)
     assert (tanh["operators"], tanh["lines"]) == (["aten.tanh.default"], [line(loss, 1)])
     assert (tanh["bytes"], tanh["after"]) == (2 * 4 * 256 * 64, 0)
     assert tanh["name"] in graph["code"][tanh["name"]]

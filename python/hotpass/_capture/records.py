@@ -68,15 +68,15 @@ def _function_name() -> str:
     name = getattr(tx.f_code, "co_qualname", tx.f_code.co_name).rpartition("<locals>.")[2]
     name, resumed = re.subn(r"torch_dynamo_resume_in_(.*)_at_\d+$", r"\1", name)
     owner = tx.f_locals.get("self")
-    if (target := _stood_in_for(tx.f_code, tx.f_locals)) is not None:
+    if (target := _wrapped_target(tx.f_code, tx.f_locals)) is not None:
         name, owner = getattr(target, "__name__", name), getattr(target, "__self__", target)
     if isinstance(owner, torch.nn.Module):
         name = type(owner).__name__
     return f"{name} (resumed)" if resumed else name
 
 
-def _stood_in_for(code: types.CodeType, variables: Mapping[str, object]) -> object:
-    """Dynamo does not start from torch's own code, so it and entry.py call that from a stand-in."""
+def _wrapped_target(code: types.CodeType, variables: Mapping[str, object]) -> object:
+    """Dynamo does not start from torch's own code, so it and entry.py call that from a wrapper."""
     if code.co_filename == external_utils.__file__:
         return variables.get("fn")
     return variables.get("target") if code.co_name == STAND_IN else None

@@ -22,7 +22,7 @@ def _attention_backward(gradient: torch.Tensor, *args: Any) -> Any:
     return [g.transpose(1, 2).contiguous().transpose(1, 2) for g in gradients]
 
 
-STAND_INS: dict[str, Callable[..., Any]] = {
+IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {
     "hotpass.attention.default": _attention,
     "hotpass.attention_backward.default": _attention_backward,
 }

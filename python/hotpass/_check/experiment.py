@@ -1,4 +1,4 @@
-"""Runs a graph compiled and in eager, on copies of its inputs and with made-up tangents."""
+"""Runs a graph compiled and in eager, on copies of its inputs and with random tangents."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -50,11 +50,11 @@ class _Experiment:
         self._compile, self._in_use = compile, compiled
         # Compiled code has a random stream of its own, so dropout is checked at a rate of zero.
         self._traced = Traced(without_dropout(traced.graph), traced.returns)
-        is_random = any(map(_draws, traced.graph.nodes))
-        self._compiled = compile(self._traced) if is_random else compiled
+        has_random = any(map(_is_random, traced.graph.nodes))
+        self._compiled = compile(self._traced) if has_random else compiled
         self._random: set[Node] = set()
         for node in self._traced.graph.nodes:
-            if _draws(node) or not self._random.isdisjoint(node.all_input_nodes):
+            if _is_random(node) or not self._random.isdisjoint(node.all_input_nodes):
                 self._random.add(node)
 
     def run(self, primals: Sequence[Any]) -> None:
@@ -81,13 +81,13 @@ class _Experiment:
         return f", in the kernel {' and '.join(names)}" if names else ""
 
     def _run_compiled(self, primals: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """The graph's outputs and gradients, and the tangents that were made up for it."""
+        """The graph's outputs and gradients, and the tangents that were drawn for it."""
         results, returns = self._compiled.forward(copies(primals)), self._traced.returns
         if returns is None:
             return results, []
         roles = self._traced.graph.output_node().meta["desc"]
         tangents = [
-            _made_up(results[roles.index(node.meta["desc"].output)], node.meta["val"])
+            _random_tangent(results[roles.index(node.meta["desc"].output)], node.meta["val"])
             for node in filter(is_tangent, self._traced.graph.nodes)
         ]
         sizes_start = returns + self._compiled.saved_tensors
@@ -109,7 +109,7 @@ class _Experiment:
         return wrong
 
 
-def _made_up(output: torch.Tensor, example: torch.Tensor) -> torch.Tensor:
+def _random_tangent(output: torch.Tensor, example: torch.Tensor) -> torch.Tensor:
     """A random tangent for `output`, with its axes in the same order in memory as the example's."""
     strides = [s if isinstance(s, int) else s.node.hint or 0 for s in example.stride()]
     order = sorted(range(output.ndim), key=lambda axis: -strides[axis])
@@ -117,10 +117,10 @@ def _made_up(output: torch.Tensor, example: torch.Tensor) -> torch.Tensor:
     return tangent.normal_()
 
 
-def _draws(node: Node) -> bool:
+def _is_random(node: Node) -> bool:
     """Whether the result of `node` is random."""
     if node.op == "get_attr" and isinstance(body := attribute(node), GraphModule):
-        return any(map(_draws, body.graph.nodes))
+        return any(map(_is_random, body.graph.nodes))
     if not isinstance(node.target, OpOverload):
         return False
     if torch.Tag.nondeterministic_seeded not in node.target.tags:

@@ -19,7 +19,7 @@ from hotpass._support.history import GraphRecord
 def compile_checked(
     graph: GraphModule, inputs: Sequence[Any], order: Order, record: GraphRecord
 ) -> Callable[..., Any]:
-    """The check runs the whole ATen graph in eager, so it can use neither blocks nor the cache."""
+    """The check runs the whole ATen graph in eager, with no layer functions and no cache."""
     shapes = shape_env()
 
     def compiled(traced: Traced) -> Compiled:

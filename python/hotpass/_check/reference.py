@@ -13,7 +13,7 @@ from torch._prims_common import clone_preserve_strides
 from torch.fx import Graph, Interpreter, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from hotpass._check.eager_ops import STAND_INS
+from hotpass._check.eager_ops import IMPLEMENTATIONS
 
 _TIMES_EAGER_ERROR = 4
 _ROUNDINGS = 16  # allowed on top of that, for where eager happens to be exact
@@ -88,7 +88,7 @@ class _Run(Interpreter):
         return super().run_node(node)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return STAND_INS.get(str(target), target)(*args, **kwargs)
+        return IMPLEMENTATIONS.get(str(target), target)(*args, **kwargs)
 
 
 class _WideRun(_Run):

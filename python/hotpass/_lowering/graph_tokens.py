@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from hotpass._lowering.importer.calls import attribute
-from hotpass._lowering.layer_graph import Block
+from hotpass._lowering.layer_graph import LayerGraph
 
 
 def tokens(graph: GraphModule) -> Iterator[Any]:
@@ -49,6 +49,6 @@ def same_tokens(first: Iterable[Any], second: Iterable[Any]) -> bool:
 def _same_token(first: Any, second: Any) -> bool:
     if first is second:
         return True
-    if isinstance(first, Block) and isinstance(second, Block):  # from a stack inside a layer
-        return same_tokens(tokens(first.graph), tokens(second.graph))
+    if isinstance(first, LayerGraph) and isinstance(second, LayerGraph):  # from a nested stack
+        return same_tokens(tokens(first.body), tokens(second.body))
     return isinstance(first, (str, torch.device)) and first == second

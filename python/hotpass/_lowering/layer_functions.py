@@ -1,4 +1,4 @@
-"""Makes IR functions of the blocks in a graph, and opaque calls of the nodes that use them."""
+"""Makes an IR function of each layer graph, and opaque calls of the nodes that use it."""
 
 import collections
 import contextlib
@@ -17,12 +17,12 @@ from hotpass._lowering import aot
 from hotpass._lowering.core import Traced
 from hotpass._lowering.importer import Module, is_tangent, write_function
 from hotpass._lowering.importer.operators import CALL_BACKWARD, CALL_FORWARD
-from hotpass._lowering.layer_graph import Block, TensorSpec, is_plain, same_sizes
+from hotpass._lowering.layer_graph import LayerGraph, TensorSpec, is_plain, same_sizes
 
 
 @dataclass(frozen=True)
 class Function:
-    """A block that has been traced down to ATen, with its backward if it has one."""
+    """A layer graph that has been traced down to ATen, with its backward if it has one."""
 
     name: str
     outputs: list[TensorSpec]
@@ -35,44 +35,46 @@ class Function:
 _functions: dict[str, Function] = {}
 
 
-def blocks_in(graph: GraphModule) -> collections.Counter[Block]:
-    """The blocks that `graph` calls, and how often."""
-    return collections.Counter(n.target for n in graph.graph.nodes if isinstance(n.target, Block))
+def layer_graphs_in(graph: GraphModule) -> collections.Counter[LayerGraph]:
+    """The layer graphs that `graph` calls, and how often."""
+    return collections.Counter(
+        n.target for n in graph.graph.nodes if isinstance(n.target, LayerGraph)
+    )
 
 
 @contextlib.contextmanager
-def opaque_blocks(graph: GraphModule, module: Module) -> Iterator[None]:
-    """Adds the repeated blocks of `graph` to `module`, and hides their bodies from AOTAutograd.
+def opaque_layers(graph: GraphModule, module: Module) -> Iterator[None]:
+    """Adds the repeated layer graphs to `module`, and hides their bodies from AOTAutograd.
 
     It still traces through the others, as if they had never been set apart.
     """
-    functions: dict[Block, Function] = {}
-    for block, calls in blocks_in(graph).items():
-        if calls > 1 and (function := _lower(block, f"block{len(functions)}", module)):
-            functions[block] = function
+    functions: dict[LayerGraph, Function] = {}
+    for layer, calls in layer_graphs_in(graph).items():
+        if calls > 1 and (function := _lower(layer, f"layer{len(functions)}", module)):
+            functions[layer] = function
     try:
-        for block, function in functions.items():
+        for layer, function in functions.items():
             _functions[function.name] = function
-            block.opaque = functools.partial(_OpaqueCall.apply, function)
+            layer.opaque = functools.partial(_OpaqueCall.apply, function)
         yield
     finally:
         _functions.clear()
-        for block in functions:
-            block.opaque = None
+        for layer in functions:
+            layer.opaque = None
 
 
-def _lower(block: Block, name: str, module: Module) -> Function | None:
-    if block.flags != backend_flags() or not _binds_its_symbols(block):
+def _lower(layer: LayerGraph, name: str, module: Module) -> Function | None:
+    if layer.flags != backend_flags() or not _binds_its_symbols(layer):
         return None
     with TracingContext.get().fake_mode:  # type: ignore[union-attr]
         inputs = [
             spec.empty().requires_grad_(spec.requires_grad)
             if isinstance(spec, TensorSpec)
             else spec
-            for spec in block.inputs
+            for spec in layer.inputs
         ]
-    with block.modes.restored():
-        traced, layout = aot.trace(block.graph, inputs)
+    with layer.modes.restored():
+        traced, layout = aot.trace(layer.body, inputs)
     writes = traced.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
     if layout is None or layout.views or writes:
         return None
@@ -82,7 +84,7 @@ def _lower(block: Block, name: str, module: Module) -> Function | None:
     if not all(value is None or is_plain(value) for value in values):
         return None
     if not all(
-        same_sizes(r.stride(), s.strides) for r, s in zip(results, block.outputs, strict=True)
+        same_sizes(r.stride(), s.strides) for r, s in zip(results, layer.outputs, strict=True)
     ):
         return None
     fresh_symbols = module.fresh_symbols
@@ -93,16 +95,16 @@ def _lower(block: Block, name: str, module: Module) -> Function | None:
     tangents = dict(zip(layout.differentiable, filter(is_tangent, traced.graph.nodes), strict=True))
     return Function(
         name=name,
-        outputs=block.outputs,
+        outputs=layer.outputs,
         tangents={i: TensorSpec.of(node.meta["val"]) for i, node in tangents.items()},
         gradients=[None if g is None else TensorSpec.of(g) for g in gradients],
         reach=_reach(traced, tangents),
     )
 
 
-def _binds_its_symbols(block: Block) -> bool:
-    """Whether each symbol in the block's inputs stands alone in one of them."""
-    specs = block.inputs
+def _binds_its_symbols(layer: LayerGraph) -> bool:
+    """Whether each symbol in the layer graph's inputs stands alone in one of them."""
+    specs = layer.inputs
     sizes = [
         n for s in specs for n in ((*s.sizes, *s.strides) if isinstance(s, TensorSpec) else [s])
     ]

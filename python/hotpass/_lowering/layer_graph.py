@@ -1,4 +1,4 @@
-"""A block: the graph that several modules share."""
+"""A layer graph: the graph that several modules share."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -63,21 +63,21 @@ def _expression(size: Any) -> Any:
     return size.node.expr if isinstance(size, torch.SymInt) else size
 
 
-class Block:
+class LayerGraph:
     """The callee of the one node that stands for a module's call in the outer graph.
 
     Its inputs are tensors and then sizes. Its outputs are new tensors.
     """
 
-    __name__ = "block"
+    __name__ = "layer"
 
-    def __init__(self, graph: GraphModule, inputs: list[Any], outputs: list[TensorSpec]) -> None:
-        self.graph = graph
+    def __init__(self, body: GraphModule, inputs: list[Any], outputs: list[TensorSpec]) -> None:
+        self.body = body
         self.inputs: list[TensorSpec | torch.SymInt] = inputs
         self.outputs = outputs
         self.modes = Modes.current()
         self.flags = backend_flags()
-        # What AOTAutograd is to see in place of the graph, while it traces a caller.
+        # What AOTAutograd is to see in place of the body, while it traces a caller.
         self.opaque: Callable[..., Sequence[torch.Tensor]] | None = None
 
     def __call__(self, *args: Any) -> Sequence[torch.Tensor]:
@@ -86,7 +86,7 @@ class Block:
         if self.opaque is not None and any(type(arg) is FunctionalTensor for arg in args):
             return self.opaque(*args)
         # Unlike a plain call, the interpreter passes each node's source line on to a tracer.
-        results: Sequence[torch.Tensor] = torch.fx.Interpreter(self.graph).run(*args)
+        results: Sequence[torch.Tensor] = torch.fx.Interpreter(self.body).run(*args)
         return results
 
 

@@ -11,7 +11,7 @@ from hotpass._lowering.claims import Order
 from hotpass._lowering.core import Traced, build, compile_main, shape_env
 from hotpass._lowering.importer import Module
 from hotpass._lowering.importer.calls import attribute
-from hotpass._lowering.layer_functions import blocks_in, opaque_blocks
+from hotpass._lowering.layer_functions import layer_graphs_in, opaque_layers
 from hotpass._lowering.trace_cache import Trace, TraceCache
 from hotpass._ops.attention import substitute_attention
 from hotpass._runtime.autograd_node import Layout, Step
@@ -79,7 +79,7 @@ def lower(
         return runner(trace, built(trace) if ahead is None else relays.adapt(ahead))
 
     module = Module(shape_env(), order)
-    with opaque_blocks(graph, module):
+    with opaque_layers(graph, module):
         lowered = aot.lower(graph, inputs, compiled)
     if lowered.layout is None:
         run = relays.around(lowered.wrapped, lowered.only_reads_inputs)
@@ -99,7 +99,7 @@ def make_step(compiled: Compiled, layout: Layout, graph: GraphModule, record: Gr
 
 def parts_of(graph: GraphModule) -> list[GraphModule]:
     """A graph, and the graphs in it that AOTAutograd traces into its own, at any depth."""
-    inner = [block.graph for block in blocks_in(graph)]
+    inner = [layer.body for layer in layer_graphs_in(graph)]
     for node in graph.graph.find_nodes(op="get_attr"):
         is_traced_through = any(str(user.target) in _TRACED_THROUGH for user in node.users)
         if is_traced_through and isinstance(body := attribute(node), GraphModule):

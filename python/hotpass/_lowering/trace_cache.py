@@ -28,7 +28,7 @@ from hotpass._compat.modes import Modes, backend_flags
 from hotpass._lowering.core import shape_env
 from hotpass._lowering.graph_tokens import tokens
 from hotpass._lowering.importer.expressions import Formula
-from hotpass._lowering.layer_graph import Block
+from hotpass._lowering.layer_graph import LayerGraph
 from hotpass._runtime.autograd_node import Layout
 from hotpass._runtime.overlaps import storage_of
 from hotpass._support import disk_cache
@@ -126,21 +126,21 @@ def _front_end_version() -> list[tuple[int, int]]:
     return [(file.st_size, file.st_mtime_ns) for file in files]
 
 
-def _describe(graph: GraphModule, blocks: dict[Block, int]) -> Iterator[str]:
+def _describe(graph: GraphModule, layers: dict[LayerGraph, int]) -> Iterator[str]:
     inputs = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
     yield from _describe_inputs(inputs)
     for module in graph.modules():
         if isinstance(module, GraphModule):
             yield " ".join(str(line_of_node(node)) for node in module.graph.nodes)
     for token in tokens(graph):
-        if not isinstance(token, Block):
+        if not isinstance(token, LayerGraph):
             yield _name(token)
             continue
-        if token not in blocks:
-            blocks[token] = len(blocks)
+        if token not in layers:
+            layers[token] = len(layers)
             yield f"{token.modes} {token.flags}"
-            yield from _describe(token.graph, blocks)
-        yield f"block {blocks[token]}"
+            yield from _describe(token.body, layers)
+        yield f"layer {layers[token]}"
 
 
 def _describe_inputs(inputs: Sequence[Any]) -> Iterator[str]:

@@ -48,7 +48,7 @@ def _exposure(facts: Facts) -> Iterator[str]:
     yield (
         f"Nothing is computed for {wording.percent(overlap.exposed_seconds, overlap.seconds)} of "
         "the profile, while collectives run. Give each rank a larger batch"
-        f"{', or raise memory_budget so that backward gathers less' * gathers_again}."
+        f"{', or raise memory_budget so that backward all-gathers less' * gathers_again}."
     )
 
 
@@ -61,7 +61,7 @@ def _precision(facts: Facts) -> Iterator[str]:
     )
     if seconds > 3 * _NOTABLE_SHARE * facts.seconds:
         yield (
-            f"Products in float32 take {wording.percent(seconds, facts.seconds)} of the time. "
+            f"Matmuls in float32 take {wording.percent(seconds, facts.seconds)} of the time. "
             "Run the model under torch.autocast."
         )
 

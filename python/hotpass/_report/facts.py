@@ -168,9 +168,9 @@ def gather(histories: Sequence[History], overlap: Overlap | None) -> Facts:
 
 
 def _graph(record: GraphRecord, executable: Executable) -> Graph:
-    step = executable.describe()
+    plan = executable.describe()
     left_out = ("input", "gradient") if record.is_sharded else ()  # they are never there whole
-    lifetimes = [life for life in step["lifetimes"] if life["role"] not in left_out]
+    lifetimes = [life for life in plan["lifetimes"] if life["role"] not in left_out]
     seconds = {**record.seconds, **executable.seconds}
     return Graph(
         function=record.function,
@@ -179,9 +179,9 @@ def _graph(record: GraphRecord, executable: Executable) -> Graph:
         from_cache=record.is_from_cache,
         sharded=record.is_sharded,
         compile_seconds={phase: seconds.get(phase, 0.0) for phase in PHASES},
-        actions=[_action(action) for action in step["actions"]],
-        memory=_memory(lifetimes, len(step["actions"])),
-        code=step["code"],
+        actions=[_action(action) for action in plan["actions"]],
+        memory=_memory(lifetimes, len(plan["actions"])),
+        code=plan["code"],
     )
 
 
@@ -231,7 +231,7 @@ def _action(raw: dict[str, Any]) -> Action:
 
 
 def _memory(lifetimes: list[dict[str, Any]], length: int) -> Memory:
-    """Of the device that the step asks most of."""
+    """Of the device that the graph allocates most on."""
     on_device: collections.Counter[str] = collections.Counter()
     for life in lifetimes:
         on_device[life["device"]] += life["bytes"]
@@ -242,7 +242,7 @@ def _memory(lifetimes: list[dict[str, Any]], length: int) -> Memory:
     for life in lifetimes:
         changes[life["role"]][life["begin"]] += life["bytes"]
         changes[life["role"]][life["end"]] -= life["bytes"]
-    timeline = {role: list(itertools.accumulate(steps[:-1])) for role, steps in changes.items()}
+    timeline = {role: list(itertools.accumulate(deltas[:-1])) for role, deltas in changes.items()}
     totals = list(map(sum, zip(*timeline.values(), strict=True)))
     peak = totals.index(max(totals))
 

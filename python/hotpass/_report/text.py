@@ -12,7 +12,7 @@ _WIDTH = 100
 _MOST_GRAPHS = 4
 _MOST_MODELS = 2
 _MOST_NOTES = 4
-_UNITS = {"fusion": "kernel", "matmul": "product"}
+_UNITS = {"fusion": "kernel", "matmul": "GEMM"}
 
 
 def render(facts: Facts, advice: Sequence[str]) -> str:

@@ -44,7 +44,7 @@ def operator(name: str) -> str:
 
 def sharded(sharding: Sharding) -> str:
     ranks = counted(sharding.ranks, "rank")
-    return f"{sharding.model} is sharded at stage {sharding.stage} on {ranks}"
+    return f"{sharding.model} is sharded at ZeRO stage {sharding.stage} on {ranks}"
 
 
 def rank_peak(sharding: Sharding) -> str:
@@ -57,7 +57,8 @@ def traffic(sharding: Sharding) -> str:
     gathers, reductions, evictions = map(sharding.count, ("gather", "reduce", "evict"))
     offloads = f", and offloads the state of {evictions}" if evictions else ""
     return (
-        f"A step has {counted(gathers, 'gather')} and {counted(reductions, 'reduction')} for "
+        f"A step has {counted(gathers, 'all-gather')} and "
+        f"{counted(reductions, 'reduce-scatter')} for "
         f"{counted(sharding.buckets, 'bucket')}{offloads}"
     )
 

@@ -1,4 +1,4 @@
-"""Tells whether Python state that a block could see has changed during a trace."""
+"""Tells whether Python state that a layer could see has changed during a trace."""
 
 import inspect
 from collections.abc import Iterable

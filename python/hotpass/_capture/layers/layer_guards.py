@@ -1,8 +1,8 @@
 """Decides whether one module would be traced the way another one was.
 
 Dynamo's guards list what a trace has read from a module: the types, constants, hooks and keys in
-it. They are turned into one function that reads the same from any module. Two modules are alike
-if it finds the same in both. That is tested while tracing, and again before every step.
+it. They are turned into one function that takes a snapshot of those from any module. Two modules
+match if their snapshots do. That is tested while tracing, and again before every call.
 
 The function runs on layers that may never read those things themselves, so it must not write. It
 stops at the first object of another type, and goes round whatever makes a missing part on demand.
@@ -31,32 +31,32 @@ _BY_CODE = {"CLOSURE_MATCH", "FUNCTION_CODE_MATCH"}
 _METHODS = (types.MethodType, types.MethodWrapperType)
 
 
-class Reading(NamedTuple):
-    values: tuple[Any, ...]  # to be equal in modules that are alike
+class Snapshot(NamedTuple):
+    values: tuple[Any, ...]  # to be equal in modules that match
     objects: tuple[Any, ...]  # to be identical
     visited: tuple[Any, ...]  # everything on the way to them
 
 
-class Likeness:
+class LayerGuards:
     """What the trace of `module`, which Dynamo knows as `root`, has depended on."""
 
     def __init__(self, module: Any, root: Source, guards: list[Guard]) -> None:
         reader = _ReaderWriter(module, root)
         for guard in guards:
             reader.add(guard)
-        self.read: Callable[[Any], Reading] = reader.function()
+        self.read: Callable[[Any], Snapshot] = reader.function()
         self.tensors: list[Source] = list(reader.tensors)  # compared by Dynamo's own guards
         self._root = root
         self._slots = [reader.slot(source) for source in self.tensors]
 
-    def tensors_of(self, reading: Reading, root: Source) -> list[tuple[Any, Source]]:
+    def tensors_of(self, snapshot: Snapshot, root: Source) -> list[tuple[Any, Source]]:
         """The tensors of the module at `root` that correspond to `self.tensors`."""
         moved = {self._root: root}
         pairs = zip(self._slots, self.tensors, strict=True)
-        return [(reading.visited[slot], move(source, moved)) for slot, source in pairs]
+        return [(snapshot.visited[slot], move(source, moved)) for slot, source in pairs]
 
 
-def are_alike(first: Reading, second: Reading) -> bool:
+def snapshots_match(first: Snapshot, second: Snapshot) -> bool:
     return first.values == second.values and all(map(operator.is_, first.objects, second.objects))
 
 
@@ -69,57 +69,57 @@ def guard_alias(builder: Any, value: object) -> None:
             builder.install_guards(GuardBuilder.ID_MATCH)
 
 
-class Lookalikes:
-    """A guard that the modules under `keys` in a container are still like the first of them."""
+class MatchingLayersGuard:
+    """A guard that the modules under `keys` in a container still match the first of them."""
 
-    def __init__(self, likeness: Likeness, container: Source, first: str) -> None:
+    def __init__(self, guards: LayerGuards, container: Source, first: str) -> None:
         self.keys = [first]
-        self._read = likeness.read
+        self._read = guards.read
         install_guard(container.make_guard(self.install))
 
     def install(self, builder: Any, guard: Guard) -> None:
-        description = f"the layers {', '.join(self.keys)} of {guard.name} are alike"
+        description = f"the layers {', '.join(self.keys)} of {guard.name} match"
         # At the root, since Dynamo may skip the guards on a module whose dicts it finds unchanged.
-        scope = {**_get_closure_vars(), "___alike": self.hold}
+        scope = {**_get_closure_vars(), "___layers_match": self.check}
         builder.add_python_lambda_leaf_guard_to_root(
-            [f"___alike({guard.name})"], [description], closure_vars=scope
+            [f"___layers_match({guard.name})"], [description], closure_vars=scope
         )
 
-    def hold(self, container: Any) -> bool:
+    def check(self, container: Any) -> bool:
         try:
             first, *others = [self._read(container._modules[key]) for key in self.keys]
-            return all(are_alike(first, other) for other in others)
+            return all(snapshots_match(first, other) for other in others)
         except Exception:  # something that was read is no longer there
             return False
 
 
 class _ReaderWriter:
-    """Writes the function that takes a `Reading`, with one line for each source."""
+    """Writes the function that takes a `Snapshot`, with one line for each source."""
 
     def __init__(self, module: Any, root: Source) -> None:
         self.tensors: dict[Source, None] = {}
         self._root = root
-        self._scope: dict[str, Any] = {**_get_closure_vars(), "Reading": Reading}
-        self._example: dict[str, Any] = {"block": module}  # each variable's value in `module`
-        self._variables: dict[str, str] = {root.name: "block"}
+        self._scope: dict[str, Any] = {**_get_closure_vars(), "Snapshot": Snapshot}
+        self._example: dict[str, Any] = {"layer": module}  # each variable's value in `module`
+        self._variables: dict[str, str] = {root.name: "layer"}
         self._lines: dict[str, str] = {}  # the variable that each piece of code is assigned to
         self._values: dict[str, None] = {}
         self._objects: dict[str, None] = {}
-        self._typed = {"block"}  # the variables that must have the types that they have in `module`
+        self._typed = {"layer"}  # the variables that must have the types that they have in `module`
         self._searched: set[int] = set()  # the modules whose methods have been added
-        self._add_methods("block")
+        self._add_methods("layer")
 
     def function(self) -> Any:
         fields = (self._values, self._objects, self._example)
-        reading = ", ".join(f"({''.join(f'{item}, ' for item in field)})" for field in fields)
+        snapshot = ", ".join(f"({''.join(f'{item}, ' for item in field)})" for field in fields)
         lines = []
-        for code, variable in {"block": "block", **self._lines}.items():
+        for code, variable in {"layer": "layer", **self._lines}.items():
             lines.append(f"{variable} = {code}")
             if variable in self._typed:
                 kind = self._constant(type(self._example[variable]))
                 lines.append(f"if type({variable}) is not {kind}: raise TypeError")
-        body = "\n  ".join([*lines, f"return Reading({reading})"])
-        exec(f"def read(block):\n  {body}", self._scope)
+        body = "\n  ".join([*lines, f"return Snapshot({snapshot})"])
+        exec(f"def read(layer):\n  {body}", self._scope)
         return self._scope["read"]
 
     def slot(self, source: Source) -> int:
@@ -157,8 +157,8 @@ class _ReaderWriter:
             self._values[f"{details['attr']!r} in {self._fields(name)}"] = None
         elif kind in _BY_CODE:
             self._objects[f"getattr({name}, '__code__', {name})"] = None
-        elif isinstance(inner := getattr(test, "__self__", None), Lookalikes):
-            self._values[f"{self._constant(inner.hold)}({name})"] = None
+        elif isinstance(inner := getattr(test, "__self__", None), MatchingLayersGuard):
+            self._values[f"{self._constant(inner.check)}({name})"] = None
         elif kind in _BY_TYPE | _BY_VALUE | _BY_KEYS:
             self._typed.add(name)
             # A number that is guarded by its type alone is symbolic, and may be guarded there.
@@ -224,7 +224,7 @@ class _ReaderWriter:
         elif template.startswith(("{0}[", "dict.__getitem__(")) and _may_fill(owner):
             base = f"{self._constant(_entries)}({base})"
         code: str = template.format(base)
-        return code.replace(self._root.name, "block")  # a key may have a source too
+        return code.replace(self._root.name, "layer")  # a key may have a source too
 
     def _fields(self, name: str) -> str:
         return self._assign(f"{name}.__dict__")

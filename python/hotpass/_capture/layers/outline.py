@@ -1,4 +1,4 @@
-"""Moves the nodes that one module's call has added to a graph into a block of their own."""
+"""Moves the nodes that one module's call has added to a graph into a layer graph of their own."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,9 +9,9 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from hotpass._capture.layers.values import NotABlock
+from hotpass._capture.layers.values import NotReusable
 from hotpass._compat.nodes import example, version
-from hotpass._lowering.layer_graph import Block, TensorSpec, is_plain
+from hotpass._lowering.layer_graph import LayerGraph, TensorSpec, is_plain
 from hotpass._runtime.overlaps import storage_of
 
 
@@ -42,13 +42,13 @@ class Span:
         used = {i: None for node in self.nodes for i in node.all_input_nodes if i not in inside}
         self.inputs = sorted(used, key=lambda node: not isinstance(example(node), torch.Tensor))
 
-    def outline(self, outputs: list[Node]) -> Block:
-        """A block that computes `outputs` as these nodes do."""
+    def outline(self, outputs: list[Node]) -> LayerGraph:
+        """A layer graph that computes `outputs` as these nodes do."""
         self._check_inputs()
         self._check_outputs(outputs)
         self._check_nodes()
         inputs = [TensorSpec.of(x) if is_plain(x) else x for x in map(example, self.inputs)]
-        return Block(self._copy(outputs), inputs, [TensorSpec.of(example(n)) for n in outputs])
+        return LayerGraph(self._copy(outputs), inputs, [TensorSpec.of(example(n)) for n in outputs])
 
     def erase(self) -> None:
         for node in reversed(self.nodes):
@@ -57,33 +57,33 @@ class Span:
     def _check_inputs(self) -> None:
         values = list(map(example, self.inputs))
         if not any(map(is_plain, values)):
-            raise NotABlock("it takes no tensor")
+            raise NotReusable("it takes no tensor")
         for node, value in zip(self.inputs, values, strict=True):
             if not (is_plain(value) or isinstance(value, torch.SymInt)):
-                raise NotABlock("it takes something other than plain tensors and sizes")
+                raise NotReusable("it takes something other than plain tensors and sizes")
             if has_free_unbacked_symbols(value):
-                raise NotABlock("the size of an input depends on data")
+                raise NotReusable("the size of an input depends on data")
             if node in self._versions and version(node) != self._versions[node]:
-                raise NotABlock("it writes into an input")
+                raise NotReusable("it writes into an input")
 
     def _check_outputs(self, outputs: Sequence[Node]) -> None:
         values = list(map(example, outputs))
         if not outputs or not set(outputs) <= set(self.nodes) or not all(map(is_plain, values)):
-            raise NotABlock("its outputs are not plain tensors of its own")
+            raise NotReusable("its outputs are not plain tensors of its own")
         taken = {storage_of(x) for x in map(example, self.inputs) if is_plain(x)}
         if len(taken | set(map(storage_of, values))) != len(taken) + len(values):
-            raise NotABlock("an output shares memory with an input or another output")
+            raise NotReusable("an output shares memory with an input or another output")
         if not all(map(torch._prims_common.is_non_overlapping_and_dense_or_false, values)):
-            raise NotABlock("an output has gaps or overlaps")
+            raise NotReusable("an output has gaps or overlaps")
 
     def _check_nodes(self) -> None:
         if any(node.meta.get("unbacked_bindings") for node in self.nodes):
-            raise NotABlock("a value in it depends on data")
+            raise NotReusable("a value in it depends on data")
         inside = set(self.nodes)
         symbolic = (variables.TensorVariable, variables.SymNodeVariable)
         for cached in _cached_variables(self._output):
             if issubclass(type(cached), symbolic) and cached.proxy.node in inside:
-                raise NotABlock("Dynamo may use one of its nodes again")
+                raise NotReusable("Dynamo may use one of its nodes again")
 
     def _copy(self, outputs: list[Node]) -> GraphModule:
         graph = Graph()

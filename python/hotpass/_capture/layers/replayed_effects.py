@@ -1,10 +1,10 @@
-"""Lets a layer be a block although it changes an object that it is given, such as a cache.
+"""Replays a layer's side effects on an object that it is given, such as a key-value cache.
 
-The layer must only call the object's methods, and never look at its attributes. Each such call is
-an *errand*. For a later layer Dynamo traces the errands alone, with that layer's own index, so the
-object changes as it would in eager. The block serves that layer if they make the same nodes and
-give the same results. The nodes that those results come from are a part of the block, which also
-returns the tensors that the object keeps. The others stay in the outer graph.
+The layer must only call the object's methods, and never look at its attributes. Those calls are
+recorded. For a later layer Dynamo traces the calls alone, with that layer's own index, so the
+object changes as it would in eager. The layer graph serves that layer if they make the same nodes
+and give the same results. The nodes that those results come from go into the layer graph, which
+also returns the tensors that the object keeps. The others stay in the outer graph.
 """
 
 import collections
@@ -25,7 +25,7 @@ from torch.fx import Node
 from hotpass._capture.layers.effects import Effects
 from hotpass._capture.layers.layer_guards import evaluate, move
 from hotpass._capture.layers.outline import nodes_after
-from hotpass._capture.layers.values import Arguments, NotABlock, place_in, take_apart
+from hotpass._capture.layers.values import Arguments, NotReusable, place_in, take_apart
 from hotpass._compat.nodes import example, version
 from hotpass._lowering.graph_tokens import same_tokens, spell
 
@@ -33,47 +33,51 @@ from hotpass._lowering.graph_tokens import same_tokens, spell
 def call_function(
     original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any
 ) -> Any:
-    errands: Errands | None = vars(tx.output).get("hotpass_errands")
-    if errands is None or not errands.is_errand(function, tx):
+    replayed: ReplayedEffects | None = vars(tx.output).get("hotpass_replay")
+    if replayed is None or not replayed.is_recorded(function, tx):
         return original(function, tx, args, kwargs)
-    return errands.record(function, tx, args, kwargs)
+    return replayed.record(function, tx, args, kwargs)
 
 
 @dataclass(frozen=True)
-class _Errand:
+class _MethodCall:
     method: Any
     arguments: list[Any]  # each a recipe, or the source of a constant of the layer's own
     keywords: list[str]  # the names of the last ones
-    tensors: dict[int, Any] = field(default_factory=dict)  # by their places in `Errands._nodes`
+    tensors: dict[int, Any] = field(
+        default_factory=dict
+    )  # by their places in `ReplayedEffects._nodes`
 
 
-class Errands:
-    """The errands of one call, to the layer that Dynamo knows as `root`."""
+class ReplayedEffects:
+    """The recorded method calls of one call to the layer that Dynamo knows as `root`."""
 
     def __init__(self, output: Any, root: Source, context: Callable[[], Any]) -> None:
         self._output, self._root = output, root
         self._context, self._outer_context = context, context()
         self._asked: dict[VariableTracker, set[str]] = {}  # of each object, by the layer's code
-        self._errands: list[_Errand] = []
+        self._calls: list[_MethodCall] = []
         self._arguments: Sequence[Any] = ()
         self._common: list[Any] = []  # those of them that all layers have in common
         self.first_write = len(Effects(output).writes)  # how many came before the call
-        self._lent: list[VariableTracker] = []  # the dicts among the errands' arguments
+        self._lent: list[VariableTracker] = []  # the dicts among the calls' arguments
         self._own: list[Source] = []
-        self._nodes: list[Node] = []  # all that were handed to an errand, or made by one
+        self._nodes: list[Node] = []  # all that were handed to a call, or made by one
         self._made: set[Node] = set()
         self._results: list[Any] = []
         self._returned: list[Node] = []
         self._written: list[VariableTracker] = []
-        self._repeatable = True
-        self._outside: set[int] = set()  # the places of the nodes that are no part of the block
+        self._replayable = True
+        self._outside: set[int] = (
+            set()
+        )  # the places of the nodes that are no part of the layer graph
         self._exported: list[int] = []  # and of those that it has to return
         self._spelled: list[Any] = []  # while the nodes were still in the graph
 
     @property
     def objects(self) -> list[VariableTracker]:
-        """Those that errands were run on."""
-        return [_receiver(errand.method) for errand in self._errands]
+        """Those whose methods were called."""
+        return [_receiver(call.method) for call in self._calls]
 
     @property
     def outside(self) -> list[Node]:
@@ -91,63 +95,63 @@ class Errands:
             is_object = type(value) is variables.UserDefinedObjectVariable and value.source is None
             if is_object and value in self._output.side_effects.store_attr_mutations:
                 self._asked[value] = set()
-        with self._in_charge(self):
+        with self._activated(self):
             self._watch()
             try:
                 yield
             finally:
                 self._unwatch()
 
-    def is_errand(self, function: Any, tx: Any) -> bool:
+    def is_recorded(self, function: Any, tx: Any) -> bool:
         is_method = type(function) is variables.UserMethodVariable
         return is_method and _receiver(function) in self._asked and tx.output.is_root_tracer()
 
     def record(self, method: Any, tx: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        errand = _Errand(method, [], list(kwargs))
+        call = _MethodCall(method, [], list(kwargs))
         values = [*args, *kwargs.values()]
-        errand.arguments.extend(self._own_constant(v) or self._recipe(v, errand) for v in values)
-        pairs = zip(errand.arguments, values, strict=True)
+        call.arguments.extend(self._own_constant(v) or self._recipe(v, call) for v in values)
+        pairs = zip(call.arguments, values, strict=True)
         given = [recipe if isinstance(recipe, Source) else value for recipe, value in pairs]
         self._unwatch()
-        # When it is repeated, an errand would not find what the layer has changed for the moment.
+        # When it is replayed, a call would not see what the layer has changed temporarily.
         effects = Effects(self._output)
-        self._repeatable &= not effects.are_visible(self.first_write, self._arguments, self._asked)
+        self._replayable &= not effects.are_visible(self.first_write, self._arguments, self._asked)
         try:
-            return self._run(errand, given, tx)
+            return self._run(call, given, tx)
         finally:
             self._watch()
 
-    def repeat(self, tx: Any, root: Source, inputs: Mapping[Node, Node]) -> "Errands":
-        """Runs the same errands for another layer, which has other `inputs` in place of ours.
+    def replay(self, tx: Any, root: Source, inputs: Mapping[Node, Node]) -> "ReplayedEffects":
+        """Runs the same calls for another layer, which has other `inputs` in place of ours.
 
-        Its tensors get stand-ins, of which two are identical only if the real ones would be.
+        Its tensors get placeholders, of which two are identical only if the real ones would be.
         """
 
         def example_at(place: int) -> Any:
             node = self._nodes[place]
             return example(inputs[node]) if node in inputs else torch.ops.aten.alias(example(node))
 
-        twin = Errands(self._output, root, self._context)
-        twin._asked, twin._outside, twin._exported = self._asked, self._outside, self._exported
-        for errand in self._errands:
+        copy = ReplayedEffects(self._output, root, self._context)
+        copy._asked, copy._outside, copy._exported = self._asked, self._outside, self._exported
+        for call in self._calls:
             given = [
                 move(recipe, {self._root: root})
                 if isinstance(recipe, Source)
-                else twin._follow(recipe, errand, tx, example_at)
-                for recipe in errand.arguments
+                else copy._follow(recipe, call, tx, example_at)
+                for recipe in call.arguments
             ]
-            twin._run(errand, given, tx)
-        return twin
+            copy._run(call, given, tx)
+        return copy
 
     def are_sealed(self) -> bool:
-        """Whether the layer's own code has seen nothing of what its errands may change."""
+        """Whether the layer's own code has seen nothing of what the calls may change."""
         attributes = self._output.side_effects.store_attr_mutations
         return all(self._asked[value].isdisjoint(attributes[value]) for value in self.objects)
 
     def divide(self, results: Sequence[Node]) -> None:
-        """Decides which nodes go into the block of a layer that returns `results`."""
-        if not self._are_repeatable() or not all(map(_is_only_read, self._touched())):
-            raise NotABlock("it calls a method of an argument that cannot be traced on its own")
+        """Decides which nodes go into the layer graph of a layer that returns `results`."""
+        if not self._are_replayable() or not all(map(_is_only_read, self._touched())):
+            raise NotReusable("it calls a method of an argument that cannot be traced on its own")
         needed, outside = {*results, *self._returned}, set[Node]()
         for node in reversed(self._nodes):
             if node in self._made and node not in needed and outside.issuperset(node.users):
@@ -155,50 +159,50 @@ class Errands:
         self._outside = set(map(self._nodes.index, outside))
         self._exported, self._spelled = self._wanted(), list(self._tokens())
 
-    def agree(self, other: "Errands") -> bool:
-        """Whether the block that serves these errands serves the others too."""
+    def agree(self, other: "ReplayedEffects") -> bool:
+        """Whether the layer graph that serves these calls serves the others too."""
         return (
-            other._are_repeatable()
+            other._are_replayable()
             and same_tokens(self._spelled, other._tokens())
             and repr(self._results) == repr(other._results)  # 1 is not 1.0
             and set(other._wanted()) <= set(self._exported)
         )
 
     def hand_over(self, replacements: Sequence[Any]) -> None:
-        """Puts the block's outputs in place of `exported`, and removes the nodes that it holds."""
+        """Puts the layer graph's outputs in place of the nodes in `exported`."""
         proxies = {node: new.proxy for node, new in zip(self.exported, replacements, strict=True)}
         for kept in self._kept():
             kept.proxy = proxies.get(kept.proxy.node, kept.proxy)
         for node in self.outside:
-            self._output.graph._root.prepend(node)  # to the end, after the block's call
+            self._output.graph._root.prepend(node)  # to the end, after the layer graph's call
             for old in proxies.keys() & node.all_input_nodes:
                 node.replace_input_with(old, proxies[old].node)
 
     def erase(self) -> None:
-        """Removes what `repeat` has made, and the block holds."""
+        """Removes what `replay` has made, and the layer graph holds."""
         for place in reversed(range(len(self._nodes))):
             node = self._nodes[place]
-            if place not in self._outside and (node in self._made or node.target is _stand_in):
+            if place not in self._outside and (node in self._made or node.target is _placeholder):
                 self._output.remove_node(node)
 
     def guard_own_constants(self) -> None:
         """Comes once it is known which guards the layer's own code has needed."""
         install_guard(*(source.make_guard(GuardBuilder.CONSTANT_MATCH) for source in self._own))
 
-    def _run(self, errand: _Errand, given: list[Any], tx: Any) -> Any:
+    def _run(self, call: _MethodCall, given: list[Any], tx: Any) -> Any:
         own = [value for value in given if isinstance(value, Source)]
         constants = {id(s): ConstantVariable.create(evaluate(tx, s)) for s in own}
         values = [constants.get(id(value), value) for value in given]
-        count = len(values) - len(errand.keywords)
+        count = len(values) - len(call.keywords)
         self._own += own
-        self._errands.append(errand)
+        self._calls.append(call)
 
         writes, last = Effects(self._output).writes, self._output.graph._root.prev
-        first_write, was_repeatable, self._repeatable = len(writes), self._repeatable, False
-        with self._in_charge(None):
-            keywords = dict(zip(errand.keywords, values[count:], strict=True))
-            result = errand.method.call_function(tx, values[:count], keywords)
-        self._repeatable = was_repeatable and self._context() == self._outer_context
+        first_write, was_replayable, self._replayable = len(writes), self._replayable, False
+        with self._activated(None):
+            keywords = dict(zip(call.keywords, values[count:], strict=True))
+            result = call.method.call_function(tx, values[:count], keywords)
+        self._replayable = was_replayable and self._context() == self._outer_context
 
         made = nodes_after(last)
         self._nodes += made
@@ -206,8 +210,8 @@ class Errands:
         self._written += writes[first_write:]
         try:  # a list could be kept on one side, and changed on the other
             self._results.append(take_apart(result, self._returned, (variables.TupleVariable,)))
-        except NotABlock:
-            self._repeatable = False
+        except NotReusable:
+            self._replayable = False
         return result
 
     def _own_constant(self, value: Any) -> Source | None:
@@ -217,32 +221,32 @@ class Errands:
         source: Source = value.original_source()
         return source if source.name.startswith(f"{self._root.name}.") else None
 
-    def _recipe(self, value: Any, errand: _Errand) -> Any:
+    def _recipe(self, value: Any, call: _MethodCall) -> Any:
         """How to make an argument again: a place, a tuple or dict of recipes, or itself."""
         value = value.unwrap()
         if type(value) is TensorVariable:
             place = place_in(self._nodes, value.proxy.node)
-            errand.tensors[place] = value
+            call.tensors[place] = value
             return place
         if type(value) is variables.TupleVariable:
-            return tuple(self._recipe(item, errand) for item in value.items)
+            return tuple(self._recipe(item, call) for item in value.items)
         if any(value is argument.unwrap() for argument in self._common):
             return value
         if type(value) is variables.ConstDictVariable and value.source is None:
             self._lent.append(value)
             keys = [key.vt for key in value.items]
             if all(key.is_python_constant() for key in keys):
-                recipes = [self._recipe(item, errand) for item in value.items.values()]
+                recipes = [self._recipe(item, call) for item in value.items.values()]
                 return dict(zip((key.as_python_constant() for key in keys), recipes, strict=True))
         if not value.is_realized():
-            return self._recipe(value.realize(), errand)
-        self._repeatable &= issubclass(type(value), ConstantVariable)
+            return self._recipe(value.realize(), call)
+        self._replayable &= issubclass(type(value), ConstantVariable)
         return value
 
     def _follow(
-        self, recipe: Any, errand: _Errand, tx: Any, example_at: Callable[[int], Any]
+        self, recipe: Any, call: _MethodCall, tx: Any, example_at: Callable[[int], Any]
     ) -> Any:
-        follow = functools.partial(self._follow, errand=errand, tx=tx, example_at=example_at)
+        follow = functools.partial(self._follow, call=call, tx=tx, example_at=example_at)
         if type(recipe) is tuple:
             return variables.TupleVariable(list(map(follow, recipe)))
         if type(recipe) is dict:
@@ -251,21 +255,21 @@ class Errands:
             return self._lent[-1]
         if type(recipe) is not int:
             return recipe
-        like = errand.tensors[recipe]
+        like = call.tensors[recipe]
         if recipe == len(self._nodes):
-            self._nodes.append(self._output.graph.call_function(_stand_in))
+            self._nodes.append(self._output.graph.call_function(_placeholder))
             self._nodes[-1].meta["example_value"] = example_at(recipe)
         proxy = torch.fx.Proxy(self._nodes[recipe], self._output.current_tracer)
         return like.clone(proxy=proxy, source=None)
 
-    def _are_repeatable(self) -> bool:
-        """A dict that an errand changes or keeps would be a way round the seal."""
+    def _are_replayable(self) -> bool:
+        """A dict that a call changes or keeps would be a way round the seal."""
         lent, reach = set(map(id, self._lent)), Effects(self._output).reach
         if not lent.isdisjoint(map(id, reach(self._written))):  # which is quicker to rule out
-            return self._repeatable and lent.isdisjoint(
+            return self._replayable and lent.isdisjoint(
                 map(id, self._written + reach(self.objects))
             )
-        return self._repeatable
+        return self._replayable
 
     def _kept(self) -> list[Any]:
         symbolic = (TensorVariable, variables.SymNodeVariable)
@@ -273,7 +277,7 @@ class Errands:
         return [value for value in reached if issubclass(type(value), symbolic)]
 
     def _wanted(self) -> list[int]:
-        """The places of the block's nodes that the objects keep, or that the outer graph reads."""
+        """The layer graph's nodes that the objects keep or the outer graph reads, by index."""
         wanted = {kept.proxy.node for kept in self._kept()}
         wanted.update(*(node.all_input_nodes for node in self.outside))
         return [
@@ -295,13 +299,13 @@ class Errands:
         yield from (names.get(node, node) for node in self._returned)
 
     @contextlib.contextmanager
-    def _in_charge(self, errands: "Errands | None") -> Iterator[None]:
+    def _activated(self, replayed: "ReplayedEffects | None") -> Iterator[None]:
         state = vars(self._output)
-        outer, state["hotpass_errands"] = state.get("hotpass_errands"), errands
+        outer, state["hotpass_replay"] = state.get("hotpass_replay"), replayed
         try:
             yield
         finally:
-            state["hotpass_errands"] = outer
+            state["hotpass_replay"] = outer
 
     def _watch(self) -> None:
         attributes = self._output.side_effects.store_attr_mutations
@@ -348,5 +352,5 @@ def _is_only_read(node: Node) -> bool:
     return version(node) == 0 if isinstance(value, torch.Tensor) else value is not None
 
 
-def _stand_in() -> None:
-    """The callee of a node that is in the graph only while an errand is repeated."""
+def _placeholder() -> None:
+    """The callee of a node that is in the graph only while a call is replayed."""

@@ -1,6 +1,7 @@
-"""Keeps blocks away from the tensors that traced code registers hooks on.
+"""Keeps layer graphs away from the tensors that traced code registers hooks on.
 
-A hook must see the gradient from all the uses of its tensor, and a block hides those inside it.
+A hook must see the gradient from all the uses of its tensor, and a layer graph hides those
+inside it.
 """
 
 from collections.abc import Callable
@@ -21,8 +22,8 @@ def register(original: Callable[..., Any], tensor: Any, tx: Any, *args: Any, **k
     value = example(node)
     if tensor.source is None and is_plain(value) and storage_of(value) in _borders(tx):
         # In the whole frame, since stacks inside layers would each cost another start.
-        tx.speculation_log.hotpass_without_blocks = True
-        raise UnspecializeRestartAnalysis(restart_reason="a tensor of a block has a hook")
+        tx.speculation_log.hotpass_without_reuse = True
+        raise UnspecializeRestartAnalysis(restart_reason="a tensor of a layer graph has a hook")
     Effects(tx.output).hooked.append(tensor)
     order = list(node.graph.nodes)
     result = original(tensor, tx, *args, **kwargs)
@@ -30,19 +31,19 @@ def register(original: Callable[..., Any], tensor: Any, tx: Any, *args: Any, **k
     return result
 
 
-def forbid_blocks(tx: Any) -> bool:
+def forbid_reuse(tx: Any) -> bool:
     """Whether a hook has made this frame start again."""
-    return hasattr(tx.speculation_log, "hotpass_without_blocks")
+    return hasattr(tx.speculation_log, "hotpass_without_reuse")
 
 
 def note_call(tx: Any, call: Node) -> None:
-    """Is told of each call of a block, once its outputs have been taken from it."""
+    """Is told of each call of a layer graph, once its outputs have been taken from it."""
     values = map(example, [*call.all_input_nodes, *call.users])
     _borders(tx).update(storage_of(value) for value in values if is_plain(value))
 
 
 def _borders(tx: Any) -> set[int]:
-    """The storages of the tensors that blocks have taken or given so far."""
+    """The storages of the tensors that layer graphs have taken or given so far."""
     storages: set[int] = vars(tx.output).setdefault("hotpass_borders", set())
     return storages
 

@@ -10,29 +10,29 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from hotpass._capture.layers.layer_guards import Reading, fields_of
+from hotpass._capture.layers.layer_guards import Snapshot, fields_of
 from hotpass._compat.nodes import example
 
 _CONSTANTS = (int, float, complex, str, bytes, tuple, frozenset, type(None))
 
 
-def agree(first: Reading, second: Reading) -> bool:
-    """Whether two readings that are alike also have the same gaps, ties and exact types."""
+def agree(first: Snapshot, second: Snapshot) -> bool:
+    """Whether two matching snapshots also agree in absent attributes, aliases and exact types."""
     pairs = zip(first.visited, second.visited, strict=True)
     return (
-        _ties(first.visited) == _ties(second.visited)
+        _aliases(first.visited) == _aliases(second.visited)
         and _exact_types(first.values) == _exact_types(second.values)
         and all(ours is theirs or [*_names(ours)] == [*_names(theirs)] for ours, theirs in pairs)
     )
 
 
-def standing(operands: Iterable[Node]) -> tuple[Any, ...]:
+def leaf_flags(operands: Iterable[Node]) -> tuple[Any, ...]:
     """Which of the operands are leaves, and which are parameters."""
     tensors = (x for x in map(example, operands) if isinstance(x, torch.Tensor))
     return tuple((x.is_leaf, isinstance(x, torch.nn.Parameter)) for x in tensors)
 
 
-def _ties(objects: Iterable[Any]) -> list[int]:
+def _aliases(objects: Iterable[Any]) -> list[int]:
     """Numbers the objects, so that only identical ones get the same number."""
     numbers: dict[int, int] = {}
     return [

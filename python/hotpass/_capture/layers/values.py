@@ -60,7 +60,7 @@ def take_apart(result: Any, nodes: list[Node], sequences: tuple[type, ...] = _SE
         return (type(result), [take_apart(item, nodes, sequences) for item in result.items])
     if issubclass(type(result), variables.ConstantVariable):
         return (variables.ConstantVariable, result.value)
-    raise NotABlock("it returns something other than tensors and constants")
+    raise NotReusable("it returns something other than tensors and constants")
 
 
 def place_in(nodes: list[Node], node: Node) -> int:
@@ -81,5 +81,5 @@ def put_together(parts: Any, tensors: Sequence[Any]) -> Any:
     return kind(items, mutation_type=ValueMutationNew()) if is_list else kind(items)
 
 
-class NotABlock(Exception):
+class NotReusable(Exception):
     """A module's call has to stay in the graph as it was traced."""

@@ -15,7 +15,7 @@ from hotpass._capture import tracer
 
 @tracer.extend_for
 def trace_only(graph, inputs):
-    """Likeness is settled in Dynamo, so these tests spare the rest of a compile."""
+    """Layers are compared in Dynamo, so these tests spare the rest of a compile."""
     return graph
 
 

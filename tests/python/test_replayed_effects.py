@@ -1,4 +1,4 @@
-"""Layers that update a key-value cache, or another object that they are given, are blocks too."""
+"""Layers that update a key-value cache, or another object that they are given, are reused too."""
 
 import types
 
@@ -86,13 +86,13 @@ class Doubled(Layer):
         (Doubled, Memory, hotpass.compile),
     ],
 )
-def test_only_the_errands_are_traced_again(layer, memory, compile, traced):
+def test_only_the_side_effects_are_traced_again(layer, memory, compile, traced):
     eager, net = twins(Model(layer, memory), compile)
     assert_same_step(net, eager)
     assert traced == ["0", "1"]
 
 
-def test_what_only_the_object_needs_stays_outside_the_block(traced):
+def test_what_only_the_object_needs_stays_outside_the_layer_graph(traced):
     eager, net = twins(Model(memory=KeepsSomethingElse))
     assert_same_step(net, eager)
     assert len(traced) < DEPTH
@@ -235,12 +235,12 @@ class TakesASign(Layer):
         (Overwrites, Memory),
     ],
 )
-def test_layers_whose_errands_only_look_alike(layer, memory):
+def test_layers_whose_side_effects_only_look_alike(layer, memory):
     eager, net = twins(Model(layer, memory))
     assert_same_step(net, eager)
 
 
-def test_errand_that_changes_what_the_layer_reads_elsewhere():
+def test_side_effect_that_changes_what_the_layer_reads_elsewhere():
     state = {"scale": 1}
 
     class Meddles(Memory):

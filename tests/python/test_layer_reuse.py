@@ -342,7 +342,7 @@ def test_layers_that_hook_a_tensor(place):
     assert_same_step(net, eager, batch())
 
 
-def test_hooks_before_and_after_a_stack_leave_it_its_blocks(traced, texts):
+def test_hooks_before_and_after_a_stack_leave_its_layers_reused(traced, texts):
     class Hooked(Loop):
         def forward(self, x):
             triple_gradient(x := x.sin())
