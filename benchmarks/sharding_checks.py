@@ -147,10 +147,10 @@ def check_llama(options: argparse.Namespace) -> bool:
         take_step(model, optimizer, ids).item()
         say(f"A step of {PARTS} batches takes {time.perf_counter() - start:.2f} s.")
 
-    conductor = model.forward.session.conductor
-    planned, budget = conductor.schedule.peak_bytes, conductor.planner.options.budget
+    executor = model.forward.sharding.executor
+    planned, budget = executor.schedule.peak_bytes, executor.planner.options.budget
     for direction in ("forward", "backward"):
-        kinds = [kind for kind, _ in getattr(conductor.schedule, direction)]
+        kinds = [kind for kind, _ in getattr(executor.schedule, direction)]
         print(f"{direction}:", ", ".join(f"{kinds.count(k)} {k}" for k in dict.fromkeys(kinds)))
     print(f"Budget {budget / 2**30:.2f} GiB, planned {planned / 2**30:.2f} GiB.")
     if DEVICE == "cpu":

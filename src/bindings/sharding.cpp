@@ -10,7 +10,7 @@
 
 #include "bindings/runs.h"
 #include "bindings/signals.h"
-#include "sharding/step.h"
+#include "sharding/usage.h"
 
 namespace hotpass {
 namespace {
@@ -79,7 +79,7 @@ void bind_sharding(nb::module_& m) {
           "__init__",
           [](Request* self, int stage, int ranks, const std::vector<UnitTuple>& units,
              int64_t fixed_bytes, int64_t reduce_copies, bool offload) {
-            new (self) Request{.stage = stage,
+            new (self) Request{.zero_stage = stage,
                                .ranks = ranks,
                                .fixed_bytes = fixed_bytes,
                                .reduce_copies = reduce_copies,

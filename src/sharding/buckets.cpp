@@ -12,13 +12,13 @@ constexpr int64_t kSmallestMerged = 64 << 10;
 constexpr int64_t kLeastBuckets = 8;
 constexpr int64_t kNegligible = 32; // A bucket this much below the limit joins any neighbour.
 
-struct Sighting {
+struct Use {
   std::optional<Span> span;
   std::optional<Tick> ready;
 };
 
-std::vector<Sighting> sightings(const Pass& pass, size_t units, Tick start) {
-  std::vector<Sighting> seen(units);
+std::vector<Use> uses_in(const Pass& pass, size_t units, Tick start) {
+  std::vector<Use> seen(units);
   for (const Stop& stop : pass.stops) {
     HOTPASS_CHECK(stop.action < pass.bytes.size(), "a stop lies beyond its program");
     Tick now = start + stop.action;
@@ -49,7 +49,7 @@ void absorb(Bucket& bucket, const Bucket& next) {
 
 Timeline make_timeline(const Request& request) {
   size_t count = request.units.size();
-  std::vector<Sighting> forward = sightings(request.forward, count, 1);
+  std::vector<Use> forward = uses_in(request.forward, count, 1);
   size_t unseen = 0;
   for (size_t k = 0; k < count; ++k)
     unseen += request.units[k].is_layer && !forward[k].span ? 1 : 0;
@@ -62,7 +62,7 @@ Timeline make_timeline(const Request& request) {
   timeline.bytes.push_back(0);
   append(request.forward, 2 * unseen);
   timeline.turn = timeline.bytes.size() - unseen;
-  std::vector<Sighting> backward = sightings(request.backward, count, timeline.bytes.size());
+  std::vector<Use> backward = uses_in(request.backward, count, timeline.bytes.size());
   append(request.backward, 1);
   Tick last = timeline.bytes.size() - 1;
 

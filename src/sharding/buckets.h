@@ -4,8 +4,8 @@
 
 namespace hotpass::sharding {
 
-/// Time in a step. It counts the actions of forward and then those of backward, with one more for
-/// each layer that they do not show.
+/// Time in a training step. It counts the actions of forward and then those of backward, with one
+/// more for each layer that they do not show.
 using Tick = size_t;
 
 struct Span {

@@ -13,9 +13,9 @@ constexpr size_t kFurthestAhead = 3;
 
 /// What is decided for one bucket.
 struct Choice {
-  size_t ahead[2] = {0, 0}; ///< How many uses early each pass starts to gather it.
-  bool is_kept = false;     ///< From forward to backward.
-  std::optional<Span> away; ///< When its optimizer state is on the host alone.
+  size_t ahead[2] = {0, 0};      ///< How many uses early each pass starts its all-gather.
+  bool is_kept = false;          ///< From forward to backward.
+  std::optional<Span> offloaded; ///< When its optimizer state is on the host alone.
 };
 
 /// An entry and when it is due. At one tick, memory is given back before more is taken.
@@ -31,7 +31,7 @@ public:
   Planner(const Request& request, Timeline timeline)
       : request_(request), timeline_(std::move(timeline)), choices_(timeline_.buckets.size()) {
     for (int k : indices()) {
-      if (request_.stage < 3 || turns_round_in(k)) choices_[k].is_kept = true;
+      if (request_.zero_stage < 3 || is_used_across_turn(k)) choices_[k].is_kept = true;
     }
   }
 
@@ -46,7 +46,7 @@ public:
 
   Schedule run() {
     if (fits(request_.offload)) overlap();
-    if (request_.budget && request_.offload) evict(*request_.budget);
+    if (request_.budget && request_.offload) offload_states(*request_.budget);
     if (request_.budget && fits(false)) {
       for (int k : std::views::reverse(indices())) {
         if (bucket(k).backward) attempt(choices_[k].is_kept, true, false);
@@ -65,7 +65,7 @@ private:
   Tick last_tick() const { return timeline_.bytes.size() - 1; }
 
   /// Whether no other bucket is first needed between this one's forward and its backward.
-  bool turns_round_in(int k) const {
+  bool is_used_across_turn(int k) const {
     const auto& again = bucket(k).backward;
     auto is_between = [&](Tick tick) {
       return tick >= bucket(k).forward.end && tick < again->begin;
@@ -78,15 +78,17 @@ private:
 
   // --- Choosing ---
 
-  bool fits(bool all_away) const { return !request_.budget || peak(all_away) <= *request_.budget; }
-
-  template <class T> void attempt(T& choice, T value, bool all_away) {
-    std::swap(choice, value);
-    if (!fits(all_away)) choice = value;
+  bool fits(bool all_offloaded) const {
+    return !request_.budget || peak(all_offloaded) <= *request_.budget;
   }
 
-  /// No gather overtakes one that is needed before it.
-  void prefetch(size_t ahead, bool all_away) {
+  template <class T> void attempt(T& choice, T value, bool all_offloaded) {
+    std::swap(choice, value);
+    if (!fits(all_offloaded)) choice = value;
+  }
+
+  /// No all-gather overtakes one that is needed before it.
+  void prefetch(size_t ahead, bool all_offloaded) {
     auto along = [&](auto order, int pass) {
       size_t furthest = ahead;
       for (int k : order) {
@@ -95,7 +97,7 @@ private:
         if (pass == 1 && choices_[k].is_kept) {
           ++furthest;
         } else {
-          if (ahead <= furthest) attempt(own, ahead, all_away);
+          if (ahead <= furthest) attempt(own, ahead, all_offloaded);
           furthest = own + 1;
         }
       }
@@ -104,8 +106,8 @@ private:
     along(std::views::reverse(indices()), 1);
   }
 
-  /// Sends states away one after another, each for as long as the step is still over the budget.
-  void evict(int64_t budget) {
+  /// Offloads one bucket's state after another, each for the span in which the step is over budget.
+  void offload_states(int64_t budget) {
     for (int k : indices()) {
       std::vector<int64_t> bytes = load(false);
       auto is_over = [&](int64_t held) { return held > budget; };
@@ -116,21 +118,22 @@ private:
       auto begin = static_cast<Tick>(first - bytes.begin());
       auto end =
           static_cast<Tick>(bytes.rend() - std::find_if(bytes.rbegin(), bytes.rend(), is_over));
-      Span away{0, last_tick() + 1};
+      Span offloaded{0, last_tick() + 1};
       for (const Bucket& other : timeline_.buckets) {
-        if (other.forward.begin <= begin) away.begin = std::max(away.begin, other.forward.begin);
+        if (other.forward.begin <= begin)
+          offloaded.begin = std::max(offloaded.begin, other.forward.begin);
         if (other.ready >= std::max(end, timeline_.turn))
-          away.end = std::min(away.end, other.ready);
+          offloaded.end = std::min(offloaded.end, other.ready);
       }
-      choices_[k].away = away;
+      choices_[k].offloaded = offloaded;
     }
   }
 
   // --- What the choices come to ---
 
-  /// Adds the uses of one pass in their order, each after the gathers that start there.
-  void add_gathers(std::vector<Event>& events, std::vector<std::pair<Span, int>> uses, int pass,
-                   bool keeps) const {
+  /// Adds the uses of one pass in their order, each after the all-gathers that start there.
+  void add_all_gathers(std::vector<Event>& events, std::vector<std::pair<Span, int>> uses, int pass,
+                       bool keeps) const {
     std::ranges::stable_sort(uses, {}, [](const auto& use) { return use.first.begin; });
     for (size_t now = 0; now < uses.size(); ++now) {
       auto [span, k] = uses[now];
@@ -139,9 +142,9 @@ private:
         int other = uses[later].second;
         bool is_there = pass == 1 && keeps && choices_[other].is_kept;
         if (!is_there && later - std::min(later, choices_[other].ahead[pass]) == now)
-          events.push_back({start, Event::arriving, {Entry::gather, other}});
+          events.push_back({start, Event::arriving, {Entry::all_gather, other}});
       }
-      events.push_back({span.begin, Event::arriving, {Entry::use, k}});
+      events.push_back({span.begin, Event::arriving, {Entry::wait_all_gather, k}});
       if (pass == 1 || !choices_[k].is_kept)
         events.push_back({span.end, Event::leaving, {Entry::release, k}});
     }
@@ -157,12 +160,12 @@ private:
     std::vector<std::pair<Span, int>> uses;
     for (int k : indices()) {
       uses.emplace_back(bucket(k).forward, k);
-      if (const auto& away = choices_[k].away) {
-        events.push_back({0, Event::leaving, {Entry::evict, k}});
-        events.push_back({away->begin, Event::reducing, {Entry::vacate, k}});
+      if (const auto& offloaded = choices_[k].offloaded) {
+        events.push_back({0, Event::leaving, {Entry::offload, k}});
+        events.push_back({offloaded->begin, Event::reducing, {Entry::wait_offload, k}});
       }
     }
-    add_gathers(events, uses, 0, true);
+    add_all_gathers(events, uses, 0, true);
     return in_order(std::move(events));
   }
 
@@ -173,7 +176,7 @@ private:
     Tick spare = last_tick();
     for (int k : std::views::reverse(indices())) {
       if (bucket(k).total.gradient_bytes > 0) trained.push_back(k);
-      if (request_.stage < 3) continue;
+      if (request_.zero_stage < 3) continue;
       if (const auto& span = bucket(k).backward) {
         uses.emplace_back(*span, k);
       } else if (is_repeat) {
@@ -181,19 +184,21 @@ private:
         uses.emplace_back(Span{spare, spare + 1}, k);
       }
     }
-    add_gathers(events, uses, 1, !is_repeat);
+    add_all_gathers(events, uses, 1, !is_repeat);
 
     std::ranges::stable_sort(trained, {}, [&](int k) { return bucket(k).ready; });
     for (size_t now = 0; now < trained.size() + in_flight_; ++now) {
       bool is_over = now >= trained.size();
       Tick tick = is_over ? spare + 1 : bucket(trained[now]).ready;
-      if (!is_over) events.push_back({tick, Event::reducing, {Entry::reduce, trained[now]}});
+      if (!is_over)
+        events.push_back({tick, Event::reducing, {Entry::reduce_scatter, trained[now]}});
       if (now >= in_flight_)
-        events.push_back({tick, Event::reducing, {Entry::settle, trained[now - in_flight_]}});
+        events.push_back(
+            {tick, Event::reducing, {Entry::wait_reduce_scatter, trained[now - in_flight_]}});
     }
     for (int k : indices()) {
-      if (const auto& away = choices_[k].away)
-        events.push_back({away->end, Event::reducing, {Entry::restore, k}});
+      if (const auto& offloaded = choices_[k].offloaded)
+        events.push_back({offloaded->end, Event::reducing, {Entry::reload, k}});
     }
     return in_order(std::move(events));
   }
@@ -203,21 +208,21 @@ private:
     int64_t bytes = request_.fixed_bytes;
     for (const Unit& unit : request_.units) {
       bytes += unit.state_bytes + unit.gradient_bytes / request_.ranks;
-      if (request_.stage < 3) bytes += unit.bytes;
-      if (request_.stage == 1) bytes += unit.gradient_bytes;
+      if (request_.zero_stage < 3) bytes += unit.bytes;
+      if (request_.zero_stage == 1) bytes += unit.gradient_bytes;
     }
     return bytes;
   }
 
   /// The bytes held at each tick. What an entry frees still counts at its own tick, unless that
   /// comes before anything else there.
-  std::vector<int64_t> load(bool all_away) const {
+  std::vector<int64_t> load(bool all_offloaded) const {
     std::vector<int64_t> changes(timeline_.bytes.size() + 2);
     changes[0] = resident();
     for (const auto& events : {forward(), backward(false)}) {
       for (auto [tick, turn, entry] : events) {
         const Bucket& b = bucket(entry.bucket);
-        int64_t gathered = request_.stage == 3 ? b.total.bytes : 0;
+        int64_t gathered = request_.zero_stage == 3 ? b.total.bytes : 0;
         int64_t reducing = b.total.gradient_bytes * request_.reduce_copies +
                            b.total.gradient_bytes / request_.ranks;
         auto change = [&](int64_t now, int64_t afterwards) {
@@ -226,21 +231,23 @@ private:
         };
         bool is_there = tick >= timeline_.turn && choices_[entry.bucket].is_kept;
         switch (entry.kind) {
-        case Entry::gather: change(b.total.bytes, 0); break;
-        case Entry::use: is_there ? change(0, 0) : change(gathered, -b.total.bytes); break;
+        case Entry::all_gather: change(b.total.bytes, 0); break;
+        case Entry::wait_all_gather:
+          is_there ? change(0, 0) : change(gathered, -b.total.bytes);
+          break;
         case Entry::release: change(-gathered, 0); break;
-        case Entry::reduce:
+        case Entry::reduce_scatter:
           b.counted_bytes > 0 ? change(reducing, -b.counted_bytes)
                               : change(reducing + b.total.bytes, -b.total.bytes);
           break;
-        case Entry::settle: change(0, -reducing); break;
-        case Entry::vacate: change(-b.total.state_bytes, 0); break;
-        case Entry::restore: change(b.total.state_bytes, 0); break;
-        case Entry::evict: break;
+        case Entry::wait_reduce_scatter: change(0, -reducing); break;
+        case Entry::wait_offload: change(-b.total.state_bytes, 0); break;
+        case Entry::reload: change(b.total.state_bytes, 0); break;
+        case Entry::offload: break;
         }
       }
     }
-    for (const Unit& unit : request_.units) changes[0] -= all_away ? unit.state_bytes : 0;
+    for (const Unit& unit : request_.units) changes[0] -= all_offloaded ? unit.state_bytes : 0;
     std::partial_sum(changes.begin(), changes.end(), changes.begin());
     changes.resize(timeline_.bytes.size());
     std::ranges::transform(changes, timeline_.bytes, changes.begin(), std::plus());
@@ -248,10 +255,10 @@ private:
   }
 
   /// The optimizer's step needs all its state, and one more buffer for each shard that it updates.
-  int64_t peak(bool all_away) const {
+  int64_t peak(bool all_offloaded) const {
     int64_t stepping = resident();
     for (const Unit& unit : request_.units) stepping += unit.gradient_bytes / request_.ranks;
-    return std::max(stepping, std::ranges::max(load(all_away)));
+    return std::max(stepping, std::ranges::max(load(all_offloaded)));
   }
 
   Schedule schedule() const {
@@ -274,13 +281,14 @@ private:
   const Request& request_;
   Timeline timeline_;
   std::vector<Choice> choices_;
-  size_t in_flight_ = 0; ///< How many reductions may be under way during compute.
+  size_t in_flight_ = 0; ///< How many reduce-scatters may be under way during compute.
 };
 
 } // namespace
 
 Schedule plan(const Request& request) {
-  HOTPASS_CHECK(request.stage >= 1 && request.stage <= 3, "there is no stage ", request.stage);
+  HOTPASS_CHECK(request.zero_stage >= 1 && request.zero_stage <= 3, "there is no ZeRO stage ",
+                request.zero_stage);
   HOTPASS_CHECK(request.ranks > 0, "there must be at least one rank");
   Timeline timeline = make_timeline(request);
   Planner merged(request, merge_small(timeline));

@@ -10,7 +10,7 @@
 /// rank plans from the same request, and so gets the same schedule.
 namespace hotpass::sharding {
 
-/// Parameters that are gathered together: those of one layer, or one that is in no layer.
+/// Parameters that are all-gathered together: those of one layer, or one that is in no layer.
 struct Unit {
   int64_t bytes = 0;          ///< When gathered.
   int64_t gradient_bytes = 0; ///< As they are reduced. 0 if they are frozen.
@@ -27,11 +27,11 @@ struct Pass {
 };
 
 struct Request {
-  int stage = 3;
+  int zero_stage = 3;
   int ranks = 1;
   std::vector<Unit> units;   ///< In the order of the model's modules.
   int64_t fixed_bytes = 0;   ///< What a rank always holds, such as its shards.
-  int64_t reduce_copies = 1; ///< How many buffers of its input's size a reduction holds.
+  int64_t reduce_copies = 1; ///< How many buffers of its input's size a reduce-scatter holds.
   /// Empty if no rank has compiled the model. A layer that they do not show is taken to follow
   /// those that they do, and any other unit to be in use throughout.
   Pass forward, backward;
@@ -41,16 +41,16 @@ struct Request {
 
 struct Entry {
   enum Kind : uint8_t {
-    gather,  ///< Starts to gather the parameters.
-    use,     ///< Waits for them.
-    release, ///< Frees them.
-    reduce,  ///< Starts to reduce the gradients.
-    settle,  ///< Waits for that, and adds the result to the shards' gradients.
-    evict,   ///< Starts to copy the optimizer's state to the host.
-    vacate,  ///< Waits for that, and frees the state.
-    restore, ///< Starts to copy it back.
+    all_gather,          ///< Starts the all-gather of the parameters.
+    wait_all_gather,     ///< Waits for it, and unpacks the parameters.
+    release,             ///< Frees them.
+    reduce_scatter,      ///< Starts the reduce-scatter of the gradients.
+    wait_reduce_scatter, ///< Waits for that, and adds the result to the shards' gradients.
+    offload,             ///< Starts to copy the optimizer's state to the host.
+    wait_offload,        ///< Waits for that, and frees the state.
+    reload,              ///< Starts to copy it back.
   };
-  Kind kind = gather;
+  Kind kind = all_gather;
   int bucket = 0;
   bool operator==(const Entry&) const = default;
 };
@@ -58,7 +58,7 @@ struct Entry {
 struct Schedule {
   std::vector<std::vector<int>> buckets; ///< The units that share each collective.
   std::vector<Entry> forward, backward;
-  /// Backward with a gather for every bucket, for when a rank needs one that is gone.
+  /// Backward with an all-gather for every bucket, for when a rank needs one that is gone.
   std::vector<Entry> repeat;
   int64_t resident_bytes = 0; ///< What a rank holds between steps.
   std::vector<int64_t> bytes; ///< What it holds in the course of forward and backward.
@@ -74,6 +74,7 @@ int64_t overlapped_peak(Request request);
 /// The least budget for which it finds any schedule.
 int64_t least_peak(const Request& request);
 
+/// The name that the report gives to this kind.
 std::string_view name_of(Entry::Kind kind);
 
 } // namespace hotpass::sharding

@@ -10,7 +10,7 @@ constexpr int64_t kLayer = 64 << 20;
 
 /// Equal layers, each with one action forward and one backward, which save `activations` bytes.
 Request stack(int stage, int layers, int64_t activations = kLayer) {
-  Request request{.stage = stage, .ranks = 8, .fixed_bytes = layers * kLayer / 8};
+  Request request{.zero_stage = stage, .ranks = 8, .fixed_bytes = layers * kLayer / 8};
   request.forward.stops.resize(layers + 1);
   request.backward.stops.resize(layers + 1);
   for (int k = 0; k <= layers; ++k) {
@@ -41,7 +41,7 @@ Schedule with_budget(Request request, int64_t budget) {
   return plan(request);
 }
 
-TEST(Sharding, StageThreeGathersOneAheadAndReleasesAfterTheLastUse) {
+TEST(Sharding, ZeroThreeAllGathersOneAheadAndReleasesAfterTheLastUse) {
   Schedule schedule = plan(stack(3, 3));
   EXPECT_EQ(text(schedule.forward),
             "gather 0, gather 1, use 0, release 0, gather 2, use 1, release 1, use 2");
@@ -50,26 +50,26 @@ TEST(Sharding, StageThreeGathersOneAheadAndReleasesAfterTheLastUse) {
             "use 0, release 0, reduce 0, settle 1, settle 0");
 }
 
-TEST(Sharding, EarlierStagesOnlyReduceInBackward) {
+TEST(Sharding, EarlierStagesOnlyReduceScatterInBackward) {
   EXPECT_EQ(text(plan(stack(2, 2)).forward), "gather 0, gather 1, use 0, use 1");
   EXPECT_EQ(text(plan(stack(2, 2)).backward), "reduce 1, reduce 0, settle 1, settle 0");
 }
 
-TEST(Sharding, ALargerBudgetBuysFewerGathers) {
+TEST(Sharding, ALargerBudgetBuysFewerAllGathers) {
   Request request = stack(3, 12);
   int64_t least = with_budget(request, 0).peak_bytes;
-  int64_t most = count(with_budget(request, least).backward, Entry::gather);
-  int64_t between = count(with_budget(request, least + 8 * kLayer).backward, Entry::gather);
+  int64_t most = count(with_budget(request, least).backward, Entry::all_gather);
+  int64_t between = count(with_budget(request, least + 8 * kLayer).backward, Entry::all_gather);
   EXPECT_TRUE(0 < between && between < most) << between;
-  EXPECT_EQ(count(with_budget(request, least + 20 * kLayer).backward, Entry::gather), 0);
+  EXPECT_EQ(count(with_budget(request, least + 20 * kLayer).backward, Entry::all_gather), 0);
 }
 
 TEST(Sharding, OffloadsOnlyWhatDoesNotFit) {
   Request request = stack(2, 12);
   int64_t needed = plan(request).peak_bytes;
   request.offload = true;
-  EXPECT_EQ(count(with_budget(request, needed).forward, Entry::evict), 0);
-  EXPECT_EQ(count(with_budget(request, needed - kLayer / 2).forward, Entry::evict), 2);
+  EXPECT_EQ(count(with_budget(request, needed).forward, Entry::offload), 0);
+  EXPECT_EQ(count(with_budget(request, needed - kLayer / 2).forward, Entry::offload), 2);
 }
 
 TEST(Sharding, TheOverlappedPeakIsWhatOverlapNeeds) {
@@ -97,17 +97,20 @@ void expect_sound(const Request& request, const Schedule& schedule) {
       }
       return initials;
     };
-    auto weights = [&](const auto& entries) { return own(entries, Entry::gather, Entry::release); };
+    auto weights = [&](const auto& entries) {
+      return own(entries, Entry::all_gather, Entry::release);
+    };
     std::string step = weights(schedule.forward) + '|' + weights(schedule.backward);
     std::set<std::string> allowed{"gur|gur", "gu|ur", "gur|"};
-    EXPECT_TRUE(request.stage == 3 ? allowed.contains(step) : step == "gu|") << step;
-    EXPECT_EQ(weights(schedule.repeat), request.stage == 3 ? "gur" : "");
+    EXPECT_TRUE(request.zero_stage == 3 ? allowed.contains(step) : step == "gu|") << step;
+    EXPECT_EQ(weights(schedule.repeat), request.zero_stage == 3 ? "gur" : "");
 
     bool trains = std::ranges::any_of(
         schedule.buckets[k], [&](int unit) { return request.units[unit].gradient_bytes > 0; });
-    EXPECT_EQ(own(schedule.backward, Entry::reduce, Entry::settle), trains ? "rs" : "");
-    std::string trip = own(schedule.forward, Entry::evict, Entry::restore) +
-                       own(schedule.backward, Entry::evict, Entry::restore);
+    EXPECT_EQ(own(schedule.backward, Entry::reduce_scatter, Entry::wait_reduce_scatter),
+              trains ? "rs" : "");
+    std::string trip = own(schedule.forward, Entry::offload, Entry::reload) +
+                       own(schedule.backward, Entry::offload, Entry::reload);
     EXPECT_TRUE(trip.empty() || trip == "evr") << trip;
   }
 }

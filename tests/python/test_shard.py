@@ -44,12 +44,12 @@ def sharding(**settings):
     return functools.partial(hotpass.shard, **settings)
 
 
-def conductor_of(net):
-    return net.forward.session.conductor
+def executor_of(net):
+    return net.forward.sharding.executor
 
 
 def count(net, kind, direction):
-    return [entry[0] for entry in getattr(conductor_of(net).schedule, direction)].count(kind)
+    return [entry[0] for entry in getattr(executor_of(net).schedule, direction)].count(kind)
 
 
 @contextlib.contextmanager
@@ -337,7 +337,7 @@ def keeps_to_the_budget():
     with no_repeats():
         tight = assert_trains_like_one_process(sharding(memory_budget=least, **settings))
         roomy = assert_trains_like_one_process(sharding(memory_budget="1GiB", **settings))
-    assert conductor_of(tight).schedule.peak_bytes == least
+    assert executor_of(tight).schedule.peak_bytes == least
     assert count(tight, "gather", "backward") > 0 == count(roomy, "gather", "backward")
 
 
@@ -347,7 +347,7 @@ def offloads(stage):
     for budget, parts in ((least, 2), (needed - 1, 1)):
         wrap = sharding(stage=stage, memory_budget=budget, max_shapes=LARGEST, offload=True)
         net = assert_trains_like_one_process(wrap, parts=parts)
-    assert 0 < count(net, "evict", "forward") < len(conductor_of(net).buckets)
+    assert 0 < count(net, "evict", "forward") < len(executor_of(net).buckets)
 
     optimizer = adam(net)
     train(net, steps=[0], optimizer=optimizer)
@@ -371,7 +371,7 @@ def test_state_that_does_not_fit_is_offloaded(pool, stage):
 
 def recomputes():
     def peak(net):
-        return conductor_of(net).schedule.peak_bytes
+        return executor_of(net).schedule.peak_bytes
 
     def products(net):
         (graph,) = json.loads(hotpass.explain(net).to_json())["graphs"]
@@ -385,7 +385,7 @@ def recomputes():
         net = assert_trains_like_one_process(sharding(memory_budget=budget, **settings))
     assert peak(net) <= budget < 0.9 * peak(roomy)
     assert products(net) > products(roomy)
-    assert conductor_of(net).schedule.backward[1][0] == "reduce"  # the first is still under way
+    assert executor_of(net).schedule.backward[1][0] == "reduce"  # the first is still under way
 
 
 @long
@@ -431,12 +431,12 @@ def is_explained():
     facts = json.loads(report.to_json())
     (graph,), (sharding,), overlap = facts["graphs"], facts["shardings"], facts["overlap"]
     assert graph["sharded"] and not any(graph["memory"]["timeline"]["gradient"])
-    assert sharding["peak_bytes"] == conductor_of(net).schedule.peak_bytes
+    assert sharding["peak_bytes"] == executor_of(net).schedule.peak_bytes
     assert sharding["resident_bytes"] < max(sharding["timeline"]) <= sharding["peak_bytes"]
     gathers = count(net, "gather", "forward") + count(net, "gather", "backward")
     assert [name for name, *_ in overlap["collectives"]].count("gloo:all_gather") == gathers
     assert 0 < overlap["exposed_seconds"] <= overlap["communicating_seconds"] < overlap["seconds"]
-    assert "stage 3 on 2 ranks" in str(report) and f"has {gathers} gathers" in str(report)
+    assert "stage 3 on 2 ranks" in str(report) and f"has {gathers} all-gathers" in str(report)
 
 
 def test_the_report_has_the_schedule_and_the_collectives(pool):

@@ -10,9 +10,9 @@ from torch import nn
 
 from hotpass._api import CompiledForward
 from hotpass._budget import parse_budget
+from hotpass._distributed.compiled import ShardedInputs
 from hotpass._distributed.model import ShardedForward, split_model
 from hotpass._distributed.planning import Options
-from hotpass._distributed.streamed import Streams
 from hotpass._lowering.sharding import find_weights_with
 from hotpass._options import Settings
 
@@ -45,8 +45,8 @@ def shard(
     so make the optimizer afterwards. It gains a `no_sync()` context for gradient accumulation.
 
     Args:
-        stage: 1 splits the optimizer's state, 2 also the gradients, and 3 also the weights.
-        dtype: What forward and backward compute in. The shards and the reduction keep their dtype.
+        stage: The ZeRO stage: 1 shards the optimizer's state, 2 also gradients, 3 also weights.
+        dtype: What forward and backward compute in. The shards and reduce-scatters keep theirs.
         memory_budget: The most that a rank may hold on its device: bytes, or text like "70GiB".
             Activations are recomputed until the step fits. What is left over is spent on
             communicating less and earlier.
@@ -68,16 +68,16 @@ def shard(
         )
 
     options = Options(stage, budget.bytes if budget else None, offload, float(optimizer_states))
-    find_weights_with(Streams.of)
-    session = split_model(model, options, dtype, init)
+    find_weights_with(ShardedInputs.of)
+    sharding = split_model(model, options, dtype, init)
     for module in model.modules():
         if isinstance(own := vars(module).get("forward"), CompiledForward):
             del module.forward  # the graphs that it has would not ask for their weights
             if own._override is not None:
                 module.forward = own._override
     settings = _ShardedSettings(budget=budget, fitted_to=options if budget else None)
-    model.forward = ShardedForward(session, CompiledForward(model, settings), dtype)
-    vars(model)["no_sync"] = session.no_sync
+    model.forward = ShardedForward(sharding, CompiledForward(model, settings), dtype)
+    vars(model)["no_sync"] = sharding.no_sync
     return model
 
 

@@ -9,43 +9,48 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.profiler import record_function
 
-from hotpass._distributed.ranks import Ranks
+from hotpass._distributed.collectives import Collectives
 from hotpass._distributed.weights import Weight, like_shard
 
 
 class Bucket:
-    def __init__(self, weights: Sequence[Weight], ranks: Ranks, *, is_resident: bool) -> None:
-        self.weights, self._ranks, self._is_resident = weights, ranks, is_resident
+    def __init__(
+        self, weights: Sequence[Weight], collectives: Collectives, *, is_resident: bool
+    ) -> None:
+        self.weights, self._collectives, self._is_resident = weights, collectives, is_resident
         self.trained = [weight for weight in weights if weight.shard.requires_grad]
-        self.is_present = False  # whether the wholes hold the shards' values
-        self.holds = 0  # how much running code relies on that
+        self.is_present = False  # whether the unsharded weights have the shards' values
+        self.holds = 0  # how many running modules or programs rely on that
         self.is_pinned = False  # it stays until the end of backward
-        self.is_due = False  # the schedule has released it, but it was held
-        self._gather: tuple[torch.Tensor, Callable[[], object]] | None = None
-        self._reduction: Callable[[], torch.Tensor] | None = None
+        self.release_is_pending = False  # the schedule has released it, but it was held
+        self._all_gather: tuple[torch.Tensor, Callable[[], object]] | None = None
+        self._reduce_scatter: Callable[[], torch.Tensor] | None = None
 
     @property
     def is_arriving(self) -> bool:
-        return self._gather is not None
+        return self._all_gather is not None
 
-    def gather(self) -> None:
-        """Every rank must, whether or not it lacks the weights."""
-        ranks, first = self._ranks, self.weights[0]
+    def start_all_gather(self) -> None:
+        """Every rank must call this, even one that already has the weights."""
+        collectives, first = self._collectives, self.weights[0]
         sources = [weight.local.reshape(-1) for weight in self.weights]
         sizes = [
             size
             for weight, source in zip(self.weights, sources, strict=True)
             for size in (source.numel(), weight.part - source.numel())
         ]
-        rows = first.rows.new_empty(ranks.count, sum(sizes))
-        own = rows[ranks.rank]
+        rows = first.rows.new_empty(collectives.count, sum(sizes))
+        own = rows[collectives.rank]
         torch._foreach_copy_(own.split_with_sizes(sizes)[::2], sources)
-        self._gather, self.is_due = (rows, ranks.gather(rows.view(-1), own)), False
+        self._all_gather, self.release_is_pending = (
+            (rows, collectives.all_gather(rows.view(-1), own)),
+            False,
+        )
 
-    def use(self) -> None:
-        if self._gather is None:
+    def wait_all_gather(self) -> None:
+        if self._all_gather is None:
             return
-        (rows, wait), self._gather = self._gather, None
+        (rows, wait), self._all_gather = self._all_gather, None
         with record_function("hotpass.wait_for_weights"):
             wait()
         if not self.is_present:
@@ -56,19 +61,19 @@ class Bucket:
             self.is_present = True
 
     def release(self) -> None:
-        self.is_due = bool(self.holds) or self.is_pinned
-        if not self.is_due:
+        self.release_is_pending = bool(self.holds) or self.is_pinned
+        if not self.release_is_pending:
             self.drop()
 
     def drop(self) -> None:
         if self.is_present and not self._is_resident:
             for weight in self.weights:
                 weight.free()
-        self.is_present = self.is_pinned = self.is_due = False
+        self.is_present = self.is_pinned = self.release_is_pending = False
 
-    def reduce(self) -> None:
+    def start_reduce_scatter(self) -> None:
         """Takes the gradients that have arrived, with zeros for the others."""
-        ranks, dtype = self._ranks, self.trained[0].stored_dtype
+        collectives, dtype = self._collectives, self.trained[0].stored_dtype
         weights = [weight for weight in self.trained if weight.part]
         found = {weight.gradient.dtype for weight in weights if weight.gradient is not None}
         common = found.pop() if len(found) == 1 else dtype
@@ -76,24 +81,26 @@ class Bucket:
         for weight in weights:
             gradient = weight.gradient
             if gradient is None:
-                gradient = torch.zeros(weight.whole.shape, dtype=common, device=ranks.device)
+                gradient = torch.zeros(
+                    weight.unsharded.shape, dtype=common, device=collectives.device
+                )
             gradients.append(
-                (gradient if gradient.ndim else gradient.expand(ranks.count)).to(common)
+                (gradient if gradient.ndim else gradient.expand(collectives.count)).to(common)
             )
         for weight in self.trained:
             weight.gradient = None
         width = sum(weight.part for weight in weights)
-        rows = torch.empty(ranks.count, width, dtype=dtype, device=ranks.device)
+        rows = torch.empty(collectives.count, width, dtype=dtype, device=collectives.device)
         if gradients:
-            torch._chunk_cat(gradients, 0, ranks.count, out=rows)
-        self._reduction = ranks.average(rows)
+            torch._chunk_cat(gradients, 0, collectives.count, out=rows)
+        self._reduce_scatter = collectives.reduce_scatter(rows)
 
-    def settle(self, *, discards: bool = False) -> list[Weight]:
+    def wait_reduce_scatter(self, *, discards: bool = False) -> list[Weight]:
         """Adds the reduced gradients to the shards'. Gives the weights that had none before."""
-        reduction, self._reduction = self._reduction, None
-        assert reduction is not None
+        reduce_scatter, self._reduce_scatter = self._reduce_scatter, None
+        assert reduce_scatter is not None
         with record_function("hotpass.wait_for_gradients"):
-            reduced = reduction()
+            reduced = reduce_scatter()
         if discards:
             return []
         new, totals, additions = [], [], []

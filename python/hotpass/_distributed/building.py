@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from hotpass._distributed.collectives import Collectives
 from hotpass._distributed.layers import Site
-from hotpass._distributed.ranks import Ranks
 from hotpass._distributed.weights import Place, Weight
 
 Init = Callable[[nn.Module], object]
@@ -30,7 +30,7 @@ def build_weights(
     model: nn.Module,
     layers: list[nn.Module],
     sites: list[Site],
-    ranks: Ranks,
+    collectives: Collectives,
     dtype: torch.dtype | None,
     init: Init | None,
 ) -> list[Weight]:
@@ -49,21 +49,23 @@ def build_weights(
 
     def split(part: list[Site]) -> None:
         for site in part:
-            weights[site.name] = Weight(site.name, site.places, _at(site.places[0]), ranks, dtype)
+            weights[site.name] = Weight(
+                site.name, site.places, _at(site.places[0]), collectives, dtype
+            )
 
     outside = [module for module in _children_first(model) if module not in inside]
-    made = _allocate(parts[None], outside, ranks.device)
+    made = _allocate(parts[None], outside, collectives.device)
     _initialize(outside, made, init)
     for layer in layers:
         modules = list(_children_first(layer))
-        own = _allocate(parts[layer], modules, ranks.device)
+        own = _allocate(parts[layer], modules, collectives.device)
         shared = [place for place in made if place[0] in modules]
         _initialize(modules, own + shared, init)
         _expect_values(own, names)
         split(parts[layer])
     _expect_values(made, names)
     split(parts[None])
-    _share_buffers(model, ranks)
+    _share_buffers(model, collectives)
     return [weights[site.name] for site in sites]
 
 
@@ -122,13 +124,13 @@ def _expect_values(made: list[Place], names: dict[nn.Module, str]) -> None:
             )
 
 
-def _share_buffers(model: nn.Module, ranks: Ranks) -> None:
+def _share_buffers(model: nn.Module, collectives: Collectives) -> None:
     moved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
     for module in model.modules():
         for name, buffer in module._buffers.items():
             if buffer is None:
                 continue
             if id(buffer) not in moved:
-                moved[id(buffer)] = buffer, buffer.to(ranks.device).contiguous()
-                ranks.broadcast(moved[id(buffer)][1].detach())
+                moved[id(buffer)] = buffer, buffer.to(collectives.device).contiguous()
+                collectives.broadcast(moved[id(buffer)][1].detach())
             module._buffers[name] = moved[id(buffer)][1]

@@ -11,15 +11,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hotpass._capture.frames import never_a_frame
 from hotpass._distributed.layers import Site
-from hotpass._distributed.session import Session
+from hotpass._distributed.sharding import Sharding
 from hotpass._distributed.weights import Weight
 
 
-def wrap_modules(session: Session, model: nn.Module, sites: Sequence[Site]) -> None:
+def wrap_modules(sharding: Sharding, model: nn.Module, sites: Sequence[Site]) -> None:
     """Makes each module hold its layer's weights while it is called, or pin those in no layer."""
     layers: dict[nn.Module, list[Weight]] = {}
     pinned: dict[nn.Module, list[Weight]] = {}
-    for site, weight in zip(sites, session.conductor.weights, strict=True):
+    for site, weight in zip(sites, sharding.executor.weights, strict=True):
         if site.layer is not None:
             layers.setdefault(site.layer, []).append(weight)
         else:
@@ -33,7 +33,7 @@ def wrap_modules(session: Session, model: nn.Module, sites: Sequence[Site]) -> N
     }
     for name, module in model.named_modules():
         if module is not model and (module in held or module in pinned):
-            scope = _Scope(session, name, held.get(module, []), pinned.get(module, []))
+            scope = _Scope(sharding, name, held.get(module, []), pinned.get(module, []))
             module._compiled_call_impl = types.MethodType(_calling_in(scope), module)
 
 
@@ -53,19 +53,19 @@ def _calling_in(scope: "_Scope") -> Callable[..., Any]:
 
 class _Scope:
     def __init__(
-        self, session: Session, name: str, held: list[Weight], pinned: list[Weight]
+        self, sharding: Sharding, name: str, held: list[Weight], pinned: list[Weight]
     ) -> None:
-        self._session, self._name, self._held, self._pinned = session, name, held, pinned
+        self._sharding, self._name, self._held, self._pinned = sharding, name, held, pinned
 
     @torch.compiler.disable
     def enter(self) -> Callable[[], None]:
         """Gives the function that leaves again."""
-        session, conductor = self._session, self._session.conductor
-        session.enter_eager(self._name)
-        conductor.pin(conductor.buckets_of(self._pinned))
-        buckets = conductor.buckets_of(self._held)
-        conductor.hold(buckets)
-        saving = _saving(session, self._held) if buckets and conductor.stage == 3 else None
+        sharding, executor = self._sharding, self._sharding.executor
+        sharding.enter_eager(self._name)
+        executor.pin(executor.buckets_of(self._pinned))
+        buckets = executor.buckets_of(self._held)
+        executor.hold(buckets)
+        saving = _saving(sharding, self._held) if buckets and executor.zero_stage == 3 else None
         if saving is not None:
             saving.__enter__()
 
@@ -73,12 +73,12 @@ class _Scope:
         def leave() -> None:
             if saving is not None:
                 saving.__exit__()
-            conductor.let_go(buckets)
+            executor.unhold(buckets)
 
         return leave  # type: ignore[no-any-return]
 
 
-def _saving(session: Session, layer: list[Weight]) -> Any:
+def _saving(sharding: Sharding, layer: list[Weight]) -> Any:
     """Hooks that gather a layer again when backward asks for one of its saved weights.
 
     They take the place of any that are in force, and so pass all other tensors on to those.
@@ -87,7 +87,7 @@ def _saving(session: Session, layer: list[Weight]) -> Any:
 
     @torch.compiler.disable
     def pack(tensor: torch.Tensor) -> tuple[Any, ...]:
-        weight = session.weight_behind(tensor)
+        weight = sharding.weight_behind(tensor)
         if weight is None and outer:
             return None, outer[0](tensor), None
         with torch._C._DisableTorchDispatch():
@@ -104,22 +104,22 @@ def _saving(session: Session, layer: list[Weight]) -> Any:
                 f"inplace operation: a {saved.dtype} tensor of shape {list(saved.shape)}"
             )
         if weight is not None:
-            session.enter_eager(weight.name)
-            session.conductor.lend(session.conductor.buckets_of([*layer, weight]))
+            sharding.enter_eager(weight.name)
+            sharding.executor.hold_for_node(sharding.executor.buckets_of([*layer, weight]))
         return saved
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
-class Watch(TorchDispatchMode):
+class WeightWatcher(TorchDispatchMode):
     """Catches the use of a weight outside its module, as in `x @ self.embedding.weight.T`."""
 
     supports_higher_order_operators = True
     watches_weights = True
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, sharding: Sharding) -> None:
         super().__init__()
-        self._session = session
+        self._sharding = sharding
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -128,12 +128,12 @@ class Watch(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        session, kwargs = self._session, kwargs or {}
-        found = map(session.weight_behind, _leaves([*args, *kwargs.values()]))
+        sharding, kwargs = self._sharding, kwargs or {}
+        found = map(sharding.weight_behind, _leaves([*args, *kwargs.values()]))
         if weights := [weight for weight in found if weight is not None]:
-            conductor, session.has_run_eagerly = session.conductor, True
-            numbers = conductor.buckets_of(weights)
-            conductor.pin([number for number in numbers if not conductor.buckets[number].holds])
+            executor, sharding.has_run_eagerly = sharding.executor, True
+            numbers = executor.buckets_of(weights)
+            executor.pin([number for number in numbers if not executor.buckets[number].holds])
         return func(*args, **kwargs)
 
 

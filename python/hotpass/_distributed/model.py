@@ -10,40 +10,40 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from hotpass._distributed.building import Init, build_weights, describe
-from hotpass._distributed.eager import Watch, wrap_modules
+from hotpass._distributed.collectives import Collectives
+from hotpass._distributed.eager import WeightWatcher, wrap_modules
 from hotpass._distributed.layers import find_layers, find_sites
 from hotpass._distributed.planning import Options, Planner
-from hotpass._distributed.ranks import Ranks
-from hotpass._distributed.schedule_executor import Conductor
-from hotpass._distributed.session import Session, running
+from hotpass._distributed.schedule_executor import ScheduleExecutor
+from hotpass._distributed.sharding import Sharding, active
 from hotpass._support import history
 
 
 def split_model(
     model: nn.Module, options: Options, dtype: torch.dtype | None, init: Init | None
-) -> Session:
+) -> Sharding:
     """Replaces the model's parameters by shards."""
-    ranks = Ranks(_device_for(model))
+    collectives = Collectives(_device_for(model))
     layers = find_layers(model)
     sites = find_sites(model, layers)
     numbers: dict[object, int] = {layer: number for number, layer in enumerate(layers)}
     settings = {
-        "stage": options.stage,
+        "stage": options.zero_stage,
         "dtype": dtype,
         "memory_budget": options.budget,
         "offload": options.offload,
         "optimizer_states": options.states,
     }
-    ranks.expect_same(
+    collectives.expect_same(
         {name: str(value) for name, value in settings.items()}
         | describe(model, sites)
         | {f"the layer of {s.name}": str(numbers.get(s.layer)) for s in sites}
     )
-    weights = build_weights(model, layers, sites, ranks, dtype, init)
-    planner = Planner(weights, [site.layer for site in sites], ranks, options)
-    session = Session(Conductor(weights, planner, ranks, options))
-    wrap_modules(session, model, sites)
-    return session
+    weights = build_weights(model, layers, sites, collectives, dtype, init)
+    planner = Planner(weights, [site.layer for site in sites], collectives, options)
+    sharding = Sharding(ScheduleExecutor(weights, planner, collectives, options))
+    wrap_modules(sharding, model, sites)
+    return sharding
 
 
 def _device_for(model: nn.Module) -> torch.device:
@@ -59,29 +59,31 @@ def _device_for(model: nn.Module) -> torch.device:
 
 
 class ShardedForward:
-    def __init__(self, session: Session, compiled: Any, dtype: torch.dtype | None) -> None:
-        self.session, self._compiled, self._dtype = session, compiled, dtype
-        options, ranks = session.conductor.planner.options, session.conductor.ranks
+    def __init__(self, sharding: Sharding, compiled: Any, dtype: torch.dtype | None) -> None:
+        self.sharding, self._compiled, self._dtype = sharding, compiled, dtype
+        options, collectives = sharding.executor.planner.options, sharding.executor.collectives
         name = type(compiled.__self__).__name__
-        self._record = history.ShardingRecord(name, options.stage, ranks.count, options.budget)
+        self._record = history.ShardingRecord(
+            name, options.zero_stage, collectives.count, options.budget
+        )
 
     @torch.compiler.disable
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        session = self.session
-        if running.session is session:  # the model calls itself
+        sharding = self.sharding
+        if active.sharding is sharding:  # the model calls itself
             return self._compiled(*args, **kwargs)
         if self._dtype is not None:
             args, kwargs = _replace((args, kwargs), self._is_uncast, lambda x: x.to(self._dtype))
-        with session.forward(), Watch(session):
+        with sharding.forward(), WeightWatcher(sharding):
             outputs = self._compiled(*args, **kwargs)
-            outputs = _replace(outputs, session.weight_behind, torch.clone)
-        if self._record.schedule is not session.conductor.schedule:
-            self._record.schedule = session.conductor.schedule
+            outputs = _replace(outputs, sharding.weight_behind, torch.clone)
+        if self._record.schedule is not sharding.executor.schedule:
+            self._record.schedule = sharding.executor.schedule
             for each in (self._hotpass_history, history.everything):
                 each.shardings[self._record] = None
         for output in pytree.tree_leaves(outputs):
             if isinstance(output, torch.Tensor) and output.grad_fn is not None:
-                output.register_hook(session.expect_backward)
+                output.register_hook(sharding.expect_backward)
         return outputs
 
     def _is_uncast(self, value: object) -> bool:

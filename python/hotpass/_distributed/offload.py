@@ -11,7 +11,7 @@ from hotpass._distributed.buckets import Bucket
 from hotpass._distributed.weights import Weight
 
 
-class _Trip:
+class _Transfer:
     """One tensor of state, from when it starts to leave until it is back."""
 
     def __init__(self, state: dict[Any, Any], key: Any, host: torch.Tensor) -> None:
@@ -28,53 +28,55 @@ class Offload:
         self._stream = self._streams.Stream(device) if device.type != "cpu" else None
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._hosts: dict[tuple[Weight, int, Any], torch.Tensor] = {}
-        self._trips: dict[Bucket, tuple[list[_Trip], Any]] = {}
+        self._transfers: dict[Bucket, tuple[list[_Transfer], Any]] = {}
 
     def watch(self, optimizer: torch.optim.Optimizer) -> None:
         if optimizer not in self._optimizers:
             self._optimizers.add(optimizer)
-            optimizer.register_state_dict_pre_hook(lambda *_: self.restore_all())
-            optimizer.register_load_state_dict_pre_hook(lambda *_: self.restore_all())
+            optimizer.register_state_dict_pre_hook(lambda *_: self.reload_all())
+            optimizer.register_load_state_dict_pre_hook(lambda *_: self.reload_all())
 
-    def evict(self, bucket: Bucket) -> None:
-        if bucket in self._trips:  # it has been away since an earlier part of this step
+    def start_offload(self, bucket: Bucket) -> None:
+        if bucket in self._transfers:  # it has been away since an earlier part of this step
             return
-        trips = list(self._trips_of(bucket))
-        done = self._copy([(trip.host, trip.state[trip.key]._local_tensor) for trip in trips])
-        self._trips[bucket] = trips, done
+        transfers = list(self._transfers_of(bucket))
+        done = self._copy(
+            [(transfer.host, transfer.state[transfer.key]._local_tensor) for transfer in transfers]
+        )
+        self._transfers[bucket] = transfers, done
 
-    def vacate(self, bucket: Bucket) -> None:
-        trips, done = self._trips.get(bucket, ((), None))
+    def wait_offload(self, bucket: Bucket) -> None:
+        transfers, done = self._transfers.get(bucket, ((), None))
         if done is not None:
             self._streams.current_stream(self._device).wait_event(done)
-        for trip in trips:
-            trip.state[trip.key] = trip.host
+        for transfer in transfers:
+            transfer.state[transfer.key] = transfer.host
 
-    def restore(self, bucket: Bucket) -> None:
-        """The state may be used only after `restore_all`."""
-        trips, _ = self._trips.pop(bucket, ((), None))
+    def start_reload(self, bucket: Bucket) -> None:
+        """The state may be used only after `reload_all`."""
+        transfers, _ = self._transfers.pop(bucket, ((), None))
         copies = []
-        for trip in trips:
-            if trip.state.get(trip.key) is trip.host:
-                local = torch.empty_like(trip.host, device=self._device)
-                trip.state[trip.key] = DTensor(local, trip.spec, requires_grad=False)
-                copies.append((local, trip.host))
+        for transfer in transfers:
+            if transfer.state.get(transfer.key) is transfer.host:
+                local = torch.empty_like(transfer.host, device=self._device)
+                transfer.state[transfer.key] = DTensor(local, transfer.spec, requires_grad=False)
+                copies.append((local, transfer.host))
         self._copy(copies)
 
-    def restore_all(self) -> None:
-        for bucket in list(self._trips):
-            self.restore(bucket)
+    def reload_all(self) -> None:
+        for bucket in list(self._transfers):
+            self.start_reload(bucket)
         if self._stream is not None:
             self._streams.current_stream(self._device).wait_stream(self._stream)
 
-    def _trips_of(self, bucket: Bucket) -> Iterator[_Trip]:
+    def _transfers_of(self, bucket: Bucket) -> Iterator[_Transfer]:
         for optimizer in self._optimizers:
             for weight in bucket.trained:
                 state = optimizer.state.get(weight.shard, {})
                 for key, value in state.items():
                     if isinstance(value, DTensor):
                         host = self._host((weight, id(optimizer), key), value._local_tensor)
-                        yield _Trip(state, key, host)
+                        yield _Transfer(state, key, host)
 
     def _host(self, name: tuple[Weight, int, Any], like: torch.Tensor) -> torch.Tensor:
         host = self._hosts.get(name)

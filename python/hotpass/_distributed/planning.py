@@ -1,4 +1,4 @@
-"""Has the ranks agree on a request, from which the core plans the same schedule on each."""
+"""Makes the ranks agree on one request, from which the core plans the same schedule on each."""
 
 import math
 import warnings
@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from hotpass import _core
 from hotpass._budget import format_bytes
-from hotpass._distributed.ranks import Ranks
+from hotpass._distributed.collectives import Collectives
 from hotpass._distributed.weights import Weight
 from hotpass._runtime.executable import Executable
 from hotpass._support.errors import BudgetError, BudgetWarning
@@ -25,15 +25,15 @@ _NO_PASSES: Passes = (([], []), ([], []))
 
 @dataclass(frozen=True)
 class Options:
-    stage: int
+    zero_stage: int
     budget: int | None
     offload: bool
     states: float  # that the optimizer keeps for each element of a shard
 
 
 @dataclass(frozen=True)
-class Offer:
-    """One rank's graph of the whole model."""
+class Candidate:
+    """One rank's graph of the whole model, which the schedule could be planned for."""
 
     passes: Passes
     least: int  # the budget that it needs
@@ -42,10 +42,14 @@ class Offer:
 
 class Planner:
     def __init__(
-        self, weights: Sequence[Weight], layers: Sequence[object], ranks: Ranks, options: Options
+        self,
+        weights: Sequence[Weight],
+        layers: Sequence[object],
+        collectives: Collectives,
+        options: Options,
     ) -> None:
         """`layers` has each weight's layer, or None."""
-        self._weights, self._ranks, self.options = weights, ranks, options
+        self._weights, self._collectives, self.options = weights, collectives, options
         units: dict[object, list[Weight]] = {}
         for weight, layer in zip(weights, layers, strict=True):
             key = weight if layer is None else (layer, weight.stored_dtype)
@@ -72,7 +76,7 @@ class Planner:
         def units(weights: Sequence[Weight | None]) -> list[int]:
             return [-1 if weight is None else self._numbers[weight] for weight in weights]
 
-        index = self._ranks.device.index
+        index = self._collectives.device.index
         return _core.Usage(units(inputs), units(trained), -1 if index is None else index, sizes)
 
     def fit(self, executable: Executable, usage: _core.Usage) -> None:
@@ -80,7 +84,9 @@ class Planner:
         if self.options.budget is not None:
             executable.fit_schedule(self._request(), usage, self.options.budget)
 
-    def offer(self, executable: Executable, usage: _core.Usage, takes_largest: bool) -> Offer:
+    def candidate(
+        self, executable: Executable, usage: _core.Usage, takes_largest: bool
+    ) -> Candidate:
         passes = _core.describe_step(
             executable.prepare(),
             executable.likely_backward(),
@@ -88,27 +94,27 @@ class Planner:
             executable.saved_sizes,
             usage,
         )
-        return Offer(passes, self._request().least_peak(passes), takes_largest)
+        return Candidate(passes, self._request().least_peak(passes), takes_largest)
 
-    def agree(self, offer: Offer | None, *, trains: bool) -> _core.Schedule:
+    def agree(self, candidate: Candidate | None, *, trains: bool) -> _core.Schedule:
         """Follows the graph that needs the most memory. Only training is held to the budget."""
-        ranks, request = self._ranks, self._request()
+        collectives, request = self._collectives, self._request()
         states = {True: "trained", False: "frozen"}
-        ranks.expect_same(
+        collectives.expect_same(
             {f"the parameter {w.name}": states[w.shard.requires_grad] for w in self._weights}
         )
-        offers = [found for found in ranks.collect(offer) if found]
-        passes = max(offers, key=lambda o: o.least).passes if offers else _NO_PASSES
+        candidates = [found for found in collectives.all_gather_object(candidate) if found]
+        passes = max(candidates, key=lambda o: o.least).passes if candidates else _NO_PASSES
 
         budget = spent = self.options.budget if trains else None
-        if budget is not None and not offers:
+        if budget is not None and not candidates:
             spent = 0  # nothing is known of the activations, which get all that is left
-        elif budget is not None and not any(o.takes_largest for o in offers):
+        elif budget is not None and not any(o.takes_largest for o in candidates):
             spent = min(budget, request.overlapped_peak(passes))  # the rest is for larger graphs
         schedule = request.plan(passes, spent)
         if budget is not None and schedule.peak_bytes > budget:
             raise self._refusal(budget, schedule.peak_bytes)
-        if budget is not None and not offers:
+        if budget is not None and not candidates:
             warnings.warn(
                 "No rank has compiled this model as one graph, so its activations cannot be held "
                 "to memory_budget. Its weights take the least memory that they can.",
@@ -139,31 +145,31 @@ class Planner:
             )
 
     def _request(self) -> _core.Request:
-        ranks, kinds = self._ranks, dict[torch.dtype, int]()
+        collectives, kinds = self._collectives, dict[torch.dtype, int]()
         return _core.Request(
-            stage=self.options.stage,
-            ranks=ranks.count,
+            stage=self.options.zero_stage,
+            ranks=collectives.count,
             units=[
                 (*self._bytes(unit), kinds.setdefault(unit[0].stored_dtype, len(kinds)), is_layer)
                 for unit, is_layer in zip(self.units, self._is_layer, strict=True)
             ],
             fixed_bytes=sum(w.part * w.stored_dtype.itemsize for w in self._weights)
-            + (_WORKSPACES if ranks.device.type == "cuda" else 0),
-            reduce_copies=ranks.reduce_copies,
+            + (_WORKSPACES if collectives.device.type == "cuda" else 0),
+            reduce_copies=collectives.reduce_copies,
             offload=self.options.offload,
         )
 
     def _bytes(self, unit: list[Weight]) -> tuple[int, int, int]:
-        """Of the gathered weights, of their gradients, and of one rank's state for them."""
-        count, trained = self._ranks.count, _trained_bytes(unit)
+        """Of the unsharded weights, of their gradients, and of one rank's state for them."""
+        count, trained = self._collectives.count, _trained_bytes(unit)
         gathered = count * sum(w.part for w in unit) * unit[0].dtype.itemsize
         return gathered, count * trained, math.ceil(self.options.states * trained)
 
     def _refusal(self, budget: int, least: int) -> BudgetError:
         options = self.options
         return BudgetError(
-            f"A step at stage {options.stage} on {self._ranks.count} ranks does not fit "
-            f"memory_budget={format_bytes(budget)}. "
+            f"A step at ZeRO stage {options.zero_stage} on {self._collectives.count} ranks does "
+            f"not fit memory_budget={format_bytes(budget)}. "
             f'The least that would do is "{format_bytes(least)}".',
             least=least,
         )

@@ -1,4 +1,4 @@
-"""One parameter in its two forms: the shard that the user sees, and the whole that forward does."""
+"""One parameter in its two forms: the shard that the user sees, and the unsharded tensor."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from hotpass._distributed.ranks import Ranks
+from hotpass._distributed.collectives import Collectives
 
 Place = tuple[nn.Module, str]
 
@@ -25,41 +25,45 @@ class Weight:
         name: str,
         places: Sequence[Place],
         value: nn.Parameter,
-        ranks: Ranks,
+        collectives: Collectives,
         dtype: torch.dtype | None,
     ) -> None:
-        self.name, self._places, self._ranks = name, places, ranks
+        self.name, self._places, self._collectives = name, places, collectives
         self.stored_dtype = value.dtype
         self.dtype = dtype if dtype is not None and value.is_floating_point() else value.dtype
-        height = math.ceil(len(value) / ranks.count) if value.ndim else 1
+        height = math.ceil(len(value) / collectives.count) if value.ndim else 1
         self.part = height * math.prod(value.shape[1:])  # elements on each rank, with padding
         self.shard = self._split(value, height)
 
-        # `rows` is what a gather writes. It has its own version counter, since autograd would take
-        # the second gather of a step for a change to a tensor that it has saved.
-        self.rows = torch.empty(ranks.count, self.part, dtype=self.dtype, device=ranks.device)
+        # `rows` is what an all-gather writes. It has its own version counter: autograd would
+        # take backward's all-gather for a change to a tensor that it has saved.
+        self.rows = torch.empty(
+            collectives.count, self.part, dtype=self.dtype, device=collectives.device
+        )
         self._storage = self.rows.untyped_storage()
-        whole = self.rows.new_empty(0).set_(self._storage, 0, value.shape, self.shard.stride())
-        self.whole = nn.Parameter(whole, requires_grad=False)
-        vars(self.whole).update(vars(value))
+        full = self.rows.new_empty(0).set_(self._storage, 0, value.shape, self.shard.stride())
+        self.unsharded = nn.Parameter(full, requires_grad=False)
+        vars(self.unsharded).update(vars(value))
         self.free()
 
         self.bucket = -1
-        self.gradient: torch.Tensor | None = None  # of the whole, until it is reduced
+        self.gradient: torch.Tensor | None = None  # unsharded, until the reduce-scatter
         self._owns_gradient = False
         self.show(self.shard)
 
     def _split(self, value: nn.Parameter, height: int) -> nn.Parameter:
-        ranks = self._ranks
-        whole = value.detach().to(ranks.device).contiguous()
-        ranks.broadcast(whole)
-        local = whole[ranks.rank * height : (ranks.rank + 1) * height] if whole.ndim else whole
+        collectives = self._collectives
+        full = value.detach().to(collectives.device).contiguous()
+        collectives.broadcast(full)
+        local = (
+            full[collectives.rank * height : (collectives.rank + 1) * height] if full.ndim else full
+        )
         shard = DTensor.from_local(
             local.clone(),
-            ranks.mesh,
-            [Shard(0) if whole.ndim else Replicate()],
-            shape=whole.shape,
-            stride=whole.stride(),
+            collectives.mesh,
+            [Shard(0) if full.ndim else Replicate()],
+            shape=full.shape,
+            stride=full.stride(),
         )
         parameter = nn.Parameter(shard, value.requires_grad)
         vars(parameter).update(vars(value))

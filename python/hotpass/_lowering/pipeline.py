@@ -47,25 +47,25 @@ def lower(
     order: Order,
     record: GraphRecord,
 ) -> Callable[..., Any]:
-    cache, streams = (
+    cache, sharded = (
         TraceCache(graph, enabled=order is None),
         sharding.weights_among(inputs, budget),
     )
-    relays, fitting = streams or Relays(inputs), streams or budget
-    record.is_sharded = streams is not None
+    relays, fitting = sharded or Relays(inputs), sharded or budget
+    record.is_sharded = sharded is not None
 
     def built(trace: Trace) -> Compiled:
         record.executable = build(trace.text, trace.objects, fitting, order)
         return relays.adapt(record.executable)
 
     def compiled(traced: Traced) -> Compiled:
-        if streams is not None:
-            streams.follow(traced)
+        if sharded is not None:
+            sharded.follow(traced)
         record.executable = compile_main(module, traced, fitting)
         return relays.adapt(record.executable)
 
     def runner(trace: Trace, executable: Compiled) -> Callable[..., Any]:
-        if streams is not None:  # running the graph again would find its weights gone
+        if sharded is not None:  # running the graph again would find its weights gone
             return Step(executable, trace.layout, graph, repeatable=False).run
         step = make_step(executable, trace.layout, graph, record)
         run = step.run if budget is None else budget.follow(step, lambda: built(trace))
@@ -83,7 +83,7 @@ def lower(
         lowered = aot.lower(graph, inputs, compiled)
     if lowered.layout is None:
         run = relays.around(lowered.wrapped, lowered.only_reads_inputs)
-        if streams:
+        if sharded:
             return run
         return guard_overlaps(run, graph, inputs, lowered.written, is_merged=lowered.is_merged)
     trace = Trace(module.text(), module.objects, lowered.layout, lowered.only_reads_inputs)

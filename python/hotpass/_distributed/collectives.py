@@ -1,4 +1,4 @@
-"""The ranks that share a model, and the ways in which they talk."""
+"""The collectives among the ranks that share a model."""
 
 import itertools
 from collections.abc import Callable, Mapping
@@ -11,10 +11,10 @@ from torch.distributed.device_mesh import DeviceMesh
 T = TypeVar("T")
 
 
-class Ranks:
+class Collectives:
     """Has process groups of its own, so that no collective of the user's can pair with ours.
 
-    Weights and gradients go through one like the default group. Agreements go through Gloo, so that
+    Weights and gradients go through one like the default group. Votes go through Gloo, so that
     reading one does not wait for a GPU.
     """
 
@@ -27,22 +27,22 @@ class Ranks:
         timeout = None if is_fake else backend.options._timeout
         self._data: Any = dist.new_group(timeout=timeout)
         self._host: Any = self._data if is_fake else dist.new_group(backend="gloo", timeout=timeout)
-        # Gloo's reduce-scatter is an all-reduce, which sends twice what an exchange of rows does.
-        self._exchanges = device.type == "cpu" and not is_fake
-        self.reduce_copies = 2 if self._exchanges else 1
+        # Gloo's reduce-scatter is an all-reduce, which sends twice what an all-to-all does.
+        self._uses_all_to_all = device.type == "cpu" and not is_fake
+        self.reduce_copies = 2 if self._uses_all_to_all else 1
 
-    def gather(self, whole: torch.Tensor, own: torch.Tensor) -> Callable[[], object]:
-        """Starts to fill `whole` with each rank's part. Gives a function that waits for it."""
-        work: Any = dist.all_gather_into_tensor(whole, own, self._data, async_op=True)
+    def all_gather(self, full: torch.Tensor, own: torch.Tensor) -> Callable[[], object]:
+        """Starts to fill `full` with each rank's part. Gives a function that waits for it."""
+        work: Any = dist.all_gather_into_tensor(full, own, self._data, async_op=True)
         return work.wait  # type: ignore[no-any-return]
 
-    def average(self, rows: torch.Tensor) -> Callable[[], torch.Tensor]:
+    def reduce_scatter(self, rows: torch.Tensor) -> Callable[[], torch.Tensor]:
         """Starts to average this rank's row over all ranks. Gives a function that waits for it."""
         scales_first = rows.dtype == torch.float16  # whose sum could overflow
         if scales_first:
             rows.div_(self.count)
         work: Any
-        if self._exchanges:
+        if self._uses_all_to_all:
             result = torch.empty_like(rows)
             work = dist.all_to_all_single(result, rows, group=self._data, async_op=True)
         else:
@@ -54,7 +54,7 @@ class Ranks:
         # Holding `rows` until the wait keeps its memory from being reused on another stream.
         def finish(held: torch.Tensor = rows) -> torch.Tensor:
             work.wait()
-            total = result.sum(0) if self._exchanges else result
+            total = result.sum(0) if self._uses_all_to_all else result
             return total if scales_first else total.div_(self.count)
 
         return finish
@@ -64,13 +64,13 @@ class Ranks:
         if tensor.numel():
             dist.broadcast(tensor.view(-1).view(torch.uint8), 0, self._data)
 
-    def any(self, flags: list[bool]) -> list[bool]:
+    def vote(self, flags: list[bool]) -> list[bool]:
         """Whether each flag is set on any rank."""
         votes = torch.tensor(flags, dtype=torch.uint8, device="cpu")
         dist.all_reduce(votes, dist.ReduceOp.MAX, self._host)
         return [bool(vote) for vote in votes.tolist()]
 
-    def collect(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         """Each rank's `value`."""
         values = [value] * self.count
         if self._host is not self._data:
@@ -79,7 +79,7 @@ class Ranks:
 
     def expect_same(self, facts: Mapping[str, str]) -> None:
         """Raises on every rank unless all have the same facts in the same order."""
-        first, *others = self.collect(dict(facts))
+        first, *others = self.all_gather_object(dict(facts))
         for rank, other in enumerate(others, 1):
             if difference := _difference(first, other, rank):
                 raise ValueError(

@@ -13,7 +13,7 @@ struct Usage {
   SymbolValues sizes; ///< The largest that it will be given.
 };
 
-struct CompiledStep {
+struct CompiledPasses {
   const Program& forward;
   const Program* backward; ///< Null if there is none.
   size_t saved_tensors;
@@ -21,7 +21,7 @@ struct CompiledStep {
 };
 
 /// When its two programs use each unit, and what else they hold on the device.
-std::pair<Pass, Pass> describe(const CompiledStep& step, const Usage& usage);
+std::pair<Pass, Pass> describe(const CompiledPasses& passes, const Usage& usage);
 
 /// Recomputes as few activations as let the schedule overlap its collectives within `budget`, or,
 /// failing that, fit it at all. The passes of `request` are replaced by the graph's.

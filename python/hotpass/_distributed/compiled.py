@@ -1,4 +1,4 @@
-"""Runs a compiled graph whose weights are gathered as it comes to need them."""
+"""Runs a compiled graph that pauses for the all-gathers and reduce-scatters of its weights."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from torch._functorch._aot_autograd.descriptors import ForwardTokenAOTInput, Pla
 from torch.utils import _python_dispatch as dispatch
 
 from hotpass import _core
-from hotpass._distributed.planning import Offer
-from hotpass._distributed.session import Session, running
+from hotpass._distributed.planning import Candidate
+from hotpass._distributed.sharding import Sharding, active
 from hotpass._distributed.weights import Weight
 from hotpass._lowering.core import Traced
 from hotpass._lowering.importer.function import is_tangent
@@ -23,19 +23,21 @@ from hotpass._runtime.executable import Executable
 from hotpass._runtime.saved_objects import Ticket
 
 
-class Streams:
-    """The sharded weights of a graph that is being compiled. It stands in for `Relays`."""
+class ShardedInputs:
+    """The sharded weights of a graph that is being compiled. It replaces the gradient buckets."""
 
-    def __init__(self, session: Session, inputs: Sequence[Any], budget: GraphBudget | None) -> None:
-        self._planner, self._budget, self._tokens = session.conductor.planner, budget, 0
-        self._weights, self._trained = _weights_in(session, inputs)
+    def __init__(
+        self, sharding: Sharding, inputs: Sequence[Any], budget: GraphBudget | None
+    ) -> None:
+        self._planner, self._budget, self._tokens = sharding.executor.planner, budget, 0
+        self._weights, self._trained = _weights_in(sharding, inputs)
 
     @staticmethod
-    def of(inputs: Sequence[Any], budget: GraphBudget | None) -> Streams | None:
-        session = running.session
-        if session is None or not any(map(session.weight_behind, inputs)):
+    def of(inputs: Sequence[Any], budget: GraphBudget | None) -> ShardedInputs | None:
+        sharding = active.sharding
+        if sharding is None or not any(map(sharding.weight_behind, inputs)):
             return None
-        return Streams(session, inputs, budget)
+        return ShardedInputs(sharding, inputs, budget)
 
     def follow(self, traced: Traced) -> None:
         """Finds the weights among the inputs that AOTAutograd has made of the graph's."""
@@ -59,7 +61,7 @@ class Streams:
 
     def adapt(self, executable: Executable) -> Compiled:
         del self._planner, self._weights, self._trained  # a graph may outlive its model
-        return _Streamed(executable, self._budget, self._tokens)
+        return _ShardedExecutable(executable, self._budget, self._tokens)
 
     def around(self, function: Callable[..., Any], only_reads_inputs: bool) -> Callable[..., Any]:
         return function
@@ -67,13 +69,13 @@ class Streams:
 
 @dataclass(frozen=True)
 class _Call:
-    session: Session
+    sharding: Sharding
     trained: list[Weight | None]  # for each result of backward, the weight whose gradient it is
     is_model: bool  # whether the graph is the model's whole step
 
 
-class _Streamed:
-    """Gives the weights' gradients straight to the conductor. Autograd sees None for them."""
+class _ShardedExecutable:
+    """Hands the weights' gradients to the schedule executor. Autograd sees None for them."""
 
     def __init__(self, executable: Executable, budget: GraphBudget | None, tokens: int) -> None:
         """Its first `tokens` inputs order effects."""
@@ -82,16 +84,16 @@ class _Streamed:
         self.saved_sizes = executable.saved_sizes + executable.trains
 
     def forward(self, args: list[Any]) -> list[Any]:
-        session, ticket = running.session, Ticket()
-        weights, trained = _weights_in(session, args) if session else ([], [])
-        if session is None or not any(weights):
+        sharding, ticket = active.sharding, Ticket()
+        weights, trained = _weights_in(sharding, args) if sharding else ([], [])
+        if sharding is None or not any(weights):
             results = self._executable.forward(args)
         else:
-            is_model = session.conductor.planner.shows_model(weights)
-            call = ticket.holds = _Call(session, trained[self._tokens :], is_model)
+            is_model = sharding.executor.planner.shows_model(weights)
+            call = ticket.holds = _Call(sharding, trained[self._tokens :], is_model)
             with _unwatched():
-                if session.conductor.schedule is None:
-                    session.conductor.plan(self._offer(call, weights) if is_model else None)
+                if sharding.executor.schedule is None:
+                    sharding.executor.plan(self._candidate(call, weights) if is_model else None)
                 results = _run(call, self._executable.prepare(), args, weights, [])
         return [*results, ticket] if self._executable.trains else results
 
@@ -100,26 +102,28 @@ class _Streamed:
         runner = self._executable.choose_backward(args)
         if call is None:
             return runner.run(args)
-        session = call.session
-        session.expect_backward()
-        weights = list(map(session.weight_behind, args)) if session.conductor.stage == 3 else []
+        sharding = call.sharding
+        sharding.expect_backward()
+        weights = (
+            list(map(sharding.weight_behind, args)) if sharding.executor.zero_stage == 3 else []
+        )
         # `autograd.grad` and `backward(inputs=...)` add to no gradient that they do not name.
         trained = call.trained if torch.autograd._is_checkpoint_valid() else []
         return _run(call, runner, args, weights, trained)
 
-    def _offer(self, call: _Call, weights: list[Weight | None]) -> Offer:
-        executable, budget, planner = self._executable, self._budget, call.session.conductor.planner
+    def _candidate(self, call: _Call, weights: list[Weight | None]) -> Candidate:
+        executable, budget, planner = self._executable, self._budget, call.sharding.executor.planner
         usage = planner.usage(weights, call.trained, budget.sizes if budget else {})
-        return planner.offer(executable, usage, budget is None or budget.takes_largest)
+        return planner.candidate(executable, usage, budget is None or budget.takes_largest)
 
 
 def _weights_in(
-    session: Session, inputs: Sequence[Any]
+    sharding: Sharding, inputs: Sequence[Any]
 ) -> tuple[list[Weight | None], list[Weight | None]]:
     """The weight behind each input, and the weight that gets each input's gradient."""
-    weights = list(map(session.weight_behind, inputs))
+    weights = list(map(sharding.weight_behind, inputs))
     pairs = zip(weights, inputs, strict=True)
-    return weights, [w if w and x is w.whole and x.requires_grad else None for w, x in pairs]
+    return weights, [w if w and x is w.unsharded and x.requires_grad else None for w, x in pairs]
 
 
 def _run(
@@ -130,7 +134,7 @@ def _run(
     trained: list[Weight | None],
 ) -> list[Any]:
     """Runs a program from stop to stop. `weights` go with its inputs, `trained` with results."""
-    conductor = call.session.conductor
+    executor = call.sharding.executor
     inputs, results = ([-1 if w is None else w.bucket for w in ws] for ws in (weights, trained))
     gradients: dict[int, dict[int, Weight]] = {}
     for position, weight in enumerate(trained):
@@ -144,16 +148,16 @@ def _run(
             run.advance(action)
             if done:
                 held.difference_update(done)
-                conductor.let_go(done, for_good=call.is_model)
+                executor.unhold(done, is_last_use=call.is_model)
             for bucket in ready:
                 owners = gradients[bucket]
-                conductor.deliver(zip(owners.values(), run.take(list(owners)), strict=True))
+                executor.deliver(zip(owners.values(), run.take(list(owners)), strict=True))
             if needed:
-                conductor.hold(needed)
+                executor.hold(needed)
                 held.update(needed)
         return run.finish()
     finally:
-        conductor.let_go(held)
+        executor.unhold(held)
 
 
 @contextlib.contextmanager
