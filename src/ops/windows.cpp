@@ -7,7 +7,7 @@ namespace hotpass {
 namespace {
 
 /// The windows along one axis. They start `stride / parts` apart, rounded down.
-struct Track {
+struct WindowAxis {
   Expr size;  ///< Of the axis.
   Expr count; ///< Of windows.
   Expr stride, parts = 1, padding = 0, dilation = 1;
@@ -20,14 +20,14 @@ struct Track {
   Expr last_window(Expr position) const { return ((position + padding + 1) * parts - 1) / stride; }
 };
 /// For the last axes of a tensor.
-using Tracks = std::vector<Track>;
+using WindowAxes = std::vector<WindowAxis>;
 
-Track regular(Expr size, Expr count, Expr length, Expr stride, Expr padding, Expr dilation) {
+WindowAxis regular(Expr size, Expr count, Expr length, Expr stride, Expr padding, Expr dilation) {
   Expr span = (length - 1) * dilation + 1;
   return {size, count, stride, 1, padding, dilation, span - stride, length, ceil_div(span, stride)};
 }
 
-Track adaptive(Expr size, Expr count) {
+WindowAxis adaptive(Expr size, Expr count) {
   if (size == 0 || count == 0) refuse("it pools nothing");
   if (proves_multiple(size, count)) return regular(size, count, size / count, size / count, 0, 1);
   return {size, count, size, count, 0, 1, 0, ceil_div(size, count) + 1, ceil_div(count, size) + 1};
@@ -40,10 +40,10 @@ Expr setting(const Call& c, size_t k, int axis, Expr otherwise = 1) {
 }
 
 /// A window's elements, or an element's windows, laid along one new last axis for each track.
-struct Spread {
-  Spread(Shape base, const Tracks& tracks, Expr Track::* extent)
+struct WindowView {
+  WindowView(Shape base, const WindowAxes& tracks, Expr WindowAxis::* extent)
       : first(base.size() - tracks.size()), rank(base.size()), sizes(std::move(base)) {
-    for (const Track& track : tracks) sizes.push_back(track.*extent);
+    for (const WindowAxis& track : tracks) sizes.push_back(track.*extent);
     at = coordinates(sizes);
     map.assign(at.begin(), at.begin() + static_cast<int>(first));
   }
@@ -61,10 +61,10 @@ struct Spread {
   Shape offsets;     ///< Of the element within the window.
 };
 
-Spread elements_of_windows(const Shape& pooled, const Tracks& tracks) {
-  Spread s(pooled, tracks, &Track::length);
+WindowView elements_of_windows(const Shape& pooled, const WindowAxes& tracks) {
+  WindowView s(pooled, tracks, &WindowAxis::length);
   for (size_t k = 0; k < tracks.size(); ++k) {
-    const Track& track = tracks[k];
+    const WindowAxis& track = tracks[k];
     Expr window = s.at[s.first + k];
     Expr element = track.start(window) + s.at[s.rank + k] * track.dilation;
     s.map.push_back(element);
@@ -74,10 +74,10 @@ Spread elements_of_windows(const Shape& pooled, const Tracks& tracks) {
   return s;
 }
 
-Spread windows_over_elements(const Shape& whole, const Tracks& tracks) {
-  Spread s(whole, tracks, &Track::depth);
+WindowView windows_over_elements(const Shape& whole, const WindowAxes& tracks) {
+  WindowView s(whole, tracks, &WindowAxis::depth);
   for (size_t k = 0; k < tracks.size(); ++k) {
-    const Track& track = tracks[k];
+    const WindowAxis& track = tracks[k];
     Expr element = s.at[s.first + k];
     Expr window = track.last_window(element) - s.at[s.rank + k];
     Expr distance = element - track.start(window);
@@ -118,7 +118,7 @@ struct Pool {
     Shape at = coordinates(pooled);
     Expr count = 1;
     auto window = at.end() - std::ssize(tracks);
-    for (const Track& track : tracks) {
+    for (const WindowAxis& track : tracks) {
       Expr margin = counts_padding ? track.padding : 0;
       count = count *
               (min(track.end(*window), track.size + margin) - max(track.start(*window), -margin));
@@ -131,22 +131,22 @@ struct Pool {
   Kind kind;
   size_t first;
   Shape whole, pooled;
-  Tracks tracks;
+  WindowAxes tracks;
 };
 
-Results average(const Pool& pool) {
-  Spread s = elements_of_windows(pool.pooled, pool.tracks);
+Results average_pool(const Pool& pool) {
+  WindowView s = elements_of_windows(pool.pooled, pool.tracks);
   return pool.averaged(s.reduce(Math::add, s.read(pool.c(0))).reshape(pool.pooled));
 }
 
-Results average_backward(const Pool& pool) {
-  Spread s = windows_over_elements(pool.whole, pool.tracks);
+Results average_pool_backward(const Pool& pool) {
+  WindowView s = windows_over_elements(pool.whole, pool.tracks);
   return s.reduce(Math::add, s.read(pool.averaged(pool.c(0))));
 }
 
-/// The greatest of each window, and its position: the first of equals, or the last NaN.
-Results greatest(const Pool& pool) {
-  Spread s = elements_of_windows(pool.pooled, pool.tracks);
+/// The max_pool of each window, and its position: the first of equals, or the last NaN.
+Results max_pool(const Pool& pool) {
+  WindowView s = elements_of_windows(pool.pooled, pool.tracks);
   Tensor x = s.read(pool.c(0));
   Tensor inside = x.condition(s.valid);
   x = where(inside, x, pool.c.scalar(identity(Math::max, x.dtype()), x.dtype()));
@@ -157,18 +157,19 @@ Results greatest(const Pool& pool) {
   return {best, where(key < 0, -1 - key, key)};
 }
 
-Results greatest_backward(const Pool& pool) {
-  Spread s = windows_over_elements(pool.whole, pool.tracks);
+Results max_pool_backward(const Pool& pool) {
+  WindowView s = windows_over_elements(pool.whole, pool.tracks);
   Tensor chosen = s.read(pool.c.tensor(pool.c.node.arguments.size() - 1));
   return s.reduce(Math::add, where(eq(chosen, chosen.formula(s.position)), s.read(pool.c(0)), 0));
 }
 
 /// The tracks of `im2col` and `col2im`, whose kernel size is argument `k`.
-Tracks patches(const Call& c, size_t k, const Shape& image) {
-  Tracks tracks;
+WindowAxes patches(const Call& c, size_t k, const Shape& image) {
+  WindowAxes tracks;
   for (int axis : {0, 1}) {
-    Track track = regular(image.end()[axis - 2], 0, setting(c, k, axis), setting(c, k + 3, axis),
-                          setting(c, k + 2, axis), setting(c, k + 1, axis));
+    WindowAxis track =
+        regular(image.end()[axis - 2], 0, setting(c, k, axis), setting(c, k + 3, axis),
+                setting(c, k + 2, axis), setting(c, k + 1, axis));
     track.count = (track.size + 2 * track.padding - track.overlap) / track.stride;
     tracks.push_back(track);
   }
@@ -177,7 +178,7 @@ Tracks patches(const Call& c, size_t k, const Shape& image) {
 
 Tensor image_to_columns(const Call& c) {
   Shape sizes = c.tensor(0).sizes();
-  Tracks tracks = patches(c, 1, sizes);
+  WindowAxes tracks = patches(c, 1, sizes);
   int rank = c.tensor(0).rank();
   for (int axis : {0, 1}) sizes[rank - 2 + axis] = tracks[axis].count;
   Tensor windows = elements_of_windows(sizes, tracks).read(c.tensor(0));
@@ -185,10 +186,10 @@ Tensor image_to_columns(const Call& c) {
 }
 
 Tensor columns_to_image(const Call& c) {
-  Tracks tracks = patches(c, 2, c.out().sizes);
+  WindowAxes tracks = patches(c, 2, c.out().sizes);
   Shape sizes(c.out().sizes.begin(), c.out().sizes.end() - 2);
   sizes.insert(sizes.end(), {tracks[0].length, tracks[1].length, tracks[0].count, tracks[1].count});
-  Spread s = windows_over_elements(c.out().sizes, tracks);
+  WindowView s = windows_over_elements(c.out().sizes, tracks);
   s.map.insert(s.map.end() - 2, s.offsets.begin(), s.offsets.end());
   return s.reduce(Math::add, s.read(c(0).reshape(sizes)));
 }
@@ -199,7 +200,7 @@ Tensor unfold_backward(const Call& c) {
   int axis = c.axis(2, c.out().rank());
   Shape sizes = c.out().sizes;
   std::swap(sizes[axis], sizes[last]);
-  Spread s = windows_over_elements(
+  WindowView s = windows_over_elements(
       sizes, {regular(sizes[last], c(0).size(axis), c.size(3), c.size(4), 0, 1)});
   s.map.push_back(s.offsets[0]);
   return s.reduce(Math::add, s.read(c(0).transpose(axis, last))).transpose(axis, last);
@@ -214,10 +215,10 @@ void add_windows(OperatorTable& t) {
       t.add(name, [=](const Call& c) { return forward(Pool(c, axes, kind, false)); });
       t.add(name + "_backward", [=](const Call& c) { return backward(Pool(c, axes, kind, true)); });
     };
-    add(str("avg_pool", axes, 'd'), Kind::average, average, average_backward);
-    add(str("_adaptive_avg_pool", axes, 'd'), Kind::adaptive, average, average_backward);
-    add(str("max_pool", axes, "d_with_indices"), Kind::max, greatest, greatest_backward);
-    add(str("adaptive_max_pool", axes, 'd'), Kind::adaptive, greatest, greatest_backward);
+    add(str("avg_pool", axes, 'd'), Kind::average, average_pool, average_pool_backward);
+    add(str("_adaptive_avg_pool", axes, 'd'), Kind::adaptive, average_pool, average_pool_backward);
+    add(str("max_pool", axes, "d_with_indices"), Kind::max, max_pool, max_pool_backward);
+    add(str("adaptive_max_pool", axes, 'd'), Kind::adaptive, max_pool, max_pool_backward);
   }
   t.add("im2col", image_to_columns);
   t.add("col2im", columns_to_image);

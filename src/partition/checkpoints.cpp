@@ -21,7 +21,7 @@ std::vector<Span> spans_of(const std::vector<const Node*>& nodes, const Graph& g
   std::vector<Span> spans;
   for (size_t k = nodes.size(); k-- > 0;) {
     const Node& node = *nodes[k];
-    bool is_window = is_disguise(node) || node.op == Op::alias;
+    bool is_window = is_view_like(node) || node.op == Op::alias;
     for (const Value* operand : node.operands)
       last[operand] = std::max(last[operand], is_window ? last[&node.results[0]] : k);
     if (is_window || node.operands.empty() || node.op == Op::upload) continue;

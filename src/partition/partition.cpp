@@ -43,7 +43,7 @@ bool may_be_tensor(const Type& type) {
 }
 
 const Value* owner_of(const Value* value) {
-  while (is_disguise(*value->node) || value->node->op == Op::alias)
+  while (is_view_like(*value->node) || value->node->op == Op::alias)
     value = value->node->operands[0];
   return value;
 }

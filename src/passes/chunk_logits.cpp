@@ -1,9 +1,9 @@
-// A wide product whose rows are only ever boiled down, as logits are to a loss, is computed a few
+// A wide logits whose rows are only ever boiled down, as logits are to a loss, is computed a few
 // rows at a time and never held whole. Backward computes those rows again.
 
 #include "ops/matmul.h"
+#include "passes/hoisting.h"
 #include "passes/liveness.h"
-#include "passes/motion.h"
 #include "passes/passes.h"
 
 namespace hotpass {
@@ -15,7 +15,7 @@ constexpr int64_t kLeastBytes = 16 << 20;
 constexpr int64_t kLeastAspect = 4;
 constexpr int64_t kRowsPerInner = 2;
 constexpr int64_t kMostChunks = 8;
-constexpr size_t kLargestRegion = 200;
+constexpr size_t kLargestHead = 200;
 
 using Nodes = std::vector<const Node*>;
 
@@ -41,17 +41,17 @@ Window matrix_window(Value* value, bool transposed) {
   return {window.source, window.map, swap(window.valid)};
 }
 
-/// A product, all that is computed from it row by row, and the nodes through which that leaves.
-struct Region {
-  const Node* product;
+/// A logits, all that is computed from it row by row, and the nodes through which that leaves.
+struct LossHead {
+  const Node* logits;
   NodeSet members;
   Nodes statistics; ///< Forward's numbers for each row.
-  Nodes gradients;  ///< Backward's products and sums.
+  Nodes gradients;  ///< Backward's matmuls and sums.
   int64_t chunks;
 
   bool has(const Value* value) const { return members.contains(value->node); }
 
-  /// Which operand of a product has the region's rows, and whether they are its columns.
+  /// Which operand of a logits has the head's rows, and whether they are its columns.
   std::optional<std::pair<size_t, bool>> operand_of(const Node& user) const {
     for (auto [k, transposed] : {std::pair<size_t, bool>{0, false}, {0, true}, {1, false}}) {
       Window window = matrix_window(user.value(k), transposed);
@@ -73,26 +73,26 @@ struct Region {
 class HeadFinder {
 public:
   explicit HeadFinder(const Graph& graph)
-      : motion_(graph), forward_(forward_nodes(graph)), users_(users_of(graph)) {}
+      : hoisting_(graph), forward_(forward_nodes(graph)), users_(users_of(graph)) {}
 
   const std::vector<Node*>& users(const Node& node) const { return users_[&node.results[0]]; }
 
-  std::optional<Region> find(const Node& product) const {
-    if (product.op != Op::matmul || product.type().rank() != 2 || !forward_.contains(&product))
+  std::optional<LossHead> find(const Node& logits) const {
+    if (logits.op != Op::matmul || logits.type().rank() != 2 || !forward_.contains(&logits))
       return std::nullopt;
-    int64_t rows = product.type().sizes[0].hint();
-    int64_t inner = std::max<int64_t>(width_of(product.value(0)).hint(), 1);
-    if (product.type().bytes_hint() < kLeastBytes ||
-        std::min(rows, product.type().sizes[1].hint()) < kLeastAspect * inner)
+    int64_t rows = logits.type().sizes[0].hint();
+    int64_t inner = std::max<int64_t>(width_of(logits.value(0)).hint(), 1);
+    if (logits.type().bytes_hint() < kLeastBytes ||
+        std::min(rows, logits.type().sizes[1].hint()) < kLeastAspect * inner)
       return std::nullopt;
-    Region region{.product = &product,
-                  .members = {&product},
+    LossHead head{.logits = &logits,
+                  .members = {&logits},
                   .chunks = std::min(rows / (kRowsPerInner * inner), kMostChunks)};
-    return grow(region) && can_gather(region) ? std::optional(std::move(region)) : std::nullopt;
+    return grow(head) && can_compute_together(head) ? std::optional(std::move(head)) : std::nullopt;
   }
 
 private:
-  static bool is_row_by_row(const Node& node, const Region& region) {
+  static bool is_row_by_row(const Node& node, const LossHead& head) {
     int rank = node.results.empty() ? 0 : node.type().rank();
     switch (node.op) {
     case Op::pointwise: return true;
@@ -100,7 +100,7 @@ private:
     case Op::view: return keeps_rows(node.arguments[0].shape(), rank);
     case Op::gather: {
       Shape map = node.arguments[0].shape();
-      if (node.operands.size() != 2 || region.has(node.operands[1]) || !keeps_rows(map, rank))
+      if (node.operands.size() != 2 || head.has(node.operands[1]) || !keeps_rows(map, rank))
         return false;
       bool picks_rows =
           std::ranges::any_of(leading(map), [&](Expr e) { return uses_variable(e, rank); });
@@ -113,71 +113,71 @@ private:
     }
   }
 
-  bool is_gradient(const Node& node, const Region& region) const {
+  bool is_gradient(const Node& node, const LossHead& head) const {
     if (forward_.contains(&node) || node.results.empty() || node.type().rank() != 2) return false;
-    if (node.op == Op::matmul) return node.value(2) == nullptr && region.operand_of(node);
+    if (node.op == Op::matmul) return node.value(2) == nullptr && head.operand_of(node);
     return node.op == Op::reduce && node.math == Math::add && node.arguments[0].shape() == Shape{0};
   }
 
   /// False if a wide value is needed whole.
-  bool grow(Region& region) const {
+  bool grow(LossHead& head) const {
     std::map<size_t, const Node*> waiting;
     auto reach = [&](const Node& node) {
-      for (const Node* user : users(node)) waiting.emplace(motion_.position(*user), user);
+      for (const Node* user : users(node)) waiting.emplace(hoisting_.position(*user), user);
     };
-    for (reach(*region.product); !waiting.empty(); waiting.erase(waiting.begin())) {
+    for (reach(*head.logits); !waiting.empty(); waiting.erase(waiting.begin())) {
       const Node& node = *waiting.begin()->second;
-      auto is_wide = [&](Value* v) { return region.has(v) && is_wide_member(*v->node, region); };
+      auto is_wide = [&](Value* v) { return head.has(v) && is_wide_member(*v->node, head); };
       bool reads_wide = std::ranges::any_of(node.operands, is_wide);
       // Backward reads forward's statistics as they were saved.
       if (!reads_wide && !forward_.contains(&node)) continue;
-      if (is_row_by_row(node, region)) {
-        region.members.insert(&node);
+      if (is_row_by_row(node, head)) {
+        head.members.insert(&node);
         reach(node);
         if (!reads_wide || width_of(&node.results[0]) != 1) continue;
-        if (forward_.contains(&node)) region.statistics.push_back(&node);
-      } else if (is_gradient(node, region)) {
-        region.gradients.push_back(&node);
-      } else if (node.op == Op::view && reads_wide) { // A transpose, if only products read it.
+        if (forward_.contains(&node)) head.statistics.push_back(&node);
+      } else if (is_gradient(node, head)) {
+        head.gradients.push_back(&node);
+      } else if (node.op == Op::view && reads_wide) { // A transpose, if only matmuls read it.
         for (const Node* user : users(node)) {
-          if (user->op != Op::matmul || !is_gradient(*user, region)) return false;
+          if (user->op != Op::matmul || !is_gradient(*user, head)) return false;
         }
         reach(node);
-        for (const Node* user : users(node)) region.gradients.push_back(user);
+        for (const Node* user : users(node)) head.gradients.push_back(user);
       } else if (reads_wide) {
         return false;
       }
-      if (region.members.size() > kLargestRegion) return false;
+      if (head.members.size() > kLargestHead) return false;
     }
-    std::ranges::sort(region.gradients, {}, [&](const Node* n) { return motion_.position(*n); });
-    return !region.statistics.empty();
+    std::ranges::sort(head.gradients, {}, [&](const Node* n) { return hoisting_.position(*n); });
+    return !head.statistics.empty();
   }
 
-  /// Whether it needs the product's rows, and not just their statistics.
-  bool is_wide_member(const Node& node, const Region& region) const {
-    if (&node == region.product) return true;
+  /// Whether it needs the logits's rows, and not just their statistics.
+  bool is_wide_member(const Node& node, const LossHead& head) const {
+    if (&node == head.logits) return true;
     if (width_of(&node.results[0]) == 1 && forward_.contains(&node)) return false;
-    return node.op != Op::view || is_wide_member(*node.operands[0]->node, region);
+    return node.op != Op::view || is_wide_member(*node.operands[0]->node, head);
   }
 
   /// Whether each direction's results have the same rows, and can be computed at one place.
-  bool can_gather(const Region& region) const {
-    const Node& first = *region.statistics[0];
-    for (const Node* node : region.statistics) {
+  bool can_compute_together(const LossHead& head) const {
+    const Node& first = *head.statistics[0];
+    for (const Node* node : head.statistics) {
       if (node->type().sizes != first.type().sizes) return false;
     }
-    for (const Node* node : region.gradients) {
-      if (region.rows_of(*node) != region.rows_of(*region.gradients[0])) return false;
+    for (const Node* node : head.gradients) {
+      if (head.rows_of(*node) != head.rows_of(*head.gradients[0])) return false;
       for (const Value* operand : node->operands) {
-        if (!motion_.can_precede(operand, *region.gradients[0])) return false;
+        if (!hoisting_.can_precede(operand, *head.gradients[0])) return false;
       }
     }
-    return std::ranges::all_of(region.statistics, [&](const Node* node) {
-      return motion_.can_precede(&node->results[0], first);
+    return std::ranges::all_of(head.statistics, [&](const Node* node) {
+      return hoisting_.can_precede(&node->results[0], first);
     });
   }
 
-  Motion motion_;
+  Hoisting hoisting_;
   NodeSet forward_;
   PerValue<std::vector<Node*>> users_;
 };
@@ -190,12 +190,12 @@ struct Rows {
   bool operator==(const Rows&) const = default;
 };
 
-/// Computes one chunk of rows of the region's values, each as a matrix.
+/// Computes one chunk of rows of the head's values, each as a matrix.
 class Chunk {
 public:
-  Chunk(Rewriter& out, const Region& region, const Node& at, Expr rows, int64_t number)
-      : out_(out), region_(region), at_(at), start_(number * rows / region.chunks),
-        length_(max((number + 1) * rows / region.chunks - start_, 0)) {}
+  Chunk(Rewriter& out, const LossHead& head, const Node& at, Expr rows, int64_t number)
+      : out_(out), head_(head), at_(at), start_(number * rows / head.chunks),
+        length_(max((number + 1) * rows / head.chunks - start_, 0)) {}
 
   /// This chunk of a value whose rows are those that are being shared out.
   Tensor of(const Value* value) { return take(value, mine(value->type.sizes)); }
@@ -205,7 +205,7 @@ public:
   }
 
   Tensor whole(const Value* old) {
-    Tensor tensor(out_, early(out_, old));
+    Tensor tensor(out_, hoist(out_, old));
     out_.continue_from(at_);
     return tensor;
   }
@@ -215,9 +215,9 @@ private:
 
   /// Whether it is computed anew for each chunk. Other large values would be stored to be shared.
   bool is_cut(const Value* value) const {
-    return region_.has(value) ||
+    return head_.has(value) ||
            (value->node->op == Op::pointwise &&
-            value->type.numel().hint() >= region_.product->type().numel().hint() / 2);
+            value->type.numel().hint() >= head_.logits->type().numel().hint() / 2);
   }
 
   Rows mine(const Shape& sizes) const {
@@ -248,9 +248,9 @@ private:
     const Type& type = node.type();
     if (node.op == Op::matmul) {
       Tensor bias = node.value(2) != nullptr ? whole(node.value(2)) : Tensor();
-      Tensor logits = matmul(take(node.value(0), rows), whole(node.value(1)), bias, type.dtype);
-      logits.value()->node->marks.recompute = true;
-      return logits;
+      Tensor chunk = matmul(take(node.value(0), rows), whole(node.value(1)), bias, type.dtype);
+      chunk.value()->node->marks.recompute = true;
+      return chunk;
     }
     if (node.op == Op::view)
       return through({node.operands[0], node.arguments[0].shape(), node.arguments[1].as<Expr>()},
@@ -311,7 +311,7 @@ private:
   }
 
   Rewriter& out_;
-  const Region& region_;
+  const LossHead& head_;
   const Node& at_;
   Expr start_, length_;
   std::unordered_multimap<const Value*, std::pair<Rows, Tensor>> known_;
@@ -320,24 +320,24 @@ private:
 using Replacements = std::unordered_map<const Node*, Tensor>;
 
 /// Each piece is stored before the next chunk begins, or fusion would keep them all waiting.
-void compute_statistics(Rewriter& out, const Region& region, Replacements& results) {
-  const Node& first = *region.statistics[0];
+void compute_statistics(Rewriter& out, const LossHead& head, Replacements& results) {
+  const Node& first = *head.statistics[0];
   std::unordered_map<const Node*, std::vector<Tensor>> pieces;
-  for (int64_t k = 0; k < region.chunks; ++k) {
-    Chunk chunk(out, region, first, first.type().numel(), k);
-    for (const Node* node : region.statistics)
+  for (int64_t k = 0; k < head.chunks; ++k) {
+    Chunk chunk(out, head, first, first.type().numel(), k);
+    for (const Node* node : head.statistics)
       pieces[node].push_back(chunk.of(&node->results[0]).stored());
   }
-  for (const Node* node : region.statistics)
+  for (const Node* node : head.statistics)
     results[node] = concatenate(pieces[node], 0).stored().reshape(node->type().sizes);
 }
 
-void compute_gradients(Rewriter& out, const Region& region, Replacements& results) {
-  const Node& first = *region.gradients[0];
+void compute_gradients(Rewriter& out, const LossHead& head, Replacements& results) {
+  const Node& first = *head.gradients[0];
   std::unordered_map<const Node*, std::vector<Tensor>> pieces;
-  for (int64_t k = 0; k < region.chunks; ++k) {
-    Chunk chunk(out, region, first, region.rows_of(first), k);
-    for (const Node* node : region.gradients) {
+  for (int64_t k = 0; k < head.chunks; ++k) {
+    Chunk chunk(out, head, first, head.rows_of(first), k);
+    for (const Node* node : head.gradients) {
       std::vector<Tensor>& done = pieces[node];
       if (std::ssize(done) > k) continue;
       if (node->op == Op::reduce) {
@@ -345,7 +345,7 @@ void compute_gradients(Rewriter& out, const Region& region, Replacements& result
         done.push_back(k == 0 ? sum : done.back() + sum);
         continue;
       }
-      auto [operand, transposed] = region.operand_of(*node).value_or(std::pair<size_t, bool>());
+      auto [operand, transposed] = head.operand_of(*node).value_or(std::pair<size_t, bool>());
       DType dtype = node->type().dtype;
       if (operand == 0 && !transposed) {
         done.push_back(
@@ -357,8 +357,8 @@ void compute_gradients(Rewriter& out, const Region& region, Replacements& result
       }
     }
   }
-  for (const Node* node : region.gradients) {
-    bool has_rows = node->op == Op::matmul && region.operand_of(*node) == std::pair<size_t, bool>();
+  for (const Node* node : head.gradients) {
+    bool has_rows = node->op == Op::matmul && head.operand_of(*node) == std::pair<size_t, bool>();
     results[node] =
         has_rows ? concatenate(pieces[node], 0) : pieces[node].back().to(node->type().dtype);
   }
@@ -368,19 +368,19 @@ void compute_gradients(Rewriter& out, const Region& region, Replacements& result
 
 Graph chunk_logits(const Graph& graph) {
   HeadFinder finder(graph);
-  std::vector<Region> regions;
+  std::vector<LossHead> heads;
   Replacements results;
   return rewrite(graph, [&](Rewriter& out, const Node& node) {
-    if (auto region = finder.find(node)) regions.push_back(std::move(*region));
-    for (const Region& region : regions) {
-      if (&node == region.statistics[0]) compute_statistics(out, region, results);
-      if (!region.gradients.empty() && &node == region.gradients[0])
-        compute_gradients(out, region, results);
+    if (auto head = finder.find(node)) heads.push_back(std::move(*head));
+    for (const LossHead& head : heads) {
+      if (&node == head.statistics[0]) compute_statistics(out, head, results);
+      if (!head.gradients.empty() && &node == head.gradients[0])
+        compute_gradients(out, head, results);
     }
     auto found = results.find(&node);
     if (found == results.end()) return false;
-    stand_in(out, node, found->second.value(),
-             node.op == Op::matmul ? finder.users(node) : std::vector<Node*>());
+    replace_keeping_layout(out, node, found->second.value(),
+                           node.op == Op::matmul ? finder.users(node) : std::vector<Node*>());
     return true;
   });
 }

@@ -1,10 +1,10 @@
 // Products of one input with several weights, such as those for queries, keys and values, become
-// one product with the weights side by side. So do their input gradients and their weight
+// one member with the weights side by side. So do their input gradients and their weight
 // gradients.
 
 #include "ops/matmul.h"
+#include "passes/hoisting.h"
 #include "passes/liveness.h"
-#include "passes/motion.h"
 #include "passes/passes.h"
 
 namespace hotpass {
@@ -17,7 +17,7 @@ constexpr int kLongestSum = 32;
 
 using Nodes = std::vector<const Node*>;
 
-bool is_product(const Node& node) { return node.op == Op::matmul && node.type().rank() == 2; }
+bool is_matmul(const Node& node) { return node.op == Op::matmul && node.type().rank() == 2; }
 
 bool is_transpose(Value* a, Value* b) {
   if (a->type.rank() != 2 || b->type.rank() != 2) return false;
@@ -37,15 +37,15 @@ const Value* parameter_behind(const Value* value) {
   return value->node->op == Op::parameter ? value : nullptr;
 }
 
-/// One product for each weight, in each of these roles. A role is empty if it is not merged.
-struct Family {
+/// One member for each weight, in each of these roles. A role is empty if it is not merged.
+struct Siblings {
   Nodes forward, input_gradients, weight_gradients, bias_gradients;
 };
 
 class MergeFinder {
 public:
   explicit MergeFinder(const Graph& graph)
-      : graph_(graph), motion_(graph), forward_(forward_nodes(graph)), users_(users_of(graph)),
+      : graph_(graph), hoisting_(graph), forward_(forward_nodes(graph)), users_(users_of(graph)),
         tangents_(graph) {
     int count = 0;
     for (const auto& node : graph.nodes()) {
@@ -59,33 +59,33 @@ public:
 
   const PerValue<std::vector<Node*>>& users() const { return users_; }
 
-  std::vector<Family> find() {
-    std::vector<Family> families;
+  std::vector<Siblings> find() {
+    std::vector<Siblings> groups;
     for (const auto& node : graph_.nodes()) {
       if (!is_candidate(*node)) continue;
-      Family family{.forward = siblings(*node)};
-      if (family.forward.empty()) continue;
-      taken_.insert(family.forward.begin(), family.forward.end());
-      if (knows_tangents_) find_backward(family);
-      families.push_back(std::move(family));
+      Siblings group{.forward = siblings(*node)};
+      if (group.forward.empty()) continue;
+      taken_.insert(group.forward.begin(), group.forward.end());
+      if (knows_tangents_) find_backward(group);
+      groups.push_back(std::move(group));
     }
-    return families;
+    return groups;
   }
 
 private:
   const Node* first_of(const Nodes& nodes) const {
-    return std::ranges::min(nodes, {}, [&](const Node* node) { return motion_.position(*node); });
+    return std::ranges::min(nodes, {}, [&](const Node* node) { return hoisting_.position(*node); });
   }
 
   bool is_candidate(const Node& node) const {
-    if (!is_product(node) || !forward_.contains(&node) || taken_.contains(&node)) return false;
+    if (!is_matmul(node) || !forward_.contains(&node) || taken_.contains(&node)) return false;
     auto width = node.type().sizes[1].constant();
     return width && *width % 8 == 0 && parameter_behind(node.value(1)) != nullptr;
   }
 
   bool can_join(const Node& node, const Node& first) const {
     return std::ranges::all_of(node.operands,
-                               [&](const Value* v) { return motion_.can_precede(v, first); });
+                               [&](const Value* v) { return hoisting_.can_precede(v, first); });
   }
 
   Nodes siblings(const Node& first) const {
@@ -93,7 +93,7 @@ private:
     int64_t copied = 0;
     for (const Node* node : users_[first.value(0)]) {
       if (found.size() == kMostMerged || !is_candidate(*node) || node->value(0) != first.value(0) ||
-          motion_.position(*node) < motion_.position(first) || !can_join(*node, first) ||
+          hoisting_.position(*node) < hoisting_.position(first) || !can_join(*node, first) ||
           std::ranges::count(found, node) != 0 || node->marks.recompute != first.marks.recompute ||
           node->marks.save != first.marks.save ||
           node->value(1)->order() != first.value(1)->order()) {
@@ -125,10 +125,10 @@ private:
     return readers.size() == 1 ? *readers.begin() : nullptr;
   }
 
-  /// `find(k)` for each member of the family, if all are there and can be computed together.
-  template <class Find> Nodes all_or_none(const Family& family, const Find& find) {
+  /// `find(k)` for each member of the group, if all are there and can be computed together.
+  template <class Find> Nodes all_or_none(const Siblings& group, const Find& find) {
     Nodes nodes;
-    for (size_t k = 0; k < family.forward.size(); ++k) {
+    for (size_t k = 0; k < group.forward.size(); ++k) {
       const Node* node = find(k);
       if (node == nullptr || std::ranges::count(nodes, node) != 0) return {};
       nodes.push_back(node);
@@ -140,11 +140,11 @@ private:
     return nodes;
   }
 
-  void find_backward(Family& family) {
-    Nodes inputs = all_or_none(family, [&](size_t k) {
-      Value* weight = family.forward[k]->value(1);
+  void find_backward(Siblings& group) {
+    Nodes inputs = all_or_none(group, [&](size_t k) {
+      Value* weight = group.forward[k]->value(1);
       return backward_reader(weight, [&](const Node& node) {
-        return is_product(node) && node.value(2) == nullptr && is_transpose(node.value(1), weight);
+        return is_matmul(node) && node.value(2) == nullptr && is_transpose(node.value(1), weight);
       });
     });
     if (inputs.empty() || !are_summed(inputs)) return;
@@ -153,15 +153,15 @@ private:
     for (size_t k = 0; k < inputs.size(); ++k) {
       if (tangents_[gradient(k)] != tangents_[gradient(0)]) return;
     }
-    Value* input = family.forward[0]->value(0);
-    family.input_gradients = inputs;
-    family.weight_gradients = all_or_none(family, [&](size_t k) {
+    Value* input = group.forward[0]->value(0);
+    group.input_gradients = inputs;
+    group.weight_gradients = all_or_none(group, [&](size_t k) {
       return backward_reader(gradient(k), [&](const Node& node) {
-        return is_product(node) && node.value(2) == nullptr && node.value(1) == input &&
+        return is_matmul(node) && node.value(2) == nullptr && node.value(1) == input &&
                is_transpose(node.value(0), gradient(k));
       });
     });
-    family.bias_gradients = all_or_none(family, [&](size_t k) {
+    group.bias_gradients = all_or_none(group, [&](size_t k) {
       return backward_reader(gradient(k), [&](const Node& node) {
         if (node.op != Op::reduce || node.math != Math::add) return false;
         const Value* summed = node.operands[0];
@@ -171,22 +171,24 @@ private:
                node.arguments[0].shape() == Shape{0};
       });
     });
-    for (Nodes* role : {&family.weight_gradients, &family.bias_gradients}) {
+    for (Nodes* role : {&group.weight_gradients, &group.bias_gradients}) {
       if (role->empty()) continue;
       const Node* first = first_of(*role);
-      auto is_ready = [&](const Node* node) { return motion_.can_precede(node->value(0), *first); };
+      auto is_ready = [&](const Node* node) {
+        return hoisting_.can_precede(node->value(0), *first);
+      };
       if (!std::ranges::all_of(inputs, is_ready)) role->clear();
     }
-    for (const Nodes& role : {inputs, family.weight_gradients, family.bias_gradients})
+    for (const Nodes& role : {inputs, group.weight_gradients, group.bias_gradients})
       taken_.insert(role.begin(), role.end());
   }
 
-  /// Whether the products go, through the same view, into one sum and nowhere else.
-  bool are_summed(const Nodes& products) const {
+  /// Whether the matmuls go, through the same view, into one sum and nowhere else.
+  bool are_summed(const Nodes& matmuls) const {
     std::unordered_map<const Node*, size_t> arrivals;
     const Node* model = nullptr;
-    for (const Node* product : products) {
-      const Value* value = &product->results[0];
+    for (const Node* member : matmuls) {
+      const Value* value = &member->results[0];
       const Node* view = nullptr;
       for (int k = 0; k < kLongestSum && users_[value].size() == 1; ++k) {
         const Node* user = users_[value][0];
@@ -196,12 +198,12 @@ private:
                    !(is_math(*user, Math::convert) && is_float(user->type().dtype))) {
           break;
         }
-        if (product == products[0]) model = view;
+        if (member == matmuls[0]) model = view;
         if ((view == nullptr) != (model == nullptr) ||
             (view != nullptr &&
              (view->arguments != model->arguments || view->type() != model->type())))
           return false;
-        if (++arrivals[user] == products.size()) return true;
+        if (++arrivals[user] == matmuls.size()) return true;
         value = &user->results[0];
       }
     }
@@ -209,7 +211,7 @@ private:
   }
 
   const Graph& graph_;
-  Motion motion_;
+  Hoisting hoisting_;
   NodeSet forward_, taken_;
   PerValue<std::vector<Node*>> users_;
   PerValue<uint64_t> tangents_; ///< A bit for each tangent that reaches the value.
@@ -219,29 +221,29 @@ private:
 /// Builds the merged nodes. Each is made for the first of its role, and found again for the others.
 class Merger {
 public:
-  Merger(Rewriter& out, const Family& family, const Node& node)
-      : out_(out), family_(family), node_(node) {}
+  Merger(Rewriter& out, const Siblings& group, const Node& node)
+      : out_(out), group_(group), node_(node) {}
 
   Tensor forward() {
     std::vector<Tensor> biases;
     bool has_bias = false;
-    for (const Node* product : family_.forward) {
-      const Type& type = product->type();
-      has_bias |= product->value(2) != nullptr;
+    for (const Node* member : group_.forward) {
+      const Type& type = member->type();
+      has_bias |= member->value(2) != nullptr;
       biases.push_back(
-          product->value(2) != nullptr
-              ? operand(*product, 2)
+          member->value(2) != nullptr
+              ? operand(*member, 2)
               : Tensor(out_, out_.constant(0.0, type.dtype, {type.sizes[1]}, type.device)));
     }
     Tensor whole = matmul(operand(node_, 0), weights(),
                           has_bias ? concatenate(biases, 0) : Tensor(), node_.type().dtype);
     whole.value()->node->marks.save |= node_.marks.save;
-    return share(whole, family_.forward, 1);
+    return share(whole, group_.forward, 1);
   }
 
   /// The first gets the whole sum.
   Tensor input_gradient() {
-    if (&node_ == family_.input_gradients[0])
+    if (&node_ == group_.input_gradients[0])
       return matmul(gradients(), weights().transpose(0, 1), {}, node_.type().dtype);
     const Type& type = node_.type();
     return {out_, out_.single({.op = Op::absent},
@@ -250,30 +252,29 @@ public:
 
   Tensor weight_gradient() {
     Tensor whole = matmul(gradients().transpose(0, 1), operand(node_, 1), {}, node_.type().dtype);
-    return share(whole, family_.weight_gradients, 0);
+    return share(whole, group_.weight_gradients, 0);
   }
 
-  Tensor bias_gradient() { return share(gradients().widen().sum({0}), family_.bias_gradients, 1); }
+  Tensor bias_gradient() { return share(gradients().widen().sum({0}), group_.bias_gradients, 1); }
 
 private:
   Tensor operand(const Node& node, size_t k) {
-    Tensor tensor(out_, early(out_, node.value(k)));
+    Tensor tensor(out_, hoist(out_, node.value(k)));
     out_.continue_from(node_);
     return tensor;
   }
 
   /// Joined in the order of their memory, so that the copy reads and writes along rows.
   Tensor weights() {
-    Order order = family_.forward[0]->value(1)->order();
+    Order order = group_.forward[0]->value(1)->order();
     std::vector<Tensor> pieces;
-    for (const Node* product : family_.forward)
-      pieces.push_back(operand(*product, 1).permute(order));
+    for (const Node* member : group_.forward) pieces.push_back(operand(*member, 1).permute(order));
     return concatenate(pieces, order[1]).stored().permute(order);
   }
 
   Tensor gradients() {
     std::vector<Tensor> pieces;
-    for (const Node* product : family_.input_gradients) pieces.push_back(operand(*product, 0));
+    for (const Node* member : group_.input_gradients) pieces.push_back(operand(*member, 0));
     return concatenate(pieces, 1).stored();
   }
 
@@ -284,7 +285,7 @@ private:
   }
 
   Rewriter& out_;
-  const Family& family_;
+  const Siblings& group_;
   const Node& node_;
 };
 
@@ -292,16 +293,15 @@ private:
 
 Graph merge_products(const Graph& graph) {
   MergeFinder finder(graph);
-  std::vector<Family> families = finder.find();
-  std::unordered_map<const Node*, std::pair<const Family*, Tensor (Merger::*)()>> members;
-  for (const Family& family : families) {
-    for (const Node* node : family.forward) members[node] = {&family, &Merger::forward};
-    for (const Node* node : family.input_gradients)
-      members[node] = {&family, &Merger::input_gradient};
-    for (const Node* node : family.weight_gradients)
-      members[node] = {&family, &Merger::weight_gradient};
-    for (const Node* node : family.bias_gradients)
-      members[node] = {&family, &Merger::bias_gradient};
+  std::vector<Siblings> groups = finder.find();
+  std::unordered_map<const Node*, std::pair<const Siblings*, Tensor (Merger::*)()>> members;
+  for (const Siblings& group : groups) {
+    for (const Node* node : group.forward) members[node] = {&group, &Merger::forward};
+    for (const Node* node : group.input_gradients)
+      members[node] = {&group, &Merger::input_gradient};
+    for (const Node* node : group.weight_gradients)
+      members[node] = {&group, &Merger::weight_gradient};
+    for (const Node* node : group.bias_gradients) members[node] = {&group, &Merger::bias_gradient};
   }
   return drop_absent(rewrite(graph, [&](Rewriter& out, const Node& node) {
     auto found = members.find(&node);
@@ -309,7 +309,7 @@ Graph merge_products(const Graph& graph) {
     Merger merger(out, *found->second.first, node);
     Value* value = (merger.*found->second.second)().value();
     if (node.op == Op::matmul) {
-      stand_in(out, node, value, finder.users()[&node.results[0]]);
+      replace_keeping_layout(out, node, value, finder.users()[&node.results[0]]);
     } else {
       out.replace(node, {value});
     }

@@ -1,5 +1,5 @@
 #include "ops/matmul.h"
-#include "passes/motion.h"
+#include "passes/hoisting.h"
 #include "passes/passes.h"
 
 namespace hotpass {
@@ -42,7 +42,7 @@ Graph pad_products(const Graph& graph) {
     if (node.value(2) != nullptr) bias = zero_extended({out, out[node.value(2)]}, {b_sizes.back()});
     Tensor whole = matmul(zero_extended(a, a_sizes), zero_extended(b, b_sizes), bias, type.dtype);
     Value* result = whole.view(type.sizes, coordinates(type.sizes)).value();
-    stand_in(out, node, result, users[&node.results[0]]);
+    replace_keeping_layout(out, node, result, users[&node.results[0]]);
     return true;
   });
 }

@@ -1,19 +1,19 @@
 // A row whose label is ignored has a gradient of zeros. Backward moves the rows that count to the
 // front, and multiplies only those.
 //
-// The products need that number on the host. Forward posts it as soon as the labels are known, so
+// The matmuls need that number on the host. Forward posts it as soon as the labels are known, so
 // by the time backward collects it, it has long arrived and the GPU has work queued behind it.
 
 #include "ops/indexing.h"
 #include "ops/matmul.h"
+#include "passes/hoisting.h"
 #include "passes/liveness.h"
-#include "passes/motion.h"
 #include "passes/passes.h"
 
 namespace hotpass {
 namespace {
 
-// In multiply-adds. Below these, sorting the rows costs about as much as it can save.
+// In multiply-adds. Below these, permutation the rows costs about as much as it can save.
 constexpr int64_t kLeastWorkOnGpu = int64_t{1} << 36;
 constexpr int64_t kLeastWorkOnCpu = int64_t{1} << 24;
 /// With fewer ignored rows than one in this many, a GPU gains less than waiting for them costs.
@@ -114,7 +114,7 @@ Tensor rows_of(Tensor support) {
 }
 
 /// The rows of a matrix, sorted so that those that count come first.
-struct Sorting {
+struct RowPermutation {
   Tensor counts; ///< For each row, whether it does.
   Tensor place;  ///< Where each row goes.
   Tensor order;  ///< Which row goes to each place that is kept.
@@ -140,7 +140,7 @@ public:
     if (forward_.contains(&node)) return false;
     bool sums_rows = node.op == Op::reduce && node.math == Math::add && node.type().rank() == 2 &&
                      node.arguments[0].shape() == Shape{0};
-    if (!sums_rows && !is_large_product(node)) return false;
+    if (!sums_rows && !is_large_matmul(node)) return false;
     Tensor a(out, out[node.operands[0]]);
     auto shrunk = [&](Tensor x) { return match(out, node, x, !sums_rows); };
     Match found = shrunk(a);
@@ -152,11 +152,11 @@ public:
       DType dtype = node.type().dtype;
       Tensor flipped = a.transpose(0, 1);
       if (found) {
-        result = found.sorting->expand(matmul(found.rows, b, {}, dtype));
+        result = found.permutation->expand(matmul(found.rows, b, {}, dtype));
       } else if (found = shrunk(flipped); found) {
-        result = matmul(found.rows.transpose(0, 1), found.sorting->shrink(b), {}, dtype);
+        result = matmul(found.rows.transpose(0, 1), found.permutation->shrink(b), {}, dtype);
       } else if (found = shrunk(b); found) {
-        result = matmul(found.sorting->shrink(flipped).transpose(0, 1), found.rows, {}, dtype);
+        result = matmul(found.permutation->shrink(flipped).transpose(0, 1), found.rows, {}, dtype);
       }
     }
     if (!result) return false;
@@ -167,12 +167,13 @@ public:
                          {.dtype = result.dtype(), .device = a.device(), .sizes = result.sizes()},
                          whole);
     }
-    stand_in(out, node, value, sums_rows ? std::vector<Node*>() : users_[&node.results[0]]);
+    replace_keeping_layout(out, node, value,
+                           sums_rows ? std::vector<Node*>() : users_[&node.results[0]]);
     return true;
   }
 
 private:
-  static bool is_large_product(const Node& node) {
+  static bool is_large_matmul(const Node& node) {
     if (node.op != Op::matmul || node.type().rank() != 2 || node.value(2) != nullptr) return false;
     return (node.type().numel() * node.value(0)->type.sizes[1]).hint() >=
            (node.type().device.is_cuda() ? kLeastWorkOnGpu : kLeastWorkOnCpu);
@@ -181,25 +182,25 @@ private:
   /// The rows that count of a gradient with ignored rows, as they are if `tangent` does not arrive.
   struct Match {
     Tensor rows;
-    const Sorting* sorting = nullptr;
+    const RowPermutation* permutation = nullptr;
     Value* tangent = nullptr;
-    explicit operator bool() const { return sorting != nullptr; }
+    explicit operator bool() const { return permutation != nullptr; }
   };
 
   Match match(Rewriter& out, const Node& node, Tensor x, bool may_sort) {
     Sparse sparse = analysis_.of(x);
     Tensor counts = sparse ? rows_of(sparse.support) : Tensor();
-    if (!counts || (!may_sort && !sortings_.contains(counts.value()))) return {};
-    auto [entry, is_new] = sortings_.try_emplace(counts.value());
+    if (!counts || (!may_sort && !permutations_.contains(counts.value()))) return {};
+    auto [entry, is_new] = permutations_.try_emplace(counts.value());
     if (is_new) entry->second = sort(out, node, counts);
     return {entry->second.shrink(sparse.value), &entry->second, sparse.tangent};
   }
 
-  Sorting sort(Rewriter& out, const Node& node, Tensor counts) const {
+  RowPermutation sort(Rewriter& out, const Node& node, Tensor counts) const {
     Expr rows = counts.size(0);
-    Expr ticket = Expr::symbol(str("ticket", sortings_.size()), -kUnbounded, 0);
+    Expr handle = Expr::symbol(str("ticket", permutations_.size()), -kUnbounded, 0);
     // The hint of 0 makes plans of memory hold for any labels.
-    Expr ignored = Expr::symbol(str("ignored", sortings_.size()), 0, 0);
+    Expr ignored = Expr::symbol(str("ignored", permutations_.size()), 0, 0);
 
     out.continue_from({.origin = node.origin});
     Tensor total = logical_not(counts).to(DType::i64).sum({0});
@@ -207,11 +208,11 @@ private:
       total = where(total * kLeastShareOnGpu >= total.formula(rows), total, 0);
     Node post{.name = std::string(kPost), .marks = {.effect = true}};
     post.arguments = {post.refer(out.buffer(total.value(), dense(total.value()->type)))};
-    out.single(std::move(post), {.kind = Type::integer, .offset = ticket});
+    out.single(std::move(post), {.kind = Type::integer, .offset = handle});
 
     out.continue_from({.marks = {.backward = true}, .origin = node.origin});
     out.single({.name = std::string(kCollect),
-                .arguments = {ticket, Expr(std::ssize(sortings_))},
+                .arguments = {handle, Expr(std::ssize(permutations_))},
                 .marks = {.effect = true}},
                {.kind = Type::integer, .offset = ignored});
     // Few distinct sizes suit both the allocator and the library's choice of kernels.
@@ -224,12 +225,12 @@ private:
   PerValue<std::vector<Node*>> users_;
   NodeSet forward_;
   RowAnalysis analysis_;
-  std::unordered_map<const Value*, Sorting> sortings_;
+  std::unordered_map<const Value*, RowPermutation> permutations_;
 };
 
 /// Moves each post up to the first step of forward before which its number can be known.
 Graph advance_posts(const Graph& graph) {
-  Motion motion(graph);
+  Hoisting hoisting(graph);
   std::vector<const Node*> posts;
   for (const auto& node : graph.nodes()) {
     if (node->name == kPost) posts.push_back(node.get());
@@ -237,8 +238,8 @@ Graph advance_posts(const Graph& graph) {
   NodeSet posted;
   return rewrite(graph, [&](Rewriter& out, const Node& node) {
     for (const Node* post : is_external(node.op) ? posts : std::vector<const Node*>()) {
-      if (posted.contains(post) || !motion.can_precede(post->operands[0], node)) continue;
-      early(out, &post->results[0]);
+      if (posted.contains(post) || !hoisting.can_precede(post->operands[0], node)) continue;
+      hoist(out, &post->results[0]);
       posted.insert(post);
     }
     return posted.contains(&node);

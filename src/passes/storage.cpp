@@ -10,17 +10,17 @@ constexpr int64_t kCostToRepeat = 64;    // In a few kernels.
 constexpr int64_t kCostToBroadcast = 12; // For each of many elements.
 constexpr int64_t kCostOfKernel = 400;   // Bounds the size of a kernel, and the depth of recursion.
 constexpr size_t kMostReads = 24;
-constexpr int kMostReshuffles = 4;
+constexpr int kMostDivisions = 4;
 
 /// What it takes to compute a value from stored ones.
-struct Recipe {
+struct InlineCost {
   std::vector<const Value*> reads;
   int64_t cost = 0;
-  int reshuffles = 0; ///< Views that divide positions, one behind the other.
+  int divisions = 0; ///< Views that divide positions, one behind the other.
 };
 
 /// Each such view can double the length of the positions behind it.
-bool reshuffles(const Node& node) {
+bool divides_positions(const Node& node) {
   if (node.op != Op::view && node.op != Op::gather) return false;
   Shape map = node.arguments[0].shape();
   return std::any_of(map.begin(), map.end(), [](Expr e) {
@@ -56,7 +56,7 @@ PerValue<bool> find_shared(const Graph& graph, const PerValue<std::vector<Node*>
       for (Node* user : users[&value]) {
         const Node* end = user->op == Op::pointwise ? formula[user->result()] : user;
         shared[&value] |= (formula[&value] != nullptr && formula[&value] != end) ||
-                          (is_disguise(*user) && shared[user->result()]);
+                          (is_view_like(*user) && shared[user->result()]);
         formula[&value] = end;
       }
       if (shared[&value]) formula[&value] = value.node;
@@ -70,14 +70,14 @@ bool is_broadcast(const Value& value, const PerValue<std::vector<Node*>>& users)
     bool spreads = (user->op == Op::view || user->op == Op::gather) &&
                    window_of(user->result()).valid == 1 &&
                    user->type().numel().hint() / 4 >= value.type.numel().hint();
-    return spreads || (is_disguise(*user) && is_broadcast(*user->result(), users));
+    return spreads || (is_view_like(*user) && is_broadcast(*user->result(), users));
   });
 }
 
-bool reads_more_than_it_holds(const Value& value, const Recipe& recipe) {
+bool reads_more_than_it_holds(const Value& value, const InlineCost& inlined) {
   double elements = static_cast<double>(value.type.numel().hint());
   double bytes = 0;
-  for (const Value* read : recipe.reads) {
+  for (const Value* read : inlined.reads) {
     bytes += std::min(static_cast<double>(read->type.numel().hint()), elements) *
              size_of(read->type.dtype);
   }
@@ -90,7 +90,7 @@ bool is_unrolled(const Node& node) {
   return node.op == Op::reduce && reduced_extent(node) <= kLongestUnrolled;
 }
 
-bool is_disguise(const Node& node) {
+bool is_view_like(const Node& node) {
   return node.op == Op::view ||
          (node.op == Op::pointwise && node.math == Math::convert &&
           size_of(node.type().dtype) > size_of(node.operands[0]->type.dtype));
@@ -104,32 +104,32 @@ PerValue<bool> choose_stored(const Graph& graph, const NodeSet* only) {
   }
   PerValue<bool> shared = find_shared(graph, users);
   PerValue<bool> stored(graph);
-  PerValue<Recipe> recipes(graph);
+  PerValue<InlineCost> costs(graph);
   for (const auto& node : graph.nodes()) {
     bool must = has_layout(node->op) || node->op == Op::scan ||
                 (node->op == Op::reduce && !is_unrolled(*node));
     for (const Value& value : node->results) {
-      Recipe recipe;
+      InlineCost inlined;
       for (const Value* operand : must ? std::span<Value*>() : node->operands) {
-        const Recipe& part = recipes[operand];
-        recipe.cost += part.cost;
-        recipe.reshuffles = std::max(recipe.reshuffles, part.reshuffles);
+        const InlineCost& part = costs[operand];
+        inlined.cost += part.cost;
+        inlined.divisions = std::max(inlined.divisions, part.divisions);
         for (const Value* read : part.reads) {
-          if (std::find(recipe.reads.begin(), recipe.reads.end(), read) == recipe.reads.end())
-            recipe.reads.push_back(read);
+          if (std::find(inlined.reads.begin(), inlined.reads.end(), read) == inlined.reads.end())
+            inlined.reads.push_back(read);
         }
       }
-      recipe.cost =
-          (recipe.cost + own_cost(*node)) * (is_unrolled(*node) ? reduced_extent(*node) : 1);
-      recipe.reshuffles += reshuffles(*node) ? 1 : 0;
-      bool is_free = node->operands.empty() || is_disguise(*node) || node->op == Op::upload;
-      bool pays = recipe.cost > kCostOfKernel || recipe.reads.size() > kMostReads ||
-                  recipe.reshuffles > kMostReshuffles ||
+      inlined.cost =
+          (inlined.cost + own_cost(*node)) * (is_unrolled(*node) ? reduced_extent(*node) : 1);
+      inlined.divisions += divides_positions(*node) ? 1 : 0;
+      bool is_free = node->operands.empty() || is_view_like(*node) || node->op == Op::upload;
+      bool pays = inlined.cost > kCostOfKernel || inlined.reads.size() > kMostReads ||
+                  inlined.divisions > kMostDivisions ||
                   (shared[&value] &&
-                   (recipe.cost > kCostToRepeat || reads_more_than_it_holds(value, recipe))) ||
-                  (recipe.cost > kCostToBroadcast && is_broadcast(value, users));
+                   (inlined.cost > kCostToRepeat || reads_more_than_it_holds(value, inlined))) ||
+                  (inlined.cost > kCostToBroadcast && is_broadcast(value, users));
       stored[&value] = must || (pays && !is_free);
-      recipes[&value] = stored[&value] ? Recipe{{&value}, 0} : std::move(recipe);
+      costs[&value] = stored[&value] ? InlineCost{{&value}, 0} : std::move(inlined);
     }
   }
   return stored;

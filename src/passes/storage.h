@@ -9,7 +9,7 @@ bool is_unrolled(const Node& node);
 
 /// Whether a node only shows its operand another way: a view, or a conversion to a wider dtype.
 /// Storing the operand is never worse than storing the result.
-bool is_disguise(const Node& node);
+bool is_view_like(const Node& node);
 
 /// Decides which values are computed once and stored. The others are computed again inside each
 /// kernel that needs them, which is free until it means reading more bytes or long arithmetic.

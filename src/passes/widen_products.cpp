@@ -20,13 +20,12 @@ Graph widen_products(const Graph& graph) {
         !wants_aligned_rows(node.operands[0]->type))
       return false;
     Window window = window_of(node.operands[0]);
-    const Node& product = *window.source->node;
-    if (product.op != Op::matmul || !product.marks.backward || product.value(2) != nullptr ||
+    const Node& gemm = *window.source->node;
+    if (gemm.op != Op::matmul || !gemm.marks.backward || gemm.value(2) != nullptr ||
         !is_only_returned(window.source)) {
       return false;
     }
-    Tensor wide =
-        matmul({out, out[product.value(0)]}, {out, out[product.value(1)]}, {}, DType::f32);
+    Tensor wide = matmul({out, out[gemm.value(0)]}, {out, out[gemm.value(1)]}, {}, DType::f32);
     out.replace(node, {wide.view(node.type().sizes, window.map, window.valid).value()});
     return true;
   });

@@ -27,14 +27,14 @@ const Node& answer(const Graph& graph) {
   return *nodes_of(graph, Op::output).at(0)->operands[0]->node;
 }
 
-TEST(Builder, MergesTwinsAndDropsDeadNodes) {
+TEST(Builder, MergesEqualNodesAndDropsDeadOnes) {
   Graph graph =
       simplified("%a: $X = sin(%x) %b: $X = sin(%x) %c: $X = cos(%w) %y: $X = mul(%a, %b)");
   EXPECT_EQ(count(graph, Math::sin), 1);
   EXPECT_EQ(count(graph, Math::cos), 0);
 }
 
-TEST(Builder, KeepsRandomTwinsAndEffects) {
+TEST(Builder, KeepsEqualDrawsAndEffects) {
   Graph graph = simplified(R"(%a: $P = my.noise(%x) random %b: $P = my.noise(%x) random
       my.log(%x) effect my.log(%x) effect %y: $X = sub(%a, %b))");
   EXPECT_EQ(count(graph, Op::call), 4);
@@ -239,13 +239,13 @@ TEST(Partition, CrossEntropySavesNoSecondCopyOfTheLogits) {
   EXPECT_EQ(types.find("32000"), types.rfind("32000")) << types;
 }
 
-TEST(Partition, GeluIsRecomputedButNoProductIs) {
+TEST(Partition, GeluIsRecomputedButNoMatmulIs) {
   Partition halves = partition(optimized(mlp_graph("cuda:0")));
   EXPECT_EQ(count(halves.backward, Op::matmul), 3);
   EXPECT_EQ(count(halves.backward, Math::erf), 1);
 }
 
-TEST(Partition, CheckpointingRecomputesTheProductToo) {
+TEST(Partition, CheckpointingRecomputesTheMatmulToo) {
   std::string text = mlp_graph("cuda:0", "recompute");
   EXPECT_EQ(saved(text), "");
   EXPECT_EQ(count(partition(optimized(text)).backward, Op::matmul), 4);

@@ -1,4 +1,4 @@
-"""Rewrites around matrix products: merging them, and the head with its loss."""
+"""Rewrites around matmuls: merging them, and the head with its loss."""
 
 import re
 
@@ -18,29 +18,29 @@ def input_and_weights(device, sizes, dtype=torch.float32):
     return [x, *(torch.nn.Parameter(w / w.size(-1) ** 0.5) for w in weights)]
 
 
-def products(text):
+def matmuls(text):
     return len(re.findall(r"= matmul\(", text))
 
 
 @each_dtype
-def test_projections_of_one_input_are_one_product(dtype, device, dumped):
+def test_projections_of_one_input_are_one_matmul(dtype, device, dumped):
     def f(x, wq, wk, wv, bq, bv):
         q, k, v = F.linear(x, wq, bq), F.linear(x, wk), F.linear(x, wv, bv)
         return x + q.tanh() * (k * v).sum(-1, keepdim=True).sigmoid()
 
     sizes = [(3, 21, 32), (32, 32), (8, 32), (8, 32), (32,), (8,)]
     assert_as_accurate_as_eager(f, input_and_weights(device, sizes, dtype))
-    assert (products(dumped("forward")), products(dumped("backward"))) == (1, 2)
+    assert (matmuls(dumped("forward")), matmuls(dumped("backward"))) == (1, 2)
 
 
-def test_merged_products_under_autocast(device, dumped):
+def test_merged_matmuls_under_autocast(device, dumped):
     def f(x, gate, up, gate_bias, up_bias):
         with torch.autocast(device, BF16):
             return F.silu(F.linear(x, gate, gate_bias)) * F.linear(x, up, up_bias)
 
     sizes = [(2, 19, 24), (40, 24), (40, 24), (40,), (40,)]
     assert_as_accurate_as_eager(f, input_and_weights(device, sizes))
-    assert (products(dumped("forward")), products(dumped("backward"))) == (1, 2)
+    assert (matmuls(dumped("forward")), matmuls(dumped("backward"))) == (1, 2)
 
 
 def test_unused_head_beside_a_used_one_gets_no_gradient():
@@ -56,7 +56,7 @@ def test_projection_that_needs_another_is_not_merged(dumped):
         return F.linear(x, b, F.linear(x, a).sum(0))
 
     assert_as_accurate_as_eager(f, input_and_weights("cpu", [(16, 16)] * 3))
-    assert products(dumped("forward")) == 2
+    assert matmuls(dumped("forward")) == 2
 
 
 def test_weights_that_project_two_inputs():

@@ -1,10 +1,10 @@
-#include "passes/motion.h"
+#include "passes/hoisting.h"
 
 #include "passes/liveness.h"
 
 namespace hotpass {
 
-Motion::Motion(const Graph& graph) {
+Hoisting::Hoisting(const Graph& graph) {
   Place next{0, 0};
   for (const auto& node : graph.nodes()) {
     places_[node.get()] = next;
@@ -13,7 +13,7 @@ Motion::Motion(const Graph& graph) {
   }
 }
 
-bool Motion::can_precede(const Value* value, const Node& node) const {
+bool Hoisting::can_precede(const Value* value, const Node& node) const {
   const Place& goal = places_.at(&node);
   NodeSet seen;
   for (std::vector<const Node*> stack{value->node}; !stack.empty();) {
@@ -29,7 +29,7 @@ bool Motion::can_precede(const Value* value, const Node& node) const {
   return true;
 }
 
-Value* early(Rewriter& out, const Value* old) {
+Value* hoist(Rewriter& out, const Value* old) {
   for (std::vector<const Value*> stack{old}; !stack.empty();) {
     const Value* value = stack.back();
     size_t before = stack.size();
@@ -44,7 +44,8 @@ Value* early(Rewriter& out, const Value* old) {
   return out[old];
 }
 
-void stand_in(Rewriter& out, const Node& node, Value* value, const std::vector<Node*>& readers) {
+void replace_keeping_layout(Rewriter& out, const Node& node, Value* value,
+                            const std::vector<Node*>& readers) {
   bool is_addressed = std::ranges::any_of(readers, [](const Node* user) {
     return user->op == Op::alias || user->op == Op::call || user->op == Op::finish;
   });

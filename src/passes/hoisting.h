@@ -6,9 +6,9 @@
 namespace hotpass {
 
 /// Knows which values could be computed sooner than they are.
-class Motion {
+class Hoisting {
 public:
-  explicit Motion(const Graph& graph);
+  explicit Hoisting(const Graph& graph);
 
   size_t position(const Node& node) const { return places_.at(&node).position; }
   /// Whether `value` is there before `node`, or generated code could compute it there. Nothing
@@ -23,9 +23,10 @@ private:
 };
 
 /// What stands for `old`, after carrying over whatever it needs that has not had its turn yet.
-Value* early(Rewriter& out, const Value* old);
+Value* hoist(Rewriter& out, const Value* old);
 
 /// Lets `value` stand for the result of `node`, in the same layout if its `readers` count on that.
-void stand_in(Rewriter& out, const Node& node, Value* value, const std::vector<Node*>& readers);
+void replace_keeping_layout(Rewriter& out, const Node& node, Value* value,
+                            const std::vector<Node*>& readers);
 
 } // namespace hotpass
