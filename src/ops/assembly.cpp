@@ -93,7 +93,7 @@ Tensor into_diagonal(const Call& c, Tensor base, Tensor part) {
   return overlay_diagonal(c, 2, base, part);
 }
 
-/// Gives the position that is read at `position` of an axis of `size` elements.
+/// A padding mode: for a `position` that may lie outside [0, size), the one that is read.
 using Edge = std::function<Expr(Expr position, Expr size)>;
 
 /// For each element of a padded tensor, its place in argument `source`. The amounts follow that.

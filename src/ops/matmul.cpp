@@ -1,4 +1,4 @@
-// Matrix products and attention, which become library nodes.
+// Matmuls and attention, which become library nodes.
 
 #include "ops/matmul.h"
 
@@ -33,7 +33,7 @@ Tensor matmul_of(const Call& c, size_t first, Tensor bias = {}) {
   Tensor b = c.tensor(first + 1);
   DType dtype = c.out().dtype;
   if (!is_float(dtype) || a.dtype() != dtype || b.dtype() != dtype)
-    refuse("it is not a float product");
+    refuse("its operands are not floats of one dtype");
   if (a.size(-1) != 1 || b.size(-2) != 1) return matmul(a, b, bias, dtype);
   Tensor outer = a.widen() * b.widen();
   return bias ? outer + bias.widen() : outer;

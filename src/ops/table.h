@@ -28,7 +28,7 @@ public:
   /// `names` are ATen operators, separated by spaces. "add" stands for every overload of that
   /// name, and "add.Tensor" for one, which takes precedence.
   void add(std::string_view names, const Decomposition& decompose) { insert(names, {decompose}); }
-  /// Also adds each one's copying twin, such as "slice_copy.Tensor" for "slice.Tensor".
+  /// Also adds each one's copying variant, such as "slice_copy.Tensor" for "slice.Tensor".
   void add_view(std::string_view names, const Decomposition& decompose);
 
   /// The rule for an operator such as "aten.add.Tensor", or null.

@@ -19,7 +19,7 @@ struct WindowAxis {
   Expr end(Expr window) const { return ceil_div((window + 1) * stride, parts) - padding + overlap; }
   Expr last_window(Expr position) const { return ((position + padding + 1) * parts - 1) / stride; }
 };
-/// For the last axes of a tensor.
+/// One for each of the last axes of a tensor.
 using WindowAxes = std::vector<WindowAxis>;
 
 WindowAxis regular(Expr size, Expr count, Expr length, Expr stride, Expr padding, Expr dilation) {
@@ -39,11 +39,12 @@ Expr setting(const Call& c, size_t k, int axis, Expr otherwise = 1) {
   return list.empty() ? otherwise : list[list.size() == 1 ? 0 : axis];
 }
 
-/// A window's elements, or an element's windows, laid along one new last axis for each track.
+/// A view with one more axis, at the end, for each `WindowAxis`. Those run over the elements of a
+/// window or, for a gradient, over the windows that cover an element. Pooling reduces them.
 struct WindowView {
-  WindowView(Shape base, const WindowAxes& tracks, Expr WindowAxis::* extent)
-      : first(base.size() - tracks.size()), rank(base.size()), sizes(std::move(base)) {
-    for (const WindowAxis& track : tracks) sizes.push_back(track.*extent);
+  WindowView(Shape base, const WindowAxes& window_axes, Expr WindowAxis::* extent)
+      : first(base.size() - window_axes.size()), rank(base.size()), sizes(std::move(base)) {
+    for (const WindowAxis& along : window_axes) sizes.push_back(along.*extent);
     at = coordinates(sizes);
     map.assign(at.begin(), at.begin() + static_cast<int>(first));
   }
@@ -57,35 +58,35 @@ struct WindowView {
   size_t first, rank;
   Shape sizes, at, map;
   Expr valid = 1;
-  Expr position = 0; ///< Of the element, row-major among the tracks.
+  Expr position = 0; ///< Of the element, row-major among the pooled axes.
   Shape offsets;     ///< Of the element within the window.
 };
 
-WindowView elements_of_windows(const Shape& pooled, const WindowAxes& tracks) {
-  WindowView s(pooled, tracks, &WindowAxis::length);
-  for (size_t k = 0; k < tracks.size(); ++k) {
-    const WindowAxis& track = tracks[k];
+WindowView elements_of_windows(const Shape& pooled, const WindowAxes& window_axes) {
+  WindowView s(pooled, window_axes, &WindowAxis::length);
+  for (size_t k = 0; k < window_axes.size(); ++k) {
+    const WindowAxis& along = window_axes[k];
     Expr window = s.at[s.first + k];
-    Expr element = track.start(window) + s.at[s.rank + k] * track.dilation;
+    Expr element = along.start(window) + s.at[s.rank + k] * along.dilation;
     s.map.push_back(element);
-    s.valid = s.valid * within(element, track.size) * less(element, track.end(window));
-    s.position = s.position * track.size + element;
+    s.valid = s.valid * within(element, along.size) * less(element, along.end(window));
+    s.position = s.position * along.size + element;
   }
   return s;
 }
 
-WindowView windows_over_elements(const Shape& whole, const WindowAxes& tracks) {
-  WindowView s(whole, tracks, &WindowAxis::depth);
-  for (size_t k = 0; k < tracks.size(); ++k) {
-    const WindowAxis& track = tracks[k];
+WindowView windows_over_elements(const Shape& whole, const WindowAxes& window_axes) {
+  WindowView s(whole, window_axes, &WindowAxis::depth);
+  for (size_t k = 0; k < window_axes.size(); ++k) {
+    const WindowAxis& along = window_axes[k];
     Expr element = s.at[s.first + k];
-    Expr window = track.last_window(element) - s.at[s.rank + k];
-    Expr distance = element - track.start(window);
+    Expr window = along.last_window(element) - s.at[s.rank + k];
+    Expr distance = element - along.start(window);
     s.map.push_back(window);
-    s.offsets.push_back(distance / track.dilation);
-    s.valid = s.valid * within(window, track.count) * less(element, track.end(window)) *
-              equal(distance % track.dilation, 0);
-    s.position = s.position * track.size + element;
+    s.offsets.push_back(distance / along.dilation);
+    s.valid = s.valid * within(window, along.count) * less(element, along.end(window)) *
+              equal(distance % along.dilation, 0);
+    s.position = s.position * along.size + element;
   }
   return s;
 }
@@ -101,13 +102,13 @@ struct Pool {
       Expr size = whole.end()[k - axes];
       Expr count = pooled.end()[k - axes];
       if (kind == Kind::adaptive) {
-        tracks.push_back(adaptive(size, count));
+        window_axes.push_back(adaptive(size, count));
         continue;
       }
       Expr length = setting(c, first + 1, k);
-      tracks.push_back(regular(size, count, length, setting(c, first + 2, k, length),
-                               setting(c, first + 3, k),
-                               kind == Kind::max ? setting(c, first + 4, k) : 1));
+      window_axes.push_back(regular(size, count, length, setting(c, first + 2, k, length),
+                                    setting(c, first + 3, k),
+                                    kind == Kind::max ? setting(c, first + 4, k) : 1));
     }
   }
 
@@ -117,11 +118,11 @@ struct Pool {
     bool counts_padding = kind == Kind::average && c.flag(first + 5);
     Shape at = coordinates(pooled);
     Expr count = 1;
-    auto window = at.end() - std::ssize(tracks);
-    for (const WindowAxis& track : tracks) {
-      Expr margin = counts_padding ? track.padding : 0;
+    auto window = at.end() - std::ssize(window_axes);
+    for (const WindowAxis& along : window_axes) {
+      Expr margin = counts_padding ? along.padding : 0;
       count = count *
-              (min(track.end(*window), track.size + margin) - max(track.start(*window), -margin));
+              (min(along.end(*window), along.size + margin) - max(along.start(*window), -margin));
       ++window;
     }
     return sums / sums.formula(count).to(sums.dtype());
@@ -131,22 +132,22 @@ struct Pool {
   Kind kind;
   size_t first;
   Shape whole, pooled;
-  WindowAxes tracks;
+  WindowAxes window_axes;
 };
 
 Results average_pool(const Pool& pool) {
-  WindowView s = elements_of_windows(pool.pooled, pool.tracks);
+  WindowView s = elements_of_windows(pool.pooled, pool.window_axes);
   return pool.averaged(s.reduce(Math::add, s.read(pool.c(0))).reshape(pool.pooled));
 }
 
 Results average_pool_backward(const Pool& pool) {
-  WindowView s = windows_over_elements(pool.whole, pool.tracks);
+  WindowView s = windows_over_elements(pool.whole, pool.window_axes);
   return s.reduce(Math::add, s.read(pool.averaged(pool.c(0))));
 }
 
 /// The max_pool of each window, and its position: the first of equals, or the last NaN.
 Results max_pool(const Pool& pool) {
-  WindowView s = elements_of_windows(pool.pooled, pool.tracks);
+  WindowView s = elements_of_windows(pool.pooled, pool.window_axes);
   Tensor x = s.read(pool.c(0));
   Tensor inside = x.condition(s.valid);
   x = where(inside, x, pool.c.scalar(identity(Math::max, x.dtype()), x.dtype()));
@@ -158,38 +159,39 @@ Results max_pool(const Pool& pool) {
 }
 
 Results max_pool_backward(const Pool& pool) {
-  WindowView s = windows_over_elements(pool.whole, pool.tracks);
+  WindowView s = windows_over_elements(pool.whole, pool.window_axes);
   Tensor chosen = s.read(pool.c.tensor(pool.c.node.arguments.size() - 1));
   return s.reduce(Math::add, where(eq(chosen, chosen.formula(s.position)), s.read(pool.c(0)), 0));
 }
 
-/// The tracks of `im2col` and `col2im`, whose kernel size is argument `k`.
+/// The windows of `im2col` and `col2im`, whose kernel size is argument `k`.
 WindowAxes patches(const Call& c, size_t k, const Shape& image) {
-  WindowAxes tracks;
+  WindowAxes window_axes;
   for (int axis : {0, 1}) {
-    WindowAxis track =
+    WindowAxis along =
         regular(image.end()[axis - 2], 0, setting(c, k, axis), setting(c, k + 3, axis),
                 setting(c, k + 2, axis), setting(c, k + 1, axis));
-    track.count = (track.size + 2 * track.padding - track.overlap) / track.stride;
-    tracks.push_back(track);
+    along.count = (along.size + 2 * along.padding - along.overlap) / along.stride;
+    window_axes.push_back(along);
   }
-  return tracks;
+  return window_axes;
 }
 
 Tensor image_to_columns(const Call& c) {
   Shape sizes = c.tensor(0).sizes();
-  WindowAxes tracks = patches(c, 1, sizes);
+  WindowAxes window_axes = patches(c, 1, sizes);
   int rank = c.tensor(0).rank();
-  for (int axis : {0, 1}) sizes[rank - 2 + axis] = tracks[axis].count;
-  Tensor windows = elements_of_windows(sizes, tracks).read(c.tensor(0));
+  for (int axis : {0, 1}) sizes[rank - 2 + axis] = window_axes[axis].count;
+  Tensor windows = elements_of_windows(sizes, window_axes).read(c.tensor(0));
   return windows.transpose(rank - 2, rank).transpose(rank - 1, rank + 1);
 }
 
 Tensor columns_to_image(const Call& c) {
-  WindowAxes tracks = patches(c, 2, c.out().sizes);
+  WindowAxes window_axes = patches(c, 2, c.out().sizes);
   Shape sizes(c.out().sizes.begin(), c.out().sizes.end() - 2);
-  sizes.insert(sizes.end(), {tracks[0].length, tracks[1].length, tracks[0].count, tracks[1].count});
-  WindowView s = windows_over_elements(c.out().sizes, tracks);
+  sizes.insert(sizes.end(), {window_axes[0].length, window_axes[1].length, window_axes[0].count,
+                             window_axes[1].count});
+  WindowView s = windows_over_elements(c.out().sizes, window_axes);
   s.map.insert(s.map.end() - 2, s.offsets.begin(), s.offsets.end());
   return s.reduce(Math::add, s.read(c(0).reshape(sizes)));
 }

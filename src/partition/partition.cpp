@@ -149,7 +149,12 @@ private:
     return stored_[&value] ? 2 * bytes(value) : 0;
   }
 
-  /// Each value is an edge from "computed" to "available". The sink's side is backward.
+  /// Each value of forward is two vertices. What ends up on the sink's side is in backward:
+  ///
+  ///     source --recomputing cost--> computed(v) --saving cost--> available(v)
+  ///
+  /// Infinite edges lead from `available(v)` to `computed(u)` for each user u of v, and to the sink
+  /// if backward reads v. So every value that backward needs is either saved or recomputed.
   void cut() {
     auto computed = [](const Value* value) { return 2 + 2 * value->id; };
     auto available = [](const Value* value) { return 3 + 2 * value->id; };

@@ -14,11 +14,11 @@ struct Partition {
 };
 
 /// What holding one byte from forward to backward costs, in bytes moved. Where it is above zero,
-/// products and other heavy work may be done twice as well.
+/// matmuls and other heavy work may be done twice as well.
 struct Prices {
   int64_t early = 0;
   int64_t late = 0;
-  double early_share = 1; ///< How much of forward, from its start, has the early price.
+  double early_share = 1; ///< The fraction of forward's nodes, from its start, at the early price.
 };
 
 /// Splits a joint graph. A minimum cut chooses what forward saves and what backward computes

@@ -1,5 +1,12 @@
-// A wide logits whose rows are only ever boiled down, as logits are to a loss, is computed a few
-// rows at a time and never held whole. Backward computes those rows again.
+// A wide matmul whose rows are only ever reduced, as logits are to a loss, is computed in chunks of
+// rows and never held whole. Backward computes each chunk again. With two chunks:
+//
+//     logits = matmul(x, w)                 for c in 0, 1:
+//     lse = logsumexp(logits)                 lse[c] = logsumexp(matmul(x[c], w))
+//     # backward                       =>   for c in 0, 1:  # backward
+//     d = f(logits, lse)                      d = f(matmul(x[c], w), lse[c])
+//     dx = matmul(d, w.T)                     dx[c] = matmul(d, w.T)
+//     dw = matmul(x.T, d)                     dw += matmul(x[c].T, d)
 
 #include "ops/matmul.h"
 #include "passes/hoisting.h"
@@ -10,9 +17,10 @@ namespace hotpass {
 namespace {
 
 constexpr int64_t kLeastBytes = 16 << 20;
-/// Rows and columns, as multiples of the inner size. Each chunk passes over the weight's gradient,
-/// which must not outweigh the chunk.
+/// Each chunk reads and writes the weight's whole gradient, which must stay small beside the chunk.
+/// So both the rows and the columns must be this many times the inner size,
 constexpr int64_t kLeastAspect = 4;
+/// and so must the rows of one chunk be this many.
 constexpr int64_t kRowsPerInner = 2;
 constexpr int64_t kMostChunks = 8;
 constexpr size_t kLargestHead = 200;
@@ -41,17 +49,18 @@ Window matrix_window(Value* value, bool transposed) {
   return {window.source, window.map, swap(window.valid)};
 }
 
-/// A logits, all that is computed from it row by row, and the nodes through which that leaves.
+/// A matmul, the `members` that are computed from it row by row, and the nodes whose results the
+/// rest of the graph reads.
 struct LossHead {
   const Node* logits;
   NodeSet members;
-  Nodes statistics; ///< Forward's numbers for each row.
-  Nodes gradients;  ///< Backward's matmuls and sums.
+  Nodes statistics; ///< In forward: one number for each row, such as its maximum.
+  Nodes gradients;  ///< In backward: the matmuls and column sums that read the members.
   int64_t chunks;
 
   bool has(const Value* value) const { return members.contains(value->node); }
 
-  /// Which operand of a logits has the head's rows, and whether they are its columns.
+  /// Which operand of the matmul `user` is a member, and whether it is transposed.
   std::optional<std::pair<size_t, bool>> operand_of(const Node& user) const {
     for (auto [k, transposed] : {std::pair<size_t, bool>{0, false}, {0, true}, {1, false}}) {
       Window window = matrix_window(user.value(k), transposed);
@@ -119,7 +128,7 @@ private:
     return node.op == Op::reduce && node.math == Math::add && node.arguments[0].shape() == Shape{0};
   }
 
-  /// False if a wide value is needed whole.
+  /// Collects the members. False if something needs all rows of a wide one at once.
   bool grow(LossHead& head) const {
     std::map<size_t, const Node*> waiting;
     auto reach = [&](const Node& node) {
@@ -153,7 +162,7 @@ private:
     return !head.statistics.empty();
   }
 
-  /// Whether it needs the logits's rows, and not just their statistics.
+  /// Whether computing it needs whole rows of the logits, and not just their statistics.
   bool is_wide_member(const Node& node, const LossHead& head) const {
     if (&node == head.logits) return true;
     if (width_of(&node.results[0]) == 1 && forward_.contains(&node)) return false;
@@ -182,7 +191,8 @@ private:
   PerValue<std::vector<Node*>> users_;
 };
 
-/// Some rows of a value: for row i0, its leading coordinates. Variable 2 + k is `indices[k]` there.
+/// A selection of a value's rows. `map` gives the leading coordinates of row i0 of the selection.
+/// If those depend on data, its variable 2 + k stands for `indices[k]`, as in a gather.
 struct Rows {
   Shape map;
   std::vector<Value*> indices;
@@ -197,7 +207,7 @@ public:
       : out_(out), head_(head), at_(at), start_(number * rows / head.chunks),
         length_(max((number + 1) * rows / head.chunks - start_, 0)) {}
 
-  /// This chunk of a value whose rows are those that are being shared out.
+  /// This chunk's rows of a value that has the same rows as the logits.
   Tensor of(const Value* value) { return take(value, mine(value->type.sizes)); }
   Tensor of(Value* matrix, bool transposed) {
     Shape sizes = transposed ? pick(matrix->type.sizes, {1, 0}) : matrix->type.sizes;
@@ -213,7 +223,8 @@ public:
 private:
   static Expr inside(Expr e, Expr extent) { return min(max(e, 0), extent - 1); }
 
-  /// Whether it is computed anew for each chunk. Other large values would be stored to be shared.
+  /// Whether each chunk computes its own rows of `value`, and does not read them from the whole.
+  /// That holds for any large pointwise value, which would else be stored for the chunks to share.
   bool is_cut(const Value* value) const {
     return head_.has(value) ||
            (value->node->op == Op::pointwise &&
@@ -263,7 +274,8 @@ private:
                                         : out_.pointwise(node.math, operands, type.dtype)};
   }
 
-  /// The rows of the source that `map` leads to, and its last entry over the chunk's own columns.
+  /// Sends `rows` through the map of a view or a gather. Gives the rows of its source, and the
+  /// source's column as an expression of the chunk's.
   std::pair<Rows, Expr> follow(const Shape& map, Expr width, Rows rows, Expr in_rows = 0,
                                Expr in_columns = 0) const {
     Shape values = rows.map;
@@ -319,7 +331,8 @@ private:
 
 using Replacements = std::unordered_map<const Node*, Tensor>;
 
-/// Each piece is stored before the next chunk begins, or fusion would keep them all waiting.
+/// Each chunk's statistics are stored at once. Left to fusion, they would be computed in the
+/// concatenation, and all chunks of the logits would be alive until then.
 void compute_statistics(Rewriter& out, const LossHead& head, Replacements& results) {
   const Node& first = *head.statistics[0];
   std::unordered_map<const Node*, std::vector<Tensor>> pieces;

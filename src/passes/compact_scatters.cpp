@@ -1,3 +1,11 @@
+// An embedding's gradient adds a few rows into a large table of zeros, which the next node reads
+// again, to cast it or to add a tied head's gradient. The rows are summed in a buffer of their own
+// size instead, and that reader gathers from it:
+//
+//                                              slot = scatter.min(n, arange(n), ids)  # [table]
+//     t = scatter.add(zeros, rows, ids)   =>   sums = scatter.add(zeros[n + 1], rows, slot[ids])
+//     y = f(t)                                 y = f(gather(sums, slot))
+
 #include "ir/rewriter.h"
 #include "ops/tensor.h"
 #include "passes/passes.h"

@@ -78,7 +78,8 @@ public:
   }
 
 private:
-  /// Once backward's arithmetic has merged with forward's, nothing else shows what eager saves.
+  /// Marks the parameters that eager saves too, which the user may therefore not overwrite. This
+  /// cannot be told later, once equal nodes of forward and backward have been merged.
   void mark_saved_parameters(const Node& reader) {
     for (const Value* operand : reader.operands) {
       const Value* owner = out_.root(operand);
@@ -86,8 +87,9 @@ private:
     }
   }
 
-  /// A user clones an input for backward so as to overwrite it meanwhile. Torch's own clones, as in
-  /// `reshape`, name a memory format.
+  /// A clone is normally free, as it changes no element. But a user who saves `x.clone()` for
+  /// backward may overwrite `x` meanwhile, so that clone stays a copy. Torch's own clones, as in
+  /// `reshape`, are told apart by their memory format argument.
   void keep_snapshot(const Node& node) {
     if (node.name != "aten.clone.default" || !node.arguments.back().is_none() ||
         node.marks.backward || !saved_[&node.results[0]]) {
@@ -124,7 +126,7 @@ private:
     if (rule == nullptr || !node.origin->refusal.empty()) return node.origin->refusal;
     if (binds) return "the size of its result depends on data";
     if (!node.inplace.empty()) return "it writes into an argument";
-    // Memory has one dtype, so this view becomes a copy, where that cannot be told.
+    // A buffer has one dtype, so the rule makes a copy. That is only right if no one can tell.
     if (node.name == "aten.view.dtype" && exposed_[&node.results[0]])
       return "the memory that it shares can be seen";
     Results results;
@@ -180,16 +182,16 @@ private:
     return out_.alias(memory, type);
   }
 
-  /// A tensor and its detached twin are two objects, so that only one of them has a gradient.
+  /// Returning `y, y.detach()` must give two tensor objects, as only one of them has a gradient.
   Value* distinct_result(const Value* old) {
     Value* value = result(old);
     while (old->type.kind == Type::tensor && returned_.emplace(value, old).first->second != old) {
-      Node twin{.name = "aten.detach.default", .marks = {.aliases = true}};
-      twin.arguments = {twin.refer(value)};
+      Node detach{.name = "aten.detach.default", .marks = {.aliases = true}};
+      detach.arguments = {detach.refer(value)};
       Type type = value->type;
       type.offset = 0;
       out_.continue_from(*old->node);
-      value = out_.single(std::move(twin), type);
+      value = out_.single(std::move(detach), type);
     }
     return value;
   }

@@ -1,10 +1,19 @@
+// Backward is linear in its tangents, so a value that depends only on absent ones is absent too.
+// With %h absent:
+//
+//     a = mul(%g, c)              a = mul(%g, c)
+//     b = mul(%h, z)         =>
+//     d = add(a, b)               d = a
+//     e = neg(%h)                 e = none
+
 #include "ir/rewriter.h"
 #include "passes/passes.h"
 
 namespace hotpass {
 namespace {
 
-/// What a value has to do with the tangents. A node is in the greatest state of its operands.
+/// Whether a value depends on no tangent, only on absent ones, or on one that is there. A node
+/// takes the greatest state among its operands.
 enum class Flow : uint8_t { independent, absent, live };
 
 Value* zeros_like(Builder& out, const Value* old) {

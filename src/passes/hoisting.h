@@ -2,7 +2,8 @@
 
 #include "ir/rewriter.h"
 
-// For rewrites that replace several nodes at the place of the first.
+// For rewrites that replace several nodes by one, at the position of the first. The operands of the
+// later ones must then be computed earlier than they were.
 namespace hotpass {
 
 /// Knows which values could be computed sooner than they are.
@@ -11,8 +12,8 @@ public:
   explicit Hoisting(const Graph& graph);
 
   size_t position(const Node& node) const { return places_.at(&node).position; }
-  /// Whether `value` is there before `node`, or generated code could compute it there. Nothing
-  /// moves across an effect, which may give it its sizes.
+  /// Whether `value` is defined before `node`, or needs only primitives to be computed there.
+  /// Nothing moves across an effect, since a call such as `nonzero` may define its sizes.
   bool can_precede(const Value* value, const Node& node) const;
 
 private:
@@ -22,10 +23,12 @@ private:
   std::unordered_map<const Node*, Place> places_;
 };
 
-/// What stands for `old`, after carrying over whatever it needs that has not had its turn yet.
+/// The new graph's value for `old`. Copies it and its operands now, if the rewrite has yet to reach
+/// them.
 Value* hoist(Rewriter& out, const Value* old);
 
-/// Lets `value` stand for the result of `node`, in the same layout if its `readers` count on that.
+/// Replaces the result of `node` by `value`. If one of its `readers` addresses its memory by
+/// strides, `value` is stored with the strides that `node` had.
 void replace_keeping_layout(Rewriter& out, const Node& node, Value* value,
                             const std::vector<Node*>& readers);
 

@@ -1,6 +1,12 @@
-// Products of one input with several weights, such as those for queries, keys and values, become
-// one member with the weights side by side. So do their input gradients and their weight
-// gradients.
+// Matmuls of one input with several weights, such as the projections for queries, keys and values,
+// become one matmul with the weights side by side. So do their gradients:
+//
+//     q = matmul(x, wq)                        w = concatenate(wq, wk)
+//     k = matmul(x, wk)                        q, k = split(matmul(x, w))
+//     dx = matmul(dq, wq.T)              =>    d = concatenate(dq, dk)
+//        + matmul(dk, wk.T)                    dx = matmul(d, w.T)
+//     dwq = matmul(dq.T, x)                    dwq, dwk = split(matmul(d.T, x))
+//     dwk = matmul(dk.T, x)
 
 #include "ops/matmul.h"
 #include "passes/hoisting.h"
@@ -37,7 +43,7 @@ const Value* parameter_behind(const Value* value) {
   return value->node->op == Op::parameter ? value : nullptr;
 }
 
-/// One member for each weight, in each of these roles. A role is empty if it is not merged.
+/// The nodes to merge: in each of these roles, one for each weight, or none if it stays apart.
 struct Siblings {
   Nodes forward, input_gradients, weight_gradients, bias_gradients;
 };
@@ -183,7 +189,7 @@ private:
       taken_.insert(role.begin(), role.end());
   }
 
-  /// Whether the matmuls go, through the same view, into one sum and nowhere else.
+  /// Whether the matmuls are terms of one sum, all through the same view, and have no other use.
   bool are_summed(const Nodes& matmuls) const {
     std::unordered_map<const Node*, size_t> arrivals;
     const Node* model = nullptr;
@@ -218,7 +224,8 @@ private:
   bool knows_tangents_;
 };
 
-/// Builds the merged nodes. Each is made for the first of its role, and found again for the others.
+/// Gives the replacement for one member of a group. Each member of a role builds the same merged
+/// node, and the builder merges those into the first.
 class Merger {
 public:
   Merger(Rewriter& out, const Siblings& group, const Node& node)
@@ -241,7 +248,8 @@ public:
     return share(whole, group_.forward, 1);
   }
 
-  /// The first gets the whole sum.
+  /// The first term becomes the whole sum. The others become absent, and `drop_absent` removes
+  /// them.
   Tensor input_gradient() {
     if (&node_ == group_.input_gradients[0])
       return matmul(gradients(), weights().transpose(0, 1), {}, node_.type().dtype);

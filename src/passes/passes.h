@@ -8,7 +8,7 @@
 namespace hotpass {
 
 /// Gives @main with each `call_forward` and `call_backward` replaced by that part of its function,
-/// so that proofs and fusion see across the blocks that were traced apart.
+/// so that proofs and fusion see across the layers that were traced apart.
 Graph inline_calls(const Module& module);
 
 /// Rewrites torch operators over primitives. One that has no rule, or whose rule refuses, stays a
@@ -27,27 +27,27 @@ Graph drop_absent(const Graph& graph, const std::vector<bool>& missing = {});
 /// the fastest executor that can use it.
 Graph lower_attention(const Graph& graph, const Options& options);
 
-/// Places the operands of each grouped product, and hands it to the fastest executor. Our kernel
+/// Places the operands of each grouped GEMM, and hands it to the fastest executor. Our kernel
 /// for Hopper takes over the gather that makes its rows.
 Graph lower_groups(const Graph& graph, const Options& options);
 
-/// Makes one product of those that multiply one input by several weights, where the weights are
-/// cast anyway or are small. Their gradients become one product each too.
+/// Merges the matmuls that multiply one input by several weights, where the weights are cast
+/// anyway or are small. Their input and weight gradients become one matmul each too.
 Graph merge_products(const Graph& graph);
 
-/// Leaves the rows whose label is ignored out of the products that a loss's gradient goes into.
+/// Leaves the rows whose label is ignored out of the matmuls that a loss's gradient goes into.
 Graph skip_ignored_rows(const Graph& graph);
-/// The calls by which it brings their number to the host.
+/// The calls that start, and wait for, the asynchronous copy of their number to the host.
 constexpr std::string_view kPost = "runtime.post", kCollect = "runtime.collect";
 
 /// Computes logits that do not leave the graph a few rows at a time, in forward and again in
 /// backward, so that neither they nor their gradient are ever held whole.
 Graph chunk_logits(const Graph& graph);
 
-/// Lets a weight gradient under autocast leave its product in f32, with no cast after it.
+/// Lets a weight gradient under autocast leave its GEMM in f32, with no cast after it.
 Graph widen_products(const Graph& graph);
 
-/// Pads the odd sizes of large 16-bit products with zeros. For an odd vocabulary, say, cuBLAS would
+/// Pads the odd sizes of large 16-bit GEMMs with zeros. For an odd vocabulary, say, cuBLAS would
 /// otherwise take a kernel that is several times slower; aligned strides alone do not avoid that.
 Graph pad_products(const Graph& graph);
 

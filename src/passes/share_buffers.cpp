@@ -1,3 +1,10 @@
+// A value that a library reads from a `buffer` and a kernel reads too would be saved twice:
+//
+//     a = gelu(h)                       a = gelu(h)
+//     s = sum(a)                  =>    b = buffer(a)
+//     b = buffer(a)                     s = sum(b)
+//     y = matmul(b, w)                  y = matmul(b, w)
+
 #include "ir/rewriter.h"
 #include "passes/liveness.h"
 #include "passes/passes.h"

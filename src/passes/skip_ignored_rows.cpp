@@ -1,8 +1,15 @@
 // A row whose label is ignored has a gradient of zeros. Backward moves the rows that count to the
-// front, and multiplies only those.
+// front, and multiplies only those:
 //
-// The matmuls need that number on the host. Forward posts it as soon as the labels are known, so
-// by the time backward collects it, it has long arrived and the GPU has work queued behind it.
+//                                            handle = runtime.post(count of ignored labels)
+//     # backward                             kept = rows - runtime.collect(handle)  # backward
+//     d = where(counts, ..., 0)        =>    order = (the rows that count, then the rest)[:kept]
+//     dx = matmul(d, w)                      dx = unsort(matmul(d[order], w))
+//     dw = matmul(d.T, x)                    dw = matmul(d[order].T, x[order])
+//
+// The matmuls need `kept` on the host, so it travels as an asynchronous scalar. Forward starts the
+// copy as soon as the labels are known. By the time backward waits for it, it has long arrived and
+// the GPU has work queued behind it.
 
 #include "ops/indexing.h"
 #include "ops/matmul.h"
@@ -20,8 +27,8 @@ constexpr int64_t kLeastWorkOnCpu = int64_t{1} << 24;
 constexpr int64_t kLeastShareOnGpu = 4;
 constexpr int kDeepestSearch = 24;
 
-/// A gradient as it is if `tangent`, which may be null, does not arrive. It is then zero wherever
-/// `support` is false.
+/// A gradient `value` that is zero wherever `support` is false. If the logits are an output too,
+/// their `tangent` is added to the real gradient, and `value` only holds while that one is absent.
 struct Sparse {
   Tensor value, support;
   Value* tangent = nullptr;
@@ -179,7 +186,7 @@ private:
            (node.type().device.is_cuda() ? kLeastWorkOnGpu : kLeastWorkOnCpu);
   }
 
-  /// The rows that count of a gradient with ignored rows, as they are if `tangent` does not arrive.
+  /// The rows that count of a `Sparse` gradient, with its `tangent`.
   struct Match {
     Tensor rows;
     const RowPermutation* permutation = nullptr;
@@ -199,7 +206,7 @@ private:
   RowPermutation sort(Rewriter& out, const Node& node, Tensor counts) const {
     Expr rows = counts.size(0);
     Expr handle = Expr::symbol(str("ticket", permutations_.size()), -kUnbounded, 0);
-    // The hint of 0 makes plans of memory hold for any labels.
+    // With a hint of 0, memory is planned for the worst case, in which no row is ignored.
     Expr ignored = Expr::symbol(str("ignored", permutations_.size()), 0, 0);
 
     out.continue_from({.origin = node.origin});
@@ -228,7 +235,7 @@ private:
   std::unordered_map<const Value*, RowPermutation> permutations_;
 };
 
-/// Moves each post up to the first step of forward before which its number can be known.
+/// Hoists each `runtime.post` above as many library calls as its count does not depend on.
 Graph advance_posts(const Graph& graph) {
   Hoisting hoisting(graph);
   std::vector<const Node*> posts;

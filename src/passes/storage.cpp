@@ -6,20 +6,22 @@ namespace hotpass {
 namespace {
 
 constexpr int64_t kLongestUnrolled = 8;
-constexpr int64_t kCostToRepeat = 64;    // In a few kernels.
-constexpr int64_t kCostToBroadcast = 12; // For each of many elements.
-constexpr int64_t kCostOfKernel = 400;   // Bounds the size of a kernel, and the depth of recursion.
+// The most arithmetic, in the units of `MathInfo::cost`, that is inlined into a value's readers:
+constexpr int64_t kCostToRepeat = 64;    // if several kernels would each repeat it;
+constexpr int64_t kCostToBroadcast = 12; // if each element of a broadcast would repeat it;
+constexpr int64_t kCostOfKernel = 400;   // at all. This bounds kernels and the depth of recursion.
 constexpr size_t kMostReads = 24;
 constexpr int kMostDivisions = 4;
 
-/// What it takes to compute a value from stored ones.
+/// What a kernel must do to compute a value from stored ones, if that value is not stored.
 struct InlineCost {
   std::vector<const Value*> reads;
   int64_t cost = 0;
-  int divisions = 0; ///< Views that divide positions, one behind the other.
+  int divisions = 0; ///< The longest chain of views that divide positions.
 };
 
-/// Each such view can double the length of the positions behind it.
+/// Whether a view's map has a division, as a reshape's has. Substituting one such map into another
+/// can double the length of an index expression.
 bool divides_positions(const Node& node) {
   if (node.op != Op::view && node.op != Op::gather) return false;
   Shape map = node.arguments[0].shape();
@@ -46,8 +48,8 @@ int64_t reduced_extent(const Node& node) {
   return extent.constant().value_or(kUnbounded);
 }
 
-/// For each value, whether it is needed at more than one place or position. Uses that meet again
-/// in one pointwise formula count as one.
+/// For each value, whether inlining it would compute it more than once. Uses that meet again in one
+/// pointwise formula count as one: in `x * sigmoid(x)`, `x` is not shared.
 PerValue<bool> find_shared(const Graph& graph, const PerValue<std::vector<Node*>>& users) {
   PerValue<bool> shared(graph);
   PerValue<const Node*> formula(graph); // The node at which the value's formula ends.

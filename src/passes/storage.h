@@ -7,8 +7,8 @@ namespace hotpass {
 /// Whether a reduction is so short that it is written out inside each kernel that reads it.
 bool is_unrolled(const Node& node);
 
-/// Whether a node only shows its operand another way: a view, or a conversion to a wider dtype.
-/// Storing the operand is never worse than storing the result.
+/// Whether a node is a view, or a conversion to a wider dtype. Storing its operand is never worse
+/// than storing its result.
 bool is_view_like(const Node& node);
 
 /// Decides which values are computed once and stored. The others are computed again inside each

@@ -1,3 +1,9 @@
+// Under autocast a weight's gradient leaves its GEMM in 16 bits and is then cast to f32. The GEMM
+// accumulates in f32 anyway, so it may as well write that:
+//
+//     d: bf16 = matmul(x.T, g)     =>    dw: f32 = matmul(x.T, g)
+//     dw: f32 = convert(d)
+
 #include "ops/matmul.h"
 #include "passes/passes.h"
 

@@ -52,7 +52,7 @@ bool contains_terms(Expr sum, Expr part) {
 Digits take_multiples(Expr a, Expr divisor) {
   std::vector<Term> high;
   Expr low = a;
-  // Long division. Each step trades a term for later ones, so the earlier ones stay as they are.
+  // Polynomial long division. Subtracting a multiple of the divisor only changes terms from `k` on.
   for (size_t k = 0; k < low.terms().size();) {
     const Term& term = low.terms()[k];
     std::optional<Term> quotient = divide_term(term, divisor.terms()[0]);
