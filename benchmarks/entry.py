@@ -1,0 +1,122 @@
+"""Times one entry of the race: one contestant on one workload, in a process of its own."""
+
+import argparse
+import re
+import runpy
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, TextIO
+
+import torch
+from contestants import CONTESTANTS
+from field import field
+from gradients import gradient_error, gradients_of, gradients_of_step
+from workloads import workloads
+
+KERNEL_KINDS = {
+    "attention": r"flash|fmha|sdpa|tem_fused.*flex",
+    "matmul": r"nvjet|gemm|cutlass|cublas|xmma|triton_tem|splitk|wgrad|dgrad|fprop"
+    r"|conv(?!ert|olution_)",
+    "optimizer": r"multi_tensor",
+    "other": r"",
+}
+
+
+def kernel_profile(one_round: Callable[[], float], steps: int) -> dict[str, Any]:
+    """GPU kernels per step, and their milliseconds by kind."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        one_round()
+    events = [e for e in profile.key_averages() if e.device_type == torch.autograd.DeviceType.CUDA]
+    result = {f"{kind}_ms": 0.0 for kind in KERNEL_KINDS}
+    for event in events:
+        kind = next(k for k, pattern in KERNEL_KINDS.items() if re.search(pattern, event.key, re.I))
+        result[f"{kind}_ms"] += event.device_time_total / 1e3 / steps
+    events.sort(key=lambda e: -e.device_time_total)
+    result["kernels"] = sum(e.count for e in events) // steps
+    result["slowest"] = [
+        (e.key[:110], round(e.device_time_total / 1e3 / steps, 2)) for e in events[:25]
+    ]
+    return result
+
+
+def run_entry(
+    workload_name: str, contestant_name: str, args: argparse.Namespace, report: TextIO
+) -> dict[str, Any]:
+    """Compiles, says so on `report`, and waits for a line of input before it times anything."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    extra = runpy.run_path(args.file)["workloads"](device) if args.file else {}
+    workload = (workloads(device) | field(device) | extra)[workload_name]
+    contestant = CONTESTANTS[contestant_name]
+    model, rng = workload.build(device), torch.Generator().manual_seed(1)
+    trained = [p for p in model.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=1e-4, fused=True)
+    steps = len(workload.lengths)
+    result: dict[str, Any] = {"torch": torch.__version__}
+    started = time.perf_counter()
+    forward = contestant.model(model)
+
+    @contestant.update
+    def update() -> torch.Tensor:
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return norm
+
+    def plain_step(inputs: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        with workload.precision(device):
+            loss = workload.loss(forward, inputs)
+        loss.backward()
+        return loss.detach(), update()
+
+    step = contestant.step(plain_step)
+    compiles_step = step is not plain_step
+
+    def one_round(shorten: int = 0) -> float:
+        batches = workload.batches(device, rng, shorten)
+        began = time.perf_counter()
+        for inputs in batches:
+            loss, _ = step(inputs)
+        loss.item()  # waits for the device
+        return time.perf_counter() - began
+
+    one_round()
+    result["cold_s"] = time.perf_counter() - started
+    print(result, flush=True)
+    warm_up = one_round() + one_round()
+    if device == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    print("ready", file=report, flush=True)
+    sys.stdin.readline()
+
+    one_round()
+    times = []
+    while len(times) < 5 or sum(times) < args.seconds:
+        times.append(one_round())
+    result["step_ms"] = 1e3 * statistics.median(times) / steps
+    result["cold_s"] += max(0.0, warm_up - 2 * statistics.median(times))
+    if device == "cuda":
+        result["peak_gib"] = torch.cuda.max_memory_reserved() / 2**30  # counts CUDA graph pools too
+        result["device"] = torch.cuda.get_device_name()
+    if steps > 1 and not args.no_new:
+        result["new_ms"] = 1e3 * one_round(shorten=2) / steps
+    if device == "cuda":
+        result.update(kernel_profile(one_round, steps))
+    if contestant_name in ("hotpass", "hotpass-step"):
+        import hotpass
+
+        result["explain"] = str(hotpass.explain(step if compiles_step else model))
+    if args.check or contestant_name.startswith("hotpass"):
+        inputs = workload.batches(device, rng, shorten=3 if steps > 1 else 0)[-1]
+        model.train(not workload.dropout)
+        if compiles_step:
+            got = gradients_of_step(step, optimizer, inputs)
+        else:
+            got = gradients_of(workload, model, forward, inputs, device)
+        optimizer.state.clear()
+        result["grad_err"] = gradient_error(got, workload, model, inputs, device)
+        if result["grad_err"] > 3 and not contestant.float8:
+            result["error"] = "its gradients differ from eager's"
+    return result
