@@ -7,6 +7,7 @@ CLANG_FORMAT ?= clang-format-22
 CLANG_TIDY ?= clang-tidy-22
 JOBS ?= $(shell nproc)
 DEVICE ?= cpu
+BASE ?= HEAD
 
 # uv installs no bytecode, and without it each process that a test starts compiles torch again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -24,7 +25,7 @@ IN_SHARDS := seq 0 $$(($(SHARDS) - 1)) | \
 
 .PHONY: demo test test-core test-python test-sanitized test-wheel test-git test-opinfo \
         test-architectures test-random test-trainers test-zero test-ranks lint format wheel compiler googletest \
-        test-browser chromium
+        test-browser chromium codegen-diff
 
 demo: $(VENV)/.hotpass
 	@$(BIN)/python examples/demo.py
@@ -57,6 +58,9 @@ test-ranks: $(VENV)/.hotpass $(VENV)/.group-test
 test-browser: | chromium
 test-browser test-trainers test-zero: test-%: $(VENV)/.hotpass $(VENV)/.group-%
 	OMP_NUM_THREADS=1 PYTHONPATH=tests/python $(BIN)/python -m pytest --quiet tests/$* $(PYTEST_ARGS)
+
+codegen-diff: $(VENV)/.hotpass $(VENV)/.group-race
+	$(IN_VENV) $(BIN)/python benchmarks/codegen_diff.py $(BASE) $(ARGS)
 
 test-sanitized: $(VENV)/.group-build | googletest
 	$(CMAKE) -G Ninja -B $(BUILD)/sanitized -DHOTPASS_SANITIZE=ON -DHOTPASS_TESTS=ON \

@@ -1,0 +1,63 @@
+"""The tools in benchmarks/ that need no timing to be checked."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+
+IR = """
+func @main(%x: f32[64, 8]{8, 1}@DEVICE) {
+  %y: f32[64, 8]{8, 1}@DEVICE = aten.sin.default(%x)
+  return (%y)
+}
+"""
+
+
+@pytest.fixture(autouse=True)
+def importable(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+
+
+def test_a_build_generates_the_same_code_as_itself(tmp_path):
+    import codegen_diff
+
+    files = [tmp_path / f"gpt2.{target}.ir" for target in ("cpu", "cuda")]
+    for file, device in zip(files, ("cpu", "cuda:0"), strict=True):
+        file.write_text(IR.replace("DEVICE", device))
+    build = codegen_diff.find_build(None, tmp_path)
+    generated, complete = codegen_diff.generate(build, files, tmp_path)
+    assert complete
+    for side in ("before", "after"):
+        codegen_diff.write_side(generated, tmp_path / side, ignore_names=True)
+    assert codegen_diff.compare(tmp_path, ["gpt2.cpu", "gpt2.cuda"])
+
+    kernel = tmp_path / "after/gpt2.cuda/forward-kernel_000.txt"
+    assert "__global__" in kernel.read_text()
+    kernel.write_text(kernel.read_text().replace("sin", "cos"))
+    assert not codegen_diff.compare(tmp_path, ["gpt2.cpu", "gpt2.cuda"])
+    assert "cos" in (tmp_path / "codegen.diff").read_text()
+
+
+def test_ignoring_names_hides_only_names():
+    from codegen_diff import lay_out
+
+    def files(first, second, body="x", ignore_names=True):
+        sources = {first: f"void {first}() {{ {body} }}", second: f"void {second}() {{ y }}"}
+        code = "".join(f"=== forward: {name}\n{sources[name]}\n" for name in sorted(sources))
+        return lay_out(f"{first}()\n{second}()\n", code, ignore_names)
+
+    assert files("a", "b") == files("z", "c")
+    assert files("a", "b") != files("z", "c", body="other")
+    assert files("a", "b", ignore_names=False) != files("z", "c", ignore_names=False)
+
+
+@pytest.mark.parametrize("entry", ["gpt3:eager", "gpt2:nobody", "gpt2"])
+def test_the_race_refuses_an_unknown_name(entry):
+    done = subprocess.run(
+        [sys.executable, BENCHMARKS / "race.py", entry], capture_output=True, text=True
+    )
+    assert done.returncode == 2
+    assert "unknown" in done.stderr
