@@ -130,7 +130,7 @@ def test_ddp_communicates_before_backward_has_ended(pool, returns_views):
     pool.run(2, overlaps, returns_views)
 
 
-def differentiates_through_relays():
+def differentiates_through_bucket_nodes():
     def derivatives(net):
         x = torch.ones(3, WIDTH, dtype=torch.float64, requires_grad=True)
         weight, loss = net.module[-1].up.weight, net(x).square().sum()
@@ -147,7 +147,7 @@ def differentiates_through_relays():
 
 
 def test_partial_repeated_and_second_derivatives_under_ddp(pool):
-    pool.run(2, differentiates_through_relays)
+    pool.run(2, differentiates_through_bucket_nodes)
 
 
 class TwoHeads(Net):

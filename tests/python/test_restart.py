@@ -106,7 +106,7 @@ def test_graph_is_compiled_while_dynamo_traces_if_it_is_the_same(traces, monkeyp
         assert on_main_thread.count(True) == builds
 
 
-def test_head_start_is_dropped_if_another_rank_replaces_its_entry(traces, monkeypatch):
+def test_precompiled_graph_is_dropped_if_another_rank_replaces_its_entry(traces, monkeypatch):
     class Repeats(torch.nn.Linear):
         def forward(self, y):
             return self.weight.repeat(y.shape[0] - 1, 1).sin() + y.sum()

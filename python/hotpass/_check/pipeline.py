@@ -10,7 +10,7 @@ from hotpass._lowering import aot
 from hotpass._lowering.claims import Order
 from hotpass._lowering.core import Traced, compile_main, shape_env
 from hotpass._lowering.importer import Module
-from hotpass._lowering.pipeline import make_step
+from hotpass._lowering.pipeline import make_compiled_graph
 from hotpass._runtime.compiled import Compiled
 from hotpass._runtime.overlaps import guard_overlaps
 from hotpass._support.history import GraphRecord
@@ -32,6 +32,6 @@ def compile_checked(
     run = (
         lowered.wrapped
         if layout is None
-        else make_step(lowered.compiled, layout, graph, record).run
+        else make_compiled_graph(lowered.compiled, layout, graph, record).run
     )
     return guard_overlaps(run, graph, inputs, lowered.written, is_merged=lowered.is_merged)

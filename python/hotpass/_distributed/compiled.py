@@ -20,7 +20,7 @@ from hotpass._lowering.importer.function import is_tangent
 from hotpass._runtime.budget import GraphBudget
 from hotpass._runtime.compiled import Compiled
 from hotpass._runtime.executable import Executable
-from hotpass._runtime.saved_objects import Ticket
+from hotpass._runtime.saved_objects import SavedContext
 
 
 class ShardedInputs:
@@ -84,18 +84,18 @@ class _ShardedExecutable:
         self.saved_sizes = executable.saved_sizes + executable.trains
 
     def forward(self, args: list[Any]) -> list[Any]:
-        sharding, ticket = active.sharding, Ticket()
+        sharding, context = active.sharding, SavedContext()
         weights, trained = _weights_in(sharding, args) if sharding else ([], [])
         if sharding is None or not any(weights):
             results = self._executable.forward(args)
         else:
             is_model = sharding.executor.planner.shows_model(weights)
-            call = ticket.holds = _Call(sharding, trained[self._tokens :], is_model)
+            call = context.value = _Call(sharding, trained[self._tokens :], is_model)
             with _unwatched():
                 if sharding.executor.schedule is None:
                     sharding.executor.plan(self._candidate(call, weights) if is_model else None)
                 results = _run(call, self._executable.prepare(), args, weights, [])
-        return [*results, ticket] if self._executable.trains else results
+        return [*results, context] if self._executable.trains else results
 
     def backward(self, args: list[Any]) -> list[Any]:
         call: _Call | None = args.pop(self.saved_sizes - 1).holds

@@ -63,7 +63,7 @@ def _obstacle(op: OpOverload) -> str:
     if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
         return "torch takes it apart before the compiler sees it; hotpass.explain lists the parts"
     if op._schema.is_mutable:
-        return "it writes in place; the compiler sees its twin that gives a new tensor"
+        return "it writes in place; the compiler sees its out-of-place form"
     if not op._schema.returns or any(result.alias_info for result in op._schema.returns):
         return "it gives no tensor of its own"
     return ""

@@ -1,4 +1,4 @@
-"""Mends the calls in a Dynamo graph that would lose a part of their meaning further on."""
+"""Rewrites the calls in a Dynamo graph that AOTAutograd would trace differently from eager."""
 
 from collections.abc import Callable
 from typing import Any

@@ -14,10 +14,10 @@ from hotpass._lowering.importer.calls import attribute
 from hotpass._lowering.layer_functions import layer_graphs_in, opaque_layers
 from hotpass._lowering.trace_cache import Trace, TraceCache
 from hotpass._ops.attention import substitute_attention
-from hotpass._runtime.autograd_node import Layout, Step
+from hotpass._runtime.autograd_node import CompiledGraph, Layout
 from hotpass._runtime.budget import GraphBudget
 from hotpass._runtime.compiled import Compiled
-from hotpass._runtime.gradient_buckets import Relays
+from hotpass._runtime.gradient_buckets import GradientBuckets
 from hotpass._runtime.overlaps import guard_overlaps
 from hotpass._support.history import GraphRecord
 
@@ -51,38 +51,42 @@ def lower(
         TraceCache(graph, enabled=order is None),
         sharding.weights_among(inputs, budget),
     )
-    relays, fitting = sharded or Relays(inputs), sharded or budget
+    buckets, fitting = sharded or GradientBuckets(inputs), sharded or budget
     record.is_sharded = sharded is not None
 
     def built(trace: Trace) -> Compiled:
         record.executable = build(trace.text, trace.objects, fitting, order)
-        return relays.adapt(record.executable)
+        return buckets.adapt(record.executable)
 
     def compiled(traced: Traced) -> Compiled:
         if sharded is not None:
             sharded.follow(traced)
         record.executable = compile_main(module, traced, fitting)
-        return relays.adapt(record.executable)
+        return buckets.adapt(record.executable)
 
     def runner(trace: Trace, executable: Compiled) -> Callable[..., Any]:
         if sharded is not None:  # running the graph again would find its weights gone
-            return Step(executable, trace.layout, graph, repeatable=False).run
-        step = make_step(executable, trace.layout, graph, record)
-        run = step.run if budget is None else budget.follow(step, lambda: built(trace))
-        run = relays.around(run, trace.only_reads_inputs)
+            return CompiledGraph(executable, trace.layout, graph, repeatable=False).run
+        compiled_graph = make_compiled_graph(executable, trace.layout, graph, record)
+        run = (
+            compiled_graph.run
+            if budget is None
+            else budget.follow(compiled_graph, lambda: built(trace))
+        )
+        run = buckets.around(run, trace.only_reads_inputs)
         return guard_overlaps(run, graph, inputs, trace.layout.written)
 
     trace = cache.load()
     ahead = precompile.finish(cache.key if fitting is None else None, trace)
     if trace is not None:
         record.is_from_cache, record.executable = True, ahead
-        return runner(trace, built(trace) if ahead is None else relays.adapt(ahead))
+        return runner(trace, built(trace) if ahead is None else buckets.adapt(ahead))
 
     module = Module(shape_env(), order)
     with opaque_layers(graph, module):
         lowered = aot.lower(graph, inputs, compiled)
     if lowered.layout is None:
-        run = relays.around(lowered.wrapped, lowered.only_reads_inputs)
+        run = buckets.around(lowered.wrapped, lowered.only_reads_inputs)
         if sharded:
             return run
         return guard_overlaps(run, graph, inputs, lowered.written, is_merged=lowered.is_merged)
@@ -91,10 +95,12 @@ def lower(
     return runner(trace, lowered.compiled)
 
 
-def make_step(compiled: Compiled, layout: Layout, graph: GraphModule, record: GraphRecord) -> Step:
+def make_compiled_graph(
+    compiled: Compiled, layout: Layout, graph: GraphModule, record: GraphRecord
+) -> CompiledGraph:
     core = record.executable
     assert core is not None
-    return Step(compiled, layout, graph, not core.draws_in_attention, core.randomness)
+    return CompiledGraph(compiled, layout, graph, not core.draws_in_attention, core.randomness)
 
 
 def parts_of(graph: GraphModule) -> list[GraphModule]:

@@ -71,7 +71,7 @@ _SCATTERS = (aten.diagonal_scatter, aten.select_scatter, aten.slice_scatter)
 @contextlib.contextmanager
 def eager_strides(fake_mode: Any) -> Iterator[None]:
     """Applies the corrections in this one mode, which belongs to the graph being compiled."""
-    if "dispatch" in vars(fake_mode):  # A block is being traced within its model.
+    if "dispatch" in vars(fake_mode):  # A layer graph is being traced within its model.
         yield
         return
     dispatch = fake_mode.dispatch

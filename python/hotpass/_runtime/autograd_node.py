@@ -10,12 +10,12 @@ from torch.autograd import forward_ad
 from torch.fx import GraphModule
 
 from hotpass._runtime.compiled import Compiled
-from hotpass._runtime.eager_rerun import Recording, refuse_second_derivative
+from hotpass._runtime.eager_rerun import Rerun, refuse_second_derivative
 from hotpass._runtime.executable import Executable, Randomness
 from hotpass._support.errors import CompileError, fall_back
 from hotpass._support.lines import line_of_graph
 
-_MOST_STATE = 1 << 20  # bytes that are copied at each call, in case it has to be repeated
+_MAX_COPIED_BYTES = 1 << 20  # bytes that are copied at each call, in case it has to be repeated
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Step:
+class CompiledGraph:
     """Runs a compiled graph. `eager` computes the same, for the gradients that the core cannot."""
 
     executable: Compiled
@@ -82,20 +82,23 @@ class Step:
         bases = {view.base - len(args): outputs[view.output]._base for view in self.layout.views}
         return [*outputs, *(bases[i] for i in range(len(outputs), self.layout.outputs))]
 
-    def record(self, args: Sequence[Any]) -> Recording | None:
+    def prepare_rerun(self, args: Sequence[Any]) -> Rerun | None:
         # Hooks on saved tensors are there to free memory, which holding the inputs would undo.
         if not self.repeatable or _hooks_saved_tensors():
             return None
-        draws_on_gpu = self.randomness is not None and max(self.randomness.devices) >= 0
-        if draws_on_gpu and torch.cuda.is_current_stream_capturing():
+        is_random_on_gpu = self.randomness is not None and max(self.randomness.devices) >= 0
+        if is_random_on_gpu and torch.cuda.is_current_stream_capturing():
             return None  # each replay of a CUDA graph draws other numbers
         written = self.layout.written
         if self.layout.rereads:
             state = [args[i] for i in written]
-            if any(x.requires_grad for x in state) or sum(x.nbytes for x in state) > _MOST_STATE:
+            if (
+                any(x.requires_grad for x in state)
+                or sum(x.nbytes for x in state) > _MAX_COPIED_BYTES
+            ):
                 return None
             args = [x.clone() if i in written else x for i, x in enumerate(args)]
-        return Recording(args, written, self.randomness)
+        return Rerun(args, written, self.randomness)
 
     def _infer(self, args: Sequence[Any]) -> list[Any]:
         with torch.no_grad(), _DisableAutocast():
@@ -111,18 +114,18 @@ class Step:
 
 class HotpassGraph(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, step: Step, *args: Any) -> tuple[Any, ...]:
-        layout, executable = step.layout, step.executable
+    def forward(ctx: Any, graph: CompiledGraph, *args: Any) -> tuple[Any, ...]:
+        layout, executable = graph.layout, graph.executable
         if isinstance(executable, Executable) and not _hooks_saved_tensors():
-            executable = executable.keeping()
-        ctx.recording = step.record(args)
+            executable = executable.with_native_saves()
+        ctx.rerun = graph.prepare_rerun(args)
         with _DisableAutocast():
             results = executable.forward(list(args))
-        if ctx.recording is not None:
-            ctx.recording.end()
+        if ctx.rerun is not None:
+            ctx.rerun.end()
         sizes_start = layout.outputs + executable.saved_tensors
         ctx.save_for_backward(*results[layout.outputs : sizes_start])
-        ctx.sizes, ctx.step, ctx.executable = results[sizes_start:], step, executable
+        ctx.sizes, ctx.graph, ctx.executable = results[sizes_start:], graph, executable
 
         outputs = results[: layout.outputs]
         constant = (o for i, o in enumerate(outputs) if i not in layout.differentiable)
@@ -133,31 +136,31 @@ class HotpassGraph(torch.autograd.Function):
     @staticmethod
     @torch.compiler.disable  # backward may be called from a function that is being compiled
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-        step: Step = ctx.step
-        tangents = [gradients[i] for i in step.layout.differentiable]
+        graph: CompiledGraph = ctx.graph
+        tangents = [gradients[i] for i in graph.layout.differentiable]
         args = [*ctx.sizes, *ctx.saved_tensors, *tangents]
         absent = tuple(t is None for t in tangents)
-        creates_graph, recording = torch.is_grad_enabled(), ctx.recording
+        creates_graph, rerun = torch.is_grad_enabled(), ctx.rerun
         if not _autograd._get_current_graph_task_keep_graph():
-            ctx.recording, ctx.sizes = None, ()
+            ctx.rerun, ctx.sizes = None, ()
             ctx.maybe_clear_saved_tensors()  # so that the core frees each after its last use
-        compiles = step.compiles.get(absent)
+        compiles = graph.compiles.get(absent)
         is_beyond_core = creates_graph or compiles is False or any(map(_is_batched, tangents))
-        wants_eager = recording is not None and is_beyond_core
-        if wants_eager and (results := recording.differentiate(step.run_eagerly, gradients)):
+        wants_eager = rerun is not None and is_beyond_core
+        if wants_eager and (results := rerun.differentiate(graph.run_eagerly, gradients)):
             return (None, *results)
         if compiles:
-            recording = None  # it holds the inputs
+            rerun = None  # it holds the inputs
         try:
             with torch.no_grad(), _DisableAutocast():
                 results = ctx.executable.backward(args)
         except CompileError as error:
-            if not (results := recording and recording.differentiate(step.run_eagerly, gradients)):
+            if not (results := rerun and rerun.differentiate(graph.run_eagerly, gradients)):
                 raise
-            fall_back(line_of_graph(step.eager), error.__cause__ or error)
-            step.compiles[absent] = False
+            fall_back(line_of_graph(graph.eager), error.__cause__ or error)
+            graph.compiles[absent] = False
         else:
-            step.compiles[absent] = True
+            graph.compiles[absent] = True
         return (None, *(refuse_second_derivative(results) if creates_graph else results))
 
 

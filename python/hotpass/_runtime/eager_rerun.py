@@ -11,13 +11,13 @@ from torch.fx import Graph, Node
 from hotpass._compat.modes import Modes
 from hotpass._compat.nodes import is_backward
 from hotpass._runtime.executable import Randomness
-from hotpass._runtime.rng_replay import Draws, Unrepeatable
+from hotpass._runtime.rng_replay import RngReplay, Unrepeatable
 
 aten = torch.ops.aten
 
 
-class Recording:
-    """What it takes to repeat the call of a graph that runs between `Recording(...)` and `end`."""
+class Rerun:
+    """What it takes to repeat the call of a graph that runs between `Rerun(...)` and `end`."""
 
     def __init__(
         self, inputs: Sequence[Any], written: Sequence[int], randomness: Randomness | None
@@ -25,12 +25,12 @@ class Recording:
         self._inputs = inputs
         self._written = written
         self._modes = Modes.current()._replace(gradients=True)
-        self._draws = None if randomness is None else Draws(randomness)
+        self._rng = None if randomness is None else RngReplay(randomness)
 
     def end(self) -> None:
         self._versions = _versions(self._inputs)  # by now a GPU has work to do meanwhile
-        if self._draws is not None:
-            self._draws.end()
+        if self._rng is not None:
+            self._rng.end()
 
     def differentiate(
         self, function: Callable[..., Sequence[Any]], tangents: Sequence[Any]
@@ -41,9 +41,9 @@ class Recording:
         """
         if not self._is_current():
             return None
-        drawing = contextlib.nullcontext() if self._draws is None else self._draws.repeated()
+        replaying = contextlib.nullcontext() if self._rng is None else self._rng.repeated()
         try:
-            with self._modes.restored(), drawing:
+            with self._modes.restored(), replaying:
                 # Aliases keep the gradients apart when one input was computed from another.
                 inputs = [x.view_as(x) if _requires_grad(x) else x for x in self._inputs]
                 for i in self._written:

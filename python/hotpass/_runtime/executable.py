@@ -98,7 +98,7 @@ class Executable:
         """Compiles forward, and beside it the likeliest backward, unless that is done."""
         if self._forward is None:
             with self._phase("kernels"):
-                self._forward = self._load_likely_step()
+                self._forward = self._load_likely_programs()
         return self._forward
 
     def describe(self) -> dict[str, Any]:
@@ -139,12 +139,12 @@ class Executable:
         args[first:] = [_in_memory(tangent) for tangent in args[first:] if tangent is not None]
         return runner
 
-    def keeping(self) -> "Keeping":
+    def with_native_saves(self) -> "NativeSaves":
         """The same graph, with what it saves held by the core wherever that is safe."""
         if self._kept is None:
             forward = self.prepare()
             self._kept = forward.kept_count, forward.kept_inputs
-        return Keeping(self, *self._kept)
+        return NativeSaves(self, *self._kept)
 
     def _count_saved(self) -> None:
         self.saved_tensors = self._compilation.saved_tensors
@@ -157,7 +157,7 @@ class Executable:
             yield
         self.seconds[name] += time.perf_counter() - start
 
-    def _load_likely_step(self) -> _core.Runner:
+    def _load_likely_programs(self) -> _core.Runner:
         likely = self._compilation.likely_missing
         pool = ThreadPoolExecutor(1, thread_name_prefix="hotpass")
         try:
@@ -192,9 +192,12 @@ class Executable:
             (folder / f"{name}.txt").write_text(text, encoding="utf-8")
 
 
-class Keeping:
-    """Runs an executable whose one saved size is a `_core.Kept`. Its saved tensors are those that
-    the core cannot keep, and then the inputs that it does, whose versions autograd is to check."""
+class NativeSaves:
+    """Runs an executable whose saved values stay in the core, as one `_core.Kept`.
+
+    That object passes as the only saved size. Autograd still saves the tensors that the core cannot
+    hold, and the inputs that backward reads, so that it checks their versions.
+    """
 
     saved_sizes = 1
 

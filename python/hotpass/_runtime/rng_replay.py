@@ -19,8 +19,8 @@ class Unrepeatable(Exception):
     """A second run would not give the values of the first."""
 
 
-class Draws:
-    """What one call takes from the generators, between `Draws(...)` and `end()`."""
+class RngReplay:
+    """What one call takes from the generators, between `RngReplay(...)` and `end()`."""
 
     def __init__(self, randomness: Randomness) -> None:
         self._streams = randomness.streams
@@ -35,7 +35,7 @@ class Draws:
 
     @contextlib.contextmanager
     def repeated(self) -> Iterator[None]:
-        """Draws the same again, and leaves the generators as it found them."""
+        """RngReplay the same again, and leaves the generators as it found them."""
         present = self._states()
         try:
             self._rewind(self._first)

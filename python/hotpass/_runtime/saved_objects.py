@@ -10,10 +10,11 @@ from hotpass._runtime.compiled import Compiled
 _PLAIN = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, int, float, tuple, list, dict)
 
 
-class Ticket(int):
-    """Travels among the saved sizes, which autograd keeps as they are."""
+class SavedContext(int):
+    """Carries any object from forward to backward. It is an `int` so that it can pass as a saved
+    size, which autograd stores without looking at it."""
 
-    holds: Any = None
+    value: Any = None
 
 
 def has_objects(graph: Graph) -> bool:
@@ -31,13 +32,13 @@ class SavingObjects:
         self.saved_sizes = compiled.saved_sizes + 1
 
     def forward(self, args: list[Any]) -> list[Any]:
-        results, ticket = self._compiled.forward(args), Ticket()
+        results, context = self._compiled.forward(args), SavedContext()
         first = len(results) - self._compiled.saved_sizes - self.saved_tensors
         saved = enumerate(results[first : first + self.saved_tensors])
-        ticket.holds = {k: value for k, value in saved if not isinstance(value, torch.Tensor)}
-        for k in ticket.holds:
+        context.value = {k: value for k, value in saved if not isinstance(value, torch.Tensor)}
+        for k in context.value:
             results[first + k] = torch.empty(0)
-        return [*results, ticket]
+        return [*results, context]
 
     def backward(self, args: list[Any]) -> list[Any]:
         first = self._compiled.saved_sizes

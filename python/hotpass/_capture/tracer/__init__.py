@@ -132,7 +132,7 @@ def _current_output(*_: Any) -> Any:
 
 
 def _keep_graphs_whole() -> None:
-    """Under DDP, Dynamo would cut a graph at each bucket. Relays give that overlap at no cost."""
+    """Under DDP, Dynamo would cut a graph at each bucket. Our bucket nodes overlap without that."""
     original = CatchErrorsWrapper.__call__
 
     @functools.wraps(original)

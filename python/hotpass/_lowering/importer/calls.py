@@ -1,4 +1,4 @@
-"""Python functions that stand in for nodes which are not plain operators.
+"""The Python functions that the core calls for nodes which are not plain operators.
 
 The core calls each with the node's run-time operands, in order, and expects a flat list of results.
 """

@@ -1,8 +1,8 @@
 """Remembers the types that operators give on fake tensors, for as long as one frame compiles.
 
-Torch works each one out by running a decomposition over symbolic sizes: in Dynamo, again for a
-block's witness, and twice more in AOTAutograd. Its own cache serves every frame, so it has to
-rename symbols and prove that it drops no guard, which costs more than it saves. Within one
+Torch works each one out by running a decomposition over symbolic sizes: in Dynamo, again for the
+second layer of a stack, and twice more in AOTAutograd. Its own cache serves every frame, so it has
+to rename symbols and prove that it drops no guard, which costs more than it saves. Within one
 `ShapeEnv` neither is needed: the first run has left its guards there.
 """
 
