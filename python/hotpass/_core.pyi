@@ -1,3 +1,4 @@
+import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,8 +8,19 @@ class Target:
     processors: int
     vector_bytes: int
     def __init__(
-        self, cuda: bool, capability: int = 0, processors: int = 1, vector_bytes: int = 16
+        self,
+        cuda: bool,
+        capability: int = 0,
+        processors: int = 1,
+        vector_bytes: int = 16,
+        cache_bytes: int = 0,
     ) -> None: ...
+
+class Optimization(enum.Enum):
+    WRITTEN_ATTENTION = ...
+    CROSS_LAYER_FUSION = ...
+    CUDA_GRAPHS = ...
+    RESERVATIONS = ...
 
 class Options:
     def __init__(
@@ -16,8 +28,9 @@ class Options:
         targets: Mapping[int, Target],
         deterministic: bool = False,
         verify: bool = False,
-        skipped: set[str] = ...,
+        skipped: set[Optimization] = ...,
     ) -> None: ...
+    def skip(self, name: str, /) -> None: ...
 
 class MemoryPlan:
     def peak(self, device: int, sizes: Mapping[str, int], /) -> int: ...
@@ -55,9 +68,7 @@ class Compilation:
     def backward(self, missing: Sequence[bool]) -> Program: ...
 
 class Runner:
-    def __init__(
-        self, program: Program, host: object, may_tune: bool, may_replay: bool
-    ) -> None: ...
+    def __init__(self, program: Program, host: object) -> None: ...
     @property
     def replayed(self) -> int: ...
     @property

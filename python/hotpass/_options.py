@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from hotpass._budget import Budget
 from hotpass._compat.inductor import option_names
 from hotpass._executors import BUILT_IN, Executor
+from hotpass._runtime.skipping import check_skip_variable
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
@@ -32,8 +33,9 @@ def check_options(mode: str | None, options: Mapping[str, object] | None) -> Non
     """Raises unless `torch.compile` would accept `mode` and the keys of `options`.
 
     They choose among Inductor's strategies. Hotpass makes such choices itself, so they have no
-    effect, but a misspelt one is an error here as it is there.
+    effect, but a misspelt one is an error here as it is there. So is one in `HOTPASS_SKIP`.
     """
+    check_skip_variable()
     if mode is not None:
         _check_name("mode", mode, MODES)
     if options is None:

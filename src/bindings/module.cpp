@@ -38,16 +38,23 @@ std::string run_passes(const std::string& text, const Options& options,
 
 void bind_compiler(nb::module_& m) {
   nb::class_<Target>(m, "Target")
-      .def(nb::init<bool, int, int, int>(), "cuda"_a, "capability"_a = 0, "processors"_a = 1,
-           "vector_bytes"_a = 16)
+      .def(nb::init<bool, int, int, int, int>(), "cuda"_a, "capability"_a = 0, "processors"_a = 1,
+           "vector_bytes"_a = 16, "cache_bytes"_a = 0)
       .def_ro("cuda", &Target::cuda)
       .def_ro("capability", &Target::capability)
       .def_ro("processors", &Target::processors)
       .def_ro("vector_bytes", &Target::vector_bytes);
+
+  nb::enum_<Optimization>(m, "Optimization")
+      .value("WRITTEN_ATTENTION", Optimization::written_attention)
+      .value("CROSS_LAYER_FUSION", Optimization::cross_layer_fusion)
+      .value("CUDA_GRAPHS", Optimization::cuda_graphs)
+      .value("RESERVATIONS", Optimization::reservations);
+
   nb::class_<Options>(m, "Options")
-      .def(nb::init<std::map<int, Target>, bool, bool, decltype(Options::skipped)>(), "targets"_a,
-           "deterministic"_a = false, "verify"_a = false,
-           "skipped"_a = decltype(Options::skipped)());
+      .def(nb::init<std::map<int, Target>, bool, bool, std::set<Optimization>>(), "targets"_a,
+           "deterministic"_a = false, "verify"_a = false, "skipped"_a = std::set<Optimization>())
+      .def("skip", skip);
 
   nb::class_<MemoryPlan>(m, "MemoryPlan")
       .def("peak", [](const MemoryPlan& self, int device,
@@ -135,10 +142,10 @@ void bind_compiler(nb::module_& m) {
   nb::class_<Callable> runner(m, "Runner");
   runner.def(
       "__init__",
-      [](Callable* self, Program& program, const nb::object& host, bool may_tune, bool may_replay) {
-        new (self) Callable(std::move(program), host, may_tune, may_replay);
+      [](Callable* self, Program& program, const nb::object& host) {
+        new (self) Callable(std::move(program), host);
       },
-      "program"_a, "host"_a, "may_tune"_a, "may_replay"_a);
+      "program"_a, "host"_a);
   bind_runs(m, runner);
   runner.def_prop_ro("runs", [](const Callable& self) { return self.runner.runs(); });
   runner.def_prop_ro("replayed", [](const Callable& self) { return self.runner.replayed(); });
@@ -183,7 +190,7 @@ NB_MODULE(_core, m) {
   nanobind::register_exception_translator([](const std::exception_ptr& thrown, void*) {
     try {
       std::rethrow_exception(thrown);
-    } catch (const hotpass::torch::IndexError& error) {
+    } catch (const hotpass::IndexError& error) {
       PyErr_SetString(PyExc_IndexError, error.what());
     }
   });

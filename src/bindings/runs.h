@@ -8,9 +8,8 @@ namespace hotpass {
 
 /// A program that Python can call.
 struct Callable {
-  Callable(Program program, const nb::object& python, bool may_tune, bool may_replay)
-      : host(std::make_shared<PythonHost>(python)),
-        runner(std::move(program), host, may_tune, may_replay) {}
+  Callable(Program program, const nb::object& python)
+      : host(std::make_shared<PythonHost>(python)), runner(std::move(program), host) {}
 
   std::shared_ptr<PythonHost> host;
   torch::Runner runner;

@@ -158,8 +158,8 @@ private:
 
   void write(Id id, const Operation& op) {
     std::vector<Register> x;
-    bool takes_operands_alike =
-        op.code == Code::math || op.code >= Code::quotient || op.code == Code::require;
+    bool takes_operands_alike = op.code == Code::math || op.code == Code::quotient ||
+                                op.code == Code::remainder || op.code == Code::require;
     for (Id operand : op.operands) {
       if (operand != kNone && takes_operands_alike)
         x.push_back(op.by_lane ? vector(operand) : values_[operand]);
@@ -181,7 +181,7 @@ private:
     }
     case Code::require: {
       Register fails = f_.binary("xor", x[0], constant_like(x[0], 1));
-      source_.failures.push_back(op.message);
+      source_.failures.push_back(op.failure);
       f_.fail_if(f_.any(tail_ && op.by_lane ? f_.binary("and", fails, *tail_) : fails),
                  static_cast<int>(source_.failures.size()));
       result = x[1];

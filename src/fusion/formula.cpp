@@ -32,7 +32,8 @@ Id FormulaWriter::require(const Node& node, Id condition, Id value, Expr guard,
   return add({.code = Code::require,
               .dtype = kernel.code[value].dtype,
               .operands = {condition, value, kNone},
-              .message = str(problem, " in ", *node.origin)});
+              .failure = {str(problem, " in ", *node.origin),
+                          node.op != Op::require || node.marks.bounds}});
 }
 
 Shape FormulaWriter::follow_indices(const Node& node, const Shape& at, Expr guard) {

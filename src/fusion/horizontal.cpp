@@ -127,7 +127,7 @@ private:
 void batch(Plan& plan, const Options& options) {
   if (std::ranges::none_of(plan.steps, [&](auto& step) { return is_gpu_kernel(step, options); }))
     return;
-  bool crosses = !options.skipped.contains("batch-layers");
+  bool crosses = options.uses(Optimization::cross_layer_fusion);
   auto ends_run = [&](Step& step) {
     bool is_apart = step.is_barrier || &step == &plan.steps.back() ||
                     (!crosses && !is_gpu_kernel(step, options));

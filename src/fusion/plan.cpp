@@ -38,7 +38,7 @@ Plan make_plan(const Graph& graph, const Options& options) {
   attach_epilogues(plan, options);
   fuse(plan, options);
   tile(plan, options);
-  if (!options.skipped.contains("batch")) batch(plan, options);
+  if (options.uses(Optimization::horizontal_fusion)) batch(plan, options);
   return plan;
 }
 

@@ -11,6 +11,7 @@ namespace {
 int key(std::monostate) { return 0; }
 int key(Argument::Operand operand) { return operand.index; }
 int key(Argument::Object object) { return object.index; }
+const Graph* key(const Argument::Region& region) { return region.graph.get(); }
 int key(Device device) { return device.cuda; }
 uint64_t key(double number) { return std::bit_cast<uint64_t>(number); }
 std::string key(const Argument::Keyword& keyword) { return str(keyword.kind, ':', keyword.name); }

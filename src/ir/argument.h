@@ -1,10 +1,14 @@
 #pragma once
 
+#include <memory>
+
 #include "ir/math.h"
 
 namespace hotpass {
 
-/// An argument of a node: whatever torch's schemas can hold.
+class Graph;
+
+/// An argument of a node: whatever torch's schemas can hold, or a region.
 struct Argument {
   /// The node's operand at this position.
   struct Operand {
@@ -18,9 +22,14 @@ struct Argument {
   struct Keyword {
     std::string kind, name;
   };
+  /// A small graph of elementwise primitives that the node evaluates where it needs a value, such
+  /// as attention's function of each score. It sees only its own parameters, which the node binds.
+  struct Region {
+    std::shared_ptr<const Graph> graph;
+  };
   using List = std::vector<Argument>;
   using Variant = std::variant<std::monostate, Operand, Expr, double, bool, std::string, List,
-                               DType, Device, Keyword, Object>;
+                               DType, Device, Keyword, Object, Region>;
 
   Argument() = default;
   // NOLINTBEGIN(google-explicit-constructor): arguments are written as plain values.
@@ -58,7 +67,8 @@ void for_each_leaf(Arguments& arguments, const Visit& visit) {
   }
 }
 
-/// Equal in every bit, so that 0.0 differs from -0.0 and NaN equals itself.
+/// Equal in every bit, so that 0.0 differs from -0.0 and NaN equals itself. A region equals only
+/// its own copies.
 bool operator==(const Argument& a, const Argument& b);
 uint64_t hash(const Argument& argument);
 

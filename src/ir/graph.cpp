@@ -5,22 +5,70 @@
 namespace hotpass {
 namespace {
 
-constexpr std::string_view kOps[] = {
-    "constant",     "index",         "pointwise",      "view",      "gather",
-    "reduce",       "scan",          "random",         "require",   "upload",
-    "absent",       "either",        "scatter",        "buffer",    "output",
-    "alias",        "parameter",     "held",           "assign",    "check",
-    "call",         "matmul",        "grouped_matmul", "attention", "attention_backward",
-    "call_forward", "call_backward", "finish"};
-static_assert(std::size(kOps) == static_cast<size_t>(Op::finish) + 1);
+enum OpTrait : uint8_t {
+  kHasLayout = 1,
+  kIsStep = 2,
+  kComputes = 4,
+  kRefersToOperands = 8,
+  kIsExternal = 16,
+  kStep = kHasLayout | kIsStep,
+  kCall = kStep | kRefersToOperands,
+  kExternal = kCall | kIsExternal,
+};
+
+constexpr struct OpInfo {
+  Op op;
+  std::string_view name;
+  uint8_t traits = 0;
+} kOps[] = {
+    {Op::constant, "constant"},
+    {Op::index, "index"},
+    {Op::pointwise, "pointwise", kComputes},
+    {Op::view, "view"},
+    {Op::gather, "gather", kComputes},
+    {Op::reduce, "reduce", kComputes},
+    {Op::scan, "scan", kComputes},
+    {Op::random, "random", kComputes},
+    {Op::require, "require", kComputes},
+    {Op::upload, "upload"},
+    {Op::absent, "absent"},
+    {Op::either, "either"},
+    {Op::scatter, "scatter", kHasLayout},
+    {Op::buffer, "buffer", kHasLayout},
+    {Op::output, "output", kHasLayout},
+    {Op::alias, "alias", kHasLayout},
+    {Op::parameter, "parameter", kStep},
+    {Op::held, "held", kStep},
+    {Op::assign, "assign", kStep},
+    {Op::check, "check", kStep},
+    {Op::call, "call", kExternal},
+    {Op::matmul, "matmul", kExternal},
+    {Op::grouped_matmul, "grouped_matmul", kExternal},
+    {Op::attention, "attention", kExternal},
+    {Op::attention_backward, "attention_backward", kExternal},
+    {Op::call_forward, "call_forward", kCall},
+    {Op::call_backward, "call_backward", kCall},
+    {Op::finish, "finish", kCall},
+};
+static_assert(std::ranges::all_of(kOps, [](const OpInfo& row) {
+  return row.op == static_cast<Op>(&row - kOps);
+}));
+
+bool has_trait(Op op, OpTrait trait) { return (kOps[static_cast<int>(op)].traits & trait) != 0; }
 
 } // namespace
 
-std::string to_string(Op op) { return std::string(kOps[static_cast<int>(op)]); }
+bool has_layout(Op op) { return has_trait(op, kHasLayout); }
+bool is_step(Op op) { return has_trait(op, kIsStep); }
+bool computes(Op op) { return has_trait(op, kComputes); }
+bool refers_to_operands(Op op) { return has_trait(op, kRefersToOperands); }
+bool is_external(Op op) { return has_trait(op, kIsExternal); }
+
+std::string to_string(Op op) { return std::string(kOps[static_cast<int>(op)].name); }
 
 std::optional<Op> op_named(std::string_view name) {
-  const auto* found = std::find(std::begin(kOps), std::end(kOps), name);
-  return found == std::end(kOps) ? std::nullopt : std::optional(static_cast<Op>(found - kOps));
+  const auto* found = std::ranges::find(kOps, name, &OpInfo::name);
+  return found == std::end(kOps) ? std::nullopt : std::optional(found->op);
 }
 
 std::string to_string(const Origin& origin) {
@@ -77,6 +125,9 @@ const Graph& Module::function(std::string_view name) const {
 void for_each_expr(const Node& node, const std::function<void(Expr)>& visit) {
   for_each_leaf(node.arguments, [&](const Argument& argument) {
     if (const auto* e = argument.get<Expr>()) visit(*e);
+    if (const auto* region = argument.get<Argument::Region>()) {
+      for (const auto& inner : region->graph->nodes()) for_each_expr(*inner, visit);
+    }
   });
   for (const Value& value : node.results) {
     for (Expr size : value.type.sizes) visit(size);

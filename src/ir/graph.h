@@ -6,7 +6,7 @@
 
 namespace hotpass {
 
-/// What a node does. docs/ir.md defines each.
+/// What a node does. docs/ir.md defines each, and graph.cpp has a row of traits for each.
 enum class Op : uint8_t {
   // Primitives. They say what the elements are, and leave open where they are kept.
   constant,
@@ -44,30 +44,16 @@ enum class Op : uint8_t {
 std::string to_string(Op op);
 std::optional<Op> op_named(std::string_view name);
 
-constexpr bool has_layout(Op op) { return op >= Op::scatter; }
-/// Whether it is a step of a program as it stands. The others become kernels, or nothing.
-constexpr bool is_step(Op op) { return op >= Op::parameter; }
+/// Whether its results have a place in memory, and so strides.
+bool has_layout(Op op);
+/// Whether it is a step of a plan as it stands. The others become kernels, or nothing.
+bool is_step(Op op);
 /// Whether it works out new elements, as opposed to showing or keeping those of others.
-constexpr bool computes(Op op) {
-  return op == Op::pointwise || (op >= Op::gather && op <= Op::require);
-}
-constexpr bool refers_to_operands(Op op) { return op >= Op::call; }
-/// Whether it is run by a library or by torch, and not by generated code.
-constexpr bool is_external(Op op) { return op >= Op::call && op <= Op::attention_backward; }
-
-/// The positions of the arguments of `attention`. `attention_backward` has three more, and
-/// three `places` if its gradients share one result.
-struct AttentionArgument {
-  // clang-format off
-  enum : uint8_t { q, k, v, mask, dropout, causal, scale, window, key_mask, documents, seed, stream,
-                   count, gradient = count, out, lse, places };
-  // clang-format on
-};
-
-/// The positions of the arguments of `grouped_matmul`.
-struct GroupedArgument {
-  enum : uint8_t { a, b, ends, a_index, b_index, count };
-};
+bool computes(Op op);
+/// Whether its operands stand among its arguments, as `Argument::Operand`s, and not before them.
+bool refers_to_operands(Op op);
+/// Whether a kernel template, a library or torch runs it, and not a fused kernel.
+bool is_external(Op op);
 
 struct Marks {
   bool backward : 1 = false;
@@ -76,6 +62,7 @@ struct Marks {
   bool aliases : 1 = false;
   bool recompute : 1 = false;
   bool save : 1 = false;
+  bool bounds : 1 = false; ///< Of a `require` or a `check`: its failure is an index error.
 };
 
 /// The torch operator and the user's line that a node came from.
@@ -176,7 +163,7 @@ private:
   std::vector<Box> items_;
 };
 
-/// Calls `visit` on every expression in the node's arguments and result types.
+/// Calls `visit` on every expression in the node's arguments, regions and result types.
 void for_each_expr(const Node& node, const std::function<void(Expr)>& visit);
 
 /// The nodes that use each value, once for each use.

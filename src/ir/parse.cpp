@@ -1,5 +1,7 @@
 #include <map>
 
+#include <utility>
+
 #include "ir/scanner.h"
 #include "ir/text.h"
 #include "ir/verify.h"
@@ -158,6 +160,7 @@ private:
     if (in_.accept("[")) return arguments(node, "]");
     if (in_.peek() == '(') return leaf();
     if (in_.peek() == '"') return in_.string();
+    if (in_.accept("region")) return region();
     if (in_.accept("none")) return {};
     if (in_.accept("true")) return true;
     if (in_.accept("false")) return false;
@@ -211,6 +214,8 @@ private:
         node.marks.recompute = true;
       else if (in_.accept_mark("save"))
         node.marks.save = true;
+      else if (in_.accept_mark("bounds"))
+        node.marks.bounds = true;
       else if (in_.accept_mark("from"))
         origin.op = in_.string();
       else if (in_.accept_mark("at"))
@@ -295,11 +300,25 @@ private:
     add(graph, std::move(node), names, std::move(types), line);
   }
 
+  /// A region's values have names of their own, and it cannot name those around it.
+  Argument::Region region() {
+    auto outer = std::exchange(values_, {});
+    auto graph = std::make_shared<const Graph>(body("region"));
+    values_ = std::move(outer);
+    return {std::move(graph)};
+  }
+
   Graph function() {
     in_.expect("func");
     in_.expect("@");
-    Graph graph{std::string(in_.word())};
     values_.clear();
+    Graph graph = body(std::string(in_.word()));
+    verify_results(graph);
+    return graph;
+  }
+
+  Graph body(std::string name) {
+    Graph graph(std::move(name));
     parameters(graph, false);
     if (in_.accept("tangents")) parameters(graph, true);
     in_.expect("{");

@@ -17,6 +17,8 @@ std::string quoted(std::string_view text) {
 std::string name_of(const Value* value) { return str('%', value->id); }
 std::string declaration(const Value& value) { return str(name_of(&value), ": ", value.type); }
 
+std::string region_text(const Graph& region);
+
 struct ArgumentText {
   const Node& node;
 
@@ -36,6 +38,7 @@ struct ArgumentText {
   std::string operator()(Device x) const { return str("device(", x, ')'); }
   std::string operator()(const Argument::Keyword& x) const { return str(x.kind, '(', x.name, ')'); }
   std::string operator()(Argument::Object x) const { return str("object(", x.index, ')'); }
+  std::string operator()(const Argument::Region& x) const { return region_text(*x.graph); }
 };
 
 std::string operator_text(const Node& node) {
@@ -60,7 +63,8 @@ std::string node_text(const Node& node) {
   Marks marks = node.marks;
   text += str(marks.backward ? " backward" : "", marks.effect ? " effect" : "",
               marks.random ? " random" : "", marks.aliases ? " aliases" : "",
-              marks.recompute ? " recompute" : "", marks.save ? " save" : "");
+              marks.recompute ? " recompute" : "", marks.save ? " save" : "",
+              marks.bounds ? " bounds" : "");
   if (!node.inplace.empty()) text += str(" inplace [", join(node.inplace), ']');
   const Origin& origin = *node.origin;
   bool is_own_origin = node.op == Op::call && origin.op == node.name;
@@ -71,23 +75,30 @@ std::string node_text(const Node& node) {
   return text;
 }
 
-std::string function_text(const Graph& graph) {
+/// From the parameters to the closing brace. Each line of the body starts with `indent`.
+std::string body_text(const Graph& graph, std::string_view indent) {
   std::vector<std::string> parameters[2];
   for (const Value* value : graph.parameters()) {
     parameters[value->node->marks.backward ? 1 : 0].push_back(declaration(*value));
   }
-  std::string text = str("func @", graph.name, '(', join(parameters[0]), ')');
+  std::string text = str('(', join(parameters[0]), ')');
   if (graph.is_joint() || !parameters[1].empty())
     text += str(" tangents(", join(parameters[1]), ')');
   text += " {\n";
   for (const auto& node : graph.nodes()) {
     if (node->op != Op::parameter && node->op != Op::finish)
-      text += str("  ", node_text(*node), '\n');
+      text += str(indent, node_text(*node), '\n');
   }
   ArgumentText show{graph.finish()};
-  text += str("  return (", join(graph.outputs(), ", ", show), ')');
+  text += str(indent, "return (", join(graph.outputs(), ", ", show), ')');
   if (graph.is_joint()) text += str(" gradients (", join(graph.gradients(), ", ", show), ')');
-  return text + "\n}\n";
+  return str(text, '\n', indent.substr(2), '}');
+}
+
+std::string region_text(const Graph& region) { return "region" + body_text(region, "    "); }
+
+std::string function_text(const Graph& graph) {
+  return str("func @", graph.name, body_text(graph, "  "), '\n');
 }
 
 std::string module_text(std::span<const Graph> graphs) {

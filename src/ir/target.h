@@ -14,13 +14,35 @@ struct Target {
   int capability = 0;    ///< Of a GPU: 90 for sm_90.
   int processors = 1;    ///< Multiprocessors of a GPU, or threads of a CPU.
   int vector_bytes = 16; ///< Of a CPU's registers.
+  int cache_bytes = 0;   ///< Of a GPU's L2 cache; 0 if it is not known.
+
+  /// The shared memory that one block may ask for.
+  int shared_bytes() const;
+  /// Whether it has `mma.sync` on bfloat16, and `cp.async`: Ampere and all later cards.
+  bool has_mma_sync() const { return capability >= 80; }
+  /// Whether it has `wgmma` and TMA with it. Later cards have dropped `wgmma`.
+  bool has_wgmma() const { return capability == 90; }
+  bool has_vector_atomics() const { return capability >= 90; }
+};
+
+/// What can be turned off, besides the optional passes.
+enum class Optimization : uint8_t {
+  written_attention,   ///< Finding attention that is written out as matmuls around a softmax.
+  horizontal_fusion,   ///< One launch for kernels that differ only in their buffers.
+  cross_layer_fusion,  ///< Moving kernels past other layers' work for that.
+  cuda_graphs,         ///< Replaying runs of short kernels.
+  reservations,        ///< Taking the memory for huge results at the start of forward.
+  grouped_gemm_kernel, ///< Our grouped GEMM for Hopper.
 };
 
 struct Options {
   std::map<int, Target> targets; ///< By `Device::cuda`.
   bool deterministic = false;    ///< No sum may depend on the order in which threads run.
   bool verify = false;           ///< Verify the graph after each pass.
-  std::set<std::string, std::less<>> skipped; ///< The names of optimisations to leave out.
+  std::set<Optimization> skipped;
+  std::set<std::string, std::less<>> skipped_passes; ///< See `skip`, which checks their names.
+
+  bool uses(Optimization optimization) const { return !skipped.contains(optimization); }
 
   const Target& target(Device device) const {
     auto found = targets.find(device.cuda);

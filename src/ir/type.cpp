@@ -3,17 +3,8 @@
 #include <numeric>
 
 namespace hotpass {
-namespace {
 
-constexpr struct {
-  std::string_view name;
-  int size;
-} kDTypes[] = {{"bool", 1}, {"u8", 1},  {"i8", 1},   {"i16", 2}, {"i32", 4},
-               {"i64", 8},  {"f16", 2}, {"bf16", 2}, {"f32", 4}, {"f64", 8}};
-
-} // namespace
-
-int size_of(DType t) { return kDTypes[static_cast<int>(t)].size; }
+static_assert(std::ranges::all_of(kDTypes, [](auto& row) { return &info(row.dtype) == &row; }));
 
 Interval limits(DType t) {
   if (t == DType::boolean) return {0, 1};
@@ -23,13 +14,12 @@ Interval limits(DType t) {
 }
 
 DType promote(DType a, DType b) {
-  auto [low, high] = std::minmax(a, b);
-  if (low == DType::u8 && high == DType::i8) return DType::i16;
-  if (low == DType::f16 && high == DType::bf16) return DType::f32;
-  return high;
+  auto rank = [](DType t) { return std::tuple(is_float(t), t != DType::boolean, size_of(t)); };
+  if (a == b || rank(a) != rank(b)) return rank(a) > rank(b) ? a : b;
+  return is_float(a) ? DType::f32 : DType::i16; // f16 with bf16, or u8 with i8.
 }
 
-std::string to_string(DType t) { return std::string(kDTypes[static_cast<int>(t)].name); }
+std::string to_string(DType t) { return std::string(info(t).name); }
 
 std::optional<DType> dtype_named(std::string_view name) {
   for (size_t k = 0; k < std::size(kDTypes); ++k) {

@@ -6,15 +6,38 @@
 
 namespace hotpass {
 
-/// In order of promotion, apart from u8 with i8 and f16 with bf16.
 enum class DType : uint8_t { boolean, u8, i8, i16, i32, i64, f16, bf16, f32, f64 };
 
-constexpr bool is_float(DType t) { return t >= DType::f16; }
-constexpr bool is_half(DType t) { return t == DType::f16 || t == DType::bf16; }
-constexpr bool is_signed_integer(DType t) { return t >= DType::i8 && t <= DType::i64; }
+struct DTypeInfo {
+  enum Kind : uint8_t { logical, unsigned_integer, signed_integer, floating };
+
+  DType dtype;
+  std::string_view name;
+  std::string_view torch_name;
+  int size;
+  Kind kind;
+};
+
+constexpr DTypeInfo kDTypes[] = {
+    {DType::boolean, "bool", "bool", 1, DTypeInfo::logical},
+    {DType::u8, "u8", "uint8", 1, DTypeInfo::unsigned_integer},
+    {DType::i8, "i8", "int8", 1, DTypeInfo::signed_integer},
+    {DType::i16, "i16", "int16", 2, DTypeInfo::signed_integer},
+    {DType::i32, "i32", "int32", 4, DTypeInfo::signed_integer},
+    {DType::i64, "i64", "int64", 8, DTypeInfo::signed_integer},
+    {DType::f16, "f16", "float16", 2, DTypeInfo::floating},
+    {DType::bf16, "bf16", "bfloat16", 2, DTypeInfo::floating},
+    {DType::f32, "f32", "float32", 4, DTypeInfo::floating},
+    {DType::f64, "f64", "float64", 8, DTypeInfo::floating},
+};
+
+constexpr const DTypeInfo& info(DType t) { return kDTypes[static_cast<int>(t)]; }
+constexpr int size_of(DType t) { return info(t).size; }
+constexpr bool is_float(DType t) { return info(t).kind == DTypeInfo::floating; }
+constexpr bool is_half(DType t) { return is_float(t) && size_of(t) == 2; }
+constexpr bool is_signed_integer(DType t) { return info(t).kind == DTypeInfo::signed_integer; }
 /// What arithmetic on `t` is done in.
 constexpr DType widened(DType t) { return is_half(t) ? DType::f32 : t; }
-int size_of(DType t);
 /// The least and greatest value of an integer dtype.
 Interval limits(DType t);
 /// The dtype of an operation between tensors of dtypes `a` and `b`.

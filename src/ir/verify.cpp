@@ -2,6 +2,9 @@
 
 #include "ir/verify.h"
 
+#include "ir/attention.h"
+#include "ir/grouped_matmul.h"
+
 namespace hotpass {
 namespace {
 
@@ -122,9 +125,26 @@ void verify_attention(const Node& node) {
            "places a gradient by four strides and an offset");
 }
 
+/// A region is evaluated one element at a time, inside another kernel.
+void verify_region(const Node& node, const Graph& region) {
+  EXPECT(is_external(node.op) && !region.is_joint(), "takes no such region");
+  for (const auto& inner : region.nodes()) {
+    EXPECT(may_stand_in_region(inner->op) || inner->op == Op::parameter || inner->op == Op::finish,
+           str("has no ", inner->op, " node in its regions"));
+  }
+}
+
 } // namespace
 
+bool may_stand_in_region(Op op) {
+  return op == Op::constant || op == Op::index || op == Op::pointwise || op == Op::view ||
+         op == Op::gather || op == Op::require;
+}
+
 void verify(const Node& node) {
+  for_each_leaf(node.arguments, [&](const Argument& argument) {
+    if (const auto* region = argument.get<Argument::Region>()) verify_region(node, *region->graph);
+  });
   for (const Value& value : node.results) {
     EXPECT(!has_layout(node.op) || value.type.strides.size() == value.type.sizes.size(),
            "gives the strides of its results");
@@ -208,9 +228,9 @@ void verify(const Node& node) {
   case Op::attention:
   case Op::attention_backward: return verify_attention(node);
   case Op::call:
-  case Op::finish:
     for (const Value* operand : node.operands) expect_placed(node, operand);
     return;
+  case Op::finish: return; // A region's results have no place, so see `verify_results`.
   case Op::call_forward:
   case Op::call_backward:
     return EXPECT(!node.arguments.empty() && node.arguments[0].get<std::string>(),
@@ -240,6 +260,11 @@ void verify(const Graph& graph) {
   }
   HOTPASS_CHECK(!graph.nodes().empty() && graph.finish().op == Op::finish,
                 "a function must return");
+  verify_results(graph);
+}
+
+void verify_results(const Graph& function) {
+  for (const Value* result : function.finish().operands) expect_placed(function.finish(), result);
 }
 
 } // namespace hotpass

@@ -13,7 +13,7 @@ uint64_t bits_of(Scalar number) {
 
 auto fields(const Instruction& i) {
   return std::tuple(i.code, i.dtype, i.math, i.operands, i.buffer, i.expr, bits_of(i.number),
-                    i.level, std::string_view(i.message));
+                    i.level, std::string_view(i.failure.message));
 }
 
 /// Whether just one of two conditions holds.
@@ -49,7 +49,7 @@ std::string to_string(const Kernel& kernel) {
     if (i.code == Code::constant) text += str(' ', i.number);
     if (i.code == Code::index || i.code == Code::argument) text += str(' ', i.expr);
     text += str(kLevels[static_cast<int>(i.level)], i.scattered ? " scattered" : "",
-                i.message.empty() ? "" : " else " + i.message, '\n');
+                i.code == Code::require ? " else " + i.failure.message : "", '\n');
   }
   return text;
 }

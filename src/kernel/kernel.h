@@ -3,6 +3,7 @@
 #include <array>
 
 #include "ir/math.h"
+#include "kernel/failure.h"
 
 namespace hotpass {
 
@@ -57,7 +58,7 @@ struct Instruction {
   Scalar number;
   Level level = Level::element; ///< Of a store or a require.
   bool scattered = false;       ///< Of a store: several elements may go to one position.
-  std::string message;          ///< Of a require.
+  Failure failure;              ///< Of a require.
 
   bool is_access() const { return code == Code::load || code == Code::store; }
   bool is_sink() const { return code == Code::store || code == Code::require; }

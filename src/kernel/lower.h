@@ -19,6 +19,10 @@ struct Operation : Instruction {
   bool by_column = false;
   bool by_lane = false;
   Access access = Access::uniform;
+
+  bool has_adjacent_lanes() const {
+    return access == Access::contiguous || access == Access::aligned;
+  }
 };
 
 /// A kernel for vectors of `lanes` columns, with its index expressions turned into arithmetic.

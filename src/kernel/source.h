@@ -24,8 +24,8 @@ struct KernelSpec {
 struct KernelSource {
   std::string text;
   Shape sizes;
-  std::vector<int> aligned;          ///< The parameters that must start on a 16-byte boundary.
-  std::vector<std::string> failures; ///< A CPU kernel returns k + 1 to fail with message k.
+  std::vector<int> aligned;      ///< The parameters that must start on a 16-byte boundary.
+  std::vector<Failure> failures; ///< A CPU kernel returns k + 1 for failure k.
 };
 
 /// Lines of code, indented by their depth.

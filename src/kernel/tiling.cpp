@@ -50,7 +50,7 @@ int cuda_lanes(const Kernel& kernel, const Target& target) {
     if (i.is_access()) narrowest = std::min(narrowest, size_of(i.dtype));
     if (i.scattered && i.math != Math::second) {
       bool has_vector_atomic =
-          target.capability >= 90 && i.math == Math::add && i.dtype == DType::f32;
+          target.has_vector_atomics() && i.math == Math::add && i.dtype == DType::f32;
       if (!has_vector_atomic) return 1;
     }
   }
@@ -163,7 +163,7 @@ Tiling cpu_tiling(const Kernel& kernel, const Target& target, bool may_split) {
   Expr tasks = between(1, kernel.rows * kernel.columns / kGrain, kMostTasks);
   if (kernel.scatters()) {
     for (const Operation& access : element_accesses(kernel, t.lanes)) {
-      if (access.scattered && access.access < Access::contiguous) t.lanes = 1;
+      if (access.scattered && !access.has_adjacent_lanes()) t.lanes = 1;
     }
     if (keeps_columns_apart(kernel)) t.grid_across = between(1, kernel.columns / 128, tasks);
   } else if (kernel.has(Code::reduce_column)) {

@@ -145,10 +145,12 @@ Tensor Call::uniform(const Shape& sizes) const {
                             {.dtype = DType::f32, .device = device(), .sizes = sizes})};
 }
 
-void Call::expect(Expr condition, const std::string& message) const {
+void Call::expect(Expr condition, const std::string& message, Marks marks) const {
   if (condition == 1 || node.marks.backward) return; // A derivative's sizes follow from forward's.
   if (condition.hint() == 0) refuse(message);
-  decomposer.add({.op = Op::check, .arguments = {condition, str(message, " in ", node.name)}}, {});
+  decomposer.add(
+      {.op = Op::check, .arguments = {condition, str(message, " in ", node.name)}, .marks = marks},
+      {});
 }
 
 void Call::expect_sizes(const Shape& actual, const Shape& wanted) const {
@@ -160,7 +162,7 @@ void Call::expect_sizes(const Shape& actual, const Shape& wanted) const {
 
 Expr Call::position(size_t k, Expr extent) const {
   Expr index = size(k);
-  if (!index.constant()) expect(within(index + extent, 2 * extent), "index out of range");
+  if (!index.constant()) expect_in_range(within(index + extent, 2 * extent));
   return wrap(index, extent);
 }
 

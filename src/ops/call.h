@@ -76,7 +76,11 @@ public:
   Tensor uniform(const Shape& sizes) const;
 
   /// Makes the step fail unless a condition on sizes holds, for which torch may have left no guard.
-  void expect(Expr condition, const std::string& message) const;
+  void expect(Expr condition, const std::string& message, Marks marks = {}) const;
+  /// Likewise, with an index error.
+  void expect_in_range(Expr condition) const {
+    expect(condition, "index out of range", {.bounds = true});
+  }
   void expect_sizes(const Shape& actual, const Shape& wanted) const;
   /// The position along an axis of `extent` elements that argument `k` names, from either end.
   Expr position(size_t k, Expr extent) const;

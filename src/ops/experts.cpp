@@ -1,6 +1,7 @@
 // Mixtures of experts: choosing them, sorting the rows by expert, and one product for each group of
 // rows.
 
+#include "ir/grouped_matmul.h"
 #include "ops/indexing.h"
 #include "ops/table.h"
 

@@ -2,6 +2,7 @@
 
 #include "ops/matmul.h"
 
+#include "ir/attention.h"
 #include "ops/table.h"
 
 namespace hotpass {

@@ -110,6 +110,12 @@ Tensor Tensor::require(Tensor ok, const std::string& message) const {
       builder_->single(node, {.dtype = dtype(), .device = device(), .sizes = sizes()}, value_));
 }
 
+Tensor Tensor::require_in_range(Tensor ok) const {
+  Tensor checked = require(ok, "index out of range");
+  if (checked.value_ != value_) checked.value_->node->marks.bounds = true;
+  return checked;
+}
+
 Shape broadcast_sizes(const std::vector<Tensor>& tensors) {
   Shape sizes;
   for (const Tensor& tensor : tensors) {

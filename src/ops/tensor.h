@@ -60,6 +60,8 @@ public:
 
   /// This tensor; the step fails with `message` wherever `ok` is false.
   Tensor require(Tensor ok, const std::string& message) const;
+  /// Likewise, with an index error.
+  Tensor require_in_range(Tensor ok) const;
 
 private:
   Builder* builder_ = nullptr;

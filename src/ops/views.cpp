@@ -201,7 +201,7 @@ void add_views(OperatorTable& t) {
     Tensor x = c.tensor(0);
     int axis = c.axis(1, x.rank());
     Expr start = wrap(c.size(2), x.size(axis));
-    c.expect(nonneg(start) * nonneg(x.size(axis) - start - c.size(3)), "index out of range");
+    c.expect_in_range(nonneg(start) * nonneg(x.size(axis) - start - c.size(3)));
     return x.slice(axis, start, c.size(3));
   });
   t.add("view.dtype view_copy.dtype", reinterpret);

@@ -1,5 +1,6 @@
 // Chooses who runs each attention: our kernel for Hopper or for the CPU, or one of ATen's.
 
+#include "ir/attention.h"
 #include "ir/rewriter.h"
 #include "ops/matmul.h"
 #include "passes/masks.h"

@@ -38,7 +38,7 @@ class DecomposePass {
 public:
   DecomposePass(const Graph& from, Graph& to, const Options& options)
       : out_(from, to, options), exposed_(find_exposed(from)), saved_(find_saved(from)) {
-    if (!options.skipped.contains("find-attention")) attention_.emplace(from);
+    if (options.uses(Optimization::written_attention)) attention_.emplace(from);
   }
 
   void visit(const Node& node) {

@@ -2,6 +2,7 @@
 
 #include "passes/grouped.h"
 
+#include "ir/grouped_matmul.h"
 #include "ir/rewriter.h"
 #include "ops/tensor.h"
 #include "passes/passes.h"
@@ -56,7 +57,7 @@ GatheredRows look_through_gather(Tensor x) {
   }
   Tensor rows = x.with(node.operands[1]).view({x.size(0)}, {at[0], 0});
   Tensor is_inside = (rows >= 0) & (rows < rows.number(source.size(0)));
-  return {source, rows.require(is_inside, "index out of range").to(DType::i32)};
+  return {source, rows.require_in_range(is_inside).to(DType::i32)};
 }
 
 Value* as_vector(Tensor x) { return x ? x.stored().value() : nullptr; }
@@ -87,8 +88,8 @@ bool is_grouped_on_hopper(const Node& node, const Options& options) {
   const Value* index = node.value(G::a_index);
   const Shape& a = node.value(G::a)->type.sizes;
   Expr rows = index != nullptr ? index->type.sizes[0] : a[node.type().rank() - 2];
-  return options.target(node.type().device).capability == 90 &&
-         !options.skipped.contains("hopper-groups") && is_half(node.type().dtype) &&
+  return options.target(node.type().device).has_wgmma() &&
+         options.uses(Optimization::grouped_gemm_kernel) && is_half(node.type().dtype) &&
          has_whole_vectors(node) && proves_nonneg(rows - 1) &&
          proves_within(node.value(G::ends)->type.sizes[0] - 1, kMostHopperGroups);
 }

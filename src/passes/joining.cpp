@@ -1,6 +1,7 @@
 // Queries, keys and values that are cut from one product have their gradients put side by side for
 // the products of backward. Our attention kernels take any strides, so they write them there.
 
+#include "ir/attention.h"
 #include "ir/rewriter.h"
 #include "passes/liveness.h"
 #include "passes/passes.h"

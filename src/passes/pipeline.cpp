@@ -33,6 +33,16 @@ constexpr Pass kPasses[] = {
     {"join-gradients", plain<join_gradients>},
 };
 
+/// As `HOTPASS_SKIP` spells them.
+constexpr std::pair<std::string_view, Optimization> kOptimizations[] = {
+    {"find-attention", Optimization::written_attention},
+    {"batch", Optimization::horizontal_fusion},
+    {"batch-layers", Optimization::cross_layer_fusion},
+    {"replay", Optimization::cuda_graphs},
+    {"reserve", Optimization::reservations},
+    {"hopper-groups", Optimization::grouped_gemm_kernel},
+};
+
 /// Every pass leaves dead nodes behind, and the next one counts users.
 Graph run(const Pass& pass, const Graph& graph, const Options& options) {
   Graph result = prune(pass.run(graph, options));
@@ -51,11 +61,25 @@ Graph run(const Pass& pass, const Graph& graph, const Options& options) {
 Graph optimize(const Module& module, const Options& options, const Observer& observe) {
   Graph graph = inline_calls(module);
   for (const Pass& pass : kPasses) {
-    if (!pass.is_needed && options.skipped.contains(pass.name)) continue;
+    if (options.skipped_passes.contains(pass.name)) continue;
     graph = run(pass, graph, options);
     if (observe) observe(pass.name, graph);
   }
   return graph;
+}
+
+void skip(Options& options, std::string_view name) {
+  std::vector<std::string_view> known;
+  for (const Pass& pass : kPasses) {
+    if (pass.is_needed) continue;
+    if (pass.name == name) return void(options.skipped_passes.emplace(name));
+    known.push_back(pass.name);
+  }
+  for (auto [spelling, optimization] : kOptimizations) {
+    if (spelling == name) return void(options.skipped.insert(optimization));
+    known.push_back(spelling);
+  }
+  fail("'", name, "' is not an optimisation that can be skipped; those are ", join(known));
 }
 
 Graph run_pass(std::string_view name, const Graph& graph, const Options& options) {

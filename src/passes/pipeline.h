@@ -11,6 +11,9 @@ using Observer = std::function<void(std::string_view pass, const Graph&)>;
 /// Takes the front end's module to one graph of primitives and library nodes, ready to partition.
 Graph optimize(const Module& module, const Options& options, const Observer& observe = {});
 
+/// Turns off the optional pass or the `Optimization` that has this name. Throws if there is none.
+void skip(Options& options, std::string_view name);
+
 /// Runs one of the passes of `optimize`, by name.
 Graph run_pass(std::string_view name, const Graph& graph, const Options& options);
 

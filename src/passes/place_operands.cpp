@@ -1,3 +1,4 @@
+#include "ir/attention.h"
 #include "ops/matmul.h"
 #include "passes/passes.h"
 #include "passes/placement.h"

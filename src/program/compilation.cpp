@@ -12,7 +12,7 @@ namespace hotpass {
 Program make_forward(const Partition& halves, const Options& options) {
   Program program = make_program(prune(halves.forward), options);
   if (!halves.backward.nodes().empty()) plan_keeping(program, halves);
-  if (!options.skipped.contains("reserve")) program.reservations = find_reservations(program);
+  if (options.uses(Optimization::reservations)) program.reservations = find_reservations(program);
   return program;
 }
 

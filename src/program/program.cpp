@@ -273,8 +273,9 @@ private:
     case Op::attention_backward: return attend(step);
     case Op::check:
       return Check{program_.sizes.add(node.arguments[0].as<Expr>()),
-                   str(node.arguments[1].as<std::string>(), node.origin->line.empty() ? "" : " at ",
-                       node.origin->line)};
+                   {str(node.arguments[1].as<std::string>(),
+                        node.origin->line.empty() ? "" : " at ", node.origin->line),
+                    node.marks.bounds}};
     case Op::call: {
       expect_bound(node);
       std::vector<View> operands = views(step.operands);
@@ -296,7 +297,9 @@ private:
 } // namespace
 
 Program make_program(Graph graph, const Options& options) {
-  Program program{.graph = std::make_unique<const Graph>(std::move(graph))};
+  Program program{.graph = std::make_unique<const Graph>(std::move(graph)),
+                  .is_deterministic = options.deterministic,
+                  .uses_cuda_graphs = options.uses(Optimization::cuda_graphs)};
   Plan plan = make_plan(*program.graph, options);
   if (options.verify) program.listing = to_string(plan);
   program.memory = plan_memory(plan);

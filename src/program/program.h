@@ -3,6 +3,8 @@
 #include "cuda/attention/attention.h"
 #include "cuda/gemm/grouped.h"
 #include "fusion/plan.h"
+#include "ir/attention.h"
+#include "ir/grouped_matmul.h"
 #include "kernel/source.h"
 #include "program/memory.h"
 #include "program/sizes.h"
@@ -119,7 +121,7 @@ struct Invoke {
 
 struct Check {
   SizeSlot condition;
-  std::string message;
+  Failure failure;
 };
 
 /// What a forward may keep for its backward. See `plan_keeping`.
@@ -152,6 +154,8 @@ struct Program {
   std::vector<Allocation> empty_outputs; ///< No action writes them.
   std::vector<View> outputs;             ///< The operands of the graph's `finish`.
   Keeping keeping;
+  bool is_deterministic = false; ///< Neither timing nor earlier runs may change its results.
+  bool uses_cuda_graphs = true;
   MemoryPlan memory;
   std::string listing; ///< The plan as text, if the options ask to verify.
 };

@@ -24,11 +24,6 @@ using Bare = std::shared_ptr<const BareTensor>;
 using Item = std::variant<std::monostate, Tensor, int64_t, double, bool, Object, Bare>;
 Item share(const Item& item);
 
-/// A generated kernel met an index that is out of range.
-struct IndexError : Error {
-  using Error::Error;
-};
-
 /// The arguments of one call.
 struct Arguments {
   const std::vector<Argument>& list;

@@ -27,15 +27,11 @@ int32_t run_on_cpu(cpu::Entry entry, void* const* buffers, const int64_t* sizes,
   return failure;
 }
 
-void fail_step(const std::string& message) {
-  message.starts_with("index") ? fail<IndexError>(message) : fail(message);
-}
-
 } // namespace
 
-Runner::Runner(Program program, std::shared_ptr<Host> host, bool may_tune, bool may_replay)
-    : program_(std::move(program)), host_(std::move(host)), may_tune_(may_tune),
-      collector_(may_tune), general_entries_(program_.routines.size()),
+Runner::Runner(Program program, std::shared_ptr<Host> host)
+    : program_(std::move(program)), host_(std::move(host)), may_tune_(!program_.is_deterministic),
+      collector_(may_tune_), general_entries_(program_.routines.size()),
       times_returned_(program_.buffer_count), first_uses_(first_uses(program_)),
       starting_(program_.actions.size()) {
   for (int index : program_.held) held_.push_back(host_->object(index));
@@ -48,7 +44,7 @@ Runner::Runner(Program program, std::shared_ptr<Host> host, bool may_tune, bool 
     if (route) dispatched_.emplace(step->node, std::move(*route));
   }
   load();
-  if (!may_replay || !may_share_allocations()) return;
+  if (!program_.uses_cuda_graphs || !may_share_allocations()) return;
   for (const Stretch& stretch : find_stretches(program_))
     starting_[stretch.begin] = &replayers_.emplace_back(*this, stretch);
 }
@@ -152,7 +148,9 @@ void Runner::perform(Frame& frame, const Launch& launch) {
                                  call.words.data() + member * routine.spec.parameters.size(),
                                  frame.sizes(launch.sizes), call.grid.x, call.grid.y);
     if (failure == 0) continue;
-    fail_step(routine.is_cuda ? "index out of range" : routine.source.failures.at(failure - 1));
+    (routine.is_cuda ? Failure{"index out of range", true}
+                     : routine.source.failures.at(failure - 1))
+        .raise();
   }
 }
 
@@ -198,7 +196,7 @@ void Runner::perform(Frame& frame, const Invoke& step) {
 }
 
 void Runner::perform(Frame& frame, const Check& step) {
-  if (frame.size(step.condition) == 0) fail_step(step.message);
+  if (frame.size(step.condition) == 0) step.failure.raise();
 }
 
 Item Runner::result(Frame& frame, const Argument& result) const {

@@ -15,8 +15,7 @@ namespace hotpass::torch {
 /// A program with its code loaded. Several threads may run it at once.
 class Runner {
 public:
-  /// Unless it `may_tune`, neither timing nor earlier runs have a bearing on its results.
-  Runner(Program program, std::shared_ptr<Host> host, bool may_tune, bool may_replay);
+  Runner(Program program, std::shared_ptr<Host> host);
 
   /// Takes one item for each of the graph's parameters, and gives one for each of its results.
   std::vector<Item> run(std::vector<Item> inputs);

@@ -1,6 +1,7 @@
 #include "passes/passes.h"
 
 #include "graphs.h"
+#include "ir/attention.h"
 #include "partition/partition.h"
 #include "passes/masks.h"
 #include "passes/pipeline.h"

@@ -129,3 +129,9 @@ def test_views_that_are_just_like_their_base_all_have_its_gradient():
     x = torch.ones(2, requires_grad=True)
     sum(hotpass.compile(f)(x)).sum().backward()
     assert x.grad.tolist() == [9, 9]
+
+
+def test_unknown_name_in_the_skip_variable_is_refused(monkeypatch):
+    monkeypatch.setenv("HOTPASS_SKIP", "replay, reserv")
+    with pytest.raises(ValueError, match=r"HOTPASS_SKIP: 'reserv' .* reserve"):
+        hotpass.compile(torch.neg)

@@ -9,6 +9,7 @@ from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph
 
+from hotpass._core import Optimization
 from hotpass._lowering.claims import Order
 from hotpass._lowering.importer import Module, write_function
 from hotpass._lowering.importer.calls import leaves
@@ -52,11 +53,17 @@ def compile_main(module: Module, traced: Traced, fitting: Fitting | None = None)
 def build(
     text: str, objects: Sequence[object], fitting: Fitting | None = None, executors: Order = None
 ) -> Executable:
-    skipped = [] if executors is None or "attention" in executors else ["find-attention"]
+    skipped = set()
+    if executors is not None and "attention" not in executors:
+        skipped.add(Optimization.WRITTEN_ATTENTION)
     if fitting is not None:  # each holds some buffers for longer
-        skipped += ["batch-layers", "replay", "reserve"]
+        skipped |= {
+            Optimization.CROSS_LAYER_FUSION,
+            Optimization.CUDA_GRAPHS,
+            Optimization.RESERVATIONS,
+        }
     elif torch.distributed.is_available() and torch.distributed.is_initialized():
-        skipped += ["batch-layers"]  # collectives follow the order of the layers
+        skipped.add(Optimization.CROSS_LAYER_FUSION)  # collectives follow the order of the layers
     with unset_fake_temporarily(), torch._C._DisablePythonDispatcher():
         executable = Executable(text, objects, skipped)
         if fitting is not None:

@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ import torch
 from hotpass import _core
 from hotpass._runtime import kernels
 from hotpass._runtime.host import Host
+from hotpass._runtime.skipping import apply_skip_variable
 from hotpass._support import reproducer
 from hotpass._support.errors import CompileError, summarize
 from hotpass._support.progress import progress
@@ -32,7 +33,9 @@ class Randomness(NamedTuple):
 class Executable:
     """Takes a module in the text form of docs/ir.md, and the Python objects that it names."""
 
-    def __init__(self, text: str, objects: Sequence[object], skipped: Sequence[str] = ()) -> None:
+    def __init__(
+        self, text: str, objects: Sequence[object], skipped: Iterable[_core.Optimization] = ()
+    ) -> None:
         self.seconds = {"passes": 0.0, "kernels": 0.0}  # spent compiling
         self._text = text
         self._host = Host(objects)
@@ -41,13 +44,13 @@ class Executable:
         self.deterministic = torch.are_deterministic_algorithms_enabled()
         devices = {-1, *map(int, re.findall(r"@cuda:(\d+)", text))}
         self._targets = {device: kernels.target(device) for device in devices}
-        self._skipped = {*skipped, *os.environ.get("HOTPASS_SKIP", "").split(",")}
         options = _core.Options(
             self._targets,
             deterministic=self.deterministic,
             verify=bool(self._dump_folder or os.environ.get("HOTPASS_VERIFY")),
-            skipped=self._skipped,
+            skipped=set(skipped),
         )
+        apply_skip_variable(options)
         self._dump("input", text)
         with self._phase("passes"):
             self._compilation = _core.Compilation(
@@ -178,12 +181,7 @@ class Executable:
             self._dump(f"{name}-plan", program.listing)
             for kernel, source in program.sources().items():
                 self._dump(kernel, source)
-        return _core.Runner(
-            program,
-            self._host,
-            may_tune=not self.deterministic,
-            may_replay="replay" not in self._skipped,
-        )
+        return _core.Runner(program, self._host)
 
     def _dump(self, name: str, text: str) -> None:
         if self._dump_folder:

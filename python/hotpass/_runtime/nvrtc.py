@@ -63,6 +63,7 @@ class Nvrtc:
             cuda=True,
             capability=int(self._architecture.partition("_")[2]),
             processors=properties.multi_processor_count,
+            cache_bytes=properties.L2_cache_size,
         )
         self.identity = f"NVRTC {self._library.version()} {self._architecture}"
 

@@ -321,7 +321,8 @@ private:
     case Code::random: return define(id, str("uniform(", x[0], ", ", x[1], ", ", x[2], ')'));
     case Code::require:
       enter(depth_of(id));
-      out_.line("REQUIRE(", x[0], " || !(", is_live(depth_of(id)), "), ", quoted(op.message), ");");
+      out_.line("REQUIRE(", x[0], " || !(", is_live(depth_of(id)), "), ",
+                quoted(op.failure.message), ");");
       // A thread past the edge carries on, with whatever a scan or a reduction has left it.
       return define(id, str(x[0], " ? ", x[1], " : 0"));
     case Code::load: return write_load(id, op);
@@ -367,7 +368,7 @@ private:
   std::string address(const Operation& op, bool of_lane) const {
     if (spec_.parameters[op.buffer].is_on_host) return str("&p", op.buffer);
     return str('p', op.buffer, " + ", name(op.operands[0]),
-               of_lane && op.access >= Access::contiguous ? " + l" : "");
+               of_lane && op.has_adjacent_lanes() ? " + l" : "");
   }
 
   void write_load(Id id, const Operation& op) {

@@ -67,11 +67,9 @@ Abi load() {
   FIND("aoti_", record_function_end);
   found.products = library.products("cpu");
 
-  int32_t* dtype = found.dtypes;
-  for (const char* name : {"bool", "uint8", "int8", "int16", "int32", "int64", "float16",
-                           "bfloat16", "float32", "float64"}) {
-    *dtype++ = library.number(str("dtype_", name));
-  }
+  std::ranges::transform(kDTypes, found.dtypes, [&](const DTypeInfo& dtype) {
+    return library.number(str("dtype_", dtype.torch_name));
+  });
   found.cpu = library.number("device_type_cpu");
   found.cuda = library.number("device_type_cuda");
   found.strided = library.number("layout_strided");

@@ -57,7 +57,7 @@ struct Abi {
   Products products;
 
   // Torch's numbers for its enumerations.
-  int32_t dtypes[static_cast<int>(DType::f64) + 1];
+  int32_t dtypes[std::size(kDTypes)];
   int32_t cpu, cuda, strided;
 
   int32_t code(DType dtype) const { return dtypes[static_cast<int>(dtype)]; }
