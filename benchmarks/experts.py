@@ -1,6 +1,6 @@
 """Times one mixture-of-experts layer, forward and backward, in bfloat16 on a GPU.
 
-The layer is the one of transformers' Qwen3-MoE, with its router. Only the experts' products count
+The layer is the one of transformers' Qwen3-MoE, with its router. Only the experts' GEMMs count
 as work. The contestants take turns, and each is checked against a float64 loop over the experts:
 the error is the largest over the output and all gradients, relative to the norm.
 """

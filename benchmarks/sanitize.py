@@ -13,7 +13,7 @@ from workloads import workloads
 import hotpass
 
 
-def plain_products() -> list[Callable]:
+def float32_matmuls() -> list[Callable]:
     """Executors that keep cuBLAS to float32, and so to kernels that use no tensor cores."""
 
     def executor(operator: Any) -> Callable:
@@ -34,12 +34,12 @@ def main() -> None:
     )
     parser.add_argument("workload", choices=jobs)
     parser.add_argument("--lengths", type=int, nargs="+", default=[499, 131])
-    parser.add_argument("--plain-products", action="store_true")
+    parser.add_argument("--float32-matmuls", action="store_true")
     arguments = parser.parse_args()
     job = jobs[arguments.workload]
     job.config.num_hidden_layers, job.batch, job.lengths = 2, 2, tuple(arguments.lengths)
     model = hotpass.compile(
-        job.build("cuda"), executors=plain_products() if arguments.plain_products else None
+        job.build("cuda"), executors=float32_matmuls() if arguments.float32_matmuls else None
     )
     for inputs in job.batches("cuda", torch.Generator().manual_seed(1)):
         with job.precision("cuda"):

@@ -34,7 +34,7 @@ def chain(nodes: int) -> str:
 
 
 def layers(nodes: int) -> str:
-    """Residual layers of a product and a softmax, forward and backward."""
+    """Residual layers of a matmul and a softmax, forward and backward."""
     n = nodes // 7
     body = []
     for k in range(n):
