@@ -1,5 +1,6 @@
 """The tools in benchmarks/ that need no timing to be checked."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -61,3 +62,39 @@ def test_the_race_refuses_an_unknown_name(entry):
     )
     assert done.returncode == 2
     assert "unknown" in done.stderr
+
+
+def test_the_pages_match_the_record():
+    import publish
+    import tables
+
+    record = publish.load(publish.RECORD)
+    pages = [page.read_text(encoding="utf-8") for page in publish.PAGES]
+    for page in pages:
+        assert publish.fill(page, record) == page, "run benchmarks/publish.py"
+    marked = re.findall(r"<!-- from the record: (\S+) -->", "".join(pages))
+    assert sorted(marked) == sorted(tables.regions(record))
+
+    speedups = [tables.times(s.speedup) for s in tables.standings(record, on_gpu=True) if s.speedup]
+    assert re.findall(r">([\d.]+x)</text>", publish.CHART.read_text(encoding="utf-8")) == speedups
+
+
+def test_a_new_run_replaces_only_the_rows_that_it_renews():
+    from publish import add_run
+
+    def run(*rows, gpu="H100"):
+        return {"command": "race.py --record /out/run.json", "gpu": gpu, "rows": list(rows)}
+
+    def row(contestant, **rest):
+        return {"workload": "gpt2", "contestant": contestant, **rest}
+
+    peer, on_cpu = row("inductor", step_ms=2.0), run(row("hotpass", step_ms=9.0), gpu=None)
+    races = [run(row("hotpass", step_ms=1.0)), run(peer, row("eager", step_ms=3.0)), on_cpu]
+    failures = [row(name, error="failed; its log") for name in ("hotpass", "inductor")]
+    races = add_run(races, run(*failures, row("eager", step_ms=4.0004, slowest=[])))
+    assert [race["rows"] for race in races] == [
+        [peer],
+        on_cpu["rows"],
+        [row("hotpass", error="failed"), row("eager", step_ms=4.0)],
+    ]
+    assert races[-1]["command"] == "race.py"
