@@ -98,7 +98,7 @@ class _ShardedExecutable:
         return [*results, context] if self._executable.trains else results
 
     def backward(self, args: list[Any]) -> list[Any]:
-        call: _Call | None = args.pop(self.saved_sizes - 1).holds
+        call: _Call | None = args.pop(self.saved_sizes - 1).value
         runner = self._executable.choose_backward(args)
         if call is None:
             return runner.run(args)

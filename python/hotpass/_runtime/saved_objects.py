@@ -42,6 +42,6 @@ class SavingObjects:
 
     def backward(self, args: list[Any]) -> list[Any]:
         first = self._compiled.saved_sizes
-        for k, value in args.pop(first).holds.items():
+        for k, value in args.pop(first).value.items():
             args[first + k] = value
         return self._compiled.backward(args)
