@@ -7,7 +7,8 @@
 
 A build is a commit, which is built once and kept, or a tree whose python/hotpass holds a built
 core. Each job is traced to IR at its real size and compiled for a CPU and for an H100. Only the
-tracing is approximate: it runs on the CPU, under the CPU's rules for autocast.
+tracing is approximate: it runs on the CPU, under the CPU's rules for autocast. A job that does not
+trace as one graph there cannot be compared.
 
 Each build traces for itself, so changes to the front end show too. With --ir, both compile the same
 files, which compares the cores alone and is much quicker the second time.

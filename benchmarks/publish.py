@@ -70,13 +70,15 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("runs", nargs="*", type=Path)
-    parser.add_argument("--commit", help="for runs made outside a checkout (default: HEAD)")
+    parser.add_argument("--commit", help="what the runs measured (default: their own, else HEAD)")
     args = parser.parse_args()
     record = load(RECORD)
     for run in map(load, args.runs):
         if unknown := {row["workload"] for row in run["rows"]} - set(GROUPS["all"]):
             parser.error(f"{min(unknown)} is not one of the race's jobs")
-        run["commit"] = run["commit"] or args.commit or current_commit()
+        if not any("step_ms" in row for row in run["rows"]):
+            parser.error("a run in which nothing finished does not say what device it had")
+        run["commit"] = args.commit or run["commit"] or current_commit()
         record["races"] = add_run(record["races"], run)
     write_json(RECORD, record)
     for page in PAGES:

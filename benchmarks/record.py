@@ -26,7 +26,7 @@ def new_run(command: Sequence[str]) -> Run:
     return {
         "command": shlex.join(command),
         "commit": current_commit(),
-        "gpu": _output_of("nvidia-smi", "--query-gpu=name", "--format=csv,noheader"),
+        "gpu": None,  # until a row names one
         "cpu": cpu[1] if cpu else None,
         "cores": len(os.sched_getaffinity(0)),
         "versions": versions,
@@ -36,16 +36,11 @@ def new_run(command: Sequence[str]) -> Run:
 
 def current_commit() -> str | None:
     """None in a copy of the tree that has no history."""
-    return _output_of("git", "rev-parse", "--short", "HEAD")
+    if shutil.which("git") is None:
+        return None
+    command = ["git", "rev-parse", "--short", "HEAD"]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip() or None
 
 
 def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
-
-
-def _output_of(*command: str) -> str | None:
-    """The first line that a command prints, or None if it is missing or fails."""
-    if shutil.which(command[0]) is None:
-        return None
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    return done.stdout.partition("\n")[0] if done.returncode == 0 else None
