@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "ir/rewriter.h"
-#include "partition/checkpoints.h"
+#include "partition/segments.h"
 #include "passes/storage.h"
 #include "support/min_cut.h"
 

@@ -1,4 +1,4 @@
-#include "partition/checkpoints.h"
+#include "partition/segments.h"
 
 #include <cmath>
 #include <numeric>
