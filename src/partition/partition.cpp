@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "ir/rewriter.h"
+#include "partition/checkpoints.h"
 #include "partition/segments.h"
 #include "passes/storage.h"
 #include "support/min_cut.h"
@@ -17,6 +18,7 @@ constexpr int64_t kLaunchBytes = 4 << 20; // What could be moved in the time of 
 constexpr int64_t kLargestCopiedOutput = 16 << 20;
 constexpr int64_t kCheckpointPenalty = 1024; // Saving what the user asked to have recomputed.
 
+constexpr int64_t kGeneratorBytes = 16 << 10; // Saving the state from which a draw is repeated.
 constexpr int64_t kMultiplyAddsPerByte = 100; // That a GPU does in the time it moves one.
 
 /// The work of a heavy node, as the bytes that could be moved in its time. A call to anything but
@@ -55,7 +57,7 @@ public:
         stored_(choose_stored(joint, &forward_)), unsafe_(find_unsafe_values()),
         crosses_(prices.early > 0 ? find_crossings(joint, forward_, stored_)
                                   : PerValue<bool>(joint)),
-        saved_(joint) {}
+        checkpointed_(find_checkpointed(joint)), saved_(joint) {}
 
   Partition run() {
     cut();
@@ -63,9 +65,11 @@ public:
     std::vector<const Value*> saved;
     std::vector<const Node*> order = backward_order(saved);
     Shape symbols = symbols_for(order, saved);
+    std::ranges::copy_if(order, std::back_inserter(repeated_),
+                         [&](const Node* node) { return node->marks.random && in_forward(*node); });
     build_backward(result.backward, order, saved, symbols,
                    build_forward(result.forward, saved, symbols));
-    result.saved_tensors = saved.size();
+    result.saved_tensors = saved.size() + repeated_.size();
     result.saved_sizes = symbols.size();
     return result;
   }
@@ -123,7 +127,7 @@ private:
   }
 
   /// In bytes moved: a read, and a write too unless forward stores the value anyway.
-  int64_t saving_cost(const Value& value, int64_t price) const {
+  int64_t saving_cost(const Value& value, int64_t price, int64_t penalty) const {
     const Node& node = *value.node;
     if (node.op == Op::alias || node.op == Op::upload || node.op == Op::constant ||
         node.op == Op::index)
@@ -131,20 +135,19 @@ private:
     if (needs_copy(value)) return (3 + price) * bytes(value) + kLaunchBytes;
     if (unsafe_[&value]) return kMostBytes; // An object has no copy, so it is the last resort.
     bool is_held_anyway = node.op == Op::parameter || node.op == Op::held || node.op == Op::output;
-    int64_t penalty = node.marks.recompute && !node.marks.save ? kCheckpointPenalty : 1;
     return bytes(value) * ((stored_[&value] ? 1 : 2) * penalty + (is_held_anyway ? 0 : price));
   }
 
   int64_t recomputing_cost(const Value& value, int64_t price) const {
     const Node& node = *value.node;
-    if (node.op == Op::parameter || node.op == Op::output || !node.is_pure()) return kNever;
+    if (node.op == Op::parameter || node.op == Op::output || node.has_effect()) return kNever;
+    bool is_checkpointed = checkpointed_[&value] != Checkpoint::outside;
+    if (!node.is_pure()) return is_checkpointed && can_repeat(node) ? kGeneratorBytes : kNever;
     if (node.op == Op::alias || node.op == Op::held || node.operands.empty()) return 0;
     if (node.marks.save && node.op != Op::view && node.op != Op::upload) return kNever;
-    if (node.marks.recompute) return 0;
+    if (is_checkpointed || node.marks.recompute) return 0;
     if (crosses_[&value]) return kNever;
-    bool is_heavy = is_external(node.op) || node.op == Op::scatter || node.op == Op::scan ||
-                    (node.op == Op::reduce && !is_unrolled(node));
-    if (is_heavy)
+    if (is_heavy(node))
       return price == 0 ? kNever : std::min(heavy_work(node) + 2 * bytes(value), kNever);
     return stored_[&value] ? 2 * bytes(value) : 0;
   }
@@ -155,10 +158,17 @@ private:
   ///
   /// Infinite edges lead from `available(v)` to `computed(u)` for each user u of v, and to the sink
   /// if backward reads v. So every value that backward needs is either saved or recomputed.
+  ///
+  /// A checkpointed region is recomputed for its own sake only. Were `x + region(x)` recomputed
+  /// through the region, backward would start by running all layers again, and hold all that they
+  /// make. So for a user outside of it, a result of the region is a third vertex, `exported(v)`,
+  /// which can only be saved.
   void cut() {
-    auto computed = [](const Value* value) { return 2 + 2 * value->id; };
-    auto available = [](const Value* value) { return 3 + 2 * value->id; };
-    MinCut network(2 + 2 * joint_.value_count());
+    auto computed = [](const Value* value) { return 2 + 3 * value->id; };
+    auto available = [](const Value* value) { return 3 + 3 * value->id; };
+    auto exported = [](const Value* value) { return 4 + 3 * value->id; };
+    MinCut network(2 + 3 * joint_.value_count());
+    PerValue<bool> is_exported(joint_);
     auto needed = [&](const Value* value) {
       if (value != nullptr && in_forward(*value->node))
         network.add_edge(available(value), MinCut::kSink, kNever);
@@ -174,14 +184,27 @@ private:
       int64_t price = early_nodes-- > 0 ? prices_.early : prices_.late;
       for (const Value& value : node->results) {
         network.add_edge(MinCut::kSource, computed(&value), recomputing_cost(value, price));
-        network.add_edge(computed(&value), available(&value), saving_cost(value, price));
-        for (const Value* operand : node->operands)
-          network.add_edge(available(operand), computed(&value), kNever);
+        bool is_outside = checkpointed_[&value] == Checkpoint::outside;
+        network.add_edge(computed(&value), available(&value),
+                         saving_cost(value, price, is_outside ? 1 : kCheckpointPenalty));
+        for (const Value* operand : node->operands) {
+          const Value* owner = owner_of(operand);
+          bool exports =
+              is_outside && !is_heavy(*node) && checkpointed_[owner] == Checkpoint::heavy;
+          if (exports && !std::exchange(is_exported[owner], true))
+            network.add_edge(MinCut::kSource, exported(owner), saving_cost(*owner, price, 1));
+          network.add_edge(exports ? exported(owner) : available(operand), computed(&value),
+                           kNever);
+        }
       }
     }
     std::vector<bool> stays = network.solve();
     for (const Node* node : forward_) {
-      for (const Value& value : node->results) saved_[&value] = stays[computed(&value)];
+      for (const Value& value : node->results) {
+        const Value* owner = owner_of(&value);
+        bool is_saved_for_export = is_exported[owner] && !stays[exported(owner)];
+        saved_[&value] = is_saved_for_export ? owner == &value : stays[computed(&value)];
+      }
     }
   }
 
@@ -270,12 +293,15 @@ private:
       kept[&old] = needs_copy(old) ? out.single({.op = Op::output, .operands = {value}}, type)
                                    : out.buffer(value, type);
     };
+    std::unordered_map<const Node*, Value*> states;
+    for (const Node* node : repeated_) states[node] = nullptr;
     std::vector<const Value*> pending; // Parameters come first, so their copies wait.
     for (const auto& node : joint_.nodes()) {
       if (node->op != Op::parameter) {
         for (const Value* value : std::exchange(pending, {})) keep(*value);
       }
       if (!in_forward(*node)) continue;
+      if (states.contains(node.get())) states[node.get()] = record_generators(out, *node);
       out.keep(*node);
       for (const Value& value : node->results) {
         if (wanted[&value]) pending.push_back(&value);
@@ -288,6 +314,7 @@ private:
       results.push_back(finish.refer(kept[value]));
       types.push_back(kept[value]->type);
     }
+    for (const Node* node : repeated_) results.push_back(finish.refer(states[node]));
     results.insert(results.end(), symbols.begin(), symbols.end());
     finish.arguments.emplace_back(std::move(results));
     out.add(std::move(finish), {});
@@ -302,6 +329,9 @@ private:
       out.single({.op = Op::parameter}, {.kind = Type::integer, .offset = symbol});
     for (size_t k = 0; k < saved.size(); ++k)
       out[saved[k]] = out.single({.op = Op::parameter}, types[k]);
+    std::unordered_map<const Node*, Value*> states;
+    for (const Node* node : repeated_)
+      states[node] = out.single({.op = Op::parameter}, {.kind = Type::object});
     for (const Node* node : order) {
       if (node->op == Op::parameter) out.keep(*node);
     }
@@ -310,7 +340,9 @@ private:
     }
     for (const Node* node : order) {
       if (node->op == Op::parameter) continue;
-      std::vector<Value*> results = out.copy(*node, out.operands_of(*node));
+      std::vector<Value*> results = states.contains(node)
+                                        ? repeat(out, *node, out.operands_of(*node), states[node])
+                                        : out.copy(*node, out.operands_of(*node));
       for (size_t k = 0; k < results.size(); ++k) {
         if (out[&node->results[k]] == nullptr) out[&node->results[k]] = results[k];
       }
@@ -334,7 +366,9 @@ private:
   PerValue<bool> stored_;
   PerValue<bool> unsafe_;
   PerValue<bool> crosses_;
+  PerValue<Checkpoint> checkpointed_;
   PerValue<bool> saved_; ///< Whether backward, if it needs the value, gets it from forward.
+  std::vector<const Node*> repeated_; ///< The calls marked `random` that backward runs again.
 };
 
 } // namespace

@@ -216,11 +216,17 @@ public:
 
   Tensor whole(const Value* old) {
     Tensor tensor(out_, hoist(out_, old));
-    out_.continue_from(at_);
+    continue_from(at_);
     return tensor;
   }
 
 private:
+  /// The chunk is a checkpointed region, so that the partition saves only its statistics.
+  void continue_from(const Node& node) {
+    out_.continue_from(
+        {.marks = {.backward = at_.marks.backward, .recompute = true}, .origin = node.origin});
+  }
+
   static Expr inside(Expr e, Expr extent) { return min(max(e, 0), extent - 1); }
 
   /// Whether each chunk computes its own rows of `value`, and does not read them from the whole.
@@ -259,9 +265,8 @@ private:
     const Type& type = node.type();
     if (node.op == Op::matmul) {
       Tensor bias = node.value(2) != nullptr ? whole(node.value(2)) : Tensor();
-      Tensor chunk = matmul(take(node.value(0), rows), whole(node.value(1)), bias, type.dtype);
-      chunk.value()->node->marks.recompute = true;
-      return chunk;
+      Tensor input = take(node.value(0), rows);
+      return matmul(input, whole(node.value(1)), bias, type.dtype);
     }
     if (node.op == Op::view)
       return through({node.operands[0], node.arguments[0].shape(), node.arguments[1].as<Expr>()},
@@ -269,7 +274,7 @@ private:
     if (node.op == Op::gather) return gather(node, rows);
     std::vector<Value*> operands;
     for (const Value* operand : node.operands) operands.push_back(take(operand, rows).value());
-    out_.continue_from({.marks = {.backward = at_.marks.backward}, .origin = node.origin});
+    continue_from(node);
     return {out_, node.op == Op::reduce ? out_.reduce(node.math, operands[0], {1})
                                         : out_.pointwise(node.math, operands, type.dtype)};
   }
@@ -318,7 +323,7 @@ private:
     Tensor source = take(node.operands[0], inner);
     Shape map{coordinates(index.sizes())[0], column};
     if (!uses_variable(column, 2)) return source.view(index.sizes(), map);
-    out_.continue_from({.marks = {.backward = at_.marks.backward}, .origin = node.origin});
+    continue_from(node);
     return source.with(out_.gather(source.value(), index.sizes(), map, {index.value()}, {extent}));
   }
 
@@ -338,9 +343,13 @@ void compute_statistics(Rewriter& out, const LossHead& head, Replacements& resul
   std::unordered_map<const Node*, std::vector<Tensor>> pieces;
   for (int64_t k = 0; k < head.chunks; ++k) {
     Chunk chunk(out, head, first, first.type().numel(), k);
-    for (const Node* node : head.statistics)
-      pieces[node].push_back(chunk.of(&node->results[0]).stored());
+    for (const Node* node : head.statistics) {
+      Tensor piece = chunk.of(&node->results[0]);
+      piece.value()->node->marks.recompute = false;
+      pieces[node].push_back(piece.stored());
+    }
   }
+  out.continue_from(first);
   for (const Node* node : head.statistics)
     results[node] = concatenate(pieces[node], 0).stored().reshape(node->type().sizes);
 }

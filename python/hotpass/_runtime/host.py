@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from hotpass._ops.experts import multiply_groups
-from hotpass._runtime import autotune, kernels
+from hotpass._runtime import autotune, generators, kernels
 from hotpass._support.dtypes import DTYPES
 
 _NAMED: dict[tuple[str, str], object] = {
@@ -46,6 +46,10 @@ class Host:
     def call(self, name: str, args: list[Any]) -> Any:
         if name.startswith("python."):
             return self.objects[int(name.removeprefix("python."))](*args)
+        if name == "runtime.repeat":
+            state, device, callee, *args = args
+            with generators.rewound(state, device):
+                return self.call(callee, args)
         return self._function(name)(*args)
 
 
@@ -95,6 +99,7 @@ def _shared_view(
 
 
 _RUNTIME: dict[str, Callable[..., Any]] = {
+    "generator_state": generators.state,
     "literal": lambda value: value,
     "may_record": _may_record,
     "multiply": _multiply,
