@@ -32,6 +32,9 @@ constexpr int kDeepestSearch = 24;
 struct Sparse {
   Tensor value, support;
   Value* tangent = nullptr;
+  /// Null, or a statistic of each row, such as its log-sum-exp, that went into a factor of those
+  /// zeros. Where it is not finite they are NaN instead.
+  Tensor statistic;
   explicit operator bool() const { return static_cast<bool>(support); }
 };
 
@@ -41,6 +44,21 @@ Value* tangent_behind(Value* value) {
     value = value->node->operands[0];
   bool is_tangent = value->node->op == Op::parameter && value->node->marks.backward;
   return is_tangent && value->type.rank() > 0 ? value : nullptr;
+}
+
+/// The nearest value that pointwise work on the way to `x` broadcasts along its last axis, or null.
+Tensor nearest_row_statistic(Tensor x) {
+  std::vector<Value*> queue{x.value()};
+  for (size_t next = 0; next < queue.size() && next < kDeepestSearch; ++next) {
+    const Node& node = *queue[next]->node;
+    if (node.op == Op::pointwise)
+      queue.insert(queue.end(), node.operands.begin(), node.operands.end());
+    const Type* source = node.op == Op::view ? &node.operands[0]->type : nullptr;
+    if (source != nullptr && source->rank() > 0 && source->sizes.back() == 1 &&
+        is_float(source->dtype))
+      return x.with(queue[next]);
+  }
+  return {};
 }
 
 class RowAnalysis {
@@ -55,6 +73,8 @@ public:
       if (result) {
         result.value = result.value.view(x.sizes(), window.map, window.valid);
         result.support = result.support.view(x.sizes(), window.map, window.valid);
+        if (result.statistic)
+          result.statistic = result.statistic.view(x.sizes(), window.map, window.valid);
       }
     } else if (depth < kDeepestSearch && node.op == Op::pointwise && node.marks.backward) {
       result = of_pointwise(x, node, depth + 1);
@@ -78,7 +98,13 @@ private:
     case Math::convert:
     case Math::neg:
     case Math::div: return through(0);
-    case Math::mul: return operand(1) ? through(1) : through(0);
+    case Math::mul: {
+      size_t k = operand(1) ? 1 : 0;
+      Sparse product = through(k);
+      if (product && !product.statistic)
+        product.statistic = nearest_row_statistic(x.with(node.operands[1 - k]));
+      return product;
+    }
     case Math::where:
       if (!is_constant(node.operands[2], 0)) return {};
       if (operand(1)) return through(1);
@@ -88,15 +114,15 @@ private:
       for (size_t k : {0, 1}) {
         Value* tangent = tangent_behind(node.operands[1 - k]);
         if (Sparse other = operand(k); tangent != nullptr && other && other.tangent == nullptr)
-          return {other.value, other.support, tangent};
+          return {other.value, other.support, tangent, other.statistic};
       }
       [[fallthrough]];
     case Math::sub: {
       Sparse a = operand(0);
       Sparse b = operand(1);
       bool agree = a && b && a.support.value() == b.support.value();
-      return agree && a.tangent == nullptr && b.tangent == nullptr ? Sparse{x, a.support}
-                                                                   : Sparse();
+      if (!agree || a.tangent != nullptr || b.tangent != nullptr) return {};
+      return {x, a.support, nullptr, a.statistic ? a.statistic : b.statistic};
     }
     default: return {};
     }
@@ -105,24 +131,26 @@ private:
   std::unordered_map<const Value*, Sparse> known_;
 };
 
-/// The support of a matrix as one bool for each row, if that is all it varies with. Columns that
-/// were padded on do not matter.
-Tensor rows_of(Tensor support) {
-  Window window = window_of(support.value());
-  Expr column = coordinates(support.sizes())[1];
+/// A matrix as one number for each row, if that is all it varies with. Columns that were padded on
+/// do not matter.
+Tensor rows_of(Tensor matrix) {
+  Window window = window_of(matrix.value());
+  Expr column = coordinates(matrix.sizes())[1];
   auto by_column = [](Expr e) { return uses_variable(e, 1); };
   if (std::ranges::any_of(window.map, by_column) || window.valid.terms().size() != 1) return {};
   for (const Atom* factor : window.valid.terms()[0].factors) {
     bool ends_row = factor->kind == Atom::nonneg && !(factor->a + column).has_variables();
     if (by_column(Expr(*factor)) && !ends_row) return {};
   }
-  Shape rows{support.size(0)};
-  return support.view(rows, {coordinates(rows)[0], 0});
+  Shape rows{matrix.size(0)};
+  return matrix.view(rows, {coordinates(rows)[0], 0});
 }
 
-/// The rows of a matrix, sorted so that those that count come first.
+/// The rows of a matrix, sorted so that those that count come first. In eager, an ignored row whose
+/// logits are not finite has a gradient of NaN, which reaches all of the weight's. Such rows come
+/// next, and at least one more row is kept than counts, so the first of them has the same effect.
 struct RowPermutation {
-  Tensor counts; ///< For each row, whether it does.
+  Tensor counts; ///< For each row, whether it counts or is not finite.
   Tensor place;  ///< Where each row goes.
   Tensor order;  ///< Which row goes to each place that is kept.
 
@@ -134,7 +162,9 @@ struct RowPermutation {
   }
   Tensor shrink(Tensor x) const { return pick_rows(x, order); }
   Tensor expand(Tensor x) const {
-    return where(counts.unsqueeze(1), pick_rows(x, where(counts, place, 0)), 0);
+    Tensor kept =
+        minimum(place, place.number(order.size(0) - 1)); // One row of NaN is like another.
+    return where(counts.unsqueeze(1), pick_rows(x, where(counts, kept, 0)), 0);
   }
 };
 
@@ -199,11 +229,13 @@ private:
     Tensor counts = sparse ? rows_of(sparse.support) : Tensor();
     if (!counts || (!may_sort && !permutations_.contains(counts.value()))) return {};
     auto [entry, is_new] = permutations_.try_emplace(counts.value());
-    if (is_new) entry->second = sort(out, node, counts);
+    if (is_new)
+      entry->second =
+          sort(out, node, counts, sparse.statistic ? rows_of(sparse.statistic) : Tensor());
     return {entry->second.shrink(sparse.value), &entry->second, sparse.tangent};
   }
 
-  RowPermutation sort(Rewriter& out, const Node& node, Tensor counts) const {
+  RowPermutation sort(Rewriter& out, const Node& node, Tensor counts, Tensor statistic) const {
     Expr rows = counts.size(0);
     Expr handle = Expr::symbol(str("ticket", permutations_.size()), -kUnbounded, 0);
     // With a hint of 0, memory is planned for the worst case, in which no row is ignored.
@@ -223,10 +255,16 @@ private:
                 .marks = {.effect = true}},
                {.kind = Type::integer, .offset = ignored});
     // Few distinct sizes suit both the allocator and the library's choice of kernels.
-    Expr kept = min(round_up(max(rows - ignored, 1), counts.device().is_cuda() ? 128 : 8), rows);
-    Tensor seen = counts.to(DType::i64).scan(Math::add, 0);
-    Tensor place = where(counts, seen - 1, seen.slice(0, rows - 1, 1) + seen.position(0) - seen);
-    return {counts, place, inverse_permutation(place).slice(0, 0, kept)};
+    Expr kept =
+        min(round_up(max(rows - ignored + 1, 1), counts.device().is_cuda() ? 128 : 8), rows);
+    Tensor is_broken = logical_not(counts) & (statistic ? is_nan(statistic - statistic) : counts);
+    Tensor counted = counts.to(DType::i64).scan(Math::add, 0);
+    Tensor broken = is_broken.to(DType::i64).scan(Math::add, 0);
+    auto all = [&](Tensor so_far) { return so_far.slice(0, rows - 1, 1); };
+    Tensor others = counted.position(0) - counted - broken;
+    Tensor place = where(counts, counted - 1,
+                         all(counted) + where(is_broken, broken - 1, all(broken) + others));
+    return {counts | is_broken, place, inverse_permutation(place).slice(0, 0, kept)};
   }
 
   PerValue<std::vector<Node*>> users_;

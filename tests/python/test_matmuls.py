@@ -124,6 +124,19 @@ def test_ignored_rows_are_not_multiplied(function, dtype, device, dumped):
     assert_as_accurate_as_eager(function, inputs, compiled)  # The logits have a gradient too.
 
 
+@pytest.mark.parametrize("function", [head, shifted_head])
+def test_nan_in_ignored_rows_reaches_the_gradients_as_in_eager(function, device, dumped):
+    x, weight, bias, labels = inputs = head_inputs(device, torch.float32, counted=0.15)
+    labels[:, 8:20] = -100
+    x.detach()[:, 9:18] = torch.nan
+    got, want = (
+        torch.autograd.grad(f(*inputs)[0], (x, weight, bias))
+        for f in (hotpass.compile(function), function)
+    )
+    torch.testing.assert_close(got, want, equal_nan=True)
+    assert "ignored" in dumped("backward-plan")
+
+
 def test_all_rows_ignored():
     x, weight, bias, labels = head_inputs("cpu", torch.float32, counted=0)
     hotpass.compile(shifted_head)(x, weight, bias, labels)[0].backward()
