@@ -11,6 +11,19 @@ struct Uses {
   size_t last_write = 0;
 };
 
+/// Whether a call may go on reading its operands after it has returned: a collective until its
+/// wait, a copy between devices until its stream gets to it, a custom operator for as long as it
+/// likes.
+bool may_retain_operands(const Node* node) {
+  if (node == nullptr || node->op != Op::call) return false;
+  auto changes_device = [&](const Value* operand) {
+    return !node->results.empty() && operand->type.rank() > 0 &&
+           operand->type.device != node->type().device;
+  };
+  return node->has_effect() || !node->name.starts_with("aten.") ||
+         std::ranges::any_of(node->operands, changes_device);
+}
+
 class CopyElision {
 public:
   explicit CopyElision(Plan& plan)
@@ -22,9 +35,15 @@ public:
       if (writes_back) write_backs_[to] = from;
       plan.steps[k].for_each_buffer([&](int buffer, bool is_written) {
         if (writes_back && is_written) return;
-        uses_[buffer].last_use = k;
+        uses_[buffer].last_use = std::max(uses_[buffer].last_use, k);
         if (is_written) uses_[buffer].last_write = k;
       });
+      if (const Step& step = plan.steps[k]; may_retain_operands(step.node)) {
+        for (const Place& operand : step.operands) {
+          if (std::ranges::count(step.results, operand.buffer) == 0)
+            uses_[operand.buffer].last_use = plan.steps.size();
+        }
+      }
       // Without the write-backs, copies lead only to earlier buffers, and never in a circle.
       if (plan.steps[k].is_copy && !writes_back) copied_from_[to] = from;
     }

@@ -55,8 +55,8 @@ struct Gated {
 
 Results dropout(const Call& c) {
   Tensor x = c(0);
-  if (c.has(2) && !c.flag(2)) return {x, c.full(int64_t{1}, DType::boolean)};
   double kept = 1 - c.number(1);
+  if (c.has(2) && !c.flag(2)) return {x, c.full(int64_t{1}, DType::boolean)};
   Tensor mask = c.uniform(x.sizes()) < kept;
   return {x * mask.to(x.dtype()) * (kept == 0 ? 0 : 1 / kept), mask};
 }
@@ -68,7 +68,12 @@ void add_activations(OperatorTable& t) {
   t.add("threshold", [](const Call& c) { return where(c(0) <= c(1), c(2), c(0)); });
   t.add("threshold_backward", [](const Call& c) { return where(c(1) <= c(2), 0, c(0)); });
   t.add("leaky_relu", [](const Call& c) { return where(c(0) > 0, c(0), c(0) * c(1)); });
-  t.add("leaky_relu_backward", [](const Call& c) { return where(c(1) > 0, c(0), c(0) * c(2)); });
+  t.add("leaky_relu_backward", [](const Call& c) {
+    // Given the result in place of the input, the sign only tells the two sides apart for a slope
+    // >= 0.
+    if (c.flag(3) && c.number(2) < 0) refuse("eager raises for a negative slope in place");
+    return where(c(1) > 0, c(0), c(0) * c(2));
+  });
   t.add("hardtanh_backward",
         [](const Call& c) { return where((c(1) <= c(2)) | (c(1) >= c(3)), 0, c(0)); });
 

@@ -46,7 +46,18 @@ Device Call::device() const {
 
 const Argument& Call::operator[](size_t k) const {
   if (k >= node.arguments.size()) refuse("an argument is missing");
+  read_.insert(k);
   return node.arguments[k];
+}
+
+void Call::refuse_unread_settings() const {
+  for (size_t k = 0; k < node.arguments.size(); ++k) {
+    const Argument& argument = node.arguments[k];
+    bool is_setting = argument == Argument(true) || argument.get<double>() != nullptr ||
+                      argument.get<std::string>() != nullptr ||
+                      argument.get<Argument::Object>() != nullptr;
+    if (is_setting && !read_.contains(k)) refuse(str("its rule does not know argument ", k));
+  }
 }
 
 bool Call::flag(size_t k) const { return has(k) && number(k) != 0; }

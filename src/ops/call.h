@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "ir/rewriter.h"
 #include "ir/target.h"
@@ -46,6 +47,13 @@ public:
 
   const Argument& operator[](size_t k) const;
   bool has(size_t k) const { return k < node.arguments.size() && !node.arguments[k].is_none(); }
+  /// Declares that the result does not depend on these arguments, or only through its type.
+  void ignore(std::initializer_list<size_t> positions) const {
+    for (size_t k : positions) read_.insert(k);
+  }
+  /// Refuses the call if it has a setting that the rule has neither read nor ignored: a flag that
+  /// is on, a float, a string or an object. The result's type already reflects any size or dtype.
+  void refuse_unread_settings() const;
   bool flag(size_t k) const;
   double number(size_t k) const;
   Expr size(size_t k) const { return (*this)[k].as<Expr>(); }
@@ -94,6 +102,8 @@ public:
 private:
   static int axis(const Argument& argument, int rank);
   Tensor tensor(const Argument& argument) const;
+
+  mutable std::set<size_t> read_;
 };
 
 } // namespace hotpass

@@ -14,6 +14,7 @@ Decomposition arange(int start, int step) {
   return [=](const Call& c) {
     // Torch works in f64 on a CPU and in the result's own precision on a GPU. Where every term is
     // an integer, both are exact, and so is i64.
+    c.ignore({start < 0 ? 0U : 1U}); // The end only gives the size.
     auto is_whole = [&](int k) { return k < 0 || c[k].get<Expr>() != nullptr; };
     DType real = c.device().is_cuda() ? c.compute() : DType::f64;
     DType dtype = (is_whole(start) && is_whole(step)) || !is_float(c.compute()) ? DType::i64 : real;
@@ -54,10 +55,13 @@ void add_creation(OperatorTable& t) {
   t.add("eye", [](const Call& c) { return eq(c.zeros().position(0), c.zeros().position(1)); });
 
   t.add("clone _to_copy prims.convert_element_type", [](const Call& c) {
-    if (c.node.name == "aten._to_copy.default" && c.flag(4)) refuse("it pins memory");
+    c.ignore({5}); // non_blocking, which means nothing within one device
     return c.tensor(0);
   });
-  t.add("copy", [](const Call& c) { return c.tensor(1); });
+  t.add("copy", [](const Call& c) {
+    c.ignore({2}); // non_blocking
+    return c.tensor(1);
+  });
   t.add("_local_scalar_dense", [](const Call& c) { return c.tensor(0); });
 }
 

@@ -26,6 +26,7 @@ Results top_k(const Call& c) {
   if (!c.decomposer.options.target(x.device()).cuda) refuse("only a GPU has a rule for it");
   if (x.rank() == 0 || widened(x.dtype()) != DType::f32)
     refuse("it is not over 16- or 32-bit floats");
+  c.ignore({4}); // They are sorted even if they need not be.
   int axis = c.axis(2, x.rank());
   int64_t k = c.size(1).constant().value_or(0);
   if (k < 1 || k > kMostChoices || !proves_within(x.size(axis) - k, kMostCandidates))

@@ -216,6 +216,7 @@ void add_indexing(OperatorTable& t) {
     return advanced_places(c.tensor(0), c.tensors(1)).gather(c.tensor(0));
   });
   t.add("embedding", [](const Call& c) {
+    c.ignore({3, 4}); // They choose its gradient.
     return selected_places(c.tensor(0), 0, c.tensor(1)).gather(c.tensor(0));
   });
   t.add("index_select.default", [](const Call& c) {
@@ -223,6 +224,7 @@ void add_indexing(OperatorTable& t) {
     return selected_places(x, c.axis(1, x.rank()), c.tensor(2).at_least_1d()).gather(x);
   });
   t.add("gather.default", [](const Call& c) {
+    c.ignore({3}); // sparse_grad
     Tensor x = c.tensor(0).at_least_1d();
     if (c.out().numel() == 0) return c.zeros();
     return places_along(x, c.axis(1, x.rank()), c.tensor(2).at_least_1d()).gather(x);

@@ -13,7 +13,8 @@ Results each(const Call& c, const std::string& name, Adapter adapt) {
   Results results;
   for (size_t k = 0; k < c.node.results.size(); ++k) {
     Node single{.name = name, .marks = c.node.marks, .results = {c.node.results[k]}};
-    for (const Argument& argument : c.node.arguments) {
+    for (size_t position = 0; position < c.node.arguments.size(); ++position) {
+      const Argument& argument = c[position];
       const auto* list = argument.get<Argument::List>();
       if (list != nullptr && list->size() != c.node.results.size()) refuse("its lists differ");
       const Argument& item = list != nullptr ? (*list)[k] : argument;

@@ -30,7 +30,10 @@ struct Softmax {
   Tensor peak, shifted, total;
 };
 
-Softmax softmax_of(const Call& c) { return {c(0), c.axes(1, c.out().rank())}; }
+Softmax softmax_of(const Call& c) {
+  c.ignore({2}); // half_to_float
+  return {c(0), c.axes(1, c.out().rank())};
+}
 
 Tensor log_softmax_backward(const Call& c) {
   Order axes = c.axes(2, c.out().rank());
@@ -151,6 +154,7 @@ Results group_norm_backward(const Call& c) {
 Results batch_norm(const Call& c, bool training, bool tracks) {
   Tensor x = wide(c, 0);
   size_t last = c.node.arguments.size() - 1;
+  Tensor momentum = wide(c, last - 1);
   auto channels = [&](Tensor v) { return v.along(1, x.rank()); };
   Order axes = other_axes(x.rank(), {1});
   Tensor mean = tracks ? channels(wide(c, 3)) : Tensor();
@@ -159,7 +163,6 @@ Results batch_norm(const Call& c, bool training, bool tracks) {
   if (tracks) running = {mean, variance};
   if (training) {
     Moments batch = moments(x, axes);
-    Tensor momentum = wide(c, last - 1);
     if (tracks) {
       running = {momentum * batch.mean + (1 - momentum) * mean,
                  momentum * (batch.squares / (count(x, axes) - 1)) + (1 - momentum) * variance};
@@ -179,7 +182,8 @@ Results batch_norm_backward(const Call& c) {
   auto channels = [&](size_t k) { return wide(c, k).along(1, gradient.rank()); };
   Order axes = other_axes(gradient.rank(), {1});
   bool training = c.flag(7);
-  Tensor scale = training ? channels(6) : rsqrt(channels(4) + wide(c, 8));
+  Tensor epsilon = wide(c, 8);
+  Tensor scale = training ? channels(6) : rsqrt(channels(4) + epsilon);
   Tensor normal = (wide(c, 1) - channels(training ? 5 : 3)) * scale;
   if (c.has(2)) scale = scale * channels(2);
   return {training ? normalized_gradient(gradient, normal, scale, axes, true) : gradient * scale,
@@ -215,8 +219,10 @@ void add_normalization(OperatorTable& t) {
         [](const Call& c) { return batch_norm(c, c.flag(5), true); });
   t.add("_native_batch_norm_legit_no_training",
         [](const Call& c) { return batch_norm(c, false, true); });
-  t.add("_native_batch_norm_legit.no_stats",
-        [](const Call& c) { return batch_norm(c, true, false); });
+  t.add("_native_batch_norm_legit.no_stats", [](const Call& c) {
+    if (!c.flag(3)) refuse("it has no statistics to normalize by");
+    return batch_norm(c, true, false);
+  });
   t.add("_batch_norm_with_update_functional", [](const Call& c) {
     Results results = batch_norm(c, true, true);
     results.insert(results.begin() + 3, c.scalar(int64_t{0}, DType::u8)); // Room for cuDNN.

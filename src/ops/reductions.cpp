@@ -11,7 +11,10 @@ namespace {
 Tensor summand(const Call& c) { return c.as(0, c.out().dtype).to(accumulator(c.out().dtype)); }
 
 Order all_axes(const Call& c) { return row_major(c.tensor(0).rank()); }
-Order given_axes(const Call& c, size_t k = 1) { return c.axes(k, c.tensor(0).rank()); }
+Order given_axes(const Call& c, size_t k = 1) {
+  c.ignore({k + 1}); // keepdim
+  return c.axes(k, c.tensor(0).rank());
+}
 
 /// The extreme and its row-major position: the first of equals, or the first NaN.
 Results extreme(Math math, Tensor x, const Order& axes) {
@@ -30,6 +33,7 @@ Results running_extreme(Math math, Tensor x, int axis) {
 
 Decomposition variance(bool root, bool with_mean) {
   return [=](const Call& c) -> Results {
+    c.ignore({3}); // keepdim
     Tensor x = c(0);
     auto [mean, squares] = moments(x, given_axes(c));
     Tensor result =
@@ -57,9 +61,10 @@ Tensor logsumexp(const Call& c) {
 /// For `any` and `all`, an empty list of axes means none of them.
 Decomposition quantifier(bool all) {
   return [=](const Call& c) {
-    bool no_axes = c.has(1) && c[1] == Argument(Shape{});
+    Order axes = given_axes(c);
+    if (c.has(1) && c[1] == Argument(Shape{})) axes.clear();
     Tensor x = all ? logical_not(c.tensor(0)) : c.as(0, DType::boolean);
-    Tensor any = x.to(DType::i32).reduce(Math::max, no_axes ? Order{} : given_axes(c)) > 0;
+    Tensor any = x.to(DType::i32).reduce(Math::max, axes) > 0;
     return all ? logical_not(any) : any;
   };
 }

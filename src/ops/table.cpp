@@ -43,6 +43,8 @@ Results decompose(const Rule& rule, const Call& call) {
       refuse("it gives no plain tensor");
   }
   Results results = rule.decompose(call);
+  if (call.node.name.starts_with("aten."))
+    call.refuse_unread_settings(); // Ours are as we made them.
   if (results.size() != call.node.results.size()) refuse("it has other results than its rule");
   for (size_t k = 0; k < results.size(); ++k) {
     const Type& type = call.out(k);

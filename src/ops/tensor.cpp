@@ -1,6 +1,14 @@
 #include "ops/tensor.h"
 
 namespace hotpass {
+namespace {
+
+/// Whether an axis of `size` elements is repeated when it meets one whose size is spelled
+/// otherwise. Torch has guarded or asserted that the two are equal, unless this one was 1 while it
+/// traced. It may then have left either free to grow, so that case is decided at run time.
+Expr is_broadcast(Expr size) { return size.hint() == 1 ? less(size, 2) : 0; }
+
+} // namespace
 
 Tensor Tensor::number(double value) const {
   return with(builder_->constant(value, dtype(), {}, device()));
@@ -37,9 +45,7 @@ Tensor Tensor::broadcast(const Shape& target) const {
   Shape at = coordinates(target);
   Shape map(at.end() - rank(), at.end());
   for (int k = 0; k < rank(); ++k) {
-    if (size(k) == 1) map[k] = 0;
-    HOTPASS_CHECK(size(k) == 1 || size(k).hint() != 1 || target.end()[k - rank()].hint() == 1,
-                  "it broadcasts a size that is not known to be 1");
+    if (size(k) != target.end()[k - rank()]) map[k] = map[k] * (1 - is_broadcast(size(k)));
   }
   return view(target, map);
 }
@@ -121,7 +127,10 @@ Shape broadcast_sizes(const std::vector<Tensor>& tensors) {
   for (const Tensor& tensor : tensors) {
     sizes.insert(sizes.begin(), std::max<int64_t>(tensor.rank() - std::ssize(sizes), 0), 1);
     for (int k = 1; k <= tensor.rank(); ++k) {
-      if (sizes.end()[-k] == 1) sizes.end()[-k] = tensor.size(-k);
+      Expr& size = sizes.end()[-k];
+      Expr other = tensor.size(-k);
+      if (size.hint() != 1 || other == 1) continue;
+      size = other.hint() != 1 ? other : size + equal(size, 1) * (other - size);
     }
   }
   return sizes;

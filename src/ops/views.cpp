@@ -165,7 +165,10 @@ Tensor reinterpret(const Call& c) {
 } // namespace
 
 void add_views(OperatorTable& t) {
-  t.add_view("alias detach lift_fresh expand", [](const Call& c) { return c.tensor(0); });
+  t.add_view("alias detach lift_fresh expand", [](const Call& c) {
+    c.ignore({2}); // implicit, of expand
+    return c.tensor(0);
+  });
   t.add_view("view.default _unsafe_view _reshape_alias squeeze unsqueeze",
              [](const Call& c) { return c.tensor(0).reshape(c.out().sizes); });
   t.add_view("permute",

@@ -98,6 +98,7 @@ struct Pool {
   Pool(const Call& c, int axes, Kind kind, bool is_gradient)
       : c(c), kind(kind), first(is_gradient ? 1 : 0), whole(c.tensor(first).sizes()),
         pooled(is_gradient ? c.tensor(0).sizes() : c.out().sizes) {
+    c.ignore({first + (kind == Kind::max ? 5 : 4)}); // ceil_mode, which only adds windows
     for (int k = 0; k < axes; ++k) {
       Expr size = whole.end()[k - axes];
       Expr count = pooled.end()[k - axes];
@@ -114,8 +115,8 @@ struct Pool {
 
   /// `sums`, one for each window, divided by what an average counts.
   Tensor averaged(Tensor sums) const {
-    if (kind == Kind::average && c.has(first + 6)) return sums / sums.number(c.size(first + 6));
     bool counts_padding = kind == Kind::average && c.flag(first + 5);
+    if (kind == Kind::average && c.has(first + 6)) return sums / sums.number(c.size(first + 6));
     Shape at = coordinates(pooled);
     Expr count = 1;
     auto window = at.end() - std::ssize(window_axes);

@@ -3,6 +3,7 @@
 
 #include "ops/table.h"
 #include "ops/written_attention.h"
+#include "passes/index_checks.h"
 #include "passes/passes.h"
 
 namespace hotpass {
@@ -34,10 +35,29 @@ PerValue<bool> find_saved(const Graph& graph) {
   });
 }
 
+/// The values whose elements some node of the graph reads. Returning a value does not read it.
+PerValue<bool> find_consumed(const Graph& graph) {
+  return find_read(graph, [](const Node& node) {
+    return node.op != Op::finish && (!node.marks.aliases || node.has_effect());
+  });
+}
+
+/// The position of `non_blocking`, if it is set and `call` copies from a GPU to the host.
+std::optional<size_t> asynchronous_download(const Node& call) {
+  size_t source = call.name == "aten.copy.default" ? 1 : 0;
+  size_t flag = source == 1 ? 2 : 5;
+  bool downloads = (source == 1 || call.name == "aten._to_copy.default") &&
+                   flag < call.arguments.size() && call.arguments[flag] == Argument(true) &&
+                   !call.type().device.is_cuda() && call.value(source) != nullptr &&
+                   (call.value(source)->type.device.is_cuda() || !call.type().has_elements());
+  return downloads ? std::optional(flag) : std::nullopt;
+}
+
 class DecomposePass {
 public:
   DecomposePass(const Graph& from, Graph& to, const Options& options)
-      : out_(from, to, options), exposed_(find_exposed(from)), saved_(find_saved(from)) {
+      : out_(from, to, options), exposed_(find_exposed(from)), saved_(find_saved(from)),
+        consumed_(find_consumed(from)) {
     if (options.uses(Optimization::written_attention)) attention_.emplace(from);
   }
 
@@ -67,6 +87,7 @@ public:
     call.origin =
         std::make_shared<const Origin>(Origin{node.origin->op, node.origin->line, *refusal});
     rebase_offset(node, call);
+    order_transfer(node, call);
     if (!node.origin->fallback.empty()) call.name = node.origin->fallback;
     std::vector<Type> types;
     for (const Value& result : node.results) {
@@ -118,6 +139,18 @@ private:
       return;
     call.name.replace(0, std::string_view("aten").size(), "relative");
     call.arguments.back() = old.arguments.back().as<Expr>() - old.value(0)->type.offset;
+  }
+
+  /// The result of an asynchronous copy to the host holds nothing until the caller has waited for
+  /// it. So if the graph reads it, the copy blocks. Else it is an effect: two equal ones would be
+  /// merged, and the second result made as a copy of the first.
+  void order_transfer(const Node& old, Node& call) const {
+    std::optional<size_t> flag = asynchronous_download(old);
+    if (flag && (consumed_[&old.results[0]] || old.marks.backward)) {
+      call.arguments[*flag] = false;
+    } else if (flag) {
+      call.marks.effect = true;
+    }
   }
 
   /// Gives nothing if a rule took the call. Else why its rule refused, or "" if it has none.
@@ -223,7 +256,7 @@ private:
   }
 
   Decomposer out_;
-  PerValue<bool> exposed_, saved_;
+  PerValue<bool> exposed_, saved_, consumed_;
   std::optional<WrittenAttention> attention_;
   std::unordered_set<Expr> seen_;
   std::unordered_set<const Atom*> symbols_;
@@ -238,7 +271,7 @@ Graph decompose(const Graph& graph, const Options& options) {
   Graph result(graph.name);
   DecomposePass pass(graph, result, options);
   for (const auto& node : graph.nodes()) pass.visit(*node);
-  return result;
+  return keep_index_checks(std::move(result));
 }
 
 } // namespace hotpass

@@ -23,10 +23,24 @@ def check_classes(graph: GraphModule) -> None:
 
 
 def one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
-    if num_classes > 0:
+    if num_classes != -1:
+        torch._check(num_classes > 0, lambda: "one_hot needs at least one class")
         classes = torch.arange(num_classes, device=tensor.device)
         tensor = classes.index_select(0, tensor.flatten()).view(tensor.shape)
     return functional.one_hot(tensor, num_classes)
+
+
+def check_resizes(graph: GraphModule) -> None:
+    """`interpolate` is traced without eager's refusal of an image that has no pixel."""
+    _retarget(graph, _calls(graph, functional.interpolate), interpolate)
+
+
+def interpolate(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    result: torch.Tensor = functional.interpolate(input, *args, **kwargs)
+    if "area" not in (*args, kwargs.get("mode")):  # which is pooling
+        for size in (*input.shape[2:], *result.shape[2:]):
+            torch._check(size > 0, lambda: "Input and output sizes should be greater than 0")
+    return result
 
 
 def keep_between_windows(graph: GraphModule) -> None:

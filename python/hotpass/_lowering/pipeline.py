@@ -31,6 +31,7 @@ def rewrite(graph: GraphModule, order: Order, *, check_ranks: bool) -> None:
     for part in parts:
         _inline_regions(part)
         corrections.check_classes(part)
+        corrections.check_resizes(part)
         corrections.keep_between_windows(part)
         if check_ranks:
             corrections.check_ranks(part)

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterator
 
+import torch
 from torch.fx import Node
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -19,6 +20,8 @@ def context_marks(node: Node) -> list[str]:
         marks.append("backward")
     elif (policy := node.meta.get("recompute")) is not None:
         marks.append("recompute" if policy in _RECOMPUTE and not _ends_region(node) else "save")
+    if node.kwargs.get("pin_memory") or node.target is torch.ops.aten._pin_memory.default:
+        marks.append("effect")  # or an equal tensor would be made as a copy, which is not pinned
     if line := line_of_node(node):
         marks.append(f"at {quote(str(line))}")
     return marks

@@ -1,0 +1,119 @@
+#include "passes/index_checks.h"
+
+#include <ranges>
+
+#include "ir/rewriter.h"
+#include "ops/tensor.h"
+#include "passes/placement.h"
+#include "passes/storage.h"
+
+namespace hotpass {
+namespace {
+
+/// Whether a view has every element of its source, as a reshape, a permutation, a broadcast or a
+/// padding has. False means "not known".
+bool shows_all(Value* view) {
+  Window window = window_of(view);
+  const Type& source = window.source->type;
+  if (auto type = as_strided(window, view->type, dense_strides(source.sizes))) {
+    for (int k = 0; k < type->rank(); ++k) {
+      if (type->strides[k] == 0) type->sizes[k] = 1;
+    }
+    return type->offset == 0 && is_dense(*type) && type->numel() == source.numel();
+  }
+  // If the view only reorders and shifts the axes, each element of the source is found here:
+  Shape at(view->type.rank(), 0);
+  Substitution at_origin(at);
+  for (int k = 0; k < source.rank(); ++k) {
+    Expr shift = at_origin(window.map[k]);
+    const Atom* axis = (window.map[k] - shift).atom();
+    if (axis == nullptr || axis->kind != Atom::variable) continue;
+    at[axis->id] = coordinates(source.sizes)[k] - shift;
+    if (!proves_within(at[axis->id], view->type.sizes[axis->id])) return false;
+  }
+  Substitution there(at);
+  for (Expr& e : window.map) e = there(e);
+  return there(window.valid) == 1 && window.map == coordinates(source.sizes);
+}
+
+/// How much of a value the kernels of forward compute.
+enum class Computed : uint8_t { nothing, part, all };
+
+/// Views are only examined where it matters: between a check and the next buffer.
+PerValue<Computed> find_computed(const Graph& graph, const PerValue<bool>& follows_check) {
+  PerValue<Computed> computed(graph);
+  for (const auto& node : std::views::reverse(graph.nodes())) {
+    Computed own = node->has_effect() || node->op == Op::finish ? Computed::all : Computed::nothing;
+    for (const Value& result : node->results) own = std::max(own, computed[&result]);
+    if (own == Computed::nothing || (node->marks.backward && node->op != Op::finish)) continue;
+    if (has_layout(node->op) || node->op == Op::scan ||
+        (node->op == Op::reduce && !is_unrolled(*node)))
+      own = Computed::all;
+    for (Value* operand : node->operands) {
+      bool picks = node->op == Op::gather ? operand == node->operands[0]
+                                          : node->op == Op::view && follows_check[operand] &&
+                                                !shows_all(node->result());
+      computed[operand] = std::max(computed[operand], picks ? Computed::part : own);
+    }
+  }
+  return computed;
+}
+
+/// `x`, with size 1 along each axis that it is broadcast over.
+Tensor without_repeats(Tensor x) {
+  Window window = window_of(x.value());
+  for (int k = 0; k < x.rank(); ++k) {
+    auto varies = [&](Expr e) { return uses_variable(e, k); };
+    if (!varies(window.valid) && std::ranges::none_of(window.map, varies))
+      x = x.slice(k, 0, min(x.size(k), 1));
+  }
+  return x;
+}
+
+void add_check(Rewriter& out, const Node& node) {
+  out.continue_from({.origin = node.origin});
+  auto keep = [&](Tensor checked) {
+    out.single({.op = Op::output, .operands = {checked.value()}, .marks = {.effect = true}},
+               dense(checked.value()->type));
+  };
+  if (node.op == Op::require) {
+    Tensor ok(out, out[node.operands[0]]);
+    return keep(node.marks.bounds ? ok.require_in_range(ok)
+                                  : ok.require(ok, node.arguments[0].as<std::string>()));
+  }
+  Shape extents = node.arguments[1].shape();
+  for (size_t k = 0; k < extents.size(); ++k) {
+    Tensor index =
+        without_repeats({out, out[node.operands[node.operands.size() - extents.size() + k]]});
+    Tensor ok = (index >= 0) & (index < index.number(extents[k]));
+    keep(ok.require_in_range(ok));
+  }
+}
+
+} // namespace
+
+Graph keep_index_checks(Graph graph) {
+  std::vector<const Node*> checking;
+  PerValue<bool> follows_check(graph);
+  for (const auto& node : graph.nodes()) {
+    bool checks = node->op == Op::gather || node->op == Op::scatter || node->op == Op::require;
+    if (checks && !node->marks.backward) checking.push_back(node.get());
+    for (const Value* operand : node->operands) checks |= follows_check[operand];
+    for (const Value& result : node->results)
+      follows_check[&result] = checks && !has_layout(node->op);
+  }
+  PerValue<Computed> computed = find_computed(graph, follows_check);
+  std::erase_if(checking, [&](const Node* node) {
+    return computed[&node->results[0]] >=
+           (node->op == Op::scatter ? Computed::part : Computed::all);
+  });
+  if (checking.empty()) return graph;
+  return rewrite(graph, [&](Rewriter& out, const Node& node) {
+    // At the end, since nothing is hoisted across an effect.
+    for (const Node* unchecked : node.op == Op::finish ? checking : std::vector<const Node*>())
+      add_check(out, *unchecked);
+    return false;
+  });
+}
+
+} // namespace hotpass
