@@ -4,8 +4,8 @@
 
 #include "fusion/group.h"
 #include "kernel/epilogue.h"
-#include "passes/grouped.h"
 #include "passes/placement.h"
+#include "templates/grouped_gemm/lower.h"
 
 namespace hotpass {
 namespace {

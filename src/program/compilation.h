@@ -1,7 +1,7 @@
 #pragma once
 
-#include "passes/pipeline.h"
 #include "program/budget.h"
+#include "program/pipeline.h"
 #include "program/program.h"
 
 namespace hotpass {

@@ -3,10 +3,10 @@
 
 #include "program/program.h"
 
-#include "cuda/codegen/epilogue.h"
 #include "fusion/epilogues.h"
 #include "kernel/lower.h"
-#include "program/routines.h"
+#include "program/fused_kernels.h"
+#include "templates/grouped_gemm/epilogue.h"
 
 namespace hotpass {
 namespace {

@@ -1,13 +1,13 @@
 #pragma once
 
-#include "cuda/attention/attention.h"
-#include "cuda/gemm/grouped.h"
 #include "fusion/plan.h"
 #include "ir/attention.h"
 #include "ir/grouped_matmul.h"
 #include "kernel/source.h"
 #include "program/memory.h"
 #include "program/sizes.h"
+#include "templates/attention/hopper.h"
+#include "templates/grouped_gemm/template.h"
 
 namespace hotpass {
 

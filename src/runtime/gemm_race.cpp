@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "cpu/gemm.h"
-#include "runtime/libraries.h"
+#include "runtime/matmul.h"
 
 namespace hotpass::torch {
 namespace {

@@ -6,8 +6,8 @@
 
 #include "runtime/async_scalar.h"
 #include "runtime/cuda_graphs.h"
-#include "runtime/libraries.h"
 #include "runtime/libtorch/dispatcher.h"
+#include "runtime/matmul.h"
 #include "runtime/stopwatch.h"
 
 namespace hotpass::torch {

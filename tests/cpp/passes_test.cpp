@@ -3,8 +3,8 @@
 #include "graphs.h"
 #include "ir/attention.h"
 #include "partition/partition.h"
-#include "passes/masks.h"
-#include "passes/pipeline.h"
+#include "program/pipeline.h"
+#include "templates/attention/masks.h"
 
 namespace hotpass {
 namespace {

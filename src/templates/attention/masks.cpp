@@ -1,4 +1,4 @@
-#include "passes/masks.h"
+#include "templates/attention/masks.h"
 
 namespace hotpass {
 namespace {

@@ -1,4 +1,4 @@
-#include "cuda/attention/attention.h"
+#include "templates/attention/hopper.h"
 
 #include <algorithm>
 #include <cmath>
@@ -10,25 +10,25 @@
 namespace hotpass::cuda {
 namespace {
 
-#include "cuda/attention/parameters.cuh"
+#include "templates/attention/parameters.cuh"
 
 constexpr std::string_view kParametersText =
-#include "cuda/attention/parameters.cuh.inc"
+#include "templates/attention/parameters.cuh.inc"
     ;
 constexpr std::string_view kPipelineText =
-#include "cuda/attention/pipeline.cuh.inc"
+#include "templates/attention/pipeline.cuh.inc"
     ;
 constexpr std::string_view kMasksText =
-#include "cuda/attention/masks.cuh.inc"
+#include "templates/attention/masks.cuh.inc"
     ;
 constexpr std::string_view kForwardText =
-#include "cuda/attention/forward.cuh.inc"
+#include "templates/attention/forward.cuh.inc"
     ;
 constexpr std::string_view kBackwardText =
-#include "cuda/attention/backward.cuh.inc"
+#include "templates/attention/backward.cuh.inc"
     ;
 constexpr std::string_view kSumsText =
-#include "cuda/attention/sums.cuh.inc"
+#include "templates/attention/sums.cuh.inc"
     ;
 
 /// The kernels count rows, and groups of rows over all heads, in 32 bits.

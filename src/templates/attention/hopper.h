@@ -7,7 +7,7 @@
 
 #include "cuda/driver/driver.h"
 #include "cuda/libraries/cublaslt.h"
-#include "kernel/attention.h"
+#include "templates/attention/problem.h"
 
 /// Flash attention for Hopper (sm_90a). Sizes and strides are arguments, so one compiled variant
 /// serves every shape.

@@ -1,10 +1,10 @@
-#include "cuda/gemm/grouped.h"
+#include "templates/grouped_gemm/template.h"
 
 #include <algorithm>
 
-#include "passes/grouped.h"
 #include "support/error.h"
 #include "support/hash.h"
+#include "templates/grouped_gemm/lower.h"
 
 namespace hotpass::cuda {
 namespace {
@@ -13,16 +13,16 @@ constexpr std::string_view kPreludeText =
 #include "cuda/codegen/prelude.cuh.inc"
     ;
 constexpr std::string_view kGroupedParametersText =
-#include "cuda/gemm/grouped_parameters.cuh.inc"
+#include "templates/grouped_gemm/parameters.cuh.inc"
     ;
 constexpr std::string_view kEpilogueText =
-#include "cuda/gemm/grouped_epilogue.cuh.inc"
+#include "templates/grouped_gemm/epilogue.cuh.inc"
     ;
 constexpr std::string_view kProducerText =
-#include "cuda/gemm/grouped_producer.cuh.inc"
+#include "templates/grouped_gemm/producer.cuh.inc"
     ;
 constexpr std::string_view kConsumerText =
-#include "cuda/gemm/grouped_consumer.cuh.inc"
+#include "templates/grouped_gemm/consumer.cuh.inc"
     ;
 
 static_assert(kMostHopperGroups == grouped::kMostGroups);

@@ -1,4 +1,4 @@
-#include "cpu/attention.h"
+#include "templates/attention/cpu.h"
 
 #include <algorithm>
 #include <array>
@@ -6,8 +6,8 @@
 #include <numeric>
 #include <vector>
 
-#include "cpu/softmax_rows.h"
 #include "support/integers.h"
+#include "templates/attention/softmax_rows.h"
 
 namespace hotpass::cpu {
 namespace {

@@ -1,9 +1,9 @@
-#include "runtime/libraries.h"
+#include "runtime/matmul.h"
 
 #include <cstring>
 
-#include "cpu/attention.h"
 #include "runtime/gemm_race.h"
+#include "templates/attention/cpu.h"
 
 namespace hotpass::torch {
 namespace {

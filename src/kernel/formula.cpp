@@ -1,4 +1,4 @@
-#include "fusion/formula.h"
+#include "kernel/formula.h"
 
 #include "ir/builder.h"
 

@@ -8,7 +8,7 @@
 /// they load them, and hand each finished row to a generated epilogue.
 namespace hotpass::cuda {
 
-#include "cuda/gemm/grouped_parameters.cuh"
+#include "templates/grouped_gemm/parameters.cuh"
 
 /// What is compiled in.
 struct GroupedVariant {

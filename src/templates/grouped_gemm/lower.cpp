@@ -1,6 +1,6 @@
 // Hands each grouped product to the fastest executor that can run it.
 
-#include "passes/grouped.h"
+#include "templates/grouped_gemm/lower.h"
 
 #include "ir/grouped_matmul.h"
 #include "ir/rewriter.h"

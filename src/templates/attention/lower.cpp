@@ -3,9 +3,9 @@
 #include "ir/attention.h"
 #include "ir/rewriter.h"
 #include "ops/matmul.h"
-#include "passes/masks.h"
 #include "passes/passes.h"
 #include "passes/placement.h"
+#include "templates/attention/masks.h"
 
 namespace hotpass {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cpu/gemm.h"
-#include "kernel/attention.h"
+#include "templates/attention/problem.h"
 
 namespace hotpass::cpu {
 

@@ -1,4 +1,4 @@
-#include "cpu/softmax_rows.h"
+#include "templates/attention/softmax_rows.h"
 
 #include <algorithm>
 #include <cmath>

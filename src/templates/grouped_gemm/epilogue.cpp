@@ -1,8 +1,8 @@
-#include "cuda/codegen/epilogue.h"
+#include "templates/grouped_gemm/epilogue.h"
 
 #include "cuda/codegen/expressions.h"
-#include "cuda/gemm/grouped.h"
 #include "kernel/epilogue.h"
+#include "templates/grouped_gemm/template.h"
 
 namespace hotpass::cuda {
 namespace {

@@ -1,4 +1,4 @@
-#include "passes/pipeline.h"
+#include "program/pipeline.h"
 
 #include "ir/verify.h"
 #include "passes/passes.h"

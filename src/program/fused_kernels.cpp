@@ -1,4 +1,4 @@
-#include "program/routines.h"
+#include "program/fused_kernels.h"
 
 #include <utility>
 
