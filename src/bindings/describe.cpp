@@ -29,11 +29,11 @@ nb::dict to_python(const ActionAccount& account) {
 /// Gathers the halves of a step.
 class Description {
 public:
-  void add(const torch::Runner& runner, const char* direction) {
+  void add(const runtime::Runner& runner, const char* direction) {
     const Program& program = runner.program();
-    std::vector<torch::Stopwatch::Seconds> seconds;
+    std::vector<runtime::Stopwatch::Seconds> seconds;
     std::vector<int64_t> sizes;
-    if (std::shared_ptr<const torch::Stopwatch> timed = runner.latest_timed_run()) {
+    if (std::shared_ptr<const runtime::Stopwatch> timed = runner.latest_timed_run()) {
       nb::gil_scoped_release unlocked;
       seconds = timed->seconds();
       sizes = timed->sizes;
@@ -83,8 +83,8 @@ private:
 
 } // namespace
 
-nb::dict describe(const Compilation& compilation, const torch::Runner& forward,
-                  const torch::Runner* backward) {
+nb::dict describe(const Compilation& compilation, const runtime::Runner& forward,
+                  const runtime::Runner* backward) {
   Description description;
   description.add(forward, "forward");
   if (backward == nullptr) return description.with(forward.program().memory);

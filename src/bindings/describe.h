@@ -8,7 +8,7 @@
 namespace hotpass {
 
 /// A step's actions, code and buffers, as of its latest timed run, in Python's plain data.
-nanobind::dict describe(const Compilation& compilation, const torch::Runner& forward,
-                        const torch::Runner* backward);
+nanobind::dict describe(const Compilation& compilation, const runtime::Runner& forward,
+                        const runtime::Runner* backward);
 
 } // namespace hotpass

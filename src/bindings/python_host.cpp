@@ -5,22 +5,22 @@
 namespace hotpass {
 namespace {
 
-torch::Item plain_item(nb::handle value) {
+runtime::Item plain_item(nb::handle value) {
   if (value.is_none()) return {};
   if (nb::isinstance<nb::bool_>(value)) return nb::cast<bool>(value);
   if (nb::isinstance<nb::int_>(value)) return nb::cast<int64_t>(value);
   if (nb::isinstance<nb::float_>(value)) return nb::cast<double>(value);
-  return torch::Object(value.inc_ref().ptr(), [](PyObject* object) {
+  return runtime::Object(value.inc_ref().ptr(), [](PyObject* object) {
     nb::gil_scoped_acquire gil;
     nb::handle(object).dec_ref();
   });
 }
 
-nb::object plain_value(const torch::Item& item) {
+nb::object plain_value(const runtime::Item& item) {
   if (const auto* whole = std::get_if<int64_t>(&item)) return nb::int_(*whole);
   if (const auto* real = std::get_if<double>(&item)) return nb::float_(*real);
   if (const auto* truth = std::get_if<bool>(&item)) return nb::bool_(*truth);
-  const auto* object = std::get_if<torch::Object>(&item);
+  const auto* object = std::get_if<runtime::Object>(&item);
   return object != nullptr ? nb::borrow(static_cast<PyObject*>(object->get())) : nb::none();
 }
 
@@ -46,19 +46,19 @@ bool PythonHost::is_tensor(nb::handle value) const {
   return PyType_IsSubtype(Py_TYPE(value.ptr()), tensor) != 0;
 }
 
-std::vector<torch::Item> PythonHost::to_items(const nb::list& values) const {
+std::vector<runtime::Item> PythonHost::to_items(const nb::list& values) const {
   nb::list tensors;
   for (nb::handle value : values) {
     if (is_tensor(value)) tensors.append(value);
   }
   nb::object capsules = python_->to_capsules(tensors);
-  std::vector<torch::Item> items;
+  std::vector<runtime::Item> items;
   items.reserve(values.size());
   size_t next = 0;
   for (nb::handle value : values) {
     if (is_tensor(value)) {
-      items.emplace_back(torch::Tensor(
-          static_cast<torch::Handle>(nb::borrow<nb::capsule>(capsules[next++]).data())));
+      items.emplace_back(runtime::Tensor(
+          static_cast<runtime::Handle>(nb::borrow<nb::capsule>(capsules[next++]).data())));
     } else {
       items.push_back(plain_item(value));
     }
@@ -66,24 +66,24 @@ std::vector<torch::Item> PythonHost::to_items(const nb::list& values) const {
   return items;
 }
 
-nb::list PythonHost::to_python(std::vector<torch::Item> items) const {
+nb::list PythonHost::to_python(std::vector<runtime::Item> items) const {
   nb::list capsules;
-  for (torch::Item& item : items) {
-    if (auto* tensor = std::get_if<torch::Tensor>(&item))
+  for (runtime::Item& item : items) {
+    if (auto* tensor = std::get_if<runtime::Tensor>(&item))
       capsules.append(nb::capsule(tensor->release()));
   }
-  // This deletes the handles. Its twin for a single tensor, despite its name, does not.
+  // This deletes the handles. Its sibling for a single tensor, despite its name, does not.
   nb::object tensors = python_->from_capsules(capsules);
   nb::list values;
   size_t next = 0;
-  for (const torch::Item& item : items) {
-    values.append(std::holds_alternative<torch::Tensor>(item) ? nb::object(tensors[next++])
-                                                              : plain_value(item));
+  for (const runtime::Item& item : items) {
+    values.append(std::holds_alternative<runtime::Tensor>(item) ? nb::object(tensors[next++])
+                                                                : plain_value(item));
   }
   return values;
 }
 
-nb::object PythonHost::to_python(const Argument& argument, const torch::Arguments& arguments,
+nb::object PythonHost::to_python(const Argument& argument, const runtime::Arguments& arguments,
                                  const nb::list& operands) const {
   auto named = [&](const std::string& kind, const std::string& name) {
     return python_->host.attr("named")(kind, name);
@@ -124,19 +124,19 @@ std::string PythonHost::schema(const std::string& name) {
   return nb::cast<std::string>(python_->host.attr("schema")(name));
 }
 
-std::vector<torch::Item> PythonHost::call(const std::string& name,
-                                          const torch::Arguments& arguments) {
+std::vector<runtime::Item> PythonHost::call(const std::string& name,
+                                            const runtime::Arguments& arguments) {
   nb::gil_scoped_acquire gil;
-  std::vector<torch::Item> shared;
+  std::vector<runtime::Item> shared;
   shared.reserve(arguments.operands.size());
-  for (const torch::Item& operand : arguments.operands) shared.push_back(torch::share(operand));
+  for (const runtime::Item& operand : arguments.operands) shared.push_back(runtime::share(operand));
   nb::object values = to_python(arguments.list, arguments, to_python(std::move(shared)));
   nb::list results;
   flatten(python_->host.attr("call")(name, values), results);
   return to_items(results);
 }
 
-torch::Item PythonHost::object(int index) {
+runtime::Item PythonHost::object(int index) {
   nb::gil_scoped_acquire gil;
   nb::list one;
   one.append(python_->host.attr("objects")[index]);

@@ -9,22 +9,22 @@ namespace hotpass {
 namespace nb = nanobind;
 
 /// The host as a Python object: `hotpass._runtime.host.Host`. Conversions need the GIL.
-class PythonHost : public torch::Host {
+class PythonHost : public runtime::Host {
 public:
   explicit PythonHost(const nb::object& host);
   ~PythonHost() override;
 
   std::vector<void*> load(const std::vector<Source>& sources) override;
   std::string schema(const std::string& name) override;
-  std::vector<torch::Item> call(const std::string& name,
-                                const torch::Arguments& arguments) override;
-  torch::Item object(int index) override;
+  std::vector<runtime::Item> call(const std::string& name,
+                                  const runtime::Arguments& arguments) override;
+  runtime::Item object(int index) override;
 
-  std::vector<torch::Item> to_items(const nb::list& values) const;
-  nb::list to_python(std::vector<torch::Item> items) const;
+  std::vector<runtime::Item> to_items(const nb::list& values) const;
+  nb::list to_python(std::vector<runtime::Item> items) const;
 
 private:
-  nb::object to_python(const Argument& argument, const torch::Arguments& arguments,
+  nb::object to_python(const Argument& argument, const runtime::Arguments& arguments,
                        const nb::list& operands) const;
   bool is_tensor(nb::handle value) const;
 

@@ -10,7 +10,7 @@ namespace hotpass {
 namespace {
 
 using namespace nb::literals;
-using Items = std::vector<torch::Item>;
+using Items = std::vector<runtime::Item>;
 
 /// Empties `arguments`, so that each can be freed after its last use.
 Items take_over(const PythonHost& host, nb::list& arguments) {
@@ -33,7 +33,7 @@ struct Run {
       : host(*callable.host), run(callable.runner, std::move(inputs), late) {}
 
   const PythonHost& host;
-  torch::Runner::Run run;
+  runtime::Runner::Run run;
 };
 
 } // namespace
@@ -61,7 +61,7 @@ void bind_runs(nb::module_& m, nb::class_<Callable>& callable) {
       .def("finish",
            [](Run& self) { return unlocked(self.host, [&] { return self.run.finish(); }); });
 
-  const nb::class_<torch::Kept> kept_class(m, "Kept");
+  const nb::class_<runtime::Kept> kept_class(m, "Kept");
 
   callable
       .def("run",
@@ -72,10 +72,10 @@ void bind_runs(nb::module_& m, nb::class_<Callable>& callable) {
       .def("run_and_keep",
            [](Callable& self, nb::list arguments) {
              Items inputs = take_over(*self.host, arguments);
-             std::unique_ptr<torch::Kept> kept;
+             std::unique_ptr<runtime::Kept> kept;
              nb::list results = unlocked(*self.host, [&] {
-               Items all = torch::Runner::Run(self.runner, std::move(inputs), {}, true).finish();
-               kept = std::make_unique<torch::Kept>(self.runner.program().keeping, all);
+               Items all = runtime::Runner::Run(self.runner, std::move(inputs), {}, true).finish();
+               kept = std::make_unique<runtime::Kept>(self.runner.program().keeping, all);
                return all;
              });
              results.append(nb::cast(std::move(kept)));
@@ -83,7 +83,7 @@ void bind_runs(nb::module_& m, nb::class_<Callable>& callable) {
            })
       .def(
           "run_with",
-          [](Callable& self, torch::Kept& kept, nb::list arguments, bool again) {
+          [](Callable& self, runtime::Kept& kept, nb::list arguments, bool again) {
             Items inputs = kept.complete(take_over(*self.host, arguments), again);
             return unlocked(*self.host, [&] { return self.runner.run(std::move(inputs)); });
           },

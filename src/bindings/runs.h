@@ -12,7 +12,7 @@ struct Callable {
       : host(std::make_shared<PythonHost>(python)), runner(std::move(program), host) {}
 
   std::shared_ptr<PythonHost> host;
-  torch::Runner runner;
+  runtime::Runner runner;
 };
 
 /// Adds the ways to run a program: at one go, or from stop to stop.

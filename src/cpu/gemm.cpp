@@ -17,8 +17,8 @@ using namespace blocked;
 
 // Each tile fills the register file: 6 rows of sums, one row of b and one element of a.
 #ifdef __x86_64__
-[[gnu::target("avx512f,fma")]] void run_avx512(const Gemm& product) { Kernel<16, 4>::run(product); }
-[[gnu::target("avx2,fma")]] void run_avx2(const Gemm& product) { Kernel<8, 2>::run(product); }
+[[gnu::target("avx512f,fma")]] void run_avx512(const Gemm& problem) { Kernel<16, 4>::run(problem); }
+[[gnu::target("avx2,fma")]] void run_avx2(const Gemm& problem) { Kernel<8, 2>::run(problem); }
 
 constexpr unsigned kYmmState = 0x06, kZmmState = 0xe6;
 
@@ -32,7 +32,7 @@ constexpr unsigned kYmmState = 0x06, kZmmState = 0xe6;
          __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (ebx & feature);
 }
 #endif
-void run_128_bits(const Gemm& product) { Kernel<4, 4>::run(product); }
+void run_128_bits(const Gemm& problem) { Kernel<4, 4>::run(problem); }
 
 /// Below this many multiplications, a thread costs more to wake than it saves.
 constexpr double kWorkPerThread = 1 << 18;
@@ -43,16 +43,16 @@ constexpr int64_t kColumnUnit = 16;
 
 /// Gives each thread one rectangle of c. None splits k, which would change the order of the sums.
 struct Grid {
-  const Gemm& product;
+  const Gemm& problem;
   const GemmKernel& kernel;
   int64_t rows = 0, columns = 0;
 
-  Grid(const Gemm& product, const GemmKernel& kernel, int64_t threads)
-      : product(product), kernel(kernel) {
+  Grid(const Gemm& problem, const GemmKernel& kernel, int64_t threads)
+      : problem(problem), kernel(kernel) {
     int64_t least = std::numeric_limits<int64_t>::max();
     for (int64_t down = 1; down <= threads; ++down) {
-      const int64_t height = share(product.m, down, kTileRows);
-      const int64_t width = share(product.n, threads / down, kColumnUnit);
+      const int64_t height = share(problem.m, down, kTileRows);
+      const int64_t width = share(problem.n, threads / down, kColumnUnit);
       const int64_t cost = height * width + kEdgeCost * (height + width);
       if (cost >= least) continue;
       least = cost;
@@ -61,27 +61,27 @@ struct Grid {
     }
   }
 
-  int64_t across() const { return divide_up(product.n, columns); }
-  int64_t size() const { return divide_up(product.m, rows) * across(); }
+  int64_t across() const { return divide_up(problem.n, columns); }
+  int64_t size() const { return divide_up(problem.m, rows) * across(); }
 
   void run(int64_t index) const {
     const int64_t row = index / across() * rows, column = index % across() * columns;
-    Gemm part = product;
-    part.m = std::min(rows, product.m - row);
-    part.n = std::min(columns, product.n - column);
-    part.a = from(product.a, row, 0);
-    part.b = from(product.b, 0, column);
-    part.c = from(product.c, row, column);
+    Gemm part = problem;
+    part.m = std::min(rows, problem.m - row);
+    part.n = std::min(columns, problem.n - column);
+    part.a = from(problem.a, row, 0);
+    part.b = from(problem.b, 0, column);
+    part.c = from(problem.c, row, column);
     if (part.bias) part.bias += column;
     kernel.run(part);
   }
 };
 
-void add_bias_alone(const Gemm& product) {
-  for (int64_t i = 0; i < product.m; ++i) {
-    float* row = from(product.c, i, 0).data;
-    for (int64_t j = 0; j < product.n; ++j)
-      row[j] = (product.accumulate ? row[j] : 0) + (product.bias ? product.bias[j] : 0);
+void add_bias_alone(const Gemm& problem) {
+  for (int64_t i = 0; i < problem.m; ++i) {
+    float* row = from(problem.c, i, 0).data;
+    for (int64_t j = 0; j < problem.n; ++j)
+      row[j] = (problem.accumulate ? row[j] : 0) + (problem.bias ? problem.bias[j] : 0);
   }
 }
 
@@ -112,20 +112,20 @@ bool has_gemm() {
 #endif
 }
 
-void gemm(const Gemm& product, int threads, ParallelFor parallel_for) {
-  gemm(product, threads, parallel_for, gemm_kernels().front());
+void gemm(const Gemm& problem, int threads, ParallelFor parallel_for) {
+  gemm(problem, threads, parallel_for, gemm_kernels().front());
 }
 
-void gemm(const Gemm& product, int threads, ParallelFor parallel_for, const GemmKernel& kernel) {
-  if (product.m == 0 || product.n == 0) return;
-  HOTPASS_ASSERT(product.c.column_stride == 1);
-  if (product.k == 0) return add_bias_alone(product);
-  HOTPASS_ASSERT(has_unit_stride(product.a) && has_unit_stride(product.b));
+void gemm(const Gemm& problem, int threads, ParallelFor parallel_for, const GemmKernel& kernel) {
+  if (problem.m == 0 || problem.n == 0) return;
+  HOTPASS_ASSERT(problem.c.column_stride == 1);
+  if (problem.k == 0) return add_bias_alone(problem);
+  HOTPASS_ASSERT(has_unit_stride(problem.a) && has_unit_stride(problem.b));
 
-  const double work = double(product.m) * double(product.n) * double(product.k);
+  const double work = double(problem.m) * double(problem.n) * double(problem.k);
   const auto useful_threads = int64_t(std::min<double>(threads, work / kWorkPerThread));
-  if (useful_threads <= 1) return kernel.run(product);
-  Grid grid(product, kernel, useful_threads);
+  if (useful_threads <= 1) return kernel.run(problem);
+  Grid grid(problem, kernel, useful_threads);
   for_each_task(parallel_for, grid.size(), [&](int64_t index) { grid.run(index); });
 }
 

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-/// Our own float32 matrix product. The BLAS inside torch leaves much of an AMD core idle.
+/// Our own float32 matmul. The BLAS inside torch leaves much of an AMD core idle.
 namespace hotpass::cpu {
 
 struct Matrix {
@@ -38,9 +38,9 @@ bool has_gemm();
 
 /// Every sum is taken in an order that depends only on k, so the result has the same bits on every
 /// run and for any number of threads. `parallel_for` is not used when `threads` is 1.
-void gemm(const Gemm& product, int threads, ParallelFor parallel_for);
+void gemm(const Gemm& problem, int threads, ParallelFor parallel_for);
 
-/// The product on one thread, compiled for one instruction set.
+/// The GEMM on one thread, compiled for one instruction set.
 struct GemmKernel {
   const char* name;
   void (*run)(const Gemm&);
@@ -48,6 +48,6 @@ struct GemmKernel {
 
 /// The kernels that this processor can run. `gemm` takes the first, unless it is given one.
 const std::vector<GemmKernel>& gemm_kernels();
-void gemm(const Gemm& product, int threads, ParallelFor parallel_for, const GemmKernel& kernel);
+void gemm(const Gemm& problem, int threads, ParallelFor parallel_for, const GemmKernel& kernel);
 
 } // namespace hotpass::cpu

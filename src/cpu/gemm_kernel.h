@@ -9,7 +9,7 @@
 #include "cpu/gemm.h"
 #include "support/integers.h"
 
-/// The matrix product on one thread. A block of b is packed into panels and stays in the L2 cache
+/// The matmul on one thread. A block of b is packed into panels and stays in the L2 cache
 /// while every row of a passes over it, and each tile of c is summed in registers.
 namespace hotpass::cpu::blocked {
 
@@ -51,8 +51,8 @@ template <class Element, int kLanes> struct VectorOf {
 template <int kLanes, int kVectors> class Kernel {
 public:
   /// m, n and k are positive.
-  [[gnu::always_inline]] static void run(const Gemm& product) {
-    const auto& [m, n, k, a, b, c, bias, accumulate] = product;
+  [[gnu::always_inline]] static void run(const Gemm& problem) {
+    const auto& [m, n, k, a, b, c, bias, accumulate] = problem;
     Scratch& scratch = thread_scratch();
     // Equal blocks: a thin last one would cost a whole pass over a or c.
     const int64_t block_columns = share(n, divide_up(n, kBlockColumns), kWidth);

@@ -5,7 +5,7 @@
 namespace hotpass {
 namespace {
 
-/// The positions of steps.
+/// The positions of statements.
 struct Uses {
   size_t last_use = 0;
   size_t last_write = 0;
@@ -29,11 +29,11 @@ public:
   explicit CopyElision(Plan& plan)
       : plan_(plan), uses_(plan.buffers.size()), merged_(plan.buffers.size()) {
     std::iota(merged_.begin(), merged_.end(), 0);
-    for (size_t k = 0; k < plan.steps.size(); ++k) {
-      auto [from, to] = ends(plan.steps[k]);
-      bool writes_back = plan.steps[k].is_copy && plan.buffers[to].source == Buffer::given;
+    for (size_t k = 0; k < plan.statements.size(); ++k) {
+      auto [from, to] = ends(plan.statements[k]);
+      bool writes_back = plan.statements[k].is_copy && plan.buffers[to].source == Buffer::given;
       if (writes_back) write_backs_[to] = from;
-      plan.steps[k].for_each_buffer([&](int buffer, bool is_written) {
+      plan.statements[k].for_each_buffer([&](int buffer, bool is_written) {
         if (writes_back && is_written) return;
         uses_[buffer].last_use = std::max(uses_[buffer].last_use, k);
         if (is_written) uses_[buffer].last_write = k;
@@ -45,24 +45,24 @@ public:
         }
       }
       // Without the write-backs, copies lead only to earlier buffers, and never in a circle.
-      if (plan.steps[k].is_copy && !writes_back) copied_from_[to] = from;
+      if (plan.statements[k].is_copy && !writes_back) copied_from_[to] = from;
     }
   }
 
   void run() {
-    std::vector<Step> kept;
-    for (size_t k = 0; k < plan_.steps.size(); ++k) {
-      Step& step = plan_.steps[k];
-      auto [from, to] = ends(step);
-      if (!step.is_copy || !elide(merged_[from], to, k)) kept.push_back(std::move(step));
+    std::vector<Statement> kept;
+    for (size_t k = 0; k < plan_.statements.size(); ++k) {
+      Statement& statement = plan_.statements[k];
+      auto [from, to] = ends(statement);
+      if (!statement.is_copy || !elide(merged_[from], to, k)) kept.push_back(std::move(statement));
     }
-    for (Step& step : kept)
-      step.for_each_buffer([&](int& buffer, bool) { buffer = merged_[buffer]; });
-    plan_.steps = std::move(kept);
+    for (Statement& statement : kept)
+      statement.for_each_buffer([&](int& buffer, bool) { buffer = merged_[buffer]; });
+    plan_.statements = std::move(kept);
   }
 
 private:
-  static std::pair<int, int> ends(Step& copy) {
+  static std::pair<int, int> ends(Statement& copy) {
     std::pair<int, int> found{-1, -1};
     copy.for_each_buffer(
         [&](int buffer, bool is_written) { (is_written ? found.second : found.first) = buffer; });

@@ -1,4 +1,4 @@
-// Moves the stages that follow a grouped product into its epilogue. See kernel/epilogue.h.
+// Moves the stages that follow a grouped GEMM into its epilogue. See kernel/epilogue.h.
 
 #include "fusion/epilogues.h"
 
@@ -10,7 +10,7 @@
 namespace hotpass {
 namespace {
 
-/// How many steps after the product a stage may be.
+/// How many statements after the product a stage may be.
 constexpr size_t kEpilogueReach = 48;
 /// A stage may cover the epilogue's columns several times over, as a concatenation does.
 constexpr int kMostPieces = 4;
@@ -136,13 +136,13 @@ private:
   int parts_;
 };
 
-/// What becomes of the steps after a product.
+/// What becomes of the statements after a product.
 struct Arrangement {
   enum Fate : uint8_t { free, follows, absorbed };
 
   Epilogue epilogue;
   std::vector<Fate> fates;
-  std::optional<std::pair<size_t, Kernel>> rest_of_sum; ///< The step that it replaces.
+  std::optional<std::pair<size_t, Kernel>> rest_of_sum; ///< The statement that it replaces.
 
   auto taken() const { return std::ranges::count(fates, absorbed) + (rest_of_sum ? 1 : 0); }
 };
@@ -155,9 +155,10 @@ public:
   size_t run(size_t at) {
     std::vector<Group> after;
     for (size_t k = at + 1;
-         k < plan_.steps.size() && k <= at + kEpilogueReach && !stops(plan_.steps[k]); ++k)
-      after.emplace_back(plan_.steps[k]);
-    Step product = plan_.steps[at];
+         k < plan_.statements.size() && k <= at + kEpilogueReach && !stops(plan_.statements[k]);
+         ++k)
+      after.emplace_back(plan_.statements[k]);
+    Statement product = plan_.statements[at];
     Arrangement best = arrange(product, after, 1);
     const Type& result = product.node->type();
     if (result.rank() == 2 && proves_multiple(result.sizes[1], 16)) {
@@ -167,43 +168,46 @@ public:
 
     product.kernel = best.epilogue.kernel;
     product.results.clear();
-    // What the epilogue reads must be there first. The other steps keep their order.
+    // What the epilogue reads must be there first. The other statements keep their order.
     Footprint needed;
     needed.add(Group(product));
-    std::vector<Step> early;
-    std::vector<Step> late;
+    std::vector<Statement> early;
+    std::vector<Statement> late;
     for (size_t k = after.size(); k-- > 0;) {
-      Step& step = plan_.steps[at + 1 + k];
+      Statement& statement = plan_.statements[at + 1 + k];
       bool is_sum = best.rest_of_sum && best.rest_of_sum->first == k;
       if (is_sum || best.fates[k] == Arrangement::absorbed)
-        product.origins.insert(product.origins.begin(), step.origins.begin(), step.origins.end());
+        product.origins.insert(product.origins.begin(), statement.origins.begin(),
+                               statement.origins.end());
       if (is_sum) {
-        step.kernel = best.rest_of_sum->second;
+        statement.kernel = best.rest_of_sum->second;
         plan_.add_buffer({best.epilogue.partial_type()});
       }
       if (best.fates[k] == Arrangement::absorbed) continue;
       bool is_early = best.fates[k] == Arrangement::free && needed.holds_back(after[k]);
       if (is_early) needed.add(after[k]);
-      (is_early ? early : late).push_back(std::move(step));
+      (is_early ? early : late).push_back(std::move(statement));
     }
     late.push_back(std::move(product));
     std::ranges::move(early, std::back_inserter(late));
-    auto first = plan_.steps.begin() + static_cast<ptrdiff_t>(at);
-    plan_.steps.erase(std::move(late.rbegin(), late.rend(), first), first + std::ssize(after) + 1);
+    auto first = plan_.statements.begin() + static_cast<ptrdiff_t>(at);
+    plan_.statements.erase(std::move(late.rbegin(), late.rend(), first),
+                           first + std::ssize(after) + 1);
     return at + early.size();
   }
 
 private:
   /// Views of a shared buffer go by other names, so nothing may move across a write to one.
-  bool stops(Step& step) const {
-    bool stops = step.is_barrier || (step.node != nullptr && step.node->op == Op::finish);
-    step.for_each_buffer([&](int buffer, bool is_written) {
-      stops |= is_written && step.node == nullptr && plan_.buffers[buffer].is_shared;
+  bool stops(Statement& statement) const {
+    bool stops =
+        statement.is_barrier || (statement.node != nullptr && statement.node->op == Op::finish);
+    statement.for_each_buffer([&](int buffer, bool is_written) {
+      stops |= is_written && statement.node == nullptr && plan_.buffers[buffer].is_shared;
     });
     return stops;
   }
 
-  Arrangement arrange(const Step& product, const std::vector<Group>& after, int parts) const {
+  Arrangement arrange(const Statement& product, const std::vector<Group>& after, int parts) const {
     const Type& result = product.node->type();
     Arrangement made{Epilogue(result, product.results[0], parts)};
     Footprint ours;
@@ -238,17 +242,18 @@ private:
   Plan& plan_;
 };
 
-/// From the end, so that it is known which buffers a later step reads.
+/// From the end, so that it is known which buffers a later statement reads.
 void drop_unread_stores(Plan& plan) {
   std::vector<bool> is_read(plan.buffers.size());
-  for (auto step = plan.steps.rbegin(); step != plan.steps.rend(); ++step) {
-    if (step->has_epilogue()) {
-      for (Instruction& i : step->kernel.code) {
+  for (auto statement = plan.statements.rbegin(); statement != plan.statements.rend();
+       ++statement) {
+    if (statement->has_epilogue()) {
+      for (Instruction& i : statement->kernel.code) {
         if (i.code == Code::store && !is_read[i.buffer]) i = {};
       }
-      step->kernel = pruned(step->kernel);
+      statement->kernel = pruned(statement->kernel);
     }
-    step->for_each_buffer(
+    statement->for_each_buffer(
         [&](int buffer, bool is_written) { is_read[buffer] = is_read[buffer] || !is_written; });
   }
 }
@@ -263,8 +268,8 @@ std::optional<Place> place_of(const Kernel& epilogue, const Instruction& access,
 
 void attach_epilogues(Plan& plan, const Options& options) {
   bool has_any = false;
-  for (size_t k = 0; k < plan.steps.size(); ++k) {
-    const Node* node = plan.steps[k].node;
+  for (size_t k = 0; k < plan.statements.size(); ++k) {
+    const Node* node = plan.statements[k].node;
     if (node == nullptr || !is_grouped_on_hopper(*node, options)) continue;
     k = Absorber(plan).run(k);
     has_any = true;

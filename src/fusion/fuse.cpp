@@ -5,8 +5,8 @@
 namespace hotpass {
 namespace {
 
-/// How many steps apart two kernels may be and still fuse. It keeps the search linear in the size
-/// of the graph, and buffers from being held for long.
+/// How many statements apart two kernels may be and still fuse. It keeps the search linear in the
+/// size of the graph, and buffers from being held for long.
 constexpr size_t kReach = 64;
 
 class Fusion {
@@ -14,16 +14,16 @@ public:
   Fusion(const Plan& plan, const Options& options)
       : plan_(plan), options_(options), seen_(plan.buffers.size()) {}
 
-  /// Appends a step, and merges it with earlier ones for as long as that saves memory traffic.
-  void add(Step step) {
+  /// Appends a statement, and merges it with earlier ones for as long as that saves memory traffic.
+  void add(Statement statement) {
     // Views of a shared buffer go by other names, so a write to it could overtake their readers.
-    step.for_each_buffer([&](int buffer, bool is_written) {
+    statement.for_each_buffer([&](int buffer, bool is_written) {
       const Buffer& b = plan_.buffers[buffer];
-      step.is_barrier |=
-          is_written && b.is_shared && b.source == Buffer::given && step.node == nullptr;
+      statement.is_barrier |=
+          is_written && b.is_shared && b.source == Buffer::given && statement.node == nullptr;
     });
-    bool is_barrier = step.is_barrier;
-    groups.push_back(std::make_unique<Group>(std::move(step)));
+    bool is_barrier = statement.is_barrier;
+    groups.push_back(std::make_unique<Group>(std::move(statement)));
     if (is_barrier) floor_ = groups.size();
     std::optional<size_t> current = groups.size() - 1;
     while (current && !is_barrier && groups[*current]->is_kernel()) current = merge_best(*current);
@@ -107,22 +107,23 @@ private:
 
 void fuse(Plan& plan, const Options& options) {
   Fusion fusion(plan, options);
-  for (Step& step : plan.steps) fusion.add(std::move(step));
+  for (Statement& statement : plan.statements) fusion.add(std::move(statement));
   std::vector<std::string_view> reasons = reasons_apart(fusion.groups, plan, options);
 
-  // From the end, so that it is known which buffers a later step reads.
-  plan.steps.clear();
+  // From the end, so that it is known which buffers a later statement reads.
+  plan.statements.clear();
   std::vector<bool> is_read(plan.buffers.size());
   for (auto group = fusion.groups.rbegin(); group != fusion.groups.rend(); ++group) {
-    Step step = std::move(**group).merge([&](int buffer) {
+    Statement statement = std::move(**group).merge([&](int buffer) {
       return is_read[buffer] || plan.buffers[buffer].source == Buffer::given;
     });
-    step.apart = reasons[fusion.groups.rend() - group - 1];
-    step.for_each_buffer(
+    statement.apart = reasons[fusion.groups.rend() - group - 1];
+    statement.for_each_buffer(
         [&](int buffer, bool is_written) { is_read[buffer] = is_read[buffer] || !is_written; });
-    if (step.node != nullptr || !step.kernel.code.empty()) plan.steps.push_back(std::move(step));
+    if (statement.node != nullptr || !statement.kernel.code.empty())
+      plan.statements.push_back(std::move(statement));
   }
-  std::reverse(plan.steps.begin(), plan.steps.end());
+  std::reverse(plan.statements.begin(), plan.statements.end());
 }
 
 } // namespace hotpass

@@ -13,24 +13,26 @@ bool is_at_hand(Level written, Level read, bool rows_are_split) {
 
 } // namespace
 
-Group::Group(Step step)
-    : rows_(step.kernel.rows), columns_(step.kernel.columns), rowwise_(step.kernel.is_rowwise()),
-      columnwise_(step.kernel.has(Code::reduce_column)), scans_(step.kernel.has(Code::scan)),
-      scatters_(step.kernel.scatters()), length_(step.kernel.code.size()) {
-  for (const Instruction& i : step.kernel.code) {
+Group::Group(Statement statement)
+    : rows_(statement.kernel.rows), columns_(statement.kernel.columns),
+      rowwise_(statement.kernel.is_rowwise()),
+      columnwise_(statement.kernel.has(Code::reduce_column)),
+      scans_(statement.kernel.has(Code::scan)), scatters_(statement.kernel.scatters()),
+      length_(statement.kernel.code.size()) {
+  for (const Instruction& i : statement.kernel.code) {
     if (!i.is_access()) continue;
-    Expr position = position_of(step.kernel, i);
+    Expr position = position_of(statement.kernel, i);
     uses_.push_back({i.buffer, i.code == Code::store, position, i.level});
     if (i.scattered) uses_.push_back({i.buffer, false, position, i.level});
   }
-  if (step.node != nullptr) {
-    step.for_each_buffer([&](int buffer, bool is_written) {
+  if (statement.node != nullptr) {
+    statement.for_each_buffer([&](int buffer, bool is_written) {
       uses_.push_back({buffer, is_written, 0, Level::element});
     });
     // Calls that draw random numbers all write the generator.
-    if (step.node->marks.random) uses_.push_back({-1, true, 0, Level::element});
+    if (statement.node->marks.random) uses_.push_back({-1, true, 0, Level::element});
   }
-  members_.push_back({std::move(step), is_flat(), Level::element});
+  members_.push_back({std::move(statement), is_flat(), Level::element});
 }
 
 Expr Group::flat_position(Level level) const {
@@ -135,19 +137,19 @@ void Group::absorb(Group later, Level level) {
   std::move(later.members_.begin(), later.members_.end(), std::back_inserter(members_));
 }
 
-Step Group::merge(const std::function<bool(int)>& needs) && {
-  if (!is_kernel()) return std::move(members_[0].step);
-  Step merged{.device = first().device};
+Statement Group::merge(const std::function<bool(int)>& needs) && {
+  if (!is_kernel()) return std::move(members_[0].statement);
+  Statement merged{.device = first().device};
   KernelBuilder out(rows_, columns_);
   for (const Member& member : members_) {
-    out.splice(member.step.kernel, out.kernel.row(),
+    out.splice(member.statement.kernel, out.kernel.row(),
                member.is_flat ? flat_position(member.level) : out.kernel.column(),
                [&](Id, Instruction& i) -> std::optional<Id> {
                  if (member.is_flat && i.is_sink()) i.level = member.level;
                  return {};
                });
-    merged.origins.insert(merged.origins.end(), member.step.origins.begin(),
-                          member.step.origins.end());
+    merged.origins.insert(merged.origins.end(), member.statement.origins.begin(),
+                          member.statement.origins.end());
   }
   // An instruction that is neither used nor a sink is pruned.
   for (Instruction& i : out.kernel.code) {

@@ -6,15 +6,15 @@
 
 namespace hotpass {
 
-/// Steps that will be one kernel, or one step that is not a kernel.
+/// Statements that will be one kernel, or one statement that is not a kernel.
 ///
 /// A kernel with no reduction is flat: one row of all its elements. It joins a kernel that has
 /// reductions as that kernel's elements, its rows or its columns, whichever has its size.
 class Group {
 public:
-  explicit Group(Step step);
+  explicit Group(Statement statement);
 
-  const Step& first() const { return members_.front().step; }
+  const Statement& first() const { return members_.front().statement; }
   bool is_kernel() const { return first().node == nullptr; }
 
   struct Use {
@@ -35,12 +35,13 @@ public:
   std::string_view obstacle_to(const Group& other, const Target& target) const;
   void absorb(Group later, Level level);
 
-  /// The one step that does it all. It leaves out the stores to buffers that nobody else `needs`.
-  Step merge(const std::function<bool(int)>& needs) &&;
+  /// The one statement that does it all. It leaves out the stores to buffers that nobody else
+  /// `needs`.
+  Statement merge(const std::function<bool(int)>& needs) &&;
 
 private:
   struct Member {
-    Step step;
+    Statement statement;
     bool is_flat;
     Level level;
   };

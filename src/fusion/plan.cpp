@@ -5,30 +5,31 @@
 namespace hotpass {
 
 void tile(Plan& plan, const Options& options) {
-  std::vector<Step> steps;
-  for (Step& step : plan.steps) {
-    if (step.node == nullptr) {
-      const Target& target = options.target(step.device);
-      step.kernel = overlap_pieces(choose_width(step.kernel));
-      step.tiling = choose_tiling(step.kernel, target);
-      if (step.tiling.split) {
+  std::vector<Statement> statements;
+  for (Statement& statement : plan.statements) {
+    if (statement.node == nullptr) {
+      const Target& target = options.target(statement.device);
+      statement.kernel = overlap_pieces(choose_width(statement.kernel));
+      statement.tiling = choose_tiling(statement.kernel, target);
+      if (statement.tiling.split) {
         auto [partial, total] = split_reductions(
-            step.kernel, *step.tiling.split, step.tiling.parts(), [&](DType dtype, Expr size) {
+            statement.kernel, *statement.tiling.split, statement.tiling.parts(),
+            [&](DType dtype, Expr size) {
               return plan.add_buffer(
-                  {dense({.dtype = dtype, .device = step.device, .sizes = {size}})});
+                  {dense({.dtype = dtype, .device = statement.device, .sizes = {size}})});
             });
-        step.kernel = std::move(partial);
-        steps.push_back(step);
-        step.kernel = std::move(total);
-        step.apart = "it combines the partial results of that kernel's threads";
-        step.tiling = choose_tiling(step.kernel, target, false);
-      } else if (target.cuda && step.tiling.loops) {
-        step.kernel = merge_softmax_walks(step.kernel);
+        statement.kernel = std::move(partial);
+        statements.push_back(statement);
+        statement.kernel = std::move(total);
+        statement.apart = "it combines the partial results of that kernel's threads";
+        statement.tiling = choose_tiling(statement.kernel, target, false);
+      } else if (target.cuda && statement.tiling.loops) {
+        statement.kernel = merge_softmax_walks(statement.kernel);
       }
     }
-    steps.push_back(std::move(step));
+    statements.push_back(std::move(statement));
   }
-  plan.steps = std::move(steps);
+  plan.statements = std::move(statements);
 }
 
 Plan make_plan(const Graph& graph, const Options& options) {
@@ -45,18 +46,19 @@ Plan make_plan(const Graph& graph, const Options& options) {
 std::string to_string(const Plan& plan) {
   std::string text;
   auto describe = [&](int buffer) { return str('#', buffer, ": ", plan.buffers[buffer].type); };
-  for (const Step& step : plan.steps) {
-    if (step.node == nullptr) {
-      text += to_string(step.kernel);
-      if (!step.twins.empty()) text += str("and ", step.twins.size(), " more like it\n");
+  for (const Statement& statement : plan.statements) {
+    if (statement.node == nullptr) {
+      text += to_string(statement.kernel);
+      if (!statement.siblings.empty())
+        text += str("and ", statement.siblings.size(), " more like it\n");
       continue;
     }
-    text +=
-        str(join(step.results, ", ", describe), step.results.empty() ? "" : " = ",
-            step.node->op == Op::call ? step.node->name : str(step.node->op), '(',
-            join(step.operands, ", ", [](const Place& place) { return str('#', place.buffer); }),
-            ")\n");
-    if (step.has_epilogue()) text += str("with the epilogue ", step.kernel);
+    text += str(
+        join(statement.results, ", ", describe), statement.results.empty() ? "" : " = ",
+        statement.node->op == Op::call ? statement.node->name : str(statement.node->op), '(',
+        join(statement.operands, ", ", [](const Place& place) { return str('#', place.buffer); }),
+        ")\n");
+    if (statement.has_epilogue()) text += str("with the epilogue ", statement.kernel);
   }
   return text;
 }

@@ -17,7 +17,7 @@ struct Buffer {
   Source source = allocated;
   bool is_shared = false; ///< Other buffers may be views of the same memory.
   bool is_output = false; ///< The user gets it, and no other output may share it.
-  /// Of the value that it holds. Null if it is that of the step that fills it.
+  /// Of the value that it holds. Null if it is that of the statement that fills it.
   const Origin* origin = nullptr;
 };
 
@@ -28,7 +28,7 @@ struct Place {
 };
 
 /// One kernel, or one node that is not generated.
-struct Step {
+struct Statement {
   const Node* node = nullptr; ///< Null for a kernel.
   std::vector<Place> operands;
   std::vector<int> results;
@@ -36,11 +36,11 @@ struct Step {
   /// Its loads and stores name buffers of the plan. Beside a node it is that product's epilogue,
   /// which takes the place of `results`.
   Kernel kernel;
-  std::vector<Kernel> twins; ///< The same on other buffers, in the same launch.
+  std::vector<Kernel> siblings; ///< The same on other buffers, in the same launch.
   Tiling tiling;
   Device device;
   std::vector<const Origin*> origins;
-  /// Why it is not a part of the last step that writes what it reads.
+  /// Why it is not a part of the last statement that writes what it reads.
   std::string_view apart;
   bool is_copy = false; ///< Of one whole buffer to another, element for element.
 
@@ -53,8 +53,8 @@ struct Step {
 
   /// Calls `visit(buffer, is_written)` with a reference to each buffer that it names.
   template <class Visit> void for_each_buffer(const Visit& visit) {
-    for (size_t k = 0; k <= twins.size(); ++k) {
-      for (Instruction& i : (k == 0 ? kernel : twins[k - 1]).code) {
+    for (size_t k = 0; k <= siblings.size(); ++k) {
+      for (Instruction& i : (k == 0 ? kernel : siblings[k - 1]).code) {
         if (i.is_access()) visit(i.buffer, i.code == Code::store);
       }
     }
@@ -63,11 +63,11 @@ struct Step {
   }
 };
 
-/// A graph as steps over buffers. It points into the graph, which must outlive it. Parameters are
-/// steps too, and the last step is the graph's `finish`.
+/// A graph as statements over buffers. It points into the graph, which must outlive it. Parameters
+/// are statements too, and the last statement is the graph's `finish`.
 struct Plan {
   std::vector<Buffer> buffers;
-  std::vector<Step> steps;
+  std::vector<Statement> statements;
 
   int add_buffer(Buffer buffer) {
     buffers.push_back(std::move(buffer));
@@ -86,7 +86,7 @@ void elide_copies(Plan& plan);
 /// use of what they touch, so that they fuse however many parameters there are.
 void advance_writes(Plan& plan);
 
-/// Has each grouped product that our kernel runs do the work that follows it, row by row.
+/// Has each grouped GEMM that our kernel runs do the work that follows it, row by row.
 void attach_epilogues(Plan& plan, const Options& options);
 
 /// Merges kernels that pass data to each other or read the same data.

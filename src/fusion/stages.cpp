@@ -18,7 +18,7 @@ public:
   void visit(const Node& node) {
     if (node.op == Op::assign) return assign(node);
     if (node.op == Op::finish) {
-      for (Step& write : writes_) plan.steps.push_back(std::move(write));
+      for (Statement& write : writes_) plan.statements.push_back(std::move(write));
     }
     if (is_step(node.op)) return external(node);
     const Value* value = &node.results[0];
@@ -45,16 +45,17 @@ public:
 private:
   Place allocate(const Type& type) { return {plan.add_buffer({type}), type}; }
 
-  void push(std::optional<Step> step) {
-    if (step) plan.steps.push_back(std::move(*step));
+  void push(std::optional<Statement> statement) {
+    if (statement) plan.statements.push_back(std::move(*statement));
   }
 
-  static Step step_of(FormulaWriter& out, Device device) {
+  static Statement statement_of(FormulaWriter& out, Device device) {
     return {.kernel = pruned(out.kernel), .device = device, .origins = std::move(out.origins)};
   }
 
   /// A kernel of one row that walks `place` in memory order and stores `formula` there.
-  template <class Formula> std::optional<Step> fill(const Place& place, const Formula& formula) {
+  template <class Formula>
+  std::optional<Statement> fill(const Place& place, const Formula& formula) {
     const Type& type = place.type;
     if (type.numel() == 0) return std::nullopt;
     FormulaWriter out(places_, 1, type.numel());
@@ -70,12 +71,12 @@ private:
     bool is_copy = source.code == Code::load && source.operands[1] == kNone &&
                    position == out.kernel.column() && out.expr_of(source.operands[0]) == position &&
                    is_whole(source.buffer) && is_whole(place.buffer);
-    Step step = step_of(out, type.device);
-    step.is_copy = is_copy && !step.kernel.has(Code::require);
-    return step;
+    Statement statement = statement_of(out, type.device);
+    statement.is_copy = is_copy && !statement.kernel.has(Code::require);
+    return statement;
   }
 
-  std::optional<Step> copy(const Place& to, const Value* value) {
+  std::optional<Statement> copy(const Place& to, const Value* value) {
     return fill(to, [&](FormulaWriter& out, const Shape& at) { return out.element(value, at); });
   }
 
@@ -115,7 +116,7 @@ private:
               node.op == Op::scan ? Level::element
               : along_rows        ? Level::row
                                   : Level::column);
-    push(step_of(out, place.type.device));
+    push(statement_of(out, place.type.device));
   }
 
   void scatter(const Node& node, const Place& place) {
@@ -132,7 +133,7 @@ private:
              .operands = {position, out.element(values, at), kNone},
              .buffer = place.buffer,
              .scattered = true});
-    push(step_of(out, place.type.device));
+    push(statement_of(out, place.type.device));
   }
 
   /// Every reader of a parameter sees its old value, so the new one waits in a buffer until the
@@ -148,10 +149,10 @@ private:
   }
 
   void external(const Node& node) {
-    Step step{.node = &node, .is_barrier = node.has_effect()};
+    Statement statement{.node = &node, .is_barrier = node.has_effect()};
     for (const Value* operand : node.operands) {
-      step.operands.push_back(places_[operand]);
-      plan.buffers[step.operands.back().buffer].is_shared |= node.marks.aliases;
+      statement.operands.push_back(places_[operand]);
+      plan.buffers[statement.operands.back().buffer].is_shared |= node.marks.aliases;
     }
     size_t first_inplace = node.results.size() - node.inplace.size();
     for (size_t k = 0; k < node.results.size(); ++k) {
@@ -166,17 +167,17 @@ private:
         HOTPASS_CHECK(type.kind == Type::tensor, node.name,
                       " writes into something that is not a plain tensor");
         push(copy(place, node.operands[operand]));
-        step.operands[operand] = place;
+        statement.operands[operand] = place;
       }
-      step.results.push_back(place.buffer);
+      statement.results.push_back(place.buffer);
       places_[&node.results[k]] = place;
     }
-    plan.steps.push_back(std::move(step));
+    plan.statements.push_back(std::move(statement));
   }
 
   PerValue<bool> stored_;
   PerValue<Place> places_;
-  std::vector<Step> writes_;
+  std::vector<Statement> writes_;
 };
 
 } // namespace

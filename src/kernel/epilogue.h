@@ -1,6 +1,6 @@
 #pragma once
 
-// An epilogue is a kernel that a grouped product runs on its result. Its rows are the result's. Its
+// An epilogue is a kernel that a grouped GEMM runs on its result. Its rows are the result's. Its
 // columns are too, or else one of two equal parts of them; `product` gives each part's element. It
 // does arithmetic, and loads and stores at positions that are linear in the row and the column. It
 // may sum its row, a tile at a time: the sum's store has one place for each tile.

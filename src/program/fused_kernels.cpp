@@ -24,9 +24,9 @@ std::string short_name(std::string_view op) {
 }
 
 /// What a profiler shows: the operators with the most work in the kernel, and a hash.
-std::string kernel_name(const Step& step, std::string_view identity) {
+std::string kernel_name(const Statement& statement, std::string_view identity) {
   std::map<std::string, int> counts;
-  for (const Origin* origin : step.origins) ++counts[short_name(origin->op)];
+  for (const Origin* origin : statement.origins) ++counts[short_name(origin->op)];
   counts.erase("");
   std::vector<std::pair<std::string, int>> ranked(counts.begin(), counts.end());
   std::stable_sort(ranked.begin(), ranked.end(),
@@ -39,9 +39,9 @@ std::string kernel_name(const Step& step, std::string_view identity) {
 
 } // namespace
 
-RoutineTable::Use RoutineTable::find(const Step& step) {
-  KernelSpec spec{.kernel = step.kernel, .tiling = step.tiling};
-  if (!step.twins.empty()) spec.batch = batch_capacity(step.kernel);
+RoutineTable::Use RoutineTable::find(const Statement& statement) {
+  KernelSpec spec{.kernel = statement.kernel, .tiling = statement.tiling};
+  if (!statement.siblings.empty()) spec.batch = batch_capacity(statement.kernel);
   std::vector<int> buffers;
   std::unordered_map<Expr, Expr> arguments;
   for (Instruction& i : spec.kernel.code) {
@@ -54,24 +54,25 @@ RoutineTable::Use RoutineTable::find(const Step& step) {
     if (position == std::ssize(buffers)) {
       buffers.push_back(i.buffer);
       spec.parameters.push_back(
-          {.dtype = i.dtype, .is_on_host = plan_.buffers[i.buffer].type.device != step.device});
+          {.dtype = i.dtype,
+           .is_on_host = plan_.buffers[i.buffer].type.device != statement.device});
     }
     i.buffer = static_cast<int>(position);
     spec.parameters[position].is_written |= i.code == Code::store;
   }
-  for (const Kernel& twin : step.twins)
-    std::ranges::copy(buffers_of(twin), std::back_inserter(buffers));
+  for (const Kernel& sibling : statement.siblings)
+    std::ranges::copy(buffers_of(sibling), std::back_inserter(buffers));
   const Tiling& t = spec.tiling;
   std::string identity =
-      str(spec.kernel, step.device, join(std::array{t.lanes, t.unroll, t.across, t.down}), ' ',
+      str(spec.kernel, statement.device, join(std::array{t.lanes, t.unroll, t.across, t.down}), ' ',
           t.grid_across, ' ', t.grid_down, spec.batch > 0 ? " batch " : "",
           join(spec.parameters, " ", [](auto& p) { return p.is_on_host; }));
   auto [entry, is_new] = known_.emplace(identity, routines_.size());
   if (is_new) {
-    spec.name = kernel_name(step, identity);
-    bool is_cuda = options_.target(step.device).cuda;
+    spec.name = kernel_name(statement, identity);
+    bool is_cuda = options_.target(statement.device).cuda;
     KernelSource source = is_cuda ? cuda::generate(spec, false) : cpu::generate(spec);
-    routines_.push_back({std::move(spec), std::move(source), step.device, is_cuda});
+    routines_.push_back({std::move(spec), std::move(source), statement.device, is_cuda});
   }
   Shape sizes = routines_[entry->second].source.sizes;
   for (Expr& size : sizes) size = arguments.contains(size) ? arguments[size] : size;

@@ -10,13 +10,13 @@ public:
   RoutineTable(const Plan& plan, const Options& options, std::vector<Routine>& routines)
       : plan_(plan), options_(options), routines_(routines) {}
 
-  /// A routine, and what one step passes to it.
+  /// A routine, and what one statement passes to it.
   struct Use {
     size_t routine;
     std::vector<int> buffers;
     Shape sizes;
   };
-  Use find(const Step& step);
+  Use find(const Statement& statement);
 
 private:
   const Plan& plan_;

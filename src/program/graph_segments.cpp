@@ -8,7 +8,7 @@ namespace hotpass {
 namespace {
 
 constexpr size_t kFewestActions = 8;
-/// Nothing in a stretch starts, and nothing that it reads is freed, until all of it is queued.
+/// Nothing in a segment starts, and nothing that it reads is freed, until all of it is queued.
 constexpr size_t kMostActions = 64;
 /// In bytes that an action allocates. A GPU takes as long to fill the first as a launch takes.
 constexpr int64_t kLargestMean = int64_t{8} << 20;
@@ -29,12 +29,12 @@ bool may_join(const Program& program, const Program::Action& action, Device devi
          bytes <= kLargestSingle;
 }
 
-/// `last_uses` gives each buffer's last action, and `groups` a number for each action's stretch.
-void share_out(Stretch& stretch, const Program& program, const std::vector<size_t>& last_uses,
+/// `last_uses` gives each buffer's last action, and `groups` a number for each action's segment.
+void share_out(GraphSegment& segment, const Program& program, const std::vector<size_t>& last_uses,
                const std::vector<size_t>& groups) {
   std::map<std::tuple<size_t, Allocation::Owner, std::optional<DType>>, size_t> blocks;
   std::vector<std::vector<size_t>> busy_until; // For each cell of each block.
-  for (size_t k = stretch.begin; k < stretch.end; ++k) {
+  for (size_t k = segment.begin; k < segment.end; ++k) {
     for (const Allocation& allocation : program.actions[k].allocations) {
       if (allocation.owner == Allocation::user) continue;
       size_t last = last_uses[allocation.view.buffer];
@@ -43,10 +43,10 @@ void share_out(Stretch& stretch, const Program& program, const std::vector<size_
       auto [entry, is_new] =
           blocks.try_emplace({groups[last], allocation.owner, dtype}, blocks.size());
       if (is_new) {
-        stretch.blocks.push_back({allocation.owner, dtype});
+        segment.blocks.push_back({allocation.owner, dtype});
         busy_until.emplace_back();
       }
-      Stretch::Block& block = stretch.blocks[entry->second];
+      GraphSegment::Block& block = segment.blocks[entry->second];
       std::vector<size_t>& busy = busy_until[entry->second];
       size_t cell = 0;
       while (cell < busy.size() && (busy[cell] >= k || block.cells[cell] != allocation.bytes))
@@ -63,7 +63,7 @@ void share_out(Stretch& stretch, const Program& program, const std::vector<size_
 
 } // namespace
 
-bool Stretch::is_light(const Program& program, std::span<const int64_t> sizes) const {
+bool GraphSegment::is_light(const Program& program, std::span<const int64_t> sizes) const {
   int64_t bytes = 0;
   for (const Program::Action& action : actions(program)) {
     for (const Allocation& allocation : action.allocations)
@@ -72,9 +72,9 @@ bool Stretch::is_light(const Program& program, std::span<const int64_t> sizes) c
   return bytes <= kLargestMean * static_cast<int64_t>(end - begin);
 }
 
-std::vector<Stretch> find_stretches(const Program& program) {
+std::vector<GraphSegment> find_graph_segments(const Program& program) {
   const std::vector<Program::Action>& actions = program.actions;
-  std::vector<Stretch> stretches;
+  std::vector<GraphSegment> segments;
   for (size_t begin = 0; begin < actions.size();) {
     Device device = device_of(program, actions[begin]);
     size_t end = begin;
@@ -82,7 +82,7 @@ std::vector<Stretch> find_stretches(const Program& program) {
     size_t length = end - begin;
     size_t parts = length < kFewestActions ? 0 : (length + kMostActions - 1) / kMostActions;
     for (size_t k = 0; k < parts; ++k)
-      stretches.push_back({begin + length * k / parts, begin + length * (k + 1) / parts, device});
+      segments.push_back({begin + length * k / parts, begin + length * (k + 1) / parts, device});
     begin = std::max(end, begin + 1);
   }
 
@@ -92,11 +92,11 @@ std::vector<Stretch> find_stretches(const Program& program) {
   }
   std::vector<size_t> groups(actions.size() + 1);
   std::iota(groups.begin(), groups.end(), 0);
-  for (const Stretch& stretch : stretches) {
-    for (size_t k = stretch.begin; k < stretch.end; ++k) groups[k] = stretch.begin;
+  for (const GraphSegment& segment : segments) {
+    for (size_t k = segment.begin; k < segment.end; ++k) groups[k] = segment.begin;
   }
-  for (Stretch& stretch : stretches) share_out(stretch, program, last_uses, groups);
-  return stretches;
+  for (GraphSegment& segment : segments) share_out(segment, program, last_uses, groups);
+  return segments;
 }
 
 } // namespace hotpass

@@ -8,7 +8,7 @@ namespace hotpass {
 ///
 /// All their memory is then allocated first. Small buffers that the user never sees are cut from
 /// blocks, one for each time of release, because torch gives those the same address in every step.
-struct Stretch {
+struct GraphSegment {
   struct Block {
     struct Piece {
       Allocation allocation;
@@ -32,6 +32,6 @@ struct Stretch {
 };
 
 /// In order.
-std::vector<Stretch> find_stretches(const Program& program);
+std::vector<GraphSegment> find_graph_segments(const Program& program);
 
 } // namespace hotpass

@@ -10,10 +10,12 @@ Expr bytes_of(const Buffer& buffer) {
   return buffer.source == Buffer::returned && buffer.is_shared ? 0 : span_bytes(buffer.type);
 }
 
-Origin origin_of(const Buffer& buffer, const Step& step) {
+Origin origin_of(const Buffer& buffer, const Statement& statement) {
   if (buffer.origin != nullptr) return *buffer.origin;
-  if (step.node != nullptr) return step.node->origin ? *step.node->origin : Origin{};
-  return step.origins.empty() || step.origins.back() == nullptr ? Origin{} : *step.origins.back();
+  if (statement.node != nullptr) return statement.node->origin ? *statement.node->origin : Origin{};
+  return statement.origins.empty() || statement.origins.back() == nullptr
+             ? Origin{}
+             : *statement.origins.back();
 }
 
 } // namespace
@@ -60,10 +62,10 @@ int64_t MemoryPlan::input_bytes(Device device, const SymbolValues& values) const
 
 MemoryPlan plan_memory(Plan& plan) {
   MemoryPlan memory{.lifetimes = std::vector<Lifetime>(plan.buffers.size())};
-  for (Step& step : plan.steps) {
-    Op op = step.node != nullptr ? step.node->op : Op::pointwise;
+  for (Statement& statement : plan.statements) {
+    Op op = statement.node != nullptr ? statement.node->op : Op::pointwise;
     bool is_input = op == Op::parameter || op == Op::held;
-    step.for_each_buffer([&](int index, bool) {
+    statement.for_each_buffer([&](int index, bool) {
       Lifetime& life = memory.lifetimes[index];
       if (life.end == 0) {
         const Buffer& buffer = plan.buffers[index];
@@ -71,16 +73,17 @@ MemoryPlan plan_memory(Plan& plan) {
                 .device = buffer.type.device,
                 .bytes = bytes_of(buffer),
                 .begin = is_input ? 0 : memory.length,
-                .origin = origin_of(buffer, step)};
+                .origin = origin_of(buffer, statement)};
       }
       life.end = memory.length + 1;
       if (op == Op::finish && life.role == Lifetime::temporary) life.role = Lifetime::output;
     });
-    if (op == Op::parameter) memory.parameters.push_back(step.results[0]);
+    if (op == Op::parameter) memory.parameters.push_back(statement.results[0]);
     if (op == Op::finish) {
-      for (const Argument& result : step.node->arguments[0].as<Argument::List>()) {
+      for (const Argument& result : statement.node->arguments[0].as<Argument::List>()) {
         const auto* operand = result.get<Argument::Operand>();
-        memory.results.push_back(operand != nullptr ? step.operands[operand->index].buffer : -1);
+        memory.results.push_back(operand != nullptr ? statement.operands[operand->index].buffer
+                                                    : -1);
       }
     } else if (!is_input) {
       ++memory.length;

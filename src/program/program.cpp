@@ -28,13 +28,13 @@ public:
     find_uses();
     program_.buffer_count = plan_.buffers.size();
     link_inputs();
-    for (size_t k = 0; k < plan_.steps.size(); ++k) {
-      Step& step = plan_.steps[k];
-      Op op = step.node != nullptr ? step.node->op : Op::pointwise;
+    for (size_t k = 0; k < plan_.statements.size(); ++k) {
+      Statement& statement = plan_.statements[k];
+      Op op = statement.node != nullptr ? statement.node->op : Op::pointwise;
       if (op == Op::parameter || op == Op::held) continue;
       std::vector<Allocation> allocations;
       std::vector<int> releases;
-      step.for_each_buffer([&](int buffer, bool) {
+      statement.for_each_buffer([&](int buffer, bool) {
         Use& use = uses_[buffer];
         if (!use.is_allocated && plan_.buffers[buffer].source == Buffer::allocated)
           allocations.push_back(allocation(buffer));
@@ -44,11 +44,11 @@ public:
       });
       if (op == Op::finish) {
         program_.empty_outputs = std::move(allocations);
-        program_.outputs = views(step.operands);
-        expect_bound(*step.node);
+        program_.outputs = views(statement.operands);
+        expect_bound(*statement.node);
       } else {
         program_.actions.push_back(
-            {std::move(allocations), work_of(step, op), std::move(releases)});
+            {std::move(allocations), work_of(statement, op), std::move(releases)});
       }
     }
   }
@@ -70,17 +70,17 @@ private:
   }
 
   void find_uses() {
-    for (size_t k = 0; k < plan_.steps.size(); ++k) {
-      Step& step = plan_.steps[k];
-      Op op = step.node != nullptr ? step.node->op : Op::pointwise;
+    for (size_t k = 0; k < plan_.statements.size(); ++k) {
+      Statement& statement = plan_.statements[k];
+      Op op = statement.node != nullptr ? statement.node->op : Op::pointwise;
       if (op == Op::parameter || op == Op::held) continue;
       bool goes_to_torch = op == Op::call || op == Op::finish;
-      step.for_each_buffer([&](int buffer, bool) {
+      statement.for_each_buffer([&](int buffer, bool) {
         uses_[buffer].last = k;
         uses_[buffer].is_addressed |= !goes_to_torch;
         uses_[buffer].is_tensor |= goes_to_torch;
       });
-      for (const Place& operand : step.operands)
+      for (const Place& operand : statement.operands)
         uses_[operand.buffer].is_addressed |= !is_whole(operand) || operand.type.kind == Type::real;
     }
   }
@@ -150,14 +150,15 @@ private:
       if (node->op == Op::assign) assigned[storage_of(node->operands[0])] = true;
     }
     std::vector<int> buffers;
-    for (const Step& step : plan_.steps) {
-      if (step.node == nullptr || (step.node->op != Op::parameter && step.node->op != Op::held))
+    for (const Statement& statement : plan_.statements) {
+      if (statement.node == nullptr ||
+          (statement.node->op != Op::parameter && statement.node->op != Op::held))
         continue;
-      buffers.push_back(step.results[0]);
-      uses_[step.results[0]].is_assigned = assigned[&step.node->results[0]];
-      if (!uses_[step.results[0]].last) program_.unused_inputs.push_back(step.results[0]);
-      if (step.node->op == Op::held)
-        program_.held.push_back(step.node->arguments[0].as<Argument::Object>().index);
+      buffers.push_back(statement.results[0]);
+      uses_[statement.results[0]].is_assigned = assigned[&statement.node->results[0]];
+      if (!uses_[statement.results[0]].last) program_.unused_inputs.push_back(statement.results[0]);
+      if (statement.node->op == Op::held)
+        program_.held.push_back(statement.node->arguments[0].as<Argument::Object>().index);
     }
     program_.inputs = arrivals(buffers);
   }
@@ -168,33 +169,34 @@ private:
     });
   }
 
-  View argument(const Step& step, size_t k) {
-    const auto* operand = step.node->arguments[k].get<Argument::Operand>();
-    return operand != nullptr ? view(step.operands[operand->index]) : View{};
+  View argument(const Statement& statement, size_t k) {
+    const auto* operand = statement.node->arguments[k].get<Argument::Operand>();
+    return operand != nullptr ? view(statement.operands[operand->index]) : View{};
   }
 
-  std::vector<View> arguments(const Step& step) {
-    std::vector<View> result(step.node->arguments.size());
-    for (size_t k = 0; k < result.size(); ++k) result[k] = argument(step, k);
+  std::vector<View> arguments(const Statement& statement) {
+    std::vector<View> result(statement.node->arguments.size());
+    for (size_t k = 0; k < result.size(); ++k) result[k] = argument(statement, k);
     return result;
   }
 
-  Launch launch(const Step& step) {
-    RoutineTable::Use use = routines_.find(step);
+  Launch launch(const Statement& statement) {
+    RoutineTable::Use use = routines_.find(statement);
     Launch result{use.routine, std::move(use.buffers), program_.sizes.add(use.sizes)};
     const Routine& routine = program_.routines[result.routine];
     if (result.routine == magnitudes_.size())
-      magnitudes_.push_back(routine.is_cuda ? index_magnitude(step.kernel) : 0);
-    result.grid = program_.sizes.add(Shape{step.tiling.grid_across, step.tiling.grid_down});
+      magnitudes_.push_back(routine.is_cuda ? index_magnitude(statement.kernel) : 0);
+    result.grid =
+        program_.sizes.add(Shape{statement.tiling.grid_across, statement.tiling.grid_down});
     result.magnitude = program_.sizes.add(magnitudes_[result.routine]);
-    result.origins = step.origins;
-    result.apart = step.apart;
+    result.origins = statement.origins;
+    result.apart = statement.apart;
     return result;
   }
 
-  Attend attend(const Step& step) {
+  Attend attend(const Statement& statement) {
     using A = AttentionArgument;
-    const Node& node = *step.node;
+    const Node& node = *statement.node;
     const Type& q = node.value(A::q)->type;
     auto has = [&](size_t k) { return !node.arguments[k].is_none(); };
     AttentionRoutine routine{{element_of(q.dtype), static_cast<int>(q.sizes[3].hint()),
@@ -205,10 +207,10 @@ private:
     Attend result{
         .routine = position_in(program_.attentions, routine),
         .node = &node,
-        .arguments = arguments(step),
+        .arguments = arguments(statement),
         .window = program_.sizes.add(has(A::window) ? node.arguments[A::window].as<Expr>() : 0)};
     if (node.arguments.size() <= A::places) {
-      for (int buffer : step.results) result.results.push_back(result_view(step, buffer));
+      for (int buffer : statement.results) result.results.push_back(result_view(statement, buffer));
       return result;
     }
     for (size_t k : {A::q, A::k, A::v}) {
@@ -216,15 +218,15 @@ private:
       type.strides = node.arguments[A::places + k].shape();
       type.offset = type.strides.back();
       type.strides.pop_back();
-      result.results.push_back(view({step.results[0], type}));
+      result.results.push_back(view({statement.results[0], type}));
     }
     return result;
   }
 
-  FusedProduct fused_product(const Step& step) {
+  FusedProduct fused_product(const Statement& statement) {
     using G = GroupedArgument;
     using Variant = cuda::GroupedVariant;
-    const Node& node = *step.node;
+    const Node& node = *statement.node;
     const Type& type = node.type();
     Variant variant{.element = element_of(type.dtype),
                     .form = type.rank() == 3                         ? Variant::outer
@@ -232,45 +234,45 @@ private:
                                                                      : Variant::rows_transposed,
                     .gathers_a = node.value(G::a_index) != nullptr,
                     .gathers_b = node.value(G::b_index) != nullptr,
-                    .parts = step.kernel.columns == type.sizes.back() ? 1 : 2,
-                    .epilogue = cuda::epilogue_source(step.kernel)};
+                    .parts = statement.kernel.columns == type.sizes.back() ? 1 : 2,
+                    .epilogue = cuda::epilogue_source(statement.kernel)};
     FusedProduct result{position_in(program_.grouped_products, {std::move(variant), type.device}),
                         &node,
-                        arguments(step),
+                        arguments(statement),
                         {},
-                        step.origins};
-    for (const Instruction& i : step.kernel.code) {
+                        statement.origins};
+    for (const Instruction& i : statement.kernel.code) {
       if (i.is_access())
         result.accesses.push_back(
-            {view(place_of(step.kernel, i, type.device).value()), i.code == Code::store});
+            {view(place_of(statement.kernel, i, type.device).value()), i.code == Code::store});
     }
     return result;
   }
 
   /// A result as its node lays it out. Its buffer may since have taken the shape of an output.
-  View result_view(const Step& step, int buffer) {
-    auto position =
-        std::find(step.results.begin(), step.results.end(), buffer) - step.results.begin();
-    return view({buffer, step.node->results[position].type});
+  View result_view(const Statement& statement, int buffer) {
+    auto position = std::find(statement.results.begin(), statement.results.end(), buffer) -
+                    statement.results.begin();
+    return view({buffer, statement.node->results[position].type});
   }
 
-  decltype(Program::Action::work) work_of(const Step& step, Op op) {
-    if (step.node == nullptr) return launch(step);
-    const Node& node = *step.node;
+  decltype(Program::Action::work) work_of(const Statement& statement, Op op) {
+    if (statement.node == nullptr) return launch(statement);
+    const Node& node = *statement.node;
     switch (op) {
     case Op::matmul:
-      return Product{argument(step, 0), argument(step, 1), argument(step, 2),
-                     result_view(step, step.results[0]), &node};
+      return Product{argument(statement, 0), argument(statement, 1), argument(statement, 2),
+                     result_view(statement, statement.results[0]), &node};
     case Op::grouped_matmul:
-      if (step.has_epilogue()) return fused_product(step);
+      if (statement.has_epilogue()) return fused_product(statement);
       HOTPASS_CHECK(node.operands.size() == 3, "no kernel can gather the rows of this product");
-      return Product{.a = argument(step, 0),
-                     .b = argument(step, 1),
-                     .out = result_view(step, step.results[0]),
+      return Product{.a = argument(statement, 0),
+                     .b = argument(statement, 1),
+                     .out = result_view(statement, statement.results[0]),
                      .node = &node,
-                     .ends = argument(step, 2)};
+                     .ends = argument(statement, 2)};
     case Op::attention:
-    case Op::attention_backward: return attend(step);
+    case Op::attention_backward: return attend(statement);
     case Op::check:
       return Check{program_.sizes.add(node.arguments[0].as<Expr>()),
                    {str(node.arguments[1].as<std::string>(),
@@ -278,10 +280,11 @@ private:
                     node.marks.bounds}};
     case Op::call: {
       expect_bound(node);
-      std::vector<View> operands = views(step.operands);
+      std::vector<View> operands = views(statement.operands);
       return Invoke{
           &node, std::move(operands),
-          arrivals(std::span(step.results).first(step.results.size() - node.inplace.size()))};
+          arrivals(
+              std::span(statement.results).first(statement.results.size() - node.inplace.size()))};
     }
     default: fail("a ", op, " node cannot run");
     }

@@ -57,7 +57,7 @@ struct Arrivals {
   std::optional<size_t> epoch;
 };
 
-/// Generated code. Steps that do the same, as in repeated layers, share one.
+/// Generated code. Statements that do the same, as in repeated layers, share one.
 struct Routine {
   KernelSpec spec;
   KernelSource source;
@@ -83,16 +83,16 @@ struct Launch {
   std::vector<int> buffers; ///< For a batch, one set after another.
   SizeSlot sizes, grid, magnitude;
   std::vector<const Origin*> origins;
-  std::string_view apart; ///< As in `Step`.
+  std::string_view apart; ///< As in `Statement`.
 };
 
 struct Product {
   View a, b, bias, out;
   const Node* node;
-  View ends; ///< Of the groups, if it is a grouped product.
+  View ends; ///< Of the groups, if it is a grouped GEMM.
 };
 
-/// A grouped product that our kernel for Hopper runs.
+/// A grouped GEMM that our kernel for Hopper runs.
 struct FusedProduct {
   struct Access {
     View view;

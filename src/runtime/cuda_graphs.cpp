@@ -2,28 +2,28 @@
 
 #include "runtime/runner.h"
 
-namespace hotpass::torch {
+namespace hotpass::runtime {
 namespace {
 
-/// Recording costs as much as several runs, so work that comes once or twice is not worth it.
+/// CudaGraph costs as much as several runs, so work that comes once or twice is not worth it.
 constexpr int kSightingsBeforeRecording = 3;
 constexpr size_t kMostEntries = 64;
 /// Each takes some of the GPU's memory from outside torch's allocator.
-constexpr int kMostRecordings = 32;
+constexpr int kMostGraphs = 32;
 constexpr uint64_t kRunsUntilStale = 1024;
 constexpr std::array<size_t, 3> kMovables{AttentionArgument::key_mask, AttentionArgument::documents,
                                           AttentionArgument::seed};
 
 } // namespace
 
-bool Replayer::run(Frame& frame) {
+bool SegmentReplayer::run(Frame& frame) {
   std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock || !can_record_ || cuda::is_capturing(frame.use(stretch_.device))) {
+  if (!lock || !can_record_ || cuda::is_capturing(frame.use(segment_.device))) {
     perform(frame, cuda::Tuning::when_frequent);
     return false;
   }
   Entry& entry = find(key_of(frame));
-  if (entry.recording) {
+  if (entry.graph) {
     replay(frame, entry);
     return true;
   }
@@ -37,7 +37,8 @@ bool Replayer::run(Frame& frame) {
   return false;
 }
 
-Replayer::Movables Replayer::movables_of(const Frame& frame, const Program::Action& action) {
+SegmentReplayer::Movables SegmentReplayer::movables_of(const Frame& frame,
+                                                       const Program::Action& action) {
   Movables addresses{};
   if (const auto* attend = std::get_if<Attend>(&action.work)) {
     std::ranges::transform(kMovables, addresses.begin(),
@@ -46,14 +47,14 @@ Replayer::Movables Replayer::movables_of(const Frame& frame, const Program::Acti
   return addresses;
 }
 
-Replayer::Key Replayer::key_of(Frame& frame) const {
+SegmentReplayer::Key SegmentReplayer::key_of(Frame& frame) const {
   Key key{reinterpret_cast<intptr_t>(frame.scratch(scratch_bytes_))};
   auto add = [&](const View& view) {
     key.push_back(reinterpret_cast<intptr_t>(frame.data(view)));
     key.insert(key.end(), frame.sizes(view.sizes), frame.sizes(view.sizes) + view.rank);
     key.insert(key.end(), frame.sizes(view.strides), frame.sizes(view.strides) + view.rank);
   };
-  for (const Program::Action& action : stretch_.actions(runner_.program())) {
+  for (const Program::Action& action : segment_.actions(runner_.program())) {
     if (const auto* product = std::get_if<Product>(&action.work)) {
       for (const View* view : {&product->a, &product->b, &product->bias, &product->out}) add(*view);
     } else if (const auto* attend = std::get_if<Attend>(&action.work)) {
@@ -67,7 +68,7 @@ Replayer::Key Replayer::key_of(Frame& frame) const {
   return key;
 }
 
-Replayer::Entry& Replayer::find(Key key) {
+SegmentReplayer::Entry& SegmentReplayer::find(Key key) {
   auto found = std::ranges::find(entries_, key, &Entry::key);
   if (found == entries_.end()) {
     found = entries_.size() < kMostEntries
@@ -75,7 +76,7 @@ Replayer::Entry& Replayer::find(Key key) {
                 : std::ranges::min_element(
                       entries_, {},
                       [](const Entry& entry) {
-                        return std::pair(entry.recording != nullptr, entry.last_run);
+                        return std::pair(entry.graph != nullptr, entry.last_run);
                       });
     *found = {.key = std::move(key)};
   }
@@ -83,38 +84,38 @@ Replayer::Entry& Replayer::find(Key key) {
   return *found;
 }
 
-bool Replayer::has_room() {
+bool SegmentReplayer::has_room() {
   int kept = 0;
   for (Entry& entry : entries_) {
     if (runs_ - entry.last_run > kRunsUntilStale) entry = {};
-    kept += entry.recording != nullptr ? 1 : 0;
+    kept += entry.graph != nullptr ? 1 : 0;
   }
-  return kept < kMostRecordings;
+  return kept < kMostGraphs;
 }
 
-void Replayer::perform(Frame& frame, cuda::Tuning tuning) {
-  for (const Program::Action& action : stretch_.actions(runner_.program()))
+void SegmentReplayer::perform(Frame& frame, cuda::Tuning tuning) {
+  for (const Program::Action& action : segment_.actions(runner_.program()))
     runner_.perform(frame, action, tuning);
 }
 
-void Replayer::record(Frame& frame, Entry& entry) {
-  cuda::Stream stream = frame.use(stretch_.device);
+void SegmentReplayer::record(Frame& frame, Entry& entry) {
+  cuda::Stream stream = frame.use(segment_.device);
   try {
-    auto recording = std::make_unique<cuda::Recording>();
-    frame.divert(recording->stream());
-    for (const Program::Action& action : stretch_.actions(runner_.program())) {
+    auto graph = std::make_unique<cuda::CudaGraph>();
+    frame.divert(graph->stream());
+    for (const Program::Action& action : segment_.actions(runner_.program())) {
       if (std::holds_alternative<Product>(action.work)) {
         runner_.perform(frame, action, cuda::Tuning::never);
         continue;
       }
       Member& member = entry.members.emplace_back(Member{&action, movables_of(frame, action)});
       runner_.bind(frame, action, [&](const cuda::KernelCall& call) {
-        cuda::launch(call, recording->stream());
+        cuda::launch(call, graph->stream());
         member.kernels.push_back({recording->last_node(), call});
       });
     }
-    recording->finish();
-    entry.recording = std::move(recording);
+    graph->finish();
+    entry.graph = std::move(graph);
   } catch (const Error&) { // As with an old driver. The work itself has been queued.
     can_record_ = false;
     entries_.clear();
@@ -122,7 +123,7 @@ void Replayer::record(Frame& frame, Entry& entry) {
   frame.divert(stream);
 }
 
-void Replayer::replay(Frame& frame, Entry& entry) {
+void SegmentReplayer::replay(Frame& frame, Entry& entry) {
   for (Member& member : entry.members) {
     Movables movables = movables_of(frame, *member.action);
     if (std::holds_alternative<Attend>(member.action->work) && movables == member.movables)
@@ -131,12 +132,12 @@ void Replayer::replay(Frame& frame, Entry& entry) {
     runner_.bind(frame, *member.action, [&entry, &next](const cuda::KernelCall& call) {
       Kernel& kernel = *next++;
       if (call == kernel.call) return;
-      entry.recording->update(kernel.node, call);
+      entry.graph->update(kernel.node, call);
       kernel.call = call;
     });
     member.movables = movables;
   }
-  entry.recording->replay(frame.use(stretch_.device));
+  entry.graph->replay(frame.use(segment_.device));
 }
 
-} // namespace hotpass::torch
+} // namespace hotpass::runtime

@@ -5,28 +5,29 @@
 #include "program/graph_segments.h"
 #include "runtime/frame.h"
 
-namespace hotpass::torch {
+namespace hotpass::runtime {
 
 class Runner;
 
-/// Queues one stretch of a program: launch by launch at first, and as a CUDA graph once the same
+/// Queues one segment of a program: launch by launch at first, and as a CUDA graph once the same
 /// work has come a few times.
 ///
 /// A graph owns no memory. It is used only if every operand of its libraries is where it was, with
 /// the same sizes and strides. Generated kernels may differ, and are brought up to date. So are the
 /// masks and the seed of attention: they are tiny, and move whenever the user keeps a loss.
-class Replayer {
+class SegmentReplayer {
 public:
-  Replayer(Runner& runner, Stretch stretch) : runner_(runner), stretch_(std::move(stretch)) {}
+  SegmentReplayer(Runner& runner, GraphSegment segment)
+      : runner_(runner), segment_(std::move(segment)) {}
 
-  const Stretch& stretch() const { return stretch_; }
-  /// All buffers of the stretch must have their memory. Gives whether a graph was used.
+  const GraphSegment& segment() const { return segment_; }
+  /// All buffers of the segment must have their memory. Gives whether a graph was used.
   bool run(Frame& frame);
 
 private:
   using Key = std::vector<int64_t>;
   struct Kernel {
-    cuda::Recording::Node node;
+    cuda::CudaGraph::Node node;
     cuda::KernelCall call;
   };
   using Movables = std::array<void*, 3>;
@@ -40,7 +41,7 @@ private:
     Key key;
     uint64_t last_run = 0;
     int sightings = 0;
-    std::unique_ptr<cuda::Recording> recording;
+    std::unique_ptr<cuda::CudaGraph> graph;
     std::vector<Member> members;
   };
 
@@ -53,7 +54,7 @@ private:
   void replay(Frame& frame, Entry& entry);
 
   Runner& runner_;
-  Stretch stretch_;
+  GraphSegment segment_;
   std::mutex mutex_;
   std::vector<Entry> entries_;
   uint64_t runs_ = 0;
@@ -61,4 +62,4 @@ private:
   bool can_record_ = true;
 };
 
-} // namespace hotpass::torch
+} // namespace hotpass::runtime

@@ -3,7 +3,7 @@
 #include "runtime/cpu_pool.h"
 #include "support/integers.h"
 
-namespace hotpass::torch {
+namespace hotpass::runtime {
 
 Frame::Frame(const Program& program, Host& host, bool keeps)
     : program_(program), host_(host), keeps_(keeps),
@@ -106,7 +106,7 @@ void Frame::place(const Arrival& arrival, std::string_view source) {
   if (!fits) {
     Tensor copy = empty(view);
     check(abi().copy(copy.get(), tensor.get(), 0), "copy a tensor");
-    if (arrival.is_assigned) stand_ins_.push_back({std::move(tensor), share(copy)});
+    if (arrival.is_assigned) restrided_inputs_.push_back({std::move(tensor), share(copy)});
     tensor = std::move(copy);
   }
   hold(view.buffer, std::move(tensor));
@@ -135,9 +135,9 @@ Tensor Frame::copy_of(const BareTensor& bare) const {
 }
 
 void Frame::write_back() {
-  for (const auto& [input, copy] : stand_ins_)
+  for (const auto& [input, copy] : restrided_inputs_)
     check(abi().copy(input.get(), copy.get(), 0), "write into an input");
-  stand_ins_.clear();
+  restrided_inputs_.clear();
 }
 
 Argument Frame::list(SizeSlot first, int count) const {
@@ -230,7 +230,7 @@ void Frame::allocate(const Allocation& allocation) {
   slot.item = Tensor(handle);
 }
 
-void Frame::allocate(const Stretch::Block& block, Device device) {
+void Frame::allocate(const GraphSegment::Block& block, Device device) {
   constexpr int64_t kAlignment = 256;
   // Torch keeps anything smaller in a pool that batches and losses stir.
   constexpr int64_t kSmallestSteady = (1 << 20) + kAlignment;
@@ -330,4 +330,4 @@ void* Frame::scratch(size_t bytes) {
   return data(buffer);
 }
 
-} // namespace hotpass::torch
+} // namespace hotpass::runtime

@@ -5,7 +5,7 @@
 #include "runtime/slabs.h"
 #include "support/choice.h"
 
-namespace hotpass::torch {
+namespace hotpass::runtime {
 
 /// The state of one run of a program: its sizes, its buffers, and the GPU that it is on.
 class Frame {
@@ -36,7 +36,7 @@ public:
   /// Holds memory for a buffer until `allocate`, if there is room and its size is known yet.
   void reserve(const Allocation& allocation);
   void allocate(const Allocation& allocation);
-  void allocate(const Stretch::Block& block, Device device);
+  void allocate(const GraphSegment::Block& block, Device device);
   void release(int buffer) { slots_[buffer] = {}; }
 
   /// The value that torch or the user gets for `view`.
@@ -74,7 +74,7 @@ private:
     std::shared_ptr<Slot> block; ///< That `data` is cut from.
   };
 
-  struct StandIn {
+  struct RestridedInput {
     Tensor input, copy;
   };
 
@@ -98,7 +98,7 @@ private:
   std::shared_ptr<std::vector<int64_t>> table_; ///< Bare tensors share it.
   std::vector<int64_t>& sizes_;
   std::vector<Slot> slots_; ///< One for each buffer, and a last one for scratch memory.
-  std::vector<StandIn> stand_ins_;
+  std::vector<RestridedInput> restrided_inputs_;
   std::map<std::pair<int, std::string>, int64_t> choices_; ///< Those that this run has asked for.
   Slabs slabs_;
   size_t scratch_bytes_ = 0;
@@ -108,4 +108,4 @@ private:
   cuda::Stream stream_ = nullptr;
 };
 
-} // namespace hotpass::torch
+} // namespace hotpass::runtime

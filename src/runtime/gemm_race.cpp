@@ -6,7 +6,7 @@
 #include "cpu/gemm.h"
 #include "runtime/matmul.h"
 
-namespace hotpass::torch {
+namespace hotpass::runtime {
 namespace {
 
 // A linear layer that takes each thread about a millisecond.
@@ -30,7 +30,7 @@ template <class Work> double seconds_for(const Work& work) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-/// Times the layer's product and its two gradients.
+/// Times the layer's GEMM and its two gradients.
 bool wins_race(int threads) {
   const int64_t rows = std::min(kRowsPerThread * threads, kMostRows);
   std::vector<float> x(rows * kInputs, 1);
@@ -41,19 +41,19 @@ bool wins_race(int threads) {
   auto turned = [](std::vector<float>& m, int64_t width) {
     return cpu::Matrix{m.data(), 1, width};
   };
-  const cpu::Gemm products[] = {
+  const cpu::Gemm problems[] = {
       {rows, kOutputs, kInputs, plain(x, kInputs), turned(weight, kInputs), plain(out, kOutputs)},
       {rows, kInputs, kOutputs, plain(dy, kOutputs), plain(weight, kInputs), plain(out, kInputs)},
       {kOutputs, kInputs, rows, turned(dy, kOutputs), plain(x, kInputs), plain(out, kInputs)}};
 
   double ours = 0;
   double theirs = 0;
-  for (const cpu::Gemm& product : products) {
-    Tensor a = as_tensor(product.a, product.m, product.k);
-    Tensor b = as_tensor(product.b, product.k, product.n);
-    Tensor c = as_tensor(product.c, product.m, product.n);
-    auto run_ours = [&] { cpu::gemm(product, threads, parallel_for); };
-    auto run_theirs = [&] { check(abi().products.mm_out(c.get(), a.get(), b.get()), "multiply"); };
+  for (const cpu::Gemm& problem : problems) {
+    Tensor a = as_tensor(problem.a, problem.m, problem.k);
+    Tensor b = as_tensor(problem.b, problem.k, problem.n);
+    Tensor c = as_tensor(problem.c, problem.m, problem.n);
+    auto run_ours = [&] { cpu::gemm(problem, threads, parallel_for); };
+    auto run_theirs = [&] { check(abi().matmuls.mm_out(c.get(), a.get(), b.get()), "multiply"); };
     // They take turns and count their best, so that other work on the host favours neither.
     double our_best = INFINITY;
     double their_best = INFINITY;
@@ -75,4 +75,4 @@ bool is_own_gemm_faster(Frame& frame) {
                       [&] { return wins_race(threads); }) != 0;
 }
 
-} // namespace hotpass::torch
+} // namespace hotpass::runtime

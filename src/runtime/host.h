@@ -3,7 +3,7 @@
 #include "ir/argument.h"
 #include "runtime/libtorch/abi.h"
 
-namespace hotpass::torch {
+namespace hotpass::runtime {
 
 /// A Python object that is not a tensor or a number.
 using Object = std::shared_ptr<void>;
@@ -53,4 +53,4 @@ public:
   virtual Item object(int index) = 0;
 };
 
-} // namespace hotpass::torch
+} // namespace hotpass::runtime

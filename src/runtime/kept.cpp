@@ -1,6 +1,6 @@
 #include "runtime/kept.h"
 
-namespace hotpass::torch {
+namespace hotpass::runtime {
 
 Kept::Kept(const Keeping& keeping, std::vector<Item>& results) {
   size_t end = keeping.first;
@@ -36,4 +36,4 @@ std::vector<Item> Kept::complete(std::vector<Item> given, bool again) {
   return inputs;
 }
 
-} // namespace hotpass::torch
+} // namespace hotpass::runtime

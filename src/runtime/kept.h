@@ -3,7 +3,7 @@
 #include "program/program.h"
 #include "runtime/host.h"
 
-namespace hotpass::torch {
+namespace hotpass::runtime {
 
 /// What one forward leaves for its backward outside autograd: see `plan_keeping`.
 class Kept {
@@ -23,4 +23,4 @@ private:
   bool is_spent_ = false;
 };
 
-} // namespace hotpass::torch
+} // namespace hotpass::runtime

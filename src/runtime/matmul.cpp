@@ -5,7 +5,7 @@
 #include "runtime/gemm_race.h"
 #include "templates/attention/cpu.h"
 
-namespace hotpass::torch {
+namespace hotpass::runtime {
 namespace {
 
 /// Below this many rows or columns a product is bound by memory, and packing does not pay.
@@ -55,7 +55,7 @@ void multiply_with_aten(Frame& frame, const Product& product) {
     operands.push_back(view->buffer < 0 ? Item() : frame.borrow(*view));
   }
   auto at = [&](size_t k) { return std::get<Tensor>(operands[k]).get(); };
-  const Products& aten = product.out.device.is_cuda() ? cuda_abi().products : abi().products;
+  const AtenMatmuls& aten = product.out.device.is_cuda() ? cuda_abi().matmuls : abi().matmuls;
   if (product.out.dtype == product.a.dtype) {
     Status status = product.bias.buffer >= 0
                         ? aten.addmm_out(at(0), at(3), at(1), at(2), 1, 1)
@@ -172,7 +172,7 @@ void multiply(Frame& frame, const FusedProduct& product, const GroupedRoutine& r
   using G = GroupedArgument;
   const auto& in = product.arguments;
   const cuda::GroupedVariant& variant = routine.variant;
-  bool is_outer = variant.form == cuda::GroupedVariant::outer;
+  bool is_weight_gradient = variant.form == cuda::GroupedVariant::outer;
   cuda::Stream stream = frame.use(routine.device);
   Aligner aligner(frame);
   auto factor = [&](const View& view, const View& index,
@@ -188,7 +188,7 @@ void multiply(Frame& frame, const FusedProduct& product, const GroupedRoutine& r
             static_cast<const int32_t*>(frame.data(index))};
   };
   cuda::GroupedArguments arguments{
-      .a = factor(in[G::a], in[G::a_index], is_outer),
+      .a = factor(in[G::a], in[G::a_index], is_weight_gradient),
       .b = factor(in[G::b], in[G::b_index], variant.form == cuda::GroupedVariant::rows_transposed),
       .ends = static_cast<const int32_t*>(frame.data(in[G::ends])),
       .groups = frame.size(in[G::ends].sizes)};
@@ -197,12 +197,12 @@ void multiply(Frame& frame, const FusedProduct& product, const GroupedRoutine& r
     Aligner::Memory memory{frame.data(view), frame.sizes(view.strides)};
     if (memory.strides[1] == 1) {
       HOTPASS_CHECK(!is_written || reinterpret_cast<uintptr_t>(memory.data) % 16 == 0,
-                    "the result of a grouped product is not aligned to 16 bytes");
+                    "the result of a grouped GEMM is not aligned to 16 bytes");
       memory = aligner.align(view);
     }
     arguments.accesses.push_back({memory.data, memory.strides[0] * size_of(view.dtype)});
   }
-  if (is_outer) arguments.counter = frame.scratch(sizeof(uint32_t));
+  if (is_weight_gradient) arguments.counter = frame.scratch(sizeof(uint32_t));
   kernel.run(arguments, stream);
 }
 
@@ -259,4 +259,4 @@ void attend(Frame& frame, const Attend& step, const AttentionRoutine& routine,
   for (const cuda::KernelCall& call : kernel->calls(arguments)) sink(call);
 }
 
-} // namespace hotpass::torch
+} // namespace hotpass::runtime

@@ -2,12 +2,12 @@
 
 #include "runtime/frame.h"
 
-namespace hotpass::torch {
+namespace hotpass::runtime {
 
 /// A `cpu::ParallelFor` on torch's threads.
 void parallel_for(int64_t count, void (*body)(int64_t, int64_t, void*), void* context);
 
-/// Runs a matrix product on the fastest library that takes it. With `Tuning::never`, no timing has
+/// Runs a matmul on the fastest library that takes it. With `Tuning::never`, no timing has
 /// a say in that.
 void multiply(Frame& frame, const Product& product, cuda::Tuning tuning);
 
@@ -21,4 +21,4 @@ using KernelSink = std::function<void(const cuda::KernelCall&)>;
 void attend(Frame& frame, const Attend& step, const AttentionRoutine& routine,
             const std::optional<cuda::Attention>& kernel, const KernelSink& sink);
 
-} // namespace hotpass::torch
+} // namespace hotpass::runtime

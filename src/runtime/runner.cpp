@@ -10,7 +10,7 @@
 #include "passes/passes.h"
 #include "program/stops.h"
 
-namespace hotpass::torch {
+namespace hotpass::runtime {
 namespace {
 
 constexpr std::string_view kCaller = "the caller";
@@ -31,7 +31,7 @@ int32_t run_on_cpu(cpu::Entry entry, void* const* buffers, const int64_t* sizes,
 
 Runner::Runner(Program program, std::shared_ptr<Host> host)
     : program_(std::move(program)), host_(std::move(host)), may_tune_(!program_.is_deterministic),
-      collector_(may_tune_), general_entries_(program_.routines.size()),
+      scalar_reader_(may_tune_), general_entries_(program_.routines.size()),
       times_returned_(program_.buffer_count), first_uses_(first_uses(program_)),
       starting_(program_.actions.size()) {
   for (int index : program_.held) held_.push_back(host_->object(index));
@@ -45,8 +45,8 @@ Runner::Runner(Program program, std::shared_ptr<Host> host)
   }
   load();
   if (!program_.uses_cuda_graphs || !may_share_allocations()) return;
-  for (const Stretch& stretch : find_stretches(program_))
-    starting_[stretch.begin] = &replayers_.emplace_back(*this, stretch);
+  for (const GraphSegment& segment : find_graph_segments(program_))
+    starting_[segment.begin] = &replayers_.emplace_back(*this, segment);
 }
 
 void Runner::load() {
@@ -181,7 +181,7 @@ void Runner::perform(Frame& frame, const Invoke& step) {
     auto number = [&](size_t k) { return frame.evaluate(node.arguments[k].as<Expr>()); };
     std::vector<Item> result;
     result.emplace_back(node.name == kPost ? post(frame, step.operands.at(0))
-                                           : collector_.collect(frame, number(0), number(1)));
+                                           : scalar_reader_.collect(frame, number(0), number(1)));
     return frame.receive(step.results, std::move(result), node.name);
   }
   std::vector<Item> operands;
@@ -260,24 +260,24 @@ void Runner::Run::perform_next() {
   for (int buffer : action.releases) frame_.release(buffer);
 }
 
-void Runner::Run::perform_stretch(Replayer& replayer) {
-  const Stretch& stretch = replayer.stretch();
-  auto actions = stretch.actions(runner_.program_);
-  for (const Stretch::Block& block : stretch.blocks) frame_.allocate(block, stretch.device);
+void Runner::Run::perform_segment(SegmentReplayer& replayer) {
+  const GraphSegment& segment = replayer.segment();
+  auto actions = segment.actions(runner_.program_);
+  for (const GraphSegment::Block& block : segment.blocks) frame_.allocate(block, segment.device);
   for (const Program::Action& action : actions) {
     for (const Allocation& allocation : action.allocations) {
       if (allocation.owner == Allocation::user) frame_.allocate(allocation);
     }
   }
   if (stopwatch_) {
-    for (size_t index = stretch.begin; index < stretch.end; ++index) perform(index);
+    for (size_t index = segment.begin; index < segment.end; ++index) perform(index);
   } else if (replayer.run(frame_)) {
     runner_.replayed_ += actions.size();
   }
   for (const Program::Action& action : actions) {
     for (int buffer : action.releases) frame_.release(buffer);
   }
-  next_ = stretch.end;
+  next_ = segment.end;
 }
 
 void Runner::Run::perform(size_t action) {
@@ -300,9 +300,9 @@ void Runner::Run::advance(size_t action) {
     for (const Allocation& allocation : program.reservations) frame_.reserve(allocation);
   }
   while (next_ < action) {
-    Replayer* replayer = runner_.starting_[next_];
-    bool is_whole = replayer != nullptr && replayer->stretch().end <= action && late_.empty();
-    is_whole && replayer->stretch().is_light(program, frame_.sizes()) ? perform_stretch(*replayer)
+    SegmentReplayer* replayer = runner_.starting_[next_];
+    bool is_whole = replayer != nullptr && replayer->segment().end <= action && late_.empty();
+    is_whole && replayer->segment().is_light(program, frame_.sizes()) ? perform_segment(*replayer)
                                                                       : perform_next();
   }
   if (action == program.actions.size() && !std::exchange(has_empty_outputs_, true)) {
@@ -341,4 +341,4 @@ std::vector<Item> Runner::Run::finish() {
   return results;
 }
 
-} // namespace hotpass::torch
+} // namespace hotpass::runtime

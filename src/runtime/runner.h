@@ -10,7 +10,7 @@
 #include "runtime/matmul.h"
 #include "runtime/stopwatch.h"
 
-namespace hotpass::torch {
+namespace hotpass::runtime {
 
 /// A program with its code loaded. Several threads may run it at once.
 class Runner {
@@ -44,7 +44,7 @@ public:
 
   private:
     void perform_next();
-    void perform_stretch(Replayer& replayer);
+    void perform_segment(SegmentReplayer& replayer);
     void perform(size_t action);
 
     Runner& runner_;
@@ -58,7 +58,7 @@ public:
   };
 
 private:
-  friend Replayer;
+  friend SegmentReplayer;
 
   void load();
   void* entry_of(const Routine& routine, void* loaded) const;
@@ -79,7 +79,7 @@ private:
   Program program_;
   std::shared_ptr<Host> host_;
   bool may_tune_;
-  Collector collector_;
+  AsyncScalarReader scalar_reader_;
   std::vector<Item> held_;
   std::vector<void*> entries_;
   std::vector<std::atomic<void*>> general_entries_; ///< Compiled when a call first needs them.
@@ -88,11 +88,12 @@ private:
   std::unordered_map<const Node*, Dispatched> dispatched_;
   std::vector<int> times_returned_; ///< For each buffer.
   std::vector<std::optional<size_t>> first_uses_;
-  std::deque<Replayer> replayers_;
-  std::vector<Replayer*> starting_; ///< For each action, the stretch that it starts, or null.
+  std::deque<SegmentReplayer> replayers_;
+  std::vector<SegmentReplayer*>
+      starting_; ///< For each action, the segment that it starts, or null.
   std::atomic<uint64_t> runs_ = 0, replayed_ = 0;
   mutable std::mutex timed_lock_;
   std::shared_ptr<const Stopwatch> timed_;
 };
 
-} // namespace hotpass::torch
+} // namespace hotpass::runtime

@@ -5,7 +5,7 @@
 
 #include "runtime/libtorch/abi.h"
 
-namespace hotpass::torch {
+namespace hotpass::runtime {
 
 /// A sanitizer only knows the bounds of allocations, and is run with this variable set.
 inline bool may_share_allocations() {
@@ -51,4 +51,4 @@ private:
   void* stream_ = nullptr;
 };
 
-} // namespace hotpass::torch
+} // namespace hotpass::runtime

@@ -4,7 +4,7 @@
 
 #include "program/account.h"
 
-namespace hotpass::torch {
+namespace hotpass::runtime {
 
 bool Stopwatch::is_due(uint64_t run) {
   return run == 2 || (std::has_single_bit(run) && std::countr_zero(run) % 3 == 0);
@@ -45,4 +45,4 @@ std::vector<Stopwatch::Seconds> Stopwatch::seconds() const {
   return result;
 }
 
-} // namespace hotpass::torch
+} // namespace hotpass::runtime

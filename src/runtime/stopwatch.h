@@ -4,7 +4,7 @@
 
 #include "runtime/frame.h"
 
-namespace hotpass::torch {
+namespace hotpass::runtime {
 
 /// The time of each action in one run of a program. On a GPU it records events, and nothing waits
 /// for them until the times are asked for.
@@ -47,4 +47,4 @@ private:
   bool is_valid_ = true;
 };
 
-} // namespace hotpass::torch
+} // namespace hotpass::runtime

@@ -92,13 +92,13 @@ TEST(Gemm, BitsDoNotDependOnThreads) {
   const int64_t m = 67, n = 150, k = 700;
   Owned a(m, k, false, 0), b(k, n, true, 0), c(m, n, false, 0);
   for (float& value : a.values) value /= 7; // Now the order of a sum matters.
-  const auto product = [&](int threads) {
+  const auto problem = [&](int threads) {
     Owned result = c;
     gemm({m, n, k, a.view(), b.view(), result.view(), b.values.data(), true}, threads, thread_each);
     return result.values;
   };
-  const std::vector<float> alone = product(1);
-  for (int threads : {1, 2, 5, 16}) EXPECT_TRUE(product(threads) == alone) << threads;
+  const std::vector<float> alone = problem(1);
+  for (int threads : {1, 2, 5, 16}) EXPECT_TRUE(problem(threads) == alone) << threads;
 }
 
 TEST(Gemm, BroadcastOperandsAndInfinities) {

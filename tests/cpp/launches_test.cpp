@@ -1,4 +1,4 @@
-// What keeps launches few and cheap: batches of kernels, and stretches of actions.
+// What keeps launches few and cheap: batches of kernels, and segments of actions.
 
 #include <ranges>
 
@@ -89,26 +89,26 @@ TEST(Batches, AdamUpdatesAnyNumberOfParametersInOneLaunch) {
   EXPECT_EQ(std::ranges::count_if(program.actions, is_update), 1);
 }
 
-TEST(Stretches, CoverShortKernelsInEvenParts) {
+TEST(GraphSegments, CoverShortKernelsInEvenParts) {
   Program program = layers(50, 4096);
-  std::vector<Stretch> stretches = find_stretches(program);
-  ASSERT_EQ(stretches.size(), 2U);
-  EXPECT_EQ(stretches[0].end, program.actions.size() / 2);
-  EXPECT_EQ(stretches[1].end, program.actions.size());
-  EXPECT_TRUE(stretches[0].is_light(program, program.sizes.start_run()));
+  std::vector<GraphSegment> segments = find_graph_segments(program);
+  ASSERT_EQ(segments.size(), 2U);
+  EXPECT_EQ(segments[0].end, program.actions.size() / 2);
+  EXPECT_EQ(segments[1].end, program.actions.size());
+  EXPECT_TRUE(segments[0].is_light(program, program.sizes.start_run()));
 }
 
-TEST(Stretches, LeaveLongKernelsAlone) {
-  EXPECT_TRUE(find_stretches(layers(10, 1 << 20)).empty());
+TEST(GraphSegments, LeaveLongKernelsAlone) {
+  EXPECT_TRUE(find_graph_segments(layers(10, 1 << 20)).empty());
   Program program = layers(10, 1 << 16);
-  EXPECT_FALSE(find_stretches(program).at(0).is_light(program, program.sizes.start_run()));
+  EXPECT_FALSE(find_graph_segments(program).at(0).is_light(program, program.sizes.start_run()));
 }
 
-TEST(Stretches, BuffersShareACellOnlyInTurn) {
+TEST(GraphSegments, BuffersShareACellOnlyInTurn) {
   Program program = layers(50, 4096);
   size_t shared = 0;
-  for (const Stretch& stretch : find_stretches(program)) {
-    for (const Stretch::Block& block : stretch.blocks) {
+  for (const GraphSegment& segment : find_graph_segments(program)) {
+    for (const GraphSegment::Block& block : segment.blocks) {
       std::vector<size_t> free_from(block.cells.size());
       for (const auto& [allocation, cell] : block.pieces) {
         const Lifetime& life = program.memory.lifetimes[allocation.view.buffer];

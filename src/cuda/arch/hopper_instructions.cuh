@@ -1,4 +1,4 @@
-// Hopper's instructions for copies, barriers and matrix products.
+// Hopper's instructions for copies, barriers and matmuls.
 //
 // A tile in shared memory is a row of panels. A panel is 64 columns of 16-bit values, so 128 bytes
 // a row, with the 128-byte swizzle: the 16-byte chunk c of row r lies at chunk c ^ (r % 8).
@@ -62,7 +62,7 @@ DEVICE float2 unpack(u32 pair) {
 }
 
 /// Waits until the previous kernel on the stream has ended, and lets the next one begin its launch.
-DEVICE void follow_previous_kernel() {
+DEVICE void await_dependent_launch() {
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 }
 
@@ -74,7 +74,7 @@ template <int kCount> DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-/// Orders this thread's writes to shared memory before reads by the copy engine or tensor cores.
+/// Orders this thread's writes to shared memory before reads by TMA or tensor cores.
 DEVICE void publish_to_async_units() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -197,8 +197,8 @@ DEVICE void store_rows(const u32 (&pairs)[kPairs], u32 first_row, int panel_byte
     store_matrices(pairs + i, block_address(first, panel_bytes, i / 4));
 }
 
-/// One warp's buffer for results, which the copy engine carries out while the warp goes on.
-struct alignas(1024) Outbox {
+/// One warp's buffer for results, which TMA carries out while the warp goes on.
+struct alignas(1024) StagingBuffer {
   static constexpr int kPanelBytes = kWarpRows * kRowBytes;
   float4 vectors[256];
 
@@ -358,7 +358,7 @@ template <int kPairs> DEVICE void pin(u32 (&pairs)[kPairs]) {
 
 /// Starts d = a b, or d += a b, over `kTerms` terms, for the warpgroup's 64 rows.
 template <int kTerms, int kValues, class A, class B>
-DEVICE void start_product(float (&d)[kValues], const A& a, B b, bool accumulate) {
+DEVICE void start_mma(float (&d)[kValues], const A& a, B b, bool accumulate) {
   if (accumulate) pin(d);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
@@ -368,7 +368,7 @@ DEVICE void start_product(float (&d)[kValues], const A& a, B b, bool accumulate)
 }
 
 /// Waits for the product into `d`, after which `kLater` more were started.
-template <int kLater, int kValues> DEVICE void await_product(float (&d)[kValues]) {
+template <int kLater, int kValues> DEVICE void await_mma(float (&d)[kValues]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLater) : "memory");
   pin(d);
 }

@@ -71,7 +71,7 @@ DEVICE void run_block(const Parameters& parameters) {
     publish_to_async_units();
   }
   __syncthreads();
-  follow_previous_kernel();
+  await_dependent_launch();
   if (consumer_warp() < 0) {
     shrink_registers<kProducerRegisters>();
     produce(parameters, shared);

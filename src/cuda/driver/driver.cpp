@@ -207,13 +207,14 @@ void* Module::function(const std::string& name) const {
 
 void launch(const KernelCall& call, Stream stream) {
   void** arguments = arguments_of(call);
-  if (!call.is_overlapped) {
+  if (!call.is_dependent_launch) {
     return check(api().launch(call.function, call.grid.x, call.grid.y, call.grid.z, call.block.x,
                               call.block.y, call.block.z, call.shared_bytes, stream, arguments,
                               nullptr),
                  "launch a kernel");
   }
-  HOTPASS_CHECK(api().launch_configured, "overlapped launches need a driver for CUDA 12 or later");
+  HOTPASS_CHECK(api().launch_configured,
+                "programmatic dependent launches need a driver for CUDA 12 or later");
   const LaunchAttribute overlap{kLaunchProgrammaticSerialization, {1}};
   const LaunchConfig config{call.grid, call.block, call.shared_bytes, stream, &overlap, 1};
   check(api().launch_configured(&config, call.function, arguments, nullptr), "launch a kernel");
@@ -239,14 +240,14 @@ bool is_capturing(Stream stream) {
   return status != 0;
 }
 
-Recording::Recording() {
+CudaGraph::CudaGraph() {
   check(api().create_stream(&stream_, kStreamNonBlocking), "create a stream");
   const int result = api().begin_capture(stream_, kCaptureRelaxed);
   if (result != 0) api().destroy_stream(stream_);
   check(result, "capture a stream");
 }
 
-Recording::~Recording() {
+CudaGraph::~CudaGraph() {
   if (stream_ != nullptr) {
     api().end_capture(stream_, &graph_);
     api().destroy_stream(stream_);
@@ -255,7 +256,7 @@ Recording::~Recording() {
   if (graph_ != nullptr) api().destroy_graph(graph_);
 }
 
-Recording::Node Recording::last_node() const {
+CudaGraph::Node CudaGraph::last_node() const {
   int status = 0;
   void* const* nodes = nullptr;
   size_t count = 0;
@@ -265,20 +266,20 @@ Recording::Node Recording::last_node() const {
   return nodes[0];
 }
 
-void Recording::finish() {
+void CudaGraph::finish() {
   const int result = api().end_capture(stream_, &graph_);
   api().destroy_stream(std::exchange(stream_, nullptr));
   check(result, "end a capture");
   check(api().instantiate(&executable_, graph_, 0), "build a graph");
 }
 
-void Recording::update(Node node, const KernelCall& call) {
+void CudaGraph::update(Node node, const KernelCall& call) {
   const KernelNode kernel{call.function,     call.grid,          call.block,
                           call.shared_bytes, arguments_of(call), nullptr};
   check(api().update_kernel(executable_, node, &kernel), "change a kernel of a graph");
 }
 
-void Recording::replay(Stream stream) {
+void CudaGraph::replay(Stream stream) {
   check(api().launch_graph(executable_, stream), "launch a graph");
 }
 

@@ -51,15 +51,15 @@ struct KernelCall {
   std::vector<void*> words;
   size_t first_words = 1;
   unsigned shared_bytes = 0;
-  bool is_overlapped = false;
+  bool is_dependent_launch = false;
   bool operator==(const KernelCall&) const = default;
 };
 
 /// For a kernel that may start before the previous one on the stream has ended, and so must run
 /// `griddepcontrol.wait` before it touches global memory. Needs capability 90.
 template <class Parameters>
-KernelCall overlapped_call(void* function, Dim grid, unsigned threads, unsigned shared_bytes,
-                           const Parameters& parameters) {
+KernelCall dependent_call(void* function, Dim grid, unsigned threads, unsigned shared_bytes,
+                          const Parameters& parameters) {
   static_assert(sizeof parameters % sizeof(void*) == 0);
   constexpr size_t kWords = sizeof parameters / sizeof(void*);
   KernelCall call{function, grid,         {threads}, std::vector<void*>(kWords),
@@ -82,14 +82,14 @@ void copy_to_host(void* pinned, const void* from, size_t bytes, Stream stream);
 bool is_capturing(Stream stream);
 
 /// A CUDA graph on the current device, made of what is sent to `stream` until `finish`.
-class Recording {
+class CudaGraph {
 public:
   using Node = void*;
 
-  Recording();
-  ~Recording();
-  Recording(const Recording&) = delete;
-  Recording& operator=(const Recording&) = delete;
+  CudaGraph();
+  ~CudaGraph();
+  CudaGraph(const CudaGraph&) = delete;
+  CudaGraph& operator=(const CudaGraph&) = delete;
 
   Stream stream() const { return stream_; }
   /// Of the kernel that has just been launched.
@@ -123,7 +123,7 @@ private:
   void* handle_ = nullptr;
 };
 
-/// Describes a tensor to the bulk copy engine of capability 90. Kernels take it by value.
+/// Describes a tensor to TMA of capability 90. Kernels take it by value.
 struct alignas(64) TensorMap {
   std::array<uint64_t, 16> opaque;
 };

@@ -13,10 +13,10 @@ using Algorithm = std::array<uint64_t, 8>;
 
 /// The algorithms that have been chosen, for new shapes nearby to start with. Asking cuBLASLt takes
 /// 0.2 ms for each shape, and loading a kernel that it names some milliseconds.
-class Lenders {
+class AlgorithmCache {
 public:
   struct Shape {
-    std::vector<int64_t> family; ///< Equal for products that the same kernels can run.
+    std::vector<int64_t> family; ///< Equal for GEMMs that the same kernels can run.
     std::array<int64_t, 3> sizes;
   };
 
@@ -26,12 +26,12 @@ public:
   std::optional<Algorithm> nearest(const Shape& shape) const;
 
 private:
-  struct Lender {
+  struct Entry {
     std::array<int64_t, 3> sizes;
     Algorithm algorithm;
   };
 
-  std::map<std::vector<int64_t>, std::vector<Lender>> families_;
+  std::map<std::vector<int64_t>, std::vector<Entry>> families_;
 };
 
 } // namespace hotpass::cuda

@@ -46,10 +46,10 @@ struct Suggestion {
 };
 
 constexpr size_t kMaxPlans = 4096;
-/// Timing stalls for some milliseconds. A step calls a product once for each layer, so this many
+/// Timing stalls for some milliseconds. A step calls a GEMM once for each layer, so this many
 /// calls keep the stall away from a shape that comes only once.
 constexpr int kCallsBeforeTuning = 100;
-/// Multiply-adds. On an H100, timing cut 30 to 45% from some smaller products, and no more than the
+/// Multiply-adds. On an H100, timing cut 30 to 45% from some smaller GEMMs, and no more than the
 /// noise from larger ones.
 constexpr double kLargestTuned = 2e10;
 constexpr int kTuningCandidates = 6;
@@ -94,7 +94,7 @@ const CublasLt& cublas() {
 }
 
 void check_cublas(int status) {
-  HOTPASS_CHECK(status == 0, "a matrix product failed in cuBLASLt: ", cublas().error_text(status));
+  HOTPASS_CHECK(status == 0, "a matmul failed in cuBLASLt: ", cublas().error_text(status));
 }
 
 template <class T> void set(Setter* setter, const Descriptor& descriptor, int attribute, T value) {
@@ -130,31 +130,31 @@ uint32_t alignment_of(const void* data, int64_t batch_stride, Element element) {
 }
 
 /// In cuBLASLt's order, which is column-major: it computes transpose(c) from b and then a.
-std::array<uint32_t, 4> alignments_of(const Product& product) {
+std::array<uint32_t, 4> alignments_of(const Gemm& problem) {
   const auto of = [&](const void* data, const Operand& operand, Element element) {
-    return alignment_of(data, product.batch > 1 ? operand.batch_stride : 0, element);
+    return alignment_of(data, problem.batch > 1 ? operand.batch_stride : 0, element);
   };
   // The bias has no setting of its own, and is read as widely as the output is written.
-  const uint32_t output = std::min({of(product.c.data, product.c, product.output),
-                                    of(product.addend, product.c, product.output),
-                                    alignment_of(product.bias, 0, product.output)});
-  return {of(product.b.data, product.b, product.input),
-          of(product.a.data, product.a, product.input), output, output};
+  const uint32_t output = std::min({of(problem.c.data, problem.c, problem.output),
+                                    of(problem.addend, problem.c, problem.output),
+                                    alignment_of(problem.bias, 0, problem.output)});
+  return {of(problem.b.data, problem.b, problem.input),
+          of(problem.a.data, problem.a, problem.input), output, output};
 }
 
 int type_of(Element element) {
   return element == Element::f16 ? kTypeF16 : element == Element::bf16 ? kTypeBf16 : kTypeF32;
 }
 
-double work_of(const Product& product) {
-  return static_cast<double>(product.batch * product.m) *
-         static_cast<double>(product.n * product.k);
+double work_of(const Gemm& problem) {
+  return static_cast<double>(problem.batch * problem.m) *
+         static_cast<double>(problem.n * problem.k);
 }
 
 /// All that a plan depends on.
 using Key = std::array<int64_t, 14>;
 
-Key key_of(const Product& p) {
+Key key_of(const Gemm& p) {
   int64_t kind = static_cast<int>(p.input) * 3 + static_cast<int>(p.output);
   kind = kind * 4 + (p.bias ? 2 : 0) + (p.addend ? 1 : 0);
   for (const uint32_t alignment : alignments_of(p)) kind = kind * 512 + alignment;
@@ -175,7 +175,7 @@ Key key_of(const Product& p) {
 }
 
 /// A family is a key in which each size and stride is replaced by how it is aligned in memory.
-Lenders::Shape shape_of(const Product& p) {
+AlgorithmCache::Shape shape_of(const Gemm& p) {
   const auto alignment = [](int64_t length) { return length == 1 ? -1 : std::gcd(length, 8); };
   std::vector<int64_t> family{key_of(p)[0], p.batch, alignment(p.a.column_stride == 1 ? p.k : p.m),
                               alignment(p.b.column_stride == 1 ? p.n : p.k), alignment(p.n)};
@@ -194,53 +194,53 @@ struct KeyHash {
   }
 };
 
-/// The descriptors and the algorithm for all products with one key.
+/// The descriptors and the algorithm for all GEMMs with one key.
 class Plan {
 public:
-  Plan(void* handle, Lenders& lenders, const Product& product)
-      : handle_(handle), lenders_(lenders) {
-    const auto a = storage_of(product.a, product.m, product.k);
-    const auto b = storage_of(product.b, product.k, product.n);
-    const auto c = storage_of(product.c, product.m, product.n);
-    if (!a || !b || !c || c->by_columns || product.batch > std::numeric_limits<int32_t>::max())
+  Plan(void* handle, AlgorithmCache& nearby, const Gemm& problem)
+      : handle_(handle), nearby_(nearby) {
+    const auto a = storage_of(problem.a, problem.m, problem.k);
+    const auto b = storage_of(problem.b, problem.k, problem.n);
+    const auto c = storage_of(problem.c, problem.m, problem.n);
+    if (!a || !b || !c || c->by_columns || problem.batch > std::numeric_limits<int32_t>::max())
       return;
-    a_ = describe(product.input, product.batch, product.m, product.k, product.a, *a);
-    b_ = describe(product.input, product.batch, product.k, product.n, product.b, *b);
-    c_ = describe(product.output, product.batch, product.m, product.n, product.c, *c);
+    a_ = describe(problem.input, problem.batch, problem.m, problem.k, problem.a, *a);
+    b_ = describe(problem.input, problem.batch, problem.k, problem.n, problem.b, *b);
+    c_ = describe(problem.output, problem.batch, problem.m, problem.n, problem.c, *c);
 
     void* operation = nullptr;
     check_cublas(cublas().create_operation(&operation, kComputeF32, kTypeF32));
     operation_.reset(operation);
     set(cublas().set_operation, operation_, kOperationTransposeA, int32_t{b->by_columns});
     set(cublas().set_operation, operation_, kOperationTransposeB, int32_t{a->by_columns});
-    if (product.bias) set(cublas().set_operation, operation_, kOperationEpilogue, kEpilogueBias);
-    point_at_bias(product);
-    settled_ = work_of(product) > kLargestTuned;
-    algorithm_ = lenders.nearest(shape_of(product));
+    if (problem.bias) set(cublas().set_operation, operation_, kOperationEpilogue, kEpilogueBias);
+    point_at_bias(problem);
+    settled_ = work_of(problem) > kLargestTuned;
+    algorithm_ = nearby.nearest(shape_of(problem));
     is_borrowed_ = algorithm_ && takes(*algorithm_);
-    if (!is_borrowed_) ask_heuristic(product);
+    if (!is_borrowed_) ask_heuristic(problem);
   }
 
-  bool run(const Product& product, Stream stream, void* workspace, Tuning tuning,
+  bool run(const Gemm& problem, Stream stream, void* workspace, Tuning tuning,
            const Choose& choose) {
     if (!algorithm_) return false;
-    point_at_bias(product);
+    point_at_bias(problem);
     const bool is_frequent = ++calls_ >= kCallsBeforeTuning || tuning == Tuning::now;
     if (is_borrowed_) {
       const bool may_borrow = tuning != Tuning::never && !is_frequent &&
-                              static_cast<double>(calls_) * work_of(product) < kMostBorrowedWork;
-      if (may_borrow && enqueue(*algorithm_, product, stream, workspace) == 0) return true;
-      ask_heuristic(product);
+                              static_cast<double>(calls_) * work_of(problem) < kMostBorrowedWork;
+      if (may_borrow && enqueue(*algorithm_, problem, stream, workspace) == 0) return true;
+      ask_heuristic(problem);
       if (!algorithm_) return false;
     }
-    // Timing repeats the product, which must therefore not read what it writes.
-    if (tuning != Tuning::never && !settled_ && product.addend != product.c.data && is_frequent &&
+    // Timing repeats the GEMM, which must therefore not read what it writes.
+    if (tuning != Tuning::never && !settled_ && problem.addend != problem.c.data && is_frequent &&
         !is_capturing(stream)) {
       settled_ = true;
-      tune(product, stream, workspace, choose);
-      lenders_.offer(shape_of(product), *algorithm_);
+      tune(problem, stream, workspace, choose);
+      nearby_.offer(shape_of(problem), *algorithm_);
     }
-    const int status = enqueue(*algorithm_, product, stream, workspace);
+    const int status = enqueue(*algorithm_, problem, stream, workspace);
     if (status == kNotSupported) return false;
     check_cublas(status);
     return true;
@@ -261,8 +261,8 @@ private:
     return layout;
   }
 
-  void point_at_bias(const Product& product) {
-    if (product.bias) set(cublas().set_operation, operation_, kOperationBias, product.bias);
+  void point_at_bias(const Gemm& problem) {
+    if (problem.bias) set(cublas().set_operation, operation_, kOperationBias, problem.bias);
   }
 
   bool takes(const Algorithm& algorithm) const {
@@ -272,22 +272,22 @@ private:
     return status == 0 && verdict.status == 0 && verdict.workspace <= kBlasWorkspace;
   }
 
-  void ask_heuristic(const Product& product) {
-    const std::vector<Algorithm> first = suggest(product, 1);
+  void ask_heuristic(const Gemm& problem) {
+    const std::vector<Algorithm> first = suggest(problem, 1);
     is_borrowed_ = false;
     algorithm_ = first.empty() ? std::nullopt : std::optional(first.front());
-    if (algorithm_) lenders_.offer(shape_of(product), *algorithm_);
+    if (algorithm_) nearby_.offer(shape_of(problem), *algorithm_);
   }
 
   /// Up to `count` algorithms, the one that the heuristic expects to be fastest first.
-  std::vector<Algorithm> suggest(const Product& product, int count) const {
+  std::vector<Algorithm> suggest(const Gemm& problem, int count) const {
     void* handle = nullptr;
     check_cublas(cublas().create_preference(&handle));
     const Descriptor preference(handle, cublas().destroy_preference);
     set(cublas().set_preference, preference, kPreferenceWorkspace, uint64_t{kBlasWorkspace});
     set(cublas().set_preference, preference, kPreferenceReductions, kReduceInComputeType);
     int attribute = kPreferenceAlignmentA;
-    for (const uint32_t alignment : alignments_of(product))
+    for (const uint32_t alignment : alignments_of(problem))
       set(cublas().set_preference, preference, attribute++, alignment);
 
     std::vector<Suggestion> suggestions(count);
@@ -302,46 +302,46 @@ private:
     return algorithms;
   }
 
-  int enqueue(const Algorithm& algorithm, const Product& product, Stream stream,
+  int enqueue(const Algorithm& algorithm, const Gemm& problem, Stream stream,
               void* workspace) const {
     const float alpha = 1;
-    const float beta = product.addend ? 1 : 0;
+    const float beta = problem.addend ? 1 : 0;
     return cublas().multiply(
-        handle_, operation_.get(), &alpha, product.b.data, b_.get(), product.a.data, a_.get(),
-        &beta, product.addend ? product.addend : product.c.data, c_.get(), product.c.data, c_.get(),
+        handle_, operation_.get(), &alpha, problem.b.data, b_.get(), problem.a.data, a_.get(),
+        &beta, problem.addend ? problem.addend : problem.c.data, c_.get(), problem.c.data, c_.get(),
         &algorithm, workspace, kBlasWorkspace, stream);
   }
 
   /// A winner is known by its place among the suggestions, so no record can name a wrong algorithm.
-  void tune(const Product& product, Stream stream, void* workspace, const Choose& choose) {
+  void tune(const Gemm& problem, Stream stream, void* workspace, const Choose& choose) {
     std::vector<Algorithm> algorithms{*algorithm_};
-    for (const Algorithm& algorithm : suggest(product, kTuningCandidates))
+    for (const Algorithm& algorithm : suggest(problem, kTuningCandidates))
       if (algorithm != algorithms.front()) algorithms.push_back(algorithm);
     if (algorithms.size() == 1) return;
     const int64_t winner =
-        choose(str("cuBLASLt ", cublas().version(), " on ", join(key_of(product))),
-               [&] { return fastest(algorithms, product, stream, workspace); });
+        choose(str("cuBLASLt ", cublas().version(), " on ", join(key_of(problem))),
+               [&] { return fastest(algorithms, problem, stream, workspace); });
     if (winner < std::ssize(algorithms)) algorithm_ = algorithms[winner];
   }
 
-  int64_t fastest(const std::vector<Algorithm>& algorithms, const Product& product, Stream stream,
+  int64_t fastest(const std::vector<Algorithm>& algorithms, const Gemm& problem, Stream stream,
                   void* workspace) const {
     std::vector<int64_t> candidates{0};
     // The first run of each loads its kernel and shows that it takes these operands.
     for (int64_t k = 1; k < std::ssize(algorithms); ++k)
-      if (enqueue(algorithms[k], product, stream, workspace) == 0) candidates.push_back(k);
+      if (enqueue(algorithms[k], problem, stream, workspace) == 0) candidates.push_back(k);
     if (candidates.size() == 1) return 0;
 
-    // A short product is repeated, so that the time between two events is mostly its own.
+    // A short GEMM is repeated, so that the time between two events is mostly its own.
     const int repeats =
-        static_cast<int>(std::clamp(2 * kLargestTuned / work_of(product), 1.0, 8.0));
+        static_cast<int>(std::clamp(2 * kLargestTuned / work_of(problem), 1.0, 8.0));
     // Candidates take turns, so that a drifting clock favours none.
     std::vector<Event> marks(kTuningRounds * candidates.size() + 1);
     marks.front().record(stream);
     for (size_t turn = 0; turn + 1 < marks.size(); ++turn) {
       for (int repeat = 0; repeat < repeats; ++repeat)
         check_cublas(
-            enqueue(algorithms[candidates[turn % candidates.size()]], product, stream, workspace));
+            enqueue(algorithms[candidates[turn % candidates.size()]], problem, stream, workspace));
       marks[turn + 1].record(stream);
     }
     std::vector<float> times(candidates.size(), std::numeric_limits<float>::infinity());
@@ -354,7 +354,7 @@ private:
   }
 
   void* handle_;
-  Lenders& lenders_;
+  AlgorithmCache& nearby_;
   Descriptor operation_{nullptr, cublas().destroy_operation};
   Descriptor a_{nullptr, nullptr}, b_{nullptr, nullptr}, c_{nullptr, nullptr};
   std::optional<Algorithm> algorithm_;
@@ -368,17 +368,17 @@ class Planner {
 public:
   Planner() { check_cublas(cublas().create(&handle_)); }
 
-  bool multiply(const Product& product, Stream stream, void* workspace, Tuning tuning,
+  bool multiply(const Gemm& problem, Stream stream, void* workspace, Tuning tuning,
                 const Choose& choose) {
     // Held through the call, because a plan's descriptor carries the bias of the moment.
     const std::scoped_lock lock(mutex_);
-    return plan_for(product).run(product, stream, workspace, tuning, choose);
+    return plan_for(problem).run(problem, stream, workspace, tuning, choose);
   }
 
 private:
   /// Plans live in two generations: when the newer is full, those not used during it are dropped.
-  Plan& plan_for(const Product& product) {
-    const Key key = key_of(product);
+  Plan& plan_for(const Gemm& problem) {
+    const Key key = key_of(problem);
     if (const auto found = recent_.find(key); found != recent_.end()) return found->second;
     auto survivor = older_.extract(key);
     if (recent_.size() >= kMaxPlans / 2) {
@@ -386,12 +386,12 @@ private:
       recent_.clear();
     }
     if (survivor) return recent_.insert(std::move(survivor)).position->second;
-    return recent_.try_emplace(key, handle_, lenders_, product).first->second;
+    return recent_.try_emplace(key, handle_, nearby_, problem).first->second;
   }
 
   std::mutex mutex_;
   void* handle_ = nullptr;
-  Lenders lenders_;
+  AlgorithmCache nearby_;
   std::unordered_map<Key, Plan, KeyHash> recent_, older_;
 };
 
@@ -405,10 +405,10 @@ Planner& planner_of(int device) {
 
 } // namespace
 
-bool multiply(const Product& product, int device, Stream stream, void* workspace, Tuning tuning,
+bool multiply(const Gemm& problem, int device, Stream stream, void* workspace, Tuning tuning,
               const Choose& choose) {
   make_current(device);
-  return planner_of(device).multiply(product, stream, workspace, tuning, choose);
+  return planner_of(device).multiply(problem, stream, workspace, tuning, choose);
 }
 
 } // namespace hotpass::cuda

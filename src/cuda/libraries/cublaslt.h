@@ -17,7 +17,7 @@ struct Operand {
 };
 
 /// c[m, n] = a[m, k] b[k, n] + bias[n] + addend[m, n], accumulated in float32. No size is 0.
-struct Product {
+struct Gemm {
   Element input;
   Element output; ///< Equals `input`, or is f32.
   int64_t batch, m, n, k;
@@ -29,14 +29,14 @@ struct Product {
 
 constexpr size_t kBlasWorkspace = size_t{32} << 20;
 
-/// When a small product has its algorithm chosen by timing. That happens once, waits for the
+/// When a small GEMM has its algorithm chosen by timing. That happens once, waits for the
 /// stream, and may change the order of summation from then on.
 enum class Tuning : uint8_t { never, when_frequent, now };
 
-/// Queues the product through cuBLASLt and makes `device` current. Returns false, having done
+/// Queues the GEMM through cuBLASLt and makes `device` current. Returns false, having done
 /// nothing, if cuBLASLt has no algorithm for it. `workspace` holds kBlasWorkspace bytes, aligned to
 /// 256.
-bool multiply(const Product& product, int device, Stream stream, void* workspace, Tuning tuning,
+bool multiply(const Gemm& problem, int device, Stream stream, void* workspace, Tuning tuning,
               const Choose& choose);
 
 } // namespace hotpass::cuda

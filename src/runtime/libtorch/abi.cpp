@@ -2,7 +2,7 @@
 
 #include <dlfcn.h>
 
-namespace hotpass::torch {
+namespace hotpass::runtime {
 namespace {
 
 class Library {
@@ -23,8 +23,8 @@ public:
     return function();
   }
 
-  Products products(std::string_view device) const {
-    Products found{};
+  AtenMatmuls matmuls(std::string_view device) const {
+    AtenMatmuls found{};
     find(found.mm_out, str("aoti_torch_", device, "_mm_out"));
     find(found.bmm_out, str("aoti_torch_", device, "_bmm_out"));
     find(found.addmm_out, str("aoti_torch_", device, "_addmm_out"));
@@ -65,7 +65,7 @@ Abi load() {
   FIND("torch_", new_string_handle);
   FIND("aoti_", record_function_start);
   FIND("aoti_", record_function_end);
-  found.products = library.products("cpu");
+  found.matmuls = library.matmuls("cpu");
 
   std::ranges::transform(kDTypes, found.dtypes, [&](const DTypeInfo& dtype) {
     return library.number(str("dtype_", dtype.torch_name));
@@ -85,7 +85,7 @@ CudaAbi load_cuda() {
   FIND("aoti_torch_", get_current_cuda_stream);
   FIND("aoti_torch_cuda_caching_allocator_", raw_alloc);
   FIND("aoti_torch_cuda_caching_allocator_", raw_delete);
-  found.products = library.products("cuda");
+  found.matmuls = library.matmuls("cuda");
   return found;
 }
 
@@ -150,4 +150,4 @@ std::span<const int64_t> strides_of(const Tensor& tensor) {
   return per_axis(tensor, abi().get_strides);
 }
 
-} // namespace hotpass::torch
+} // namespace hotpass::runtime

@@ -6,7 +6,7 @@
 
 /// Libtorch's stable C interface, found in the libraries that Python has already loaded. One binary
 /// thus serves every release from 2.11 on, and builds without torch.
-namespace hotpass::torch {
+namespace hotpass::runtime {
 
 struct Opaque;
 using Handle = Opaque*;
@@ -15,8 +15,8 @@ using Status = int32_t;
 /// An argument or a result on the dispatcher's stack.
 using Word = uint64_t;
 
-/// The matrix products of one kind of device.
-struct Products {
+/// The matmuls of one kind of device.
+struct AtenMatmuls {
   Status (*mm_out)(Handle out, Handle a, Handle b);
   Status (*bmm_out)(Handle out, Handle a, Handle b);
   Status (*addmm_out)(Handle out, Handle bias, Handle a, Handle b, double beta, double alpha);
@@ -54,7 +54,7 @@ struct Abi {
   Status (*record_function_start)(const char* name, Handle keywords, const Handle* inputs,
                                   uint64_t count, Handle*);
   Status (*record_function_end)(Handle);
-  Products products;
+  AtenMatmuls matmuls;
 
   // Torch's numbers for its enumerations.
   int32_t dtypes[std::size(kDTypes)];
@@ -71,7 +71,7 @@ struct CudaAbi {
   Status (*get_current_cuda_stream)(int32_t device, void** stream);
   Status (*raw_alloc)(uint64_t bytes, void**);
   Status (*raw_delete)(void*);
-  Products products;
+  AtenMatmuls matmuls;
 };
 
 const Abi& abi();
@@ -105,4 +105,4 @@ void* data_of(const Tensor& tensor);
 std::span<const int64_t> sizes_of(const Tensor& tensor);
 std::span<const int64_t> strides_of(const Tensor& tensor);
 
-} // namespace hotpass::torch
+} // namespace hotpass::runtime

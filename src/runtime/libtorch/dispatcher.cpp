@@ -3,7 +3,7 @@
 #include <bit>
 #include <utility>
 
-namespace hotpass::torch {
+namespace hotpass::runtime {
 namespace {
 
 /// The release whose encoding of the stack we follow: 2.11.
@@ -140,4 +140,4 @@ std::optional<std::vector<Item>> Dispatched::call(const Arguments& arguments) co
   return results;
 }
 
-} // namespace hotpass::torch
+} // namespace hotpass::runtime

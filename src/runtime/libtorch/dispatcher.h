@@ -2,7 +2,7 @@
 
 #include "runtime/host.h"
 
-namespace hotpass::torch {
+namespace hotpass::runtime {
 
 /// An operator that torch's dispatcher can run with no Python.
 class Dispatched {
@@ -29,4 +29,4 @@ private:
   size_t results_ = 0;
 };
 
-} // namespace hotpass::torch
+} // namespace hotpass::runtime

@@ -47,7 +47,7 @@ struct BackwardShared {
   HeadTile<kTileRows> k, v;
   HeadTile<kStepQueries> tiles[kSlots]; ///< q and d_out in turn.
   Tile<kTileRows, kStepQueries> d_scores[2];
-  Outbox outboxes[kConsumerWarps];
+  StagingBuffer staging[kConsumerWarps];
   Note notes[kSlots];
   Task task; ///< Goes with k.
   Ring<kSlots> ring;
@@ -210,14 +210,14 @@ DEVICE void differentiate(Pairs& kept_weights, Pairs& d_scores, const Scores& we
 /// Sends a warp's rows of a gradient, from `panel` on, to its sums if it has any, or else to its
 /// tensor. The sums are scaled when they are rounded.
 template <int kValues>
-DEVICE void deliver(Outbox& outbox, const float (&values)[kValues], float scale, const Sums& sums,
-                    const TensorMap& map, Place place, int panel = 0) {
+DEVICE void deliver(StagingBuffer& staging, const float (&values)[kValues], float scale,
+                    const Sums& sums, const TensorMap& map, Place place, int panel = 0) {
   if (sums.data) {
     const u32 group =
         (place.batch * sums.heads + place.head) * sums.row_groups + u32(place.row) / kWarpRows;
-    outbox.add(values, sums.data + u64(group * kPanels + panel) * (kWarpRows * kPanelColumns));
+    staging.add(values, sums.data + u64(group * kPanels + panel) * (kWarpRows * kPanelColumns));
   } else {
-    outbox.store(values, scale, scale, map, place, panel * kPanelColumns);
+    staging.store(values, scale, scale, map, place, panel * kPanelColumns);
   }
 }
 
@@ -225,7 +225,7 @@ DEVICE void consume(const Backward& parameters, BackwardShared& shared) {
   const Problem& problem = parameters.problem;
   const int warp = consumer_warp();
   const int warpgroup = warp / 4;
-  Outbox& outbox = shared.outboxes[warp];
+  StagingBuffer& staging = shared.staging[warp];
   Cursor<kSlots> cursor;
   Cursor<1> k_cursor, v_cursor;
   Cursor<2> d_scores_writer, d_scores_reader;
@@ -236,12 +236,12 @@ DEVICE void consume(const Backward& parameters, BackwardShared& shared) {
   const int d_q_square = kHeadSize == 128 ? 0 : warpgroup;
   Place pending{}; // The step whose gradient of q is still to be computed.
   const auto start_d_q = [&](float (&d_q)[32], int slot) {
-    start_product<kTileRows>(d_q, down_rows(shared.d_scores[slot], d_q_square),
-                             down_rows(shared.k, d_q_panel), false);
+    start_mma<kTileRows>(d_q, down_rows(shared.d_scores[slot], d_q_square),
+                         down_rows(shared.k, d_q_panel), false);
   };
   const auto deliver_d_q = [&](const float (&d_q)[32]) {
     pending.row += 64 * d_q_square + warp % 4 * kWarpRows;
-    deliver(outbox, d_q, gradient_scale, parameters.q_sums, parameters.d_q, pending, d_q_panel);
+    deliver(staging, d_q, gradient_scale, parameters.q_sums, parameters.d_q, pending, d_q_panel);
   };
 
   while (true) {
@@ -255,17 +255,17 @@ DEVICE void consume(const Backward& parameters, BackwardShared& shared) {
       Scores weights, d_weights;
       const int q_slot = cursor.next_full(shared.ring);
       const auto& q = shared.tiles[q_slot];
-      start_product<kHeadSize>(weights, across_columns(shared.k, 64 * warpgroup), across_columns(q),
-                               false);
+      start_mma<kHeadSize>(weights, across_columns(shared.k, 64 * warpgroup), across_columns(q),
+                           false);
       const int d_out_slot = cursor.next_full(shared.ring);
       const auto& d_out = shared.tiles[d_out_slot];
-      start_product<kHeadSize>(d_weights, across_columns(shared.v, 64 * warpgroup),
-                               across_columns(d_out), false);
-      await_product<1>(weights);
+      start_mma<kHeadSize>(d_weights, across_columns(shared.v, 64 * warpgroup),
+                           across_columns(d_out), false);
+      await_mma<1>(weights);
       recompute_weights(weights, shared.notes[q_slot].q, problem.scale, warp);
       pin(weights);
       const int written = d_scores_writer.next_empty(shared.d_scores_ring);
-      await_product<0>(d_weights);
+      await_mma<0>(d_weights);
 
       Pairs kept_weights, d_scores;
       differentiate(kept_weights, d_scores, weights, d_weights, shared.notes[d_out_slot].d_out,
@@ -278,18 +278,18 @@ DEVICE void consume(const Backward& parameters, BackwardShared& shared) {
       float d_q[32];
       const int read = is_first ? 0 : d_scores_reader.next_full(shared.d_scores_ring);
       if (!is_first) start_d_q(d_q, read);
-      start_product<kStepQueries>(d_k, d_scores, down_rows(q), !is_first);
-      start_product<kStepQueries>(d_v, kept_weights, down_rows(d_out), !is_first);
+      start_mma<kStepQueries>(d_k, d_scores, down_rows(q), !is_first);
+      start_mma<kStepQueries>(d_v, kept_weights, down_rows(d_out), !is_first);
       if (!is_first) {
-        await_product<2>(d_q);
+        await_mma<2>(d_q);
         shared.d_scores_ring.empty[read].arrive();
         deliver_d_q(d_q);
       }
       const Place& place = shared.notes[q_slot].q.place;
       pending = {uniform(place.row), uniform(place.head), uniform(place.batch)};
-      await_product<1>(d_k);
+      await_mma<1>(d_k);
       shared.ring.empty[q_slot].arrive();
-      await_product<0>(d_v);
+      await_mma<0>(d_v);
       shared.ring.empty[d_out_slot].arrive();
     };
     run_step(true);
@@ -302,14 +302,14 @@ DEVICE void consume(const Backward& parameters, BackwardShared& shared) {
     float d_q[32];
     const int read = d_scores_reader.next_full(shared.d_scores_ring);
     start_d_q(d_q, read);
-    await_product<0>(d_q);
+    await_mma<0>(d_q);
     shared.d_scores_ring.empty[read].arrive();
     shared.k_ring.empty[0].arrive();
     deliver_d_q(d_q);
-    deliver(outbox, d_k, gradient_scale, parameters.k_sums, parameters.d_k, keys);
-    deliver(outbox, d_v, problem.inverse_keep, parameters.v_sums, parameters.d_v, keys);
+    deliver(staging, d_k, gradient_scale, parameters.k_sums, parameters.d_k, keys);
+    deliver(staging, d_v, problem.inverse_keep, parameters.v_sums, parameters.d_v, keys);
   }
-  outbox.drain();
+  staging.drain();
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)

@@ -15,7 +15,7 @@ struct ForwardShared {
   };
 
   HeadTile<kTileRows> tiles[kSlots];
-  Outbox outboxes[kConsumerWarps];
+  StagingBuffer staging[kConsumerWarps];
   Note notes[kSlots];
   Ring<kSlots> ring;
 
@@ -190,10 +190,10 @@ DEVICE void consume(const Forward& parameters, ForwardShared& shared) {
       const Visibility<kStepKeys>& visibility = shared.notes[k_slot].visibility;
       const bool is_masked = visibility.affects(warp);
       turns.take();
-      start_product<kHeadSize>(scores, q, across_columns(shared.tiles[k_slot]), false);
-      if (!is_first) start_product<kStepKeys>(out, weights, down_rows(shared.tiles[v_slot]), true);
+      start_mma<kHeadSize>(scores, q, across_columns(shared.tiles[k_slot]), false);
+      if (!is_first) start_mma<kStepKeys>(out, weights, down_rows(shared.tiles[v_slot]), true);
       turns.pass();
-      is_first ? await_product<0>(scores) : await_product<1>(scores);
+      is_first ? await_mma<0>(scores) : await_mma<1>(scores);
       if (is_masked) visibility.apply(scores, warp, minus_infinity());
       ring.empty[k_slot].arrive();
       softmax.exponentiate(scores);
@@ -201,7 +201,7 @@ DEVICE void consume(const Forward& parameters, ForwardShared& shared) {
       const int previous_v_slot = v_slot;
       v_slot = cursor.next_full(ring);
       if (!is_first) {
-        await_product<0>(out);
+        await_mma<0>(out);
         pin(scores);
         ring.empty[previous_v_slot].arrive();
         softmax.correct(out);
@@ -211,7 +211,7 @@ DEVICE void consume(const Forward& parameters, ForwardShared& shared) {
     run_step(true);
 #pragma unroll 1
     for (int step = 1; step < steps; ++step) run_step(false);
-    start_product<kStepKeys>(out, weights, down_rows(shared.tiles[v_slot]), true);
+    start_mma<kStepKeys>(out, weights, down_rows(shared.tiles[v_slot]), true);
 
     const Place place{task.place.row + kWarpRows * warp, task.place.head, task.place.batch};
     float* lse =
@@ -224,11 +224,11 @@ DEVICE void consume(const Forward& parameters, ForwardShared& shared) {
       const int query = place.row + 8 * row + lane() / 4;
       if (lane() % 4 == 0 && query < problem.queries) lse[query] = softmax.log_sum_exp(row, total);
     }
-    await_product<0>(out);
+    await_mma<0>(out);
     ring.empty[v_slot].arrive();
-    shared.outboxes[warp].store(out, factors[0], factors[1], parameters.out, place);
+    shared.staging[warp].store(out, factors[0], factors[1], parameters.out, place);
   }
-  shared.outboxes[warp].drain();
+  shared.staging[warp].drain();
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)

@@ -227,8 +227,8 @@ KernelCall Attention::forward_call(const AttentionProblem& a) const {
                          .v = keys.map(a.v, flash::kTileRows),
                          .out = queries.map(a.out, flash::kWarpRows),
                          .problem = problem_for(variant_, a, schedule)};
-  return overlapped_call(main_, grid_for(schedule, multiprocessors_), flash::kThreads,
-                         flash::kSharedBytes, forward);
+  return dependent_call(main_, grid_for(schedule, multiprocessors_), flash::kThreads,
+                        flash::kSharedBytes, forward);
 }
 
 std::vector<KernelCall> Attention::backward_calls(const AttentionProblem& a) const {
@@ -280,12 +280,12 @@ std::vector<KernelCall> Attention::backward_calls(const AttentionProblem& a) con
                        keys.gradient(backward.v_sums, a.d_v, inverse_keep)};
 
   std::vector<KernelCall> calls;
-  calls.push_back(overlapped_call(prepare_, {static_cast<unsigned>(prepare_blocks)},
-                                  flash::kSmallThreads, 0, prepare));
-  calls.push_back(overlapped_call(main_, grid_for(schedule, multiprocessors_), flash::kThreads,
-                                  flash::kSharedBytes, backward));
+  calls.push_back(dependent_call(prepare_, {static_cast<unsigned>(prepare_blocks)},
+                                 flash::kSmallThreads, 0, prepare));
+  calls.push_back(dependent_call(main_, grid_for(schedule, multiprocessors_), flash::kThreads,
+                                 flash::kSharedBytes, backward));
   if (const unsigned blocks = finish.q.blocks + finish.k.blocks + finish.v.blocks; blocks > 0)
-    calls.push_back(overlapped_call(finish_, {blocks}, flash::kSmallThreads, 0, finish));
+    calls.push_back(dependent_call(finish_, {blocks}, flash::kSmallThreads, 0, finish));
   return calls;
 }
 

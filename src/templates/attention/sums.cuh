@@ -25,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(kSmallThreads)
   const int batch = line / parameters.heads, head = line % parameters.heads;
   const int first = block % parameters.blocks_per_head * kPrepareRows + threadIdx.x / kLanesPerRow;
   const int column = threadIdx.x % kLanesPerRow * 8;
-  follow_previous_kernel();
+  await_dependent_launch();
 
   uint4 out[kPasses], d_out[kPasses];
 #pragma unroll
@@ -86,7 +86,7 @@ extern "C" __global__ void __launch_bounds__(kSmallThreads)
     hotpass_flash_finish(const __grid_constant__ Finish parameters) {
   const u32 block = gridDim.x - 1 - blockIdx.x;
   const u32 after_q = parameters.q.blocks, after_k = after_q + parameters.k.blocks;
-  follow_previous_kernel();
+  await_dependent_launch();
   if (block < after_q)
     finish_block(parameters.q, block);
   else if (block < after_k)

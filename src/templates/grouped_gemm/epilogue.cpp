@@ -55,7 +55,7 @@ std::string epilogue_source(const Kernel& epilogue) {
       std::string access = next_access();
       members += str("  ", type, " in", id, ";\n");
       fetches += str("    in", id, ".fetch", access, ");\n");
-      announcements += str("    ", type, "::announce", access, ");\n");
+      announcements += str("    ", type, "::prefetch_inputs", access, ");\n");
       body += str(declared, "in", id, ".open(", name, ");\n");
       is_light = false;
       break;
@@ -77,7 +77,7 @@ std::string epilogue_source(const Kernel& epilogue) {
   return str("struct Epilogue {\n  static constexpr bool kIsLight = ", is_light,
              ", kSums = ", epilogue.has(Code::reduce_row), ";\n", members,
              "  DEVICE void fetch(const Access* at, Spot spot) {\n", fetches, "  }\n",
-             "  static DEVICE void announce(const Access* at, Spot spot) {\n", announcements,
+             "  static DEVICE void prefetch_inputs(const Access* at, Spot spot) {\n", announcements,
              "  }\n",
              "  DEVICE void apply(const Access* at, Spot spot, const Run<Element>* product, "
              "RowSum& sum) const {\n",

@@ -27,7 +27,7 @@ template <class T> struct Run {
   DEVICE void fetch(const Access& access, Spot spot) {
     EACH(k, kWords) words[k] = reinterpret_cast<const uint4*>(spot.in<T>(access, spot.column))[k];
   }
-  static DEVICE void announce(const Access& access, Spot spot) {
+  static DEVICE void prefetch_inputs(const Access& access, Spot spot) {
     prefetch(spot.in<T>(access, spot.column));
   }
   template <class Value> DEVICE void open(Value (&values)[kRun]) const {
@@ -54,7 +54,9 @@ template <class T> struct Single {
   T value;
 
   DEVICE void fetch(const Access& access, Spot spot) { value = *spot.in<T>(access, 0); }
-  static DEVICE void announce(const Access& access, Spot spot) { prefetch(spot.in<T>(access, 0)); }
+  static DEVICE void prefetch_inputs(const Access& access, Spot spot) {
+    prefetch(spot.in<T>(access, 0));
+  }
   template <class Value> DEVICE void open(Value (&values)[kRun]) const {
     EACH(l, kRun) values[l] = load(&value);
   }

@@ -1,4 +1,4 @@
-// Hands each grouped product to the fastest executor that can run it.
+// Hands each grouped GEMM to the fastest executor that can run it.
 
 #include "templates/grouped_gemm/lower.h"
 
@@ -64,11 +64,12 @@ Value* as_vector(Tensor x) { return x ? x.stored().value() : nullptr; }
 
 /// The kernel can gather the groups' rows of one factor, so their copy is never made.
 std::array<Value*, G::count> for_hopper(Tensor a, Tensor b, Tensor ends) {
-  bool is_outer = b.rank() == 2;
-  GatheredRows left = look_through_gather(is_outer ? a.transpose(0, 1) : a);
-  GatheredRows right = is_outer && !left.index ? look_through_gather(b) : GatheredRows{b};
-  return {as_matrices(is_outer ? left.source.transpose(0, 1) : left.source, is_outer),
-          as_matrices(right.source, !is_outer && lies_transposed(b)), as_vector(ends),
+  bool is_weight_gradient = b.rank() == 2;
+  GatheredRows left = look_through_gather(is_weight_gradient ? a.transpose(0, 1) : a);
+  GatheredRows right = is_weight_gradient && !left.index ? look_through_gather(b) : GatheredRows{b};
+  return {as_matrices(is_weight_gradient ? left.source.transpose(0, 1) : left.source,
+                      is_weight_gradient),
+          as_matrices(right.source, !is_weight_gradient && lies_transposed(b)), as_vector(ends),
           as_vector(left.index), as_vector(right.index)};
 }
 

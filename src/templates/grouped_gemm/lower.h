@@ -8,7 +8,7 @@ namespace hotpass {
 /// How many groups our kernel for Hopper can share out.
 constexpr int kMostHopperGroups = 1024;
 
-/// Whether `node` is a grouped product that this kernel runs.
+/// Whether `node` is a grouped GEMM that this kernel runs.
 bool is_grouped_on_hopper(const Node& node, const Options& options);
 
 } // namespace hotpass

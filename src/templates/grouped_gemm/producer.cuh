@@ -1,4 +1,4 @@
-// The producer of a grouped product: it finds the block's tiles, and loads their factors. The copy
+// The producer of a grouped GEMM: it finds the block's tiles, and loads their factors. The copy
 // engine loads a factor whose rows are in order, and the producer's threads gather any other.
 
 namespace grouped {
@@ -10,22 +10,21 @@ constexpr int kProducerRegisters = 56;
 /// Tiles are walked down bands this high, so that those in flight share both of their factors.
 constexpr u32 kBandTiles = 16;
 
-using TileA = Tile<kIsOuter ? kStepTerms : kTileRows, kIsOuter ? kTileRows : kStepTerms>;
-using TileB =
-    Tile<kTermsAcrossB ? kTileColumns : kStepTerms, kTermsAcrossB ? kStepTerms : kTileColumns>;
+using TileA = Tile<kIsWeightGradient ? kTileK : kTileRows, kIsWeightGradient ? kTileRows : kTileK>;
+using TileB = Tile<kTermsAcrossB ? kTileColumns : kTileK, kTermsAcrossB ? kTileK : kTileColumns>;
 
-/// A tile of the result, of which the rows from `end` on are not wanted. No steps means stop.
+/// A tile of the result, of which the rows from `end` on are not wanted. No iterations means stop.
 struct alignas(16) Task {
-  int row, end, column, steps;
+  int row, end, column, iterations;
 };
 
 struct Shared {
   TileA a[kSlots];
   TileB b[kSlots];
-  uint4 trays[kConsumerWarps][kWarpRows / 2][kTileColumns / kRun];
-  Task tasks[kSlots]; ///< Beside a tile's first step.
+  uint4 staging[kConsumerWarps][kWarpRows / 2][kTileColumns / kRun];
+  Task tasks[kSlots]; ///< Beside a tile's first iteration.
   Ring<kSlots> ring;
-  u32 tickets[2];
+  u32 next_tiles[2];
   u16 by_size[kMostGroups];
 
   DEVICE void initialize() { ring.initialize(1 + (kGathers ? kProducerWarps : 0)); }
@@ -149,8 +148,8 @@ public:
                                   divide_up(rows.size(), kTileRows), across());
     number_ += gridDim.x;
     const int group = first_group_ + owner;
-    const int steps = group < p_.groups ? divide_up(p_.a_columns, kStepTerms) : 1;
-    return {{rows.begin + corner.x, rows.end, corner.y, steps}, group};
+    const int iterations = group < p_.groups ? divide_up(p_.a_columns, kTileK) : 1;
+    return {{rows.begin + corner.x, rows.end, corner.y, iterations}, group};
   }
 
 private:
@@ -181,15 +180,15 @@ DEVICE void produce_rows(const Parameters& p, Shared& shared, Sender& sender) {
     next = tiles.next();
     if (kGathers) looked_up = look_up(p.a, next.task.row, {0, next.task.end});
   };
-  for (look_ahead(); next.task.steps > 0;) {
+  for (look_ahead(); next.task.iterations > 0;) {
     const Task task = next.task;
     const int group = next.group;
     const Gather<kTileRows> gather(looked_up, 0);
     look_ahead();
 #pragma unroll 1
-    for (int step = 0; step < task.steps; ++step) {
-      // Rows with no group take one step, beyond the last term, where both factors are zero.
-      const int term = group < p.groups ? step * kStepTerms : p.a_columns;
+    for (int iteration = 0; iteration < task.iterations; ++iteration) {
+      // Rows with no group take one iteration, beyond the last term, where both factors are zero.
+      const int term = group < p.groups ? iteration * kTileK : p.a_columns;
       const auto load_boxes = [&](int slot, Barrier& landed) {
         if (!kGathers) shared.a[slot].load(p.a.map, {task.row, 0, 0}, landed, term);
         constexpr int kBoxColumns = kTermsAcrossB ? kPartColumns : kPanelColumns;
@@ -214,7 +213,7 @@ DEVICE void meet_producers() {
 
 /// For each group, the transpose of its rows of `a` times its rows of `b`. A tile takes as long as
 /// its group is large, so whichever block is free takes the next, and the largest go first.
-DEVICE void produce_outer(const Parameters& p, Shared& shared, Sender& sender) {
+DEVICE void produce_weight_gradient(const Parameters& p, Shared& shared, Sender& sender) {
   const u32 down = divide_up(p.a_columns, kTileRows), across = divide_up(p.width, kTileColumns);
   u32 number = blockIdx.x;
   for (int turn = 0; number < p.groups * down * across; turn ^= 1) {
@@ -222,12 +221,12 @@ DEVICE void produce_outer(const Parameters& p, Shared& shared, Sender& sender) {
     const int2 corner = corner_of(number % (down * across), down, across);
     const Span rows = rows_of(p, group);
     const Task task{group * p.a_columns + corner.x, (group + 1) * p.a_columns, corner.y,
-                    max(int(divide_up(rows.size(), kStepTerms)), 1)};
-    // The steps end with the group. The maps count rows from its beginning, along an axis of their
-    // own, so what the first step has before that is out of bounds, and zero.
-    int row = rows.size() - task.steps * kStepTerms;
-    const auto look_ahead = [&](int steps) {
-      return kGathers ? look_up(kGathersA ? p.a : p.b, rows.begin + row + steps * kStepTerms, rows)
+                    max(int(divide_up(rows.size(), kTileK)), 1)};
+    // The iterations end with the group. The maps count rows from its beginning, along an axis of
+    // their own, so what the first iteration has before that is out of bounds, and zero.
+    int row = rows.size() - task.iterations * kTileK;
+    const auto look_ahead = [&](int iterations) {
+      return kGathers ? look_up(kGathersA ? p.a : p.b, rows.begin + row + iterations * kTileK, rows)
                       : 0;
     };
 #pragma unroll 1
@@ -240,23 +239,23 @@ DEVICE void produce_outer(const Parameters& p, Shared& shared, Sender& sender) {
           if (!kGathersA) shared.a[slot].load(p.a.map, {row, rows.begin, 0}, landed, corner.x);
           if (!kGathersB) shared.b[slot].load(p.b.map, {row, rows.begin, 0}, landed, corner.y);
         };
-        const Gather<kStepTerms> gather(looked_up, half * kStepTerms);
+        const Gather<kTileK> gather(looked_up, half * kTileK);
         sender.send(task, load_boxes, [&](int slot) {
           if (kGathersA) gather.load(shared.a[slot], p.a, corner.x, p.a_columns);
           if (kGathersB) gather.load(shared.b[slot], p.b, corner.y, p.width);
         });
-        row += kStepTerms;
+        row += kTileK;
       }
     }
-    if (threadIdx.x == 0) shared.tickets[turn] = gridDim.x + atomicAdd(p.tickets, 1);
+    if (threadIdx.x == 0) shared.next_tiles[turn] = gridDim.x + atomicAdd(p.tile_counter, 1);
     meet_producers();
-    number = shared.tickets[turn];
+    number = shared.next_tiles[turn];
   }
 }
 
-/// Called by the whole block. It borrows the trays.
+/// Called by the whole block. It borrows the staging.
 DEVICE void sort_groups(const Parameters& p, Shared& shared) {
-  int* sizes = reinterpret_cast<int*>(shared.trays);
+  int* sizes = reinterpret_cast<int*>(shared.staging);
   for (int group = threadIdx.x; group < p.groups; group += kThreads)
     sizes[group] = rows_of(p, group).size();
   __syncthreads();
@@ -272,8 +271,8 @@ DEVICE void sort_groups(const Parameters& p, Shared& shared) {
 DEVICE void produce(const Parameters& p, Shared& shared) {
   if (!kGathers && uniform(threadIdx.x / 32) > 0) return;
   Sender sender(shared);
-  if (kIsOuter)
-    produce_outer(p, shared, sender);
+  if (kIsWeightGradient)
+    produce_weight_gradient(p, shared, sender);
   else
     produce_rows(p, shared, sender);
   sender.stop();

@@ -31,7 +31,7 @@ static_assert(kMostHopperGroups == grouped::kMostGroups);
 constexpr int64_t kMostCounted = int64_t{1} << 30;
 
 int counted(int64_t count) {
-  HOTPASS_CHECK(count >= 0 && count <= kMostCounted, "a grouped product cannot take a size of ",
+  HOTPASS_CHECK(count >= 0 && count <= kMostCounted, "a grouped GEMM cannot take a size of ",
                 count);
   return static_cast<int>(count);
 }
@@ -40,7 +40,7 @@ int counted(int64_t count) {
 grouped::Factor factor_for(const GroupedFactor& from, int box_rows, int64_t count, int64_t stride) {
   HOTPASS_CHECK(reinterpret_cast<uintptr_t>(from.data) % 16 == 0 &&
                     (from.columns | from.row_stride | stride) % 8 == 0,
-                "a grouped product needs every row of its factors aligned to 16 bytes");
+                "a grouped GEMM needs every row of its factors aligned to 16 bytes");
   grouped::Factor factor{.index = from.index,
                          .data = static_cast<const char*>(from.data),
                          .row_bytes = static_cast<unsigned>(counted(2 * from.row_stride)),
@@ -64,7 +64,7 @@ std::string grouped_name(const GroupedVariant& variant) {
 std::string grouped_source(const GroupedVariant& variant) {
   return str("#define KERNEL_NAME ", grouped_name(variant),
              "\nconstexpr int kAcross = 32, kDown = 1, kParts = ", variant.parts,
-             ";\nconstexpr bool kIsOuter = ", variant.form == GroupedVariant::outer,
+             ";\nconstexpr bool kIsWeightGradient = ", variant.form == GroupedVariant::outer,
              ", kTermsAcrossB = ", variant.form == GroupedVariant::rows_transposed,
              ", kGathersA = ", variant.gathers_a, ", kGathersB = ", variant.gathers_b, ";\n",
              kPreludeText, "using Element = ", variant.element == Element::f16 ? "f16" : "bf16",
@@ -81,7 +81,7 @@ void GroupedProduct::run(const GroupedArguments& arguments, Stream stream) const
   using namespace grouped;
   const auto& [a, b, ends, groups, rows, accesses, counter] = arguments;
   HOTPASS_CHECK(groups <= kMostGroups && std::ssize(accesses) <= kMostAccesses,
-                "a grouped product cannot take ", groups, " groups and ", accesses.size(),
+                "a grouped GEMM cannot take ", groups, " groups and ", accesses.size(),
                 " operands of its epilogue");
   const bool is_transposed = form_ == GroupedVariant::rows_transposed;
   const int part_columns = kTileColumns / parts_;
@@ -90,7 +90,7 @@ void GroupedProduct::run(const GroupedArguments& arguments, Stream stream) const
                         .rows = counted(rows),
                         .a_columns = counted(a.columns),
                         .width = counted((is_transposed ? b.rows : b.columns) / parts_),
-                        .tickets = static_cast<unsigned*>(counter)};
+                        .tile_counter = static_cast<unsigned*>(counter)};
   std::ranges::transform(accesses, parameters.accesses, [](const GroupedAccess& access) {
     return Access{static_cast<char*>(access.data),
                   static_cast<unsigned>(counted(access.row_bytes))};
@@ -98,17 +98,17 @@ void GroupedProduct::run(const GroupedArguments& arguments, Stream stream) const
   int64_t tiles = divide_up(parameters.width, part_columns);
   if (form_ == GroupedVariant::outer) {
     // The third axis moves by one row, to the beginning of a group.
-    parameters.a = factor_for(a, kStepTerms, rows + 1, a.row_stride);
-    parameters.b = factor_for(b, kStepTerms, rows + 1, b.row_stride);
+    parameters.a = factor_for(a, kTileK, rows + 1, a.row_stride);
+    parameters.b = factor_for(b, kTileK, rows + 1, b.row_stride);
     tiles *= counted(groups * a.columns) / a.columns * divide_up(a.columns, kTileRows);
     clear_word(counter, stream);
   } else {
     parameters.a = factor_for(a, kTileRows, 1, a.row_stride);
-    parameters.b = factor_for(b, is_transposed ? part_columns : kStepTerms, groups, b.batch_stride);
+    parameters.b = factor_for(b, is_transposed ? part_columns : kTileK, groups, b.batch_stride);
     tiles *= divide_up(rows, kTileRows) + groups; // At most.
   }
   const Dim grid{static_cast<unsigned>(std::min(counted(tiles), multiprocessors_))};
-  launch(overlapped_call(function_, grid, kThreads, kSharedBytes, parameters), stream);
+  launch(dependent_call(function_, grid, kThreads, kSharedBytes, parameters), stream);
 }
 
 } // namespace hotpass::cuda

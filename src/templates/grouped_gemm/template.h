@@ -4,7 +4,7 @@
 
 #include "cuda/arch/hopper.h"
 
-/// Grouped products for Hopper (sm_90a). They read the groups' ends on the device, gather rows as
+/// Grouped GEMMs for Hopper (sm_90a). They read the groups' ends on the device, gather rows as
 /// they load them, and hand each finished row to a generated epilogue.
 namespace hotpass::cuda {
 
@@ -19,7 +19,7 @@ struct GroupedVariant {
   };
   Element element; ///< f16 or bf16.
   Form form;
-  bool gathers_a, gathers_b; ///< At most one, and `b` only in an outer product.
+  bool gathers_a, gathers_b; ///< At most one, and `b` only in a weight-gradient GEMM.
   int parts;                 ///< 1, or 2 if the epilogue takes both halves of a row together.
   std::string epilogue;      ///< Defines `Epilogue`, from the pieces in grouped_epilogue.cuh.
 
@@ -46,7 +46,7 @@ struct GroupedArguments {
   int64_t groups;
   int64_t rows; ///< That the groups share out. Those after the last have a product of zero.
   std::vector<GroupedAccess> accesses;
-  void* counter; ///< Four bytes of scratch memory, for an outer product.
+  void* counter; ///< Four bytes of scratch memory, for a weight-gradient GEMM.
 };
 
 /// What a profiler shows.
