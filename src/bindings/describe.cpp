@@ -10,16 +10,28 @@ namespace {
 
 namespace nb = nanobind;
 
+/// As the report's JSON spells it.
+const char* name_of(WorkKind kind) {
+  switch (kind) {
+  case WorkKind::fused_kernel: return "kernel";
+  case WorkKind::matmul: return "product";
+  case WorkKind::attention: return "attention";
+  case WorkKind::torch_call: return "call";
+  case WorkKind::check: break;
+  }
+  return "check";
+}
+
 nb::dict to_python(const ActionAccount& account) {
   nb::list origins;
   for (const Origin* origin : account.origins)
     origins.append(nb::make_tuple(origin->op, origin->line));
   nb::dict action;
-  action["kind"] = account.kind;
+  action["kind"] = name_of(account.action.summary.kind);
   action["name"] = account.name;
-  action["device"] = to_string(account.device);
+  action["device"] = to_string(account.action.device);
   action["origins"] = origins;
-  action["reason"] = account.reason;
+  action["reason"] = std::string(account.action.summary.reason);
   action["after"] = account.after;
   action["bytes"] = account.bytes;
   action["flops"] = account.flops;
@@ -49,8 +61,10 @@ public:
       action["paused_seconds"] = seconds.empty() ? 0 : seconds[k].paused;
       actions_.append(action);
     }
-    for (const Routine& routine : program.routines)
-      code_[routine.spec.name.c_str()] = routine.source.text;
+    for (const auto& routine : program.routines) {
+      // A template's source is mostly the same few thousand lines.
+      if (!routine->is_template) code_[routine->name.c_str()] = routine->text;
+    }
   }
 
   nb::dict with(const MemoryPlan& memory) const {

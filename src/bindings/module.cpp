@@ -11,7 +11,6 @@
 #include "bindings/runs.h"
 #include "bindings/sharding.h"
 #include "bindings/signals.h"
-#include "cuda/codegen/codegen.h"
 #include "cuda/driver/nvrtc.h"
 #include "ir/text.h"
 #include "ops/table.h"
@@ -68,18 +67,9 @@ void bind_compiler(nb::module_& m) {
       .def_prop_ro("calls",
                    [](const Program& program) {
                      std::vector<std::string> names;
-                     for (const Program::Action& action : program.actions) {
-                       if (const auto* call = std::get_if<Invoke>(&action.work))
+                     for (const Action& action : program.actions) {
+                       if (const auto* call = std::get_if<TorchCall>(&action.work))
                          names.push_back(call->node->name);
-                     }
-                     return names;
-                   })
-      .def_prop_ro("launches",
-                   [](const Program& program) {
-                     std::vector<std::string> names;
-                     for (const Program::Action& action : program.actions) {
-                       if (const auto* launch = std::get_if<Launch>(&action.work))
-                         names.push_back(program.routines[launch->routine].spec.name);
                      }
                      return names;
                    })
@@ -87,13 +77,11 @@ void bind_compiler(nb::module_& m) {
           "sources",
           [](const Program& program, bool general) {
             std::map<std::string, std::string> sources;
-            for (const Routine& routine : program.routines) {
-              sources[routine.spec.name] = general && routine.is_cuda
-                                               ? cuda::generate(routine.spec, true).text
-                                               : routine.source.text;
+            for (const auto& routine : program.routines) {
+              std::string key = routine->name;
+              for (int k = 2; sources.contains(key); ++k) key = str(routine->name, '.', k);
+              sources[key] = general && routine->general ? routine->general() : routine->text;
             }
-            for (const GroupedRoutine& routine : program.grouped_products)
-              sources[cuda::grouped_name(routine.variant)] = cuda::grouped_source(routine.variant);
             return sources;
           },
           "general"_a = false);

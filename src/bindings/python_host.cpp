@@ -106,12 +106,12 @@ nb::object PythonHost::to_python(const Argument& argument, const runtime::Argume
   return items;
 }
 
-std::vector<void*> PythonHost::load(const std::vector<Source>& sources) {
+std::vector<void*> PythonHost::load(std::span<const Routine* const> routines) {
   nb::gil_scoped_acquire gil;
   nb::list requests;
-  for (const Source& source : sources) {
+  for (const Routine* routine : routines) {
     requests.append(
-        nb::make_tuple(source.name, source.text, source.device.cuda, source.needs_hopper));
+        nb::make_tuple(routine->name, routine->text, routine->device.cuda, routine->is_template));
   }
   std::vector<void*> loaded;
   for (nb::handle address : python_->host.attr("load")(requests))

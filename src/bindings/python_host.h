@@ -14,7 +14,7 @@ public:
   explicit PythonHost(const nb::object& host);
   ~PythonHost() override;
 
-  std::vector<void*> load(const std::vector<Source>& sources) override;
+  std::vector<void*> load(std::span<const Routine* const> routines) override;
   std::string schema(const std::string& name) override;
   std::vector<runtime::Item> call(const std::string& name,
                                   const runtime::Arguments& arguments) override;

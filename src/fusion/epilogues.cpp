@@ -1,32 +1,33 @@
-// Moves the stages that follow a grouped GEMM into its epilogue. See kernel/epilogue.h.
+// Moves the kernels that follow a template's GEMM into its epilogue (kernel/hook.h):
+//
+//     #1 = grouped_matmul(#0, #w)          grouped_matmul(#0, #w) with the epilogue
+//     kernel: #2 <- silu(load #1)     ->     #2 <- silu(input 0)
 
-#include "fusion/epilogues.h"
+#include <utility>
 
+#include "fusion/dependencies.h"
 #include "fusion/group.h"
-#include "kernel/epilogue.h"
-#include "passes/placement.h"
-#include "templates/grouped_gemm/lower.h"
+#include "templates/template.h"
 
 namespace hotpass {
 namespace {
 
-/// How many statements after the product a stage may be.
+/// How many statements after the GEMM a stage may be.
 constexpr size_t kEpilogueReach = 48;
 /// A stage may cover the epilogue's columns several times over, as a concatenation does.
 constexpr int kMostPieces = 4;
-/// The tensor cores' results leave few registers, and there are few warps to share the work.
-constexpr int kMostLoadedBytes = 6, kMostCost = 160, kCostliestMath = 16;
 
 /// An epilogue that is being put together.
 class Epilogue {
 public:
-  /// It starts by storing the product, so that later loads of that get its value.
-  Epilogue(const Type& result, int buffer, int parts) : device_(result.device), parts_(parts) {
+  /// It starts by storing the result, so that later loads of that get its value.
+  Epilogue(const EpilogueRules& rules, const Type& result, int buffer, int parts)
+      : rules_(&rules), device_(result.device), parts_(parts) {
     Expr width = result.sizes.back();
     KernelBuilder out(product(Shape(result.sizes.begin(), result.sizes.end() - 1)), width / parts);
     for (int part = 0; part < parts; ++part) {
       out.store(buffer, out.kernel.row() * width + part * out.kernel.columns + out.kernel.column(),
-                out.add({.code = Code::product, .dtype = result.dtype, .buffer = part}),
+                out.add({.code = Code::input, .dtype = result.dtype, .buffer = part}),
                 Level::element);
     }
     kernel = std::move(out.kernel);
@@ -78,7 +79,7 @@ public:
   Kernel kernel;
 
 private:
-  Expr tiles() const { return ceil_div(kernel.columns, kEpilogueColumns / parts_); }
+  Expr tiles() const { return ceil_div(kernel.columns, rules_->tile_columns / parts_); }
 
   KernelBuilder copy() const {
     KernelBuilder out(kernel.rows, kernel.columns);
@@ -88,55 +89,17 @@ private:
 
   bool accept(const KernelBuilder& out) {
     Kernel larger = pruned(out.kernel);
-    if (!can_run(larger)) return false;
+    if (!rules_->refusal(larger, device_).empty()) return false;
     kernel = std::move(larger);
     return true;
   }
 
-  bool can_run(const Kernel& candidate) const {
-    int cost = 0;
-    int loaded_bytes = 0;
-    auto is_position = [&](Id id) { return id != kNone && candidate.code[id].code == Code::index; };
-    for (const Instruction& i : candidate.code) {
-      bool is_sum = i.code == Code::reduce_row && i.math == Math::add && i.dtype == DType::f32;
-      if (std::any_of(i.operands.begin() + (i.is_access() ? 1 : 0), i.operands.end(), is_position))
-        return false;
-      if (i.is_access()) {
-        if (!can_access(candidate, i)) return false;
-        if (i.code == Code::load && uses_variable(position_of(candidate, i), kColumn))
-          loaded_bytes += size_of(i.dtype);
-      } else if (i.code == Code::math && info(i.math).cost <= kCostliestMath) {
-        cost += info(i.math).cost;
-      } else if (i.code != Code::constant && i.code != Code::index && i.code != Code::product &&
-                 !is_sum) {
-        return false;
-      }
-    }
-    return cost <= kMostCost && loaded_bytes <= kMostLoadedBytes &&
-           std::ranges::count_if(candidate.code, &Instruction::is_access) <= kMostEpilogueAccesses;
-  }
-
-  /// A lane reaches 8 columns at once, or one value for its row.
-  bool can_access(const Kernel& candidate, const Instruction& i) const {
-    bool is_load = i.code == Code::load;
-    auto overwrites = [&](const Instruction& other) {
-      return other.code == Code::store && other.buffer == i.buffer;
-    };
-    if (is_load ? i.operands[1] != kNone || std::ranges::any_of(candidate.code, overwrites)
-                : i.scattered) {
-      return false;
-    }
-    std::optional<Place> place = place_of(candidate, i, device_);
-    if (!place) return false;
-    if (place->type.strides[1] == 0) return is_load || i.level == Level::row;
-    return place->type.strides[1] == 1 && size_of(i.dtype) >= 2 && has_aligned_rows(place->type, 1);
-  }
-
+  const EpilogueRules* rules_;
   Device device_;
   int parts_;
 };
 
-/// What becomes of the statements after a product.
+/// What becomes of the statements after a GEMM.
 struct Arrangement {
   enum Fate : uint8_t { free, follows, absorbed };
 
@@ -151,44 +114,45 @@ class Absorber {
 public:
   explicit Absorber(Plan& plan) : plan_(plan) {}
 
-  /// Gives the product at `at` its epilogue, and returns where it then is.
+  /// Gives the GEMM at `at` its epilogue, and returns where it then is.
   size_t run(size_t at) {
     std::vector<Group> after;
     for (size_t k = at + 1;
          k < plan_.statements.size() && k <= at + kEpilogueReach && !stops(plan_.statements[k]);
          ++k)
-      after.emplace_back(plan_.statements[k]);
-    Statement product = plan_.statements[at];
-    Arrangement best = arrange(product, after, 1);
-    const Type& result = product.node->type();
-    if (result.rank() == 2 && proves_multiple(result.sizes[1], 16)) {
-      if (Arrangement gated = arrange(product, after, 2); gated.taken() > best.taken())
+      after.emplace_back(plan_.statements[k], static_cast<int>(k - at));
+    const DependencyGraph dependencies(std::span(plan_.statements).subspan(at, after.size() + 1));
+    Statement gemm = plan_.statements[at];
+    Arrangement best = arrange(gemm, after, dependencies, 1);
+    if (gemm.claimed_by->epilogue->pairs_halves(*gemm.node)) {
+      if (Arrangement gated = arrange(gemm, after, dependencies, 2); gated.taken() > best.taken())
         best = std::move(gated);
     }
+    gemm.kernel = best.epilogue.kernel;
+    gemm.results.clear();
 
-    product.kernel = best.epilogue.kernel;
-    product.results.clear();
     // What the epilogue reads must be there first. The other statements keep their order.
-    Footprint needed;
-    needed.add(Group(product));
+    StatementSet needed(dependencies);
     std::vector<Statement> early;
     std::vector<Statement> late;
     for (size_t k = after.size(); k-- > 0;) {
       Statement& statement = plan_.statements[at + 1 + k];
       bool is_sum = best.rest_of_sum && best.rest_of_sum->first == k;
-      if (is_sum || best.fates[k] == Arrangement::absorbed)
-        product.origins.insert(product.origins.begin(), statement.origins.begin(),
-                               statement.origins.end());
+      if (is_sum || best.fates[k] == Arrangement::absorbed) {
+        gemm.origins.insert(gemm.origins.begin(), statement.origins.begin(),
+                            statement.origins.end());
+        needed.add(after[k].positions());
+      }
       if (is_sum) {
         statement.kernel = best.rest_of_sum->second;
         plan_.add_buffer({best.epilogue.partial_type()});
       }
       if (best.fates[k] == Arrangement::absorbed) continue;
-      bool is_early = best.fates[k] == Arrangement::free && needed.holds_back(after[k]);
-      if (is_early) needed.add(after[k]);
+      bool is_early = best.fates[k] == Arrangement::free && needed.is_tied_to(after[k].positions());
+      if (is_early) needed.add(after[k].positions());
       (is_early ? early : late).push_back(std::move(statement));
     }
-    late.push_back(std::move(product));
+    late.push_back(std::move(gemm));
     std::ranges::move(early, std::back_inserter(late));
     auto first = plan_.statements.begin() + static_cast<ptrdiff_t>(at);
     plan_.statements.erase(std::move(late.rbegin(), late.rend(), first),
@@ -199,31 +163,34 @@ public:
 private:
   /// Views of a shared buffer go by other names, so nothing may move across a write to one.
   bool stops(Statement& statement) const {
-    bool stops =
-        statement.is_barrier || (statement.node != nullptr && statement.node->op == Op::finish);
+    bool stops = statement.is_barrier || statement.is(Op::finish);
     statement.for_each_buffer([&](int buffer, bool is_written) {
       stops |= is_written && statement.node == nullptr && plan_.buffers[buffer].is_shared;
     });
     return stops;
   }
 
-  Arrangement arrange(const Statement& product, const std::vector<Group>& after, int parts) const {
-    const Type& result = product.node->type();
-    Arrangement made{Epilogue(result, product.results[0], parts)};
-    Footprint ours;
-    Footprint followers;
-    ours.add(Group(product));
+  Arrangement arrange(Statement& gemm, const std::vector<Group>& after,
+                      const DependencyGraph& dependencies, int parts) const {
+    const Type& result = gemm.node->type();
+    Arrangement made{Epilogue(*gemm.claimed_by->epilogue, result, gemm.results[0], parts)};
+    StatementSet ours(dependencies);
+    StatementSet followers(dependencies);
+    std::unordered_set<int> our_buffers;
+    ours.add(std::array{0});
+    gemm.for_each_buffer([&](int buffer, bool) { our_buffers.insert(buffer); });
     for (const Group& group : after) {
       const Kernel& stage = group.first().kernel;
       Arrangement::Fate fate = Arrangement::follows;
-      bool can_move =
-          !followers.holds_back(group) && (group.is_kernel() || group.first().node->op == Op::held);
+      bool can_move = !followers.is_tied_to(group.positions()) &&
+                      (group.is_kernel() || group.first().is(Op::held));
       auto suits = [&](const Group::Use& use) {
         const Buffer& buffer = plan_.buffers[use.buffer];
         return buffer.type.device == result.device &&
-               !(use.is_written && (ours.has(use.buffer) || buffer.source != Buffer::allocated));
+               !(use.is_written &&
+                 (our_buffers.contains(use.buffer) || buffer.source != Buffer::allocated));
       };
-      if (can_move && !ours.holds_back(group)) {
+      if (can_move && !ours.is_tied_to(group.positions())) {
         fate = Arrangement::free;
       } else if (can_move && std::ranges::all_of(group.uses(), suits)) {
         if (!stage.has(Code::reduce_row)) {
@@ -233,7 +200,11 @@ private:
           made.rest_of_sum = {made.fates.size(), std::move(*rest)};
         }
       }
-      if (fate != Arrangement::free) (fate == Arrangement::absorbed ? ours : followers).add(group);
+      if (fate == Arrangement::follows) followers.add(group.positions());
+      if (fate == Arrangement::absorbed) {
+        ours.add(group.positions());
+        for (const Group::Use& use : group.uses()) our_buffers.insert(use.buffer);
+      }
       made.fates.push_back(fate);
     }
     return made;
@@ -260,17 +231,11 @@ void drop_unread_stores(Plan& plan) {
 
 } // namespace
 
-std::optional<Place> place_of(const Kernel& epilogue, const Instruction& access, Device device) {
-  Type type{.dtype = access.dtype, .device = device, .sizes = {epilogue.rows, epilogue.columns}};
-  auto strided = as_strided({nullptr, {position_of(epilogue, access)}, 1}, type, {1});
-  return strided ? std::optional(Place{access.buffer, *strided}) : std::nullopt;
-}
-
-void attach_epilogues(Plan& plan, const Options& options) {
+void attach_epilogues(Plan& plan) {
   bool has_any = false;
   for (size_t k = 0; k < plan.statements.size(); ++k) {
-    const Node* node = plan.statements[k].node;
-    if (node == nullptr || !is_grouped_on_hopper(*node, options)) continue;
+    const KernelTemplate* claimed_by = plan.statements[k].claimed_by;
+    if (claimed_by == nullptr || claimed_by->epilogue == nullptr) continue;
     k = Absorber(plan).run(k);
     has_any = true;
   }

@@ -1,5 +1,6 @@
 #include <unordered_set>
 
+#include "fusion/dependencies.h"
 #include "fusion/reasons.h"
 
 namespace hotpass {
@@ -11,11 +12,12 @@ constexpr size_t kReach = 64;
 
 class Fusion {
 public:
-  Fusion(const Plan& plan, const Options& options)
-      : plan_(plan), options_(options), seen_(plan.buffers.size()) {}
+  Fusion(Plan& plan, const Options& options)
+      : plan_(plan), options_(options), dependencies_(plan.statements), seen_(plan.buffers.size()) {
+  }
 
   /// Appends a statement, and merges it with earlier ones for as long as that saves memory traffic.
-  void add(Statement statement) {
+  void add(Statement statement, int position) {
     // Views of a shared buffer go by other names, so a write to it could overtake their readers.
     statement.for_each_buffer([&](int buffer, bool is_written) {
       const Buffer& b = plan_.buffers[buffer];
@@ -23,7 +25,7 @@ public:
           is_written && b.is_shared && b.source == Buffer::given && statement.node == nullptr;
     });
     bool is_barrier = statement.is_barrier;
-    groups.push_back(std::make_unique<Group>(std::move(statement)));
+    groups.push_back(std::make_unique<Group>(std::move(statement), position));
     if (is_barrier) floor_ = groups.size();
     std::optional<size_t> current = groups.size() - 1;
     while (current && !is_barrier && groups[*current]->is_kernel()) current = merge_best(*current);
@@ -64,25 +66,25 @@ private:
   /// Brings two groups together, unless something between them must follow the first and precede
   /// the second. What must follow the first moves behind both.
   std::optional<size_t> merge(size_t first, size_t second, Level level) {
-    Footprint moving;
-    Footprint followers;
+    StatementSet moving(dependencies_);
+    StatementSet followers(dependencies_);
     std::unordered_set<const Group*> follows;
-    moving.add(*groups[first]);
+    moving.add(groups[first]->positions());
     for (size_t k = first + 1; k < second; ++k) {
-      if (!moving.holds_back(*groups[k])) continue;
-      moving.add(*groups[k]);
-      followers.add(*groups[k]);
+      if (!moving.is_tied_to(groups[k]->positions())) continue;
+      moving.add(groups[k]->positions());
+      followers.add(groups[k]->positions());
       follows.insert(groups[k].get());
     }
-    if (followers.holds_back(*groups[second])) return std::nullopt;
+    if (followers.is_tied_to(groups[second]->positions())) return std::nullopt;
 
     // Followers that fell behind all the rest would keep what they read in memory for longer. So
     // only what the second needs overtakes them.
-    Footprint needed;
-    needed.add(*groups[second]);
+    StatementSet needed(dependencies_);
+    needed.add(groups[second]->positions());
     for (size_t k = second; !follows.empty() && --k > first;) {
-      if (needed.holds_back(*groups[k])) {
-        needed.add(*groups[k]);
+      if (needed.is_tied_to(groups[k]->positions())) {
+        needed.add(groups[k]->positions());
       } else {
         follows.insert(groups[k].get());
       }
@@ -98,6 +100,7 @@ private:
 
   const Plan& plan_;
   const Options& options_;
+  const DependencyGraph dependencies_;
   size_t floor_ = 0; ///< The first group after the last barrier.
   size_t search_ = 0;
   std::vector<size_t> seen_; ///< For each buffer, the last search whose group uses it.
@@ -107,7 +110,8 @@ private:
 
 void fuse(Plan& plan, const Options& options) {
   Fusion fusion(plan, options);
-  for (Statement& statement : plan.statements) fusion.add(std::move(statement));
+  for (int k = 0; k < std::ssize(plan.statements); ++k)
+    fusion.add(std::move(plan.statements[k]), k);
   std::vector<std::string_view> reasons = reasons_apart(fusion.groups, plan, options);
 
   // From the end, so that it is known which buffers a later statement reads.

@@ -13,24 +13,22 @@ bool is_at_hand(Level written, Level read, bool rows_are_split) {
 
 } // namespace
 
-Group::Group(Statement statement)
-    : rows_(statement.kernel.rows), columns_(statement.kernel.columns),
+Group::Group(Statement statement, int position)
+    : positions_{position}, rows_(statement.kernel.rows), columns_(statement.kernel.columns),
       rowwise_(statement.kernel.is_rowwise()),
       columnwise_(statement.kernel.has(Code::reduce_column)),
       scans_(statement.kernel.has(Code::scan)), scatters_(statement.kernel.scatters()),
       length_(statement.kernel.code.size()) {
   for (const Instruction& i : statement.kernel.code) {
     if (!i.is_access()) continue;
-    Expr position = position_of(statement.kernel, i);
-    uses_.push_back({i.buffer, i.code == Code::store, position, i.level});
-    if (i.scattered) uses_.push_back({i.buffer, false, position, i.level});
+    Expr at = position_of(statement.kernel, i);
+    uses_.push_back({i.buffer, i.code == Code::store, at, i.level});
+    if (i.scattered) uses_.push_back({i.buffer, false, at, i.level});
   }
   if (statement.node != nullptr) {
     statement.for_each_buffer([&](int buffer, bool is_written) {
       uses_.push_back({buffer, is_written, 0, Level::element});
     });
-    // Calls that draw random numbers all write the generator.
-    if (statement.node->marks.random) uses_.push_back({-1, true, 0, Level::element});
   }
   members_.push_back({std::move(statement), is_flat(), Level::element});
 }
@@ -133,6 +131,7 @@ void Group::absorb(Group later, Level level) {
   columnwise_ |= later.columnwise_;
   scans_ |= later.scans_;
   length_ += later.length_;
+  positions_.insert(positions_.end(), later.positions_.begin(), later.positions_.end());
   uses_.insert(uses_.end(), later.uses_.begin(), later.uses_.end());
   std::move(later.members_.begin(), later.members_.end(), std::back_inserter(members_));
 }

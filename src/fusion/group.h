@@ -12,10 +12,13 @@ namespace hotpass {
 /// reductions as that kernel's elements, its rows or its columns, whichever has its size.
 class Group {
 public:
-  explicit Group(Statement statement);
+  /// `position` is that of the statement in its `DependencyGraph`.
+  Group(Statement statement, int position);
 
   const Statement& first() const { return members_.front().statement; }
   bool is_kernel() const { return first().node == nullptr; }
+
+  const std::vector<int>& positions() const { return positions_; }
 
   struct Use {
     int buffer;
@@ -52,30 +55,12 @@ private:
   std::vector<Use> uses_within(const Group& host, Level level) const;
 
   std::vector<Member> members_;
+  std::vector<int> positions_;
   std::vector<Use> uses_;
   Expr rows_, columns_;
   bool rowwise_, columnwise_, scans_, scatters_;
   bool in_place_ = false; ///< It overwrites what it reads, so it may read that only once.
   size_t length_;
-};
-
-/// The buffers that some groups touch.
-class Footprint {
-public:
-  void add(const Group& group) {
-    for (const Group::Use& use : group.uses())
-      (use.is_written ? written_ : read_).insert(use.buffer);
-  }
-  bool has(int buffer) const { return read_.contains(buffer) || written_.contains(buffer); }
-  /// Whether `group` must keep its order with them.
-  bool holds_back(const Group& group) const {
-    return std::any_of(group.uses().begin(), group.uses().end(), [&](const Group::Use& use) {
-      return written_.contains(use.buffer) || (use.is_written && read_.contains(use.buffer));
-    });
-  }
-
-private:
-  std::unordered_set<int> read_, written_;
 };
 
 } // namespace hotpass

@@ -1,6 +1,7 @@
 #include <unordered_set>
+#include <utility>
 
-#include "fusion/plan.h"
+#include "fusion/dependencies.h"
 
 namespace hotpass {
 namespace {
@@ -31,26 +32,27 @@ bool is_gpu_kernel(const Statement& statement, const Options& options) {
   return statement.node == nullptr && options.target(statement.device).cuda;
 }
 
-/// Moves kernels whose results the run does not use, such as the last statements of small
+/// Moves kernels whose results the run does not use, such as the last sums of small
 /// gradients, down to where they meet their siblings from other layers.
 void defer_leaves(std::span<Statement> run, const Plan& plan, const Options& options) {
-  std::unordered_map<int, bool>
-      later; // The buffers that statements which stay use, and if they write.
+  const DependencyGraph dependencies(run);
+  std::vector<bool> is_pinned(run.size());              // A statement that stays depends on it.
+  std::unordered_set<int> used_later;                   // The buffers that those use.
   std::vector<std::optional<int64_t>> held(run.size()); // What each that may move keeps alive.
   for (size_t k = run.size(); k-- > 0;) {
-    bool may_move = is_gpu_kernel(run[k], options);
+    bool may_move = is_gpu_kernel(run[k], options) && !is_pinned[k];
     std::map<int, int64_t> kept;
     run[k].for_each_buffer([&](int index, bool is_written) {
-      auto found = later.find(index);
-      may_move &= found == later.end() || (!is_written && !found->second);
-      if (!is_written && found == later.end()) kept[index] = plan.buffers[index].type.bytes_hint();
+      if (!is_written && !used_later.contains(index))
+        kept[index] = plan.buffers[index].type.bytes_hint();
     });
     int64_t bytes = 0;
     for (auto [index, size] : kept) bytes = saturating_add(bytes, size);
     if (may_move && bytes <= kMostHeldByLeaf) {
       held[k] = bytes;
     } else {
-      run[k].for_each_buffer([&](int index, bool is_written) { later[index] |= is_written; });
+      run[k].for_each_buffer([&](int index, bool) { used_later.insert(index); });
+      for (int other : dependencies.predecessors(k)) is_pinned[other] = true;
     }
   }
   std::vector<Statement> waiting;
@@ -77,22 +79,20 @@ public:
           std::vector<Statement>& out)
       : plan_(plan), options_(options), results_(results), out_(out) {}
 
-  void add(Statement statement) {
+  /// `predecessors` are the earlier statements of the run that it depends on.
+  void add(Statement statement, const std::vector<int>& predecessors) {
     size_t earliest = floor_;
+    for (int other : predecessors) earliest = std::max(earliest, places_[other] + 1);
     int64_t early = 0;
     bool may_move = is_gpu_kernel(statement, options_);
     statement.for_each_buffer([&](int index, bool is_written) {
       const Buffer& buffer = plan_.buffers[index];
-      earliest = std::max(earliest, is_written ? uses_[index].after_use : uses_[index].after_write);
       if (!is_written || buffer.source == Buffer::given || results_.contains(index)) return;
       may_move &= buffer.type.bytes_hint() <= kLargestEarlyBuffer;
       early = saturating_add(early, buffer.type.bytes_hint());
     });
     size_t place = may_move ? choose_place(statement, earliest) : out_.size();
-    statement.for_each_buffer([&](int index, bool is_written) {
-      uses_[index].after_use = std::max(uses_[index].after_use, place + 1);
-      if (is_written) uses_[index].after_write = place + 1;
-    });
+    places_.push_back(place);
     if (place == out_.size()) return out_.push_back(std::move(statement));
     out_[place].siblings.push_back(std::move(statement.kernel));
     if ((held_ += early) < kMostHeld) return;
@@ -110,24 +110,19 @@ private:
     return host != siblings.end() ? *host : siblings.emplace_back(out_.size());
   }
 
-  /// The first positions at which a buffer may be written, and read.
-  struct Use {
-    size_t after_use = 0;
-    size_t after_write = 0;
-  };
   const Plan& plan_;
   const Options& options_;
   const std::unordered_set<int>& results_;
   std::vector<Statement>& out_;
-  size_t floor_ = 0; ///< No kernel moves above it.
-  int64_t held_ = 0; ///< What those that have moved since allocate early.
-  std::unordered_map<int, Use> uses_;
+  size_t floor_ = 0;           ///< No kernel moves above it.
+  int64_t held_ = 0;           ///< What those that have moved since allocate early.
+  std::vector<size_t> places_; ///< In `out_`, for each statement of the run so far.
   std::unordered_map<std::string, std::vector<size_t>> batches_;
 };
 
 } // namespace
 
-void batch(Plan& plan, const Options& options) {
+void fuse_horizontally(Plan& plan, const Options& options) {
   if (std::ranges::none_of(plan.statements,
                            [&](auto& statement) { return is_gpu_kernel(statement, options); }))
     return;
@@ -147,10 +142,16 @@ void batch(Plan& plan, const Options& options) {
   std::vector<Statement> statements;
   for (auto begin = plan.statements.begin(); begin != plan.statements.end();) {
     auto end = std::max(std::find_if(begin, plan.statements.end(), ends_run), begin + 1);
-    bool is_long = static_cast<size_t>(end - begin) >= kShortestRun;
-    if (is_long && crosses) defer_leaves({begin, end}, plan, options);
-    for (Batcher batcher(plan, options, results, statements); begin != end; ++begin)
-      is_long ? batcher.add(std::move(*begin)) : statements.push_back(std::move(*begin));
+    std::span run(std::exchange(begin, end), end);
+    if (run.size() < kShortestRun) {
+      std::ranges::move(run, std::back_inserter(statements));
+      continue;
+    }
+    if (crosses) defer_leaves(run, plan, options);
+    const DependencyGraph dependencies(run);
+    Batcher batcher(plan, options, results, statements);
+    for (size_t k = 0; k < run.size(); ++k)
+      batcher.add(std::move(run[k]), dependencies.predecessors(k));
   }
   plan.statements = std::move(statements);
 }

@@ -33,13 +33,13 @@ void tile(Plan& plan, const Options& options) {
 }
 
 Plan make_plan(const Graph& graph, const Options& options) {
-  Plan plan = make_stages(graph);
+  Plan plan = make_stages(graph, options);
   elide_copies(plan);
   advance_writes(plan);
-  attach_epilogues(plan, options);
+  attach_epilogues(plan);
   fuse(plan, options);
   tile(plan, options);
-  if (options.uses(Optimization::horizontal_fusion)) batch(plan, options);
+  if (options.uses(Optimization::horizontal_fusion)) fuse_horizontally(plan, options);
   return plan;
 }
 

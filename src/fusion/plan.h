@@ -2,9 +2,12 @@
 
 #include "ir/graph.h"
 #include "ir/target.h"
+#include "kernel/place.h"
 #include "kernel/tiling.h"
 
 namespace hotpass {
+
+struct KernelTemplate;
 
 /// One allocation, or one Python object.
 struct Buffer {
@@ -21,22 +24,17 @@ struct Buffer {
   const Origin* origin = nullptr;
 };
 
-/// Where a value is: `type` gives its strides and its offset in `buffer`.
-struct Place {
-  int buffer = -1;
-  Type type;
-};
-
 /// One kernel, or one node that is not generated.
 struct Statement {
-  const Node* node = nullptr; ///< Null for a kernel.
+  const Node* node = nullptr;                 ///< Null for a fused kernel.
+  const KernelTemplate* claimed_by = nullptr; ///< The template that runs the node, if one does.
   std::vector<Place> operands;
   std::vector<int> results;
 
-  /// Its loads and stores name buffers of the plan. Beside a node it is that product's epilogue,
+  /// Its loads and stores name buffers of the plan. Beside a node it is the template's epilogue,
   /// which takes the place of `results`.
   Kernel kernel;
-  std::vector<Kernel> siblings; ///< The same on other buffers, in the same launch.
+  std::vector<Kernel> siblings; ///< The same kernel on other buffers, in the same launch.
   Tiling tiling;
   Device device;
   std::vector<const Origin*> origins;
@@ -47,9 +45,11 @@ struct Statement {
   /// Nothing moves across it or fuses across it.
   bool is_barrier = false;
 
-  bool has_epilogue() const {
-    return node != nullptr && node->op == Op::grouped_matmul && results.empty();
-  }
+  bool has_epilogue() const { return claimed_by != nullptr && results.empty(); }
+  bool is(Op op) const { return node != nullptr && node->op == op; }
+  bool is_input() const { return is(Op::parameter) || is(Op::held); }
+  /// Whether torch gets its operands as tensors.
+  bool goes_to_torch() const { return (is(Op::call) && claimed_by == nullptr) || is(Op::finish); }
 
   /// Calls `visit(buffer, is_written)` with a reference to each buffer that it names.
   template <class Visit> void for_each_buffer(const Visit& visit) {
@@ -76,7 +76,7 @@ struct Plan {
 };
 
 /// Gives each stored value a buffer, and a kernel of its own that computes it from other buffers.
-Plan make_stages(const Graph& graph);
+Plan make_stages(const Graph& graph, const Options& options);
 
 /// Drops each copy whose source can serve as its destination. This is what lets a scatter or a
 /// mutating call work in place, and a library write straight into an output.
@@ -86,8 +86,8 @@ void elide_copies(Plan& plan);
 /// use of what they touch, so that they fuse however many parameters there are.
 void advance_writes(Plan& plan);
 
-/// Has each grouped GEMM that our kernel runs do the work that follows it, row by row.
-void attach_epilogues(Plan& plan, const Options& options);
+/// Moves the kernels that follow a template into its epilogue, where it has one that can run them.
+void attach_epilogues(Plan& plan);
 
 /// Merges kernels that pass data to each other or read the same data.
 void fuse(Plan& plan, const Options& options);
@@ -95,9 +95,9 @@ void fuse(Plan& plan, const Options& options);
 /// Chooses each kernel's shape and tiling, and splits the reductions that need it.
 void tile(Plan& plan, const Options& options);
 
-/// Puts independent GPU kernels that differ only in their buffers into one launch. An optimizer has
-/// one of each kind for every parameter, and a model for every layer.
-void batch(Plan& plan, const Options& options);
+/// Horizontal fusion: puts independent GPU kernels that differ only in their buffers into one
+/// launch. An optimizer has one of each kind for every parameter, and a model for every layer.
+void fuse_horizontally(Plan& plan, const Options& options);
 
 /// All seven, in that order.
 Plan make_plan(const Graph& graph, const Options& options);

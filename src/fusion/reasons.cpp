@@ -20,14 +20,13 @@ std::vector<std::string_view> reasons_apart(const std::vector<std::unique_ptr<Gr
   std::vector<std::optional<size_t>> writers(plan.buffers.size());
   for (size_t k = 0; k < groups.size(); ++k) {
     const Group& group = *groups[k];
-    const Node* node = group.first().node;
-    if (node != nullptr && (node->op == Op::parameter || node->op == Op::held)) continue;
+    if (group.first().is_input()) continue;
     std::optional<size_t> writer;
     for (const Group::Use& use : group.uses()) {
       if (!use.is_written) writer = std::max(writer, writers[use.buffer]);
     }
     for (const Group::Use& use : group.uses()) {
-      if (use.is_written && use.buffer >= 0) writers[use.buffer] = k;
+      if (use.is_written) writers[use.buffer] = k;
     }
     if (writer && group.is_kernel()) {
       reasons[k] =

@@ -1,5 +1,7 @@
+#include "fusion/plan.h"
 #include "kernel/formula.h"
 #include "passes/storage.h"
+#include "templates/template.h"
 
 namespace hotpass {
 namespace {
@@ -13,7 +15,8 @@ const Origin* origin_of_elements(const Node& node) {
 
 class Stages {
 public:
-  explicit Stages(const Graph& graph) : stored_(choose_stored(graph)), places_(graph) {}
+  Stages(const Graph& graph, const Options& options)
+      : options_(options), stored_(choose_stored(graph)), places_(graph) {}
 
   void visit(const Node& node) {
     if (node.op == Op::assign) return assign(node);
@@ -149,7 +152,8 @@ private:
   }
 
   void external(const Node& node) {
-    Statement statement{.node = &node, .is_barrier = node.has_effect()};
+    Statement statement{
+        .node = &node, .claimed_by = template_for(node, options_), .is_barrier = node.has_effect()};
     for (const Value* operand : node.operands) {
       statement.operands.push_back(places_[operand]);
       plan.buffers[statement.operands.back().buffer].is_shared |= node.marks.aliases;
@@ -157,9 +161,9 @@ private:
     size_t first_inplace = node.results.size() - node.inplace.size();
     for (size_t k = 0; k < node.results.size(); ++k) {
       const Type& type = node.results[k].type;
-      Buffer::Source source = node.op == Op::call    ? Buffer::returned
-                              : is_external(node.op) ? Buffer::allocated
-                                                     : Buffer::given;
+      Buffer::Source source = statement.goes_to_torch() ? Buffer::returned
+                              : is_external(node.op)    ? Buffer::allocated
+                                                        : Buffer::given;
       if (k >= first_inplace) source = Buffer::allocated;
       Place place{plan.add_buffer({type, source, node.marks.aliases && k < first_inplace}), type};
       if (k >= first_inplace) {
@@ -175,6 +179,7 @@ private:
     plan.statements.push_back(std::move(statement));
   }
 
+  const Options& options_;
   PerValue<bool> stored_;
   PerValue<Place> places_;
   std::vector<Statement> writes_;
@@ -182,8 +187,8 @@ private:
 
 } // namespace
 
-Plan make_stages(const Graph& graph) {
-  Stages stages(graph);
+Plan make_stages(const Graph& graph, const Options& options) {
+  Stages stages(graph, options);
   for (const auto& node : graph.nodes()) stages.visit(*node);
   return std::move(stages.plan);
 }

@@ -1,4 +1,13 @@
-#include "fusion/plan.h"
+// An optimizer's graph computes the new values of all parameters, and only then writes them:
+//
+//     new_a = a - grad_a        new_a = a - grad_a
+//     new_b = b - grad_b   ->   a <- new_a
+//     a <- new_a                new_b = b - grad_b
+//     b <- new_b                b <- new_b
+//
+// Fusion looks only so far ahead, so each write is first moved up beside its value.
+
+#include "fusion/dependencies.h"
 
 namespace hotpass {
 namespace {
@@ -14,46 +23,51 @@ std::vector<bool> find_waiting(Plan& plan) {
   return waits;
 }
 
+/// Where a statement ends up. Those that move are appended to one that stays, their anchor.
+struct NewPosition {
+  size_t anchor = 0;
+  /// 0 for the anchor itself. Moved statements that depend on each other share a number, that of
+  /// the first of them, so that they stay adjacent.
+  size_t chain = 0;
+
+  auto operator<=>(const NewPosition&) const = default;
+};
+
 } // namespace
 
 void advance_writes(Plan& plan) {
-  // A statement that stays, and then 0 for that statement or a number for a chain of those that
-  // follow it.
-  using Position = std::pair<size_t, size_t>;
+  const DependencyGraph dependencies(plan.statements);
   std::vector<bool> waits = find_waiting(plan);
-  std::vector<Position> last_use(plan.buffers.size());
-  std::vector<Position> last_write(plan.buffers.size());
-  std::vector<std::pair<Position, size_t>> order;
-  Position floor; // The last effect or parameter.
+  std::vector<NewPosition> last_use(plan.buffers.size());
+  std::vector<std::pair<NewPosition, size_t>> order;
+  NewPosition floor; // The last effect or parameter.
   for (size_t k = 0; k < plan.statements.size(); ++k) {
     Statement& statement = plan.statements[k];
-    Position own{k, 0};
+    const NewPosition own{k, 0};
     bool writes_given = false;
     bool writes_waiting = false;
-    Position after = floor;
-    Position beside; // The last statement with which it could share the access to a large buffer.
+    NewPosition after = floor;
+    NewPosition beside; // The last statement with which it could share a pass over a large buffer.
+    for (int other : dependencies.predecessors(k)) after = std::max(after, order[other].first);
     statement.for_each_buffer([&](int buffer, bool is_written) {
       const Buffer& b = plan.buffers[buffer];
       writes_given |= is_written && b.source == Buffer::given;
       writes_waiting |= is_written && waits[buffer];
-      bool is_large = b.type.numel() == statement.kernel.rows * statement.kernel.columns;
-      if (is_large) beside = std::max(beside, last_use[buffer]);
-      // The views of a shared buffer go by other names, so its last use is not known.
-      after = std::max(
-          after, b.is_shared ? own : (is_written || is_large ? last_use : last_write)[buffer]);
+      if (b.type.numel() == statement.kernel.rows * statement.kernel.columns)
+        beside = std::max(beside, last_use[buffer]);
+      // The views of a shared buffer go by other names, so its dependencies are not known.
+      if (b.is_shared) after = own;
     });
+    after = std::max(after, beside);
     // A new value that moved for nothing would only leave its own readers behind.
     bool may_move =
         statement.node == nullptr && (writes_given || (writes_waiting && after == beside));
-    if (statement.node != nullptr &&
-        (statement.node->has_effect() || statement.node->op == Op::parameter))
+    if (statement.is(Op::parameter) || (statement.node != nullptr && statement.node->has_effect()))
       floor = own;
-    if (after.second == 0) after.second = k;
-    Position place = may_move ? after : own;
-    statement.for_each_buffer([&](int buffer, bool is_written) {
-      last_use[buffer] = std::max(last_use[buffer], place);
-      if (is_written) last_write[buffer] = place;
-    });
+    if (after.chain == 0) after.chain = k;
+    const NewPosition place = may_move ? after : own;
+    statement.for_each_buffer(
+        [&](int buffer, bool) { last_use[buffer] = std::max(last_use[buffer], place); });
     order.emplace_back(place, k);
   }
   std::ranges::sort(order);

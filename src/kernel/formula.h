@@ -2,7 +2,9 @@
 
 #include <map>
 
-#include "fusion/plan.h"
+#include "ir/graph.h"
+#include "kernel/kernel.h"
+#include "kernel/place.h"
 
 namespace hotpass {
 
@@ -38,10 +40,5 @@ private:
   const PerValue<Place>& places_;
   std::unordered_multimap<const Value*, Known> known_;
 };
-
-/// The position in its buffer of the element of `place` at `at`.
-inline Expr position_in(const Place& place, const Shape& at) {
-  return place.type.offset + dot(at, place.type.strides);
-}
 
 } // namespace hotpass

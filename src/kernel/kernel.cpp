@@ -36,7 +36,7 @@ bool Kernel::scatters() const {
 std::string to_string(const Kernel& kernel) {
   constexpr std::string_view kCodes[] = {
       "constant",   "index",   "argument",      "math", "load",     "random",   "require",
-      "reduce_row", "sum_exp", "reduce_column", "scan", "store",    "product",  "row",
+      "reduce_row", "sum_exp", "reduce_column", "scan", "store",    "input",    "row",
       "chunk",      "lane",    "part",          "size", "quotient", "remainder"};
   constexpr std::string_view kLevels[] = {"", " per row", " per column"};
   std::string text = str("kernel [", kernel.rows, ", ", kernel.columns, "]\n");

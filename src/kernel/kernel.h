@@ -32,7 +32,7 @@ enum class Code : uint8_t {
   reduce_column, ///< (value), combined over the column.
   scan,          ///< (value), combined from the start of the row to here.
   store,         ///< (position, value). A `math` other than `second` combines it atomically.
-  product,       ///< In an epilogue: the element of part `buffer` of the product.
+  input,         ///< In a hook: the value that its template numbers `buffer`.
   // Lowering replaces `index` by arithmetic on these.
   row,
   chunk, ///< The column, divided by the number of lanes.

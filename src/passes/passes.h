@@ -23,14 +23,6 @@ Graph prune(const Graph& graph);
 /// A gradient that only those reach becomes none.
 Graph drop_absent(const Graph& graph, const std::vector<bool>& missing = {});
 
-/// Reads the structure of each attention mask from its index expressions, and hands attention to
-/// the fastest executor that can use it.
-Graph lower_attention(const Graph& graph, const Options& options);
-
-/// Places the operands of each grouped GEMM, and hands it to the fastest executor. Our kernel
-/// for Hopper takes over the gather that makes its rows.
-Graph lower_groups(const Graph& graph, const Options& options);
-
 /// Merges the matmuls that multiply one input by several weights, where the weights are cast
 /// anyway or are small. Their input and weight gradients become one matmul each too.
 Graph merge_products(const Graph& graph);

@@ -1,5 +1,6 @@
 #include "program/compilation.h"
 
+#include "ir/attention.h"
 #include "ir/text.h"
 #include "ir/verify.h"
 #include "partition/weights.h"

@@ -1,9 +1,13 @@
 #include "program/fused_kernels.h"
 
+#include <atomic>
+#include <bit>
+
 #include <utility>
 
 #include "cpu/codegen.h"
 #include "cuda/codegen/codegen.h"
+#include "kernel/lower.h"
 #include "support/hash.h"
 
 namespace hotpass {
@@ -37,9 +41,81 @@ std::string kernel_name(const Statement& statement, std::string_view identity) {
              '_', hash_text(identity) % 10000);
 }
 
+/// The scalars of a launch. The kernel's own sizes follow.
+enum KernelScalar : uint8_t { kGridAcross, kGridDown, kMagnitude, kFirstSize };
+
+/// Takes one set of buffers after another, with more than one under horizontal fusion.
+class CudaKernelLauncher : public Launcher {
+public:
+  CudaKernelLauncher(std::shared_ptr<const KernelSpec> spec, const KernelSource& source)
+      : spec_(std::move(spec)), aligned_(source.aligned), sizes_(source.sizes.size()) {}
+
+  void launch(const LaunchArguments& arguments, Queue& queue) const override {
+    thread_local cuda::KernelCall call;
+    const auto& parameters = spec_->parameters;
+    const int64_t* scalars = arguments.scalars;
+    size_t count = parameters.size();
+    size_t members = count == 0 ? 1 : arguments.operands.size() / count;
+    // For each parameter its address or, if it goes to the GPU by value, its bytes.
+    call.words.assign(std::max(spec_->batch, members) * count, nullptr);
+    call.first_words = std::max<size_t>(spec_->batch * count, 1);
+    for (size_t k = 0; k < arguments.operands.size(); ++k) {
+      void* data = arguments.operands[k].data;
+      if (const auto& parameter = parameters[k % count]; parameter.is_on_host) {
+        std::memcpy(static_cast<void*>(&call.words[k]), data, size_of(parameter.dtype));
+      } else {
+        call.words[k] = data;
+      }
+    }
+    for (size_t k = 0; k < sizes_; ++k)
+      call.words.push_back(std::bit_cast<void*>(scalars[kFirstSize + k]));
+    uintptr_t addresses = 0;
+    for (size_t member = 0; member < members; ++member) {
+      for (int parameter : aligned_)
+        addresses |= reinterpret_cast<uintptr_t>(call.words[member * count + parameter]);
+    }
+    call.function =
+        queue.function(0, addresses % 16 != 0 || scalars[kMagnitude] > cuda::kLargestNarrowIndex);
+    call.grid = {static_cast<unsigned>(scalars[kGridAcross]),
+                 static_cast<unsigned>(scalars[kGridDown]), static_cast<unsigned>(members)};
+    call.block = {static_cast<unsigned>(spec_->tiling.across),
+                  static_cast<unsigned>(spec_->tiling.down)};
+    queue.submit(call);
+  }
+
+private:
+  std::shared_ptr<const KernelSpec> spec_;
+  std::vector<int> aligned_;
+  size_t sizes_;
+};
+
+class CpuKernelLauncher : public Launcher {
+public:
+  explicit CpuKernelLauncher(std::vector<Failure> failures) : failures_(std::move(failures)) {}
+
+  void launch(const LaunchArguments& arguments, Queue& queue) const override {
+    auto entry = reinterpret_cast<cpu::Entry>(queue.function(0));
+    std::vector<void*> buffers(arguments.operands.size());
+    std::ranges::transform(arguments.operands, buffers.begin(), &TensorArgument::data);
+    const int64_t across = arguments.scalars[kGridAcross];
+    const int64_t down = arguments.scalars[kGridDown];
+    std::atomic<int32_t> failure = 0;
+    auto run = [&](int64_t block) {
+      if (int32_t status = entry(buffers.data(), arguments.scalars + kFirstSize, block % across,
+                                 block / across, across, down))
+        failure = status;
+    };
+    across* down == 1 ? run(0) : cpu::for_each_task(queue.parallel_for(), across * down, run);
+    if (failure != 0) failures_.at(failure - 1).raise();
+  }
+
+private:
+  std::vector<Failure> failures_;
+};
+
 } // namespace
 
-RoutineTable::Use RoutineTable::find(const Statement& statement) {
+Instance FusedKernels::instantiate(const Statement& statement) {
   KernelSpec spec{.kernel = statement.kernel, .tiling = statement.tiling};
   if (!statement.siblings.empty()) spec.batch = batch_capacity(statement.kernel);
   std::vector<int> buffers;
@@ -63,20 +139,42 @@ RoutineTable::Use RoutineTable::find(const Statement& statement) {
   for (const Kernel& sibling : statement.siblings)
     std::ranges::copy(buffers_of(sibling), std::back_inserter(buffers));
   const Tiling& t = spec.tiling;
-  std::string identity =
-      str(spec.kernel, statement.device, join(std::array{t.lanes, t.unroll, t.across, t.down}), ' ',
-          t.grid_across, ' ', t.grid_down, spec.batch > 0 ? " batch " : "",
-          join(spec.parameters, " ", [](auto& p) { return p.is_on_host; }));
-  auto [entry, is_new] = known_.emplace(identity, routines_.size());
+  // The device's number is left out, so that all GPUs of a node share one entry of the cache.
+  std::string identity = str(spec.kernel, statement.device.is_cuda() ? Device{0} : Device{},
+                             join(std::array{t.lanes, t.unroll, t.across, t.down}), ' ',
+                             t.grid_across, ' ', t.grid_down, spec.batch > 0 ? " batch " : "",
+                             join(spec.parameters, " ", [](auto& p) { return p.is_on_host; }));
+  auto [entry, is_new] = known_.try_emplace({statement.device.cuda, identity});
+  Generated& generated = entry->second;
   if (is_new) {
     spec.name = kernel_name(statement, identity);
     bool is_cuda = options_.target(statement.device).cuda;
     KernelSource source = is_cuda ? cuda::generate(spec, false) : cpu::generate(spec);
-    routines_.push_back({std::move(spec), std::move(source), statement.device, is_cuda});
+    Routine routine{spec.name, std::move(source.text), statement.device};
+    generated.scalars = {t.grid_across, t.grid_down,
+                         is_cuda ? index_magnitude(statement.kernel) : 0};
+    generated.scalars.insert(generated.scalars.end(), source.sizes.begin(), source.sizes.end());
+    if (is_cuda) {
+      auto shared = std::make_shared<const KernelSpec>(std::move(spec));
+      routine.general = [shared] { return cuda::generate(*shared, true).text; };
+      generated.launcher = std::make_shared<CudaKernelLauncher>(shared, source);
+    } else {
+      generated.launcher = std::make_shared<CpuKernelLauncher>(source.failures);
+    }
+    generated.routine = std::make_shared<const Routine>(std::move(routine));
   }
-  Shape sizes = routines_[entry->second].source.sizes;
-  for (Expr& size : sizes) size = arguments.contains(size) ? arguments[size] : size;
-  return {entry->second, std::move(buffers), std::move(sizes)};
+
+  Instance instance{.kind = WorkKind::fused_kernel,
+                    .name = generated.routine->name,
+                    .routines = {generated.routine},
+                    .scalars = generated.scalars,
+                    .launcher = generated.launcher};
+  for (int buffer : buffers) {
+    const Type& type = plan_.buffers[buffer].type;
+    instance.operands.push_back({{buffer, {.dtype = type.dtype, .device = type.device}}});
+  }
+  for (Expr& size : instance.scalars) size = arguments.contains(size) ? arguments[size] : size;
+  return instance;
 }
 
 } // namespace hotpass

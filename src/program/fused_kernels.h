@@ -1,28 +1,27 @@
 #pragma once
 
-#include "program/program.h"
+#include "fusion/plan.h"
+#include "templates/launcher.h"
 
 namespace hotpass {
 
-/// Turns the kernels of a plan into routines, and generates each distinct one once.
-class RoutineTable {
+/// Generates the code of a plan's fused kernels, and each distinct one only once.
+class FusedKernels {
 public:
-  RoutineTable(const Plan& plan, const Options& options, std::vector<Routine>& routines)
-      : plan_(plan), options_(options), routines_(routines) {}
+  FusedKernels(const Plan& plan, const Options& options) : plan_(plan), options_(options) {}
 
-  /// A routine, and what one statement passes to it.
-  struct Use {
-    size_t routine;
-    std::vector<int> buffers;
-    Shape sizes;
-  };
-  Use find(const Statement& statement);
+  Instance instantiate(const Statement& statement);
 
 private:
+  struct Generated {
+    std::shared_ptr<const Routine> routine;
+    std::shared_ptr<const Launcher> launcher;
+    Shape scalars;
+  };
+
   const Plan& plan_;
   const Options& options_;
-  std::vector<Routine>& routines_;
-  std::unordered_map<std::string, size_t> known_;
+  std::map<std::pair<int, std::string>, Generated> known_; ///< By device and code.
 };
 
 } // namespace hotpass

@@ -2,8 +2,6 @@
 
 #include <numeric>
 
-#include "program/account.h"
-
 namespace hotpass {
 namespace {
 
@@ -14,18 +12,11 @@ constexpr size_t kMostActions = 64;
 constexpr int64_t kLargestMean = int64_t{8} << 20;
 constexpr int64_t kLargestSingle = int64_t{64} << 20;
 
-/// Whether an action does its work without torch, at least as a rule.
-bool only_queues(const Program::Action& action) {
-  if (const auto* product = std::get_if<Product>(&action.work))
-    return is_half(product->a.dtype) && product->node->op == Op::matmul;
-  return std::holds_alternative<Launch>(action.work) || std::holds_alternative<Attend>(action.work);
-}
-
-bool may_join(const Program& program, const Program::Action& action, Device device) {
+bool may_join(const Program& program, const Action& action, Device device) {
   int64_t bytes = 0;
   for (const Allocation& allocation : action.allocations)
     bytes = saturating_add(bytes, program.memory.lifetimes[allocation.view.buffer].bytes.hint());
-  return device.is_cuda() && device_of(program, action) == device && only_queues(action) &&
+  return device.is_cuda() && action.device == device && action.only_queues &&
          bytes <= kLargestSingle;
 }
 
@@ -65,7 +56,7 @@ void share_out(GraphSegment& segment, const Program& program, const std::vector<
 
 bool GraphSegment::is_light(const Program& program, std::span<const int64_t> sizes) const {
   int64_t bytes = 0;
-  for (const Program::Action& action : actions(program)) {
+  for (const Action& action : actions(program)) {
     for (const Allocation& allocation : action.allocations)
       bytes = saturating_add(bytes, sizes[allocation.bytes]);
   }
@@ -73,10 +64,10 @@ bool GraphSegment::is_light(const Program& program, std::span<const int64_t> siz
 }
 
 std::vector<GraphSegment> find_graph_segments(const Program& program) {
-  const std::vector<Program::Action>& actions = program.actions;
+  const std::vector<Action>& actions = program.actions;
   std::vector<GraphSegment> segments;
   for (size_t begin = 0; begin < actions.size();) {
-    Device device = device_of(program, actions[begin]);
+    Device device = actions[begin].device;
     size_t end = begin;
     while (end < actions.size() && may_join(program, actions[end], device)) ++end;
     size_t length = end - begin;

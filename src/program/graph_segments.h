@@ -24,7 +24,7 @@ struct GraphSegment {
   Device device;
   std::vector<Block> blocks;
 
-  std::span<const Program::Action> actions(const Program& program) const {
+  std::span<const Action> actions(const Program& program) const {
     return std::span(program.actions).subspan(begin, end - begin);
   }
   /// Whether, at the sizes of a run, the kernels still take about as long as launching them does.

@@ -21,12 +21,12 @@ std::vector<bool> seen_by_torch(const Partition& halves) {
 void plan_keeping(Program& forward, const Partition& halves) {
   std::vector<Allocation*> own(forward.buffer_count);
   std::vector<bool> needs_tensor(forward.buffer_count);
-  for (Program::Action& action : forward.actions) {
+  for (Action& action : forward.actions) {
     for (Allocation& allocation : action.allocations) {
       if (allocation.owner == Allocation::backward) own[allocation.view.buffer] = &allocation;
     }
-    if (const auto* step = std::get_if<Invoke>(&action.work)) {
-      for (const View& operand : step->operands) needs_tensor[operand.buffer] = true;
+    if (const auto* call = std::get_if<TorchCall>(&action.work)) {
+      for (const View& operand : call->operands) needs_tensor[operand.buffer] = true;
     }
   }
   const auto& results = forward.graph->outputs();

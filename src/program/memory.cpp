@@ -63,8 +63,7 @@ int64_t MemoryPlan::input_bytes(Device device, const SymbolValues& values) const
 MemoryPlan plan_memory(Plan& plan) {
   MemoryPlan memory{.lifetimes = std::vector<Lifetime>(plan.buffers.size())};
   for (Statement& statement : plan.statements) {
-    Op op = statement.node != nullptr ? statement.node->op : Op::pointwise;
-    bool is_input = op == Op::parameter || op == Op::held;
+    bool is_input = statement.is_input();
     statement.for_each_buffer([&](int index, bool) {
       Lifetime& life = memory.lifetimes[index];
       if (life.end == 0) {
@@ -76,10 +75,11 @@ MemoryPlan plan_memory(Plan& plan) {
                 .origin = origin_of(buffer, statement)};
       }
       life.end = memory.length + 1;
-      if (op == Op::finish && life.role == Lifetime::temporary) life.role = Lifetime::output;
+      if (statement.is(Op::finish) && life.role == Lifetime::temporary)
+        life.role = Lifetime::output;
     });
-    if (op == Op::parameter) memory.parameters.push_back(statement.results[0]);
-    if (op == Op::finish) {
+    if (statement.is(Op::parameter)) memory.parameters.push_back(statement.results[0]);
+    if (statement.is(Op::finish)) {
       for (const Argument& result : statement.node->arguments[0].as<Argument::List>()) {
         const auto* operand = result.get<Argument::Operand>();
         memory.results.push_back(operand != nullptr ? statement.operands[operand->index].buffer

@@ -2,6 +2,7 @@
 
 #include "ir/verify.h"
 #include "passes/passes.h"
+#include "templates/template.h"
 
 namespace hotpass {
 namespace {
@@ -16,11 +17,13 @@ template <Graph (*run)(const Graph&)> Graph plain(const Graph& graph, const Opti
   return run(graph);
 }
 
+/// Stands for the `lower` of each kernel template.
+constexpr std::string_view kTemplatePasses = "templates";
+
 constexpr Pass kPasses[] = {
     {"decompose", decompose, true},
     {"drop-absent", [](const Graph& graph, const Options&) { return drop_absent(graph); }, true},
-    {"lower-attention", lower_attention, true},
-    {"lower-groups", lower_groups, true},
+    {kTemplatePasses, nullptr},
     {"merge-products", plain<merge_products>},
     {"widen-products", plain<widen_products>},
     {"pad-products", plain<pad_products>},
@@ -32,6 +35,19 @@ constexpr Pass kPasses[] = {
     {"share-buffers", plain<share_buffers>, true},
     {"join-gradients", plain<join_gradients>},
 };
+
+std::vector<Pass> all_passes() {
+  std::vector<Pass> passes;
+  for (const Pass& pass : kPasses) {
+    if (pass.name != kTemplatePasses) {
+      passes.push_back(pass);
+      continue;
+    }
+    for (const KernelTemplate* each : kernel_templates())
+      passes.push_back({each->pass_name, each->lower, true});
+  }
+  return passes;
+}
 
 /// As `HOTPASS_SKIP` spells them.
 constexpr std::pair<std::string_view, Optimization> kOptimizations[] = {
@@ -60,7 +76,7 @@ Graph run(const Pass& pass, const Graph& graph, const Options& options) {
 
 Graph optimize(const Module& module, const Options& options, const Observer& observe) {
   Graph graph = inline_calls(module);
-  for (const Pass& pass : kPasses) {
+  for (const Pass& pass : all_passes()) {
     if (options.skipped_passes.contains(pass.name)) continue;
     graph = run(pass, graph, options);
     if (observe) observe(pass.name, graph);
@@ -70,7 +86,7 @@ Graph optimize(const Module& module, const Options& options, const Observer& obs
 
 void skip(Options& options, std::string_view name) {
   std::vector<std::string_view> known;
-  for (const Pass& pass : kPasses) {
+  for (const Pass& pass : all_passes()) {
     if (pass.is_needed) continue;
     if (pass.name == name) return void(options.skipped_passes.emplace(name));
     known.push_back(pass.name);
@@ -83,11 +99,11 @@ void skip(Options& options, std::string_view name) {
 }
 
 Graph run_pass(std::string_view name, const Graph& graph, const Options& options) {
-  for (const Pass& pass : kPasses) {
+  for (const Pass& pass : all_passes()) {
     if (pass.name == name) return run(pass, graph, options);
   }
   fail("there is no pass '", name, "'; the passes are ",
-       join(kPasses, ", ", [](const Pass& pass) { return pass.name; }));
+       join(all_passes(), ", ", [](const Pass& pass) { return pass.name; }));
 }
 
 } // namespace hotpass

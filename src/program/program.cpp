@@ -3,25 +3,48 @@
 
 #include "program/program.h"
 
-#include "fusion/epilogues.h"
-#include "kernel/lower.h"
+#include "ops/table.h"
 #include "program/fused_kernels.h"
-#include "templates/grouped_gemm/epilogue.h"
+#include "templates/template.h"
 
 namespace hotpass {
 namespace {
 
-/// Where `routine` is among those that are `known`, which it joins if it is new.
-template <class T> size_t position_in(std::vector<T>& known, const T& routine) {
-  size_t position = std::ranges::find(known, routine) - known.begin();
-  if (position == known.size()) known.push_back(routine);
-  return position;
+/// The GPU that any of its values is on, or else the CPU.
+Device device_of(const Node& node) {
+  auto is_on_gpu = [](const Type& type) { return type.has_elements() && type.device.is_cuda(); };
+  for (const Value& result : node.results) {
+    if (is_on_gpu(result.type)) return result.type.device;
+  }
+  for (const Value* operand : node.operands) {
+    if (is_on_gpu(operand->type)) return operand->type.device;
+  }
+  return {};
+}
+
+std::vector<BufferUse> uses_of(Statement& statement) {
+  // A gather or a slice touches only as much of a buffer as the kernel has elements.
+  std::map<std::pair<bool, int>, int64_t> element_bytes;
+  statement.for_each_buffer(
+      [&](int buffer, bool is_written) { element_bytes[{is_written, buffer}]; });
+  auto count = [&](const Kernel& kernel) {
+    for (const Instruction& i : kernel.code) {
+      if (i.is_access()) element_bytes[{i.code == Code::store, i.buffer}] += size_of(i.dtype);
+    }
+  };
+  if (statement.node == nullptr) count(statement.kernel);
+  std::ranges::for_each(statement.siblings, count);
+  const Expr elements = statement.kernel.rows * statement.kernel.columns;
+  std::vector<BufferUse> uses;
+  uses.reserve(element_bytes.size());
+  for (auto [use, bytes] : element_bytes) uses.push_back({use.second, use.first, elements * bytes});
+  return uses;
 }
 
 class Linker {
 public:
   Linker(Program& program, Plan& plan, const Options& options)
-      : program_(program), plan_(plan), routines_(plan, options, program.routines),
+      : program_(program), plan_(plan), options_(options), fused_kernels_(plan, options),
         uses_(plan.buffers.size()) {}
 
   void run() {
@@ -30,8 +53,7 @@ public:
     link_inputs();
     for (size_t k = 0; k < plan_.statements.size(); ++k) {
       Statement& statement = plan_.statements[k];
-      Op op = statement.node != nullptr ? statement.node->op : Op::pointwise;
-      if (op == Op::parameter || op == Op::held) continue;
+      if (statement.is_input()) continue;
       std::vector<Allocation> allocations;
       std::vector<int> releases;
       statement.for_each_buffer([&](int buffer, bool) {
@@ -42,13 +64,14 @@ public:
         if (use.last == k && std::find(releases.begin(), releases.end(), buffer) == releases.end())
           releases.push_back(buffer);
       });
-      if (op == Op::finish) {
+      if (statement.is(Op::finish)) {
         program_.empty_outputs = std::move(allocations);
         program_.outputs = views(statement.operands);
         expect_bound(*statement.node);
       } else {
-        program_.actions.push_back(
-            {std::move(allocations), work_of(statement, op), std::move(releases)});
+        Action& action = program_.actions.emplace_back(action_for(statement));
+        action.allocations = std::move(allocations);
+        action.releases = std::move(releases);
       }
     }
   }
@@ -72,9 +95,8 @@ private:
   void find_uses() {
     for (size_t k = 0; k < plan_.statements.size(); ++k) {
       Statement& statement = plan_.statements[k];
-      Op op = statement.node != nullptr ? statement.node->op : Op::pointwise;
-      if (op == Op::parameter || op == Op::held) continue;
-      bool goes_to_torch = op == Op::call || op == Op::finish;
+      if (statement.is_input()) continue;
+      bool goes_to_torch = statement.goes_to_torch();
       statement.for_each_buffer([&](int buffer, bool) {
         uses_[buffer].last = k;
         uses_[buffer].is_addressed |= !goes_to_torch;
@@ -151,9 +173,7 @@ private:
     }
     std::vector<int> buffers;
     for (const Statement& statement : plan_.statements) {
-      if (statement.node == nullptr ||
-          (statement.node->op != Op::parameter && statement.node->op != Op::held))
-        continue;
+      if (!statement.is_input()) continue;
       buffers.push_back(statement.results[0]);
       uses_[statement.results[0]].is_assigned = assigned[&statement.node->results[0]];
       if (!uses_[statement.results[0]].last) program_.unused_inputs.push_back(statement.results[0]);
@@ -169,132 +189,109 @@ private:
     });
   }
 
-  View argument(const Statement& statement, size_t k) {
-    const auto* operand = statement.node->arguments[k].get<Argument::Operand>();
-    return operand != nullptr ? view(statement.operands[operand->index]) : View{};
+  /// As its node lays them out. A buffer may since have taken the shape of an output.
+  static std::vector<Place> results_of(const Statement& statement) {
+    std::vector<Place> results;
+    for (int buffer : statement.results)
+      results.push_back({buffer, statement.node->results[results.size()].type});
+    return results;
   }
 
-  std::vector<View> arguments(const Statement& statement) {
-    std::vector<View> result(statement.node->arguments.size());
-    for (size_t k = 0; k < result.size(); ++k) result[k] = argument(statement, k);
-    return result;
-  }
-
-  Launch launch(const Statement& statement) {
-    RoutineTable::Use use = routines_.find(statement);
-    Launch result{use.routine, std::move(use.buffers), program_.sizes.add(use.sizes)};
-    const Routine& routine = program_.routines[result.routine];
-    if (result.routine == magnitudes_.size())
-      magnitudes_.push_back(routine.is_cuda ? index_magnitude(statement.kernel) : 0);
-    result.grid =
-        program_.sizes.add(Shape{statement.tiling.grid_across, statement.tiling.grid_down});
-    result.magnitude = program_.sizes.add(magnitudes_[result.routine]);
-    result.origins = statement.origins;
-    result.apart = statement.apart;
-    return result;
-  }
-
-  Attend attend(const Statement& statement) {
-    using A = AttentionArgument;
-    const Node& node = *statement.node;
-    const Type& q = node.value(A::q)->type;
-    auto has = [&](size_t k) { return !node.arguments[k].is_none(); };
-    AttentionRoutine routine{{element_of(q.dtype), static_cast<int>(q.sizes[3].hint()),
-                              node.arguments[A::causal].as<bool>(), has(A::window),
-                              has(A::key_mask), has(A::documents), has(A::seed)},
-                             node.op == Op::attention_backward,
-                             q.device};
-    Attend result{
-        .routine = position_in(program_.attentions, routine),
-        .node = &node,
-        .arguments = arguments(statement),
-        .window = program_.sizes.add(has(A::window) ? node.arguments[A::window].as<Expr>() : 0)};
-    if (node.arguments.size() <= A::places) {
-      for (int buffer : statement.results) result.results.push_back(result_view(statement, buffer));
-      return result;
+  size_t position_of(const std::shared_ptr<const Routine>& routine) {
+    for (auto [it, end] = routines_.equal_range(routine->name); it != end; ++it) {
+      const auto& known = program_.routines[it->second];
+      if (known == routine || (known->device == routine->device && known->text == routine->text))
+        return it->second;
     }
-    for (size_t k : {A::q, A::k, A::v}) {
-      Type type = node.value(k)->type;
-      type.strides = node.arguments[A::places + k].shape();
-      type.offset = type.strides.back();
-      type.strides.pop_back();
-      result.results.push_back(view({statement.results[0], type}));
-    }
-    return result;
+    program_.routines.push_back(routine);
+    return routines_.emplace(routine->name, program_.routines.size() - 1)->second;
   }
 
-  FusedProduct fused_product(const Statement& statement) {
-    using G = GroupedArgument;
-    using Variant = cuda::GroupedVariant;
+  void link(Instance instance, Action& action) {
+    Launch launch{.launcher = std::move(instance.launcher),
+                  .scalars = program_.sizes.add(instance.scalars),
+                  .scalar_count = static_cast<int>(instance.scalars.size())};
+    for (const auto& routine : instance.routines) launch.routines.push_back(position_of(routine));
+    for (const auto& [place, needs_alignment] : instance.operands)
+      launch.operands.push_back({place.buffer < 0 ? View{} : view(place), needs_alignment});
+    action.work = std::move(launch);
+    action.only_queues = true;
+    action.summary.kind = instance.kind;
+    action.summary.name = std::move(instance.name);
+    action.summary.flops = instance.flops;
+  }
+
+  void link_matmul(const Statement& statement, Action& action) {
     const Node& node = *statement.node;
-    const Type& type = node.type();
-    Variant variant{.element = element_of(type.dtype),
-                    .form = type.rank() == 3                         ? Variant::outer
-                            : node.value(G::b)->type.strides[2] == 1 ? Variant::rows
-                                                                     : Variant::rows_transposed,
-                    .gathers_a = node.value(G::a_index) != nullptr,
-                    .gathers_b = node.value(G::b_index) != nullptr,
-                    .parts = statement.kernel.columns == type.sizes.back() ? 1 : 2,
-                    .epilogue = cuda::epilogue_source(statement.kernel)};
-    FusedProduct result{position_in(program_.grouped_products, {std::move(variant), type.device}),
-                        &node,
-                        arguments(statement),
-                        {},
-                        statement.origins};
-    for (const Instruction& i : statement.kernel.code) {
-      if (i.is_access())
-        result.accesses.push_back(
-            {view(place_of(statement.kernel, i, type.device).value()), i.code == Code::store});
+    HOTPASS_CHECK(node.operands.size() <= 3, "no kernel can gather the rows of this grouped GEMM");
+    LibraryCall call{.node = &node, .results = views(results_of(statement))};
+    for (const Argument& argument : node.arguments) {
+      const auto* operand = argument.get<Argument::Operand>();
+      call.arguments.push_back(operand != nullptr ? view(statement.operands[operand->index])
+                                                  : View{});
     }
-    return result;
+    const Type& a = node.value(0)->type;
+    const Type& b = node.value(1)->type;
+    action.work = std::move(call);
+    action.only_queues = node.op == Op::matmul && is_half(a.dtype); // Others go through ATen.
+    action.summary.kind = WorkKind::matmul;
+    action.summary.name = str("matmul ", a.dtype);
+    action.summary.shapes = {a.sizes, b.sizes};
+    action.summary.flops = 2 * a.numel() * b.sizes.back();
   }
 
-  /// A result as its node lays it out. Its buffer may since have taken the shape of an output.
-  View result_view(const Statement& statement, int buffer) {
-    auto position = std::find(statement.results.begin(), statement.results.end(), buffer) -
-                    statement.results.begin();
-    return view({buffer, statement.node->results[position].type});
-  }
-
-  decltype(Program::Action::work) work_of(const Statement& statement, Op op) {
-    if (statement.node == nullptr) return launch(statement);
+  void link_call(const Statement& statement, Action& action) {
     const Node& node = *statement.node;
-    switch (op) {
+    expect_bound(node);
+    std::vector<View> operands = views(statement.operands);
+    auto returned = std::span(statement.results).first(node.results.size() - node.inplace.size());
+    action.work = TorchCall{&node, std::move(operands), arrivals(returned)};
+    action.summary.kind = WorkKind::torch_call;
+    action.summary.name = node.name;
+    bool lacks_rule = node.origin->op == node.name && operators().find(node.name) == nullptr;
+    action.summary.reason = lacks_rule ? "it has no rule" : std::string_view(node.origin->refusal);
+  }
+
+  void link_check(const Node& node, Action& action) {
+    const std::string& line = node.origin->line;
+    action.work = Check{program_.sizes.add(node.arguments[0].as<Expr>()),
+                        {str(node.arguments[1].as<std::string>(), line.empty() ? "" : " at ", line),
+                         node.marks.bounds}};
+    action.summary = {WorkKind::check, "check"};
+  }
+
+  Action action_for(Statement& statement) {
+    Action action{.uses = uses_of(statement),
+                  .device = statement.device,
+                  .summary = {.origins = statement.origins, .reason = statement.apart}};
+    if (statement.node == nullptr) {
+      link(fused_kernels_.instantiate(statement), action);
+      return action;
+    }
+    const Node& node = *statement.node;
+    action.device = device_of(node);
+    action.summary.origins.insert(action.summary.origins.begin(), node.origin.get());
+    if (statement.claimed_by != nullptr) {
+      const ClaimedNode claimed{node, statement.operands, results_of(statement), statement.kernel};
+      link(statement.claimed_by->instantiate(claimed, options_), action);
+      return action;
+    }
+    switch (node.op) {
     case Op::matmul:
-      return Product{argument(statement, 0), argument(statement, 1), argument(statement, 2),
-                     result_view(statement, statement.results[0]), &node};
-    case Op::grouped_matmul:
-      if (statement.has_epilogue()) return fused_product(statement);
-      HOTPASS_CHECK(node.operands.size() == 3, "no kernel can gather the rows of this product");
-      return Product{.a = argument(statement, 0),
-                     .b = argument(statement, 1),
-                     .out = result_view(statement, statement.results[0]),
-                     .node = &node,
-                     .ends = argument(statement, 2)};
-    case Op::attention:
-    case Op::attention_backward: return attend(statement);
-    case Op::check:
-      return Check{program_.sizes.add(node.arguments[0].as<Expr>()),
-                   {str(node.arguments[1].as<std::string>(),
-                        node.origin->line.empty() ? "" : " at ", node.origin->line),
-                    node.marks.bounds}};
-    case Op::call: {
-      expect_bound(node);
-      std::vector<View> operands = views(statement.operands);
-      return Invoke{
-          &node, std::move(operands),
-          arrivals(
-              std::span(statement.results).first(statement.results.size() - node.inplace.size()))};
+    case Op::grouped_matmul: link_matmul(statement, action); break;
+    case Op::call: link_call(statement, action); break;
+    case Op::check: link_check(node, action); break;
+    default: fail("a ", node.op, " node cannot run");
     }
-    default: fail("a ", op, " node cannot run");
-    }
+    return action;
   }
 
   Program& program_;
   Plan& plan_;
-  RoutineTable routines_;
+  const Options& options_;
+  FusedKernels fused_kernels_;
   std::vector<Use> uses_;
-  Shape magnitudes_; ///< For each routine.
+  std::unordered_multimap<std::string, size_t> routines_; ///< Their positions, by name.
 };
 
 } // namespace

@@ -1,13 +1,9 @@
 #pragma once
 
 #include "fusion/plan.h"
-#include "ir/attention.h"
-#include "ir/grouped_matmul.h"
-#include "kernel/source.h"
 #include "program/memory.h"
 #include "program/sizes.h"
-#include "templates/attention/hopper.h"
-#include "templates/grouped_gemm/template.h"
+#include "templates/launcher.h"
 
 namespace hotpass {
 
@@ -57,71 +53,68 @@ struct Arrivals {
   std::optional<size_t> epoch;
 };
 
-/// Generated code. Statements that do the same, as in repeated layers, share one.
-struct Routine {
-  KernelSpec spec;
-  KernelSource source;
-  Device device;
-  bool is_cuda = false;
-};
-
-struct AttentionRoutine {
-  cuda::AttentionVariant variant;
-  bool is_backward;
-  Device device;
-  bool operator==(const AttentionRoutine&) const = default;
-};
-
-struct GroupedRoutine {
-  cuda::GroupedVariant variant;
-  Device device;
-  bool operator==(const GroupedRoutine&) const = default;
-};
-
+/// Runs code that Hotpass has compiled: a fused kernel, or an instance of a template.
 struct Launch {
-  size_t routine;
-  std::vector<int> buffers; ///< For a batch, one set after another.
-  SizeSlot sizes, grid, magnitude;
-  std::vector<const Origin*> origins;
-  std::string_view apart; ///< As in `Statement`.
-};
-
-struct Product {
-  View a, b, bias, out;
-  const Node* node;
-  View ends; ///< Of the groups, if it is a grouped GEMM.
-};
-
-/// A grouped GEMM that our kernel for Hopper runs.
-struct FusedProduct {
-  struct Access {
+  struct Operand {
     View view;
-    bool is_written;
+    bool needs_alignment = false;
   };
-  size_t routine;
-  const Node* node;
-  std::vector<View> arguments;  ///< By `GroupedArgument`.
-  std::vector<Access> accesses; ///< Those of the epilogue.
-  std::vector<const Origin*> origins;
+
+  std::shared_ptr<const Launcher> launcher;
+  std::vector<size_t> routines; ///< Their positions in the program's.
+  std::vector<Operand> operands;
+  SizeSlot scalars = 0;
+  int scalar_count = 0;
 };
 
-struct Attend {
-  size_t routine;
+/// Runs a node on a library such as cuBLASLt, into buffers that the program has allocated.
+struct LibraryCall {
   const Node* node;
-  std::vector<View> arguments; ///< By `AttentionArgument`.
+  std::vector<View>
+      arguments; ///< One for each of the node's, with no buffer unless it is a tensor.
   std::vector<View> results;
-  SizeSlot window;
 };
 
-struct Invoke {
+/// Calls a torch operator or a Python function, which allocates its own results.
+struct TorchCall {
   const Node* node;
   std::vector<View> operands;
   Arrivals results; ///< Without those that it writes in place.
 };
 
+/// Fails the run unless a condition on sizes holds.
 struct Check {
   SizeSlot condition;
   Failure failure;
+};
+
+struct BufferUse {
+  int buffer;
+  bool is_written;
+  Expr bytes; ///< The most that a fused kernel moves. 0 for other work.
+};
+
+/// How a report and a profile show an action.
+struct Summary {
+  WorkKind kind;
+  std::string name;
+  std::vector<Shape> shapes; ///< Shown after the name, at the sizes of a run.
+  std::vector<const Origin*> origins;
+  /// Why a kernel is not fused with the last writer of what it reads, or why a call has no kernel.
+  std::string_view reason;
+  Expr flops;
+};
+
+struct Action {
+  std::vector<Allocation> allocations; ///< Made before it.
+  std::variant<Launch, LibraryCall, TorchCall, Check> work;
+  std::vector<int> releases; ///< The buffers whose last use it is.
+
+  std::vector<BufferUse> uses; ///< All that it reads, and then all that it writes.
+  Device device;
+  /// Whether it only queues work on its GPU, at least as a rule, and so may join a CUDA graph.
+  bool only_queues = false;
+  Summary summary;
 };
 
 /// What a forward may keep for its backward. See `plan_keeping`.
@@ -133,19 +126,10 @@ struct Keeping {
 
 /// A forward or a backward graph, ready to run.
 struct Program {
-  struct Action {
-    std::vector<Allocation> allocations; ///< Made before it.
-    std::variant<Launch, Product, FusedProduct, Attend, Invoke, Check> work;
-    std::vector<int> releases; ///< The buffers whose last use it is.
-  };
-
   std::unique_ptr<const Graph> graph;
   SizeTable sizes;
   size_t buffer_count = 0;
-  std::vector<Routine> routines;
-  std::vector<AttentionRoutine> attentions;
-  std::vector<GroupedRoutine> grouped_products;
-
+  std::vector<std::shared_ptr<const Routine>> routines; ///< Repeated layers share theirs.
   Arrivals inputs;       ///< The parameters, then the held constants.
   std::vector<int> held; ///< Where those constants are in the table of objects.
   std::vector<int> unused_inputs;
@@ -159,12 +143,6 @@ struct Program {
   MemoryPlan memory;
   std::string listing; ///< The plan as text, if the options ask to verify.
 };
-
-inline cuda::Element element_of(DType dtype) {
-  return dtype == DType::f16    ? cuda::Element::f16
-         : dtype == DType::bf16 ? cuda::Element::bf16
-                                : cuda::Element::f32;
-}
 
 /// Fuses `graph`, generates its kernels, and plans its memory.
 Program make_program(Graph graph, const Options& options);

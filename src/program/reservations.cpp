@@ -17,7 +17,7 @@ std::vector<Allocation> find_reservations(const Program& forward) {
   auto bytes_of = [&](const Allocation& allocation) { return life_of(allocation).bytes.hint(); };
 
   std::vector<Allocation> candidates;
-  for (const Program::Action& action : forward.actions) {
+  for (const Action& action : forward.actions) {
     for (const Allocation& allocation : action.allocations) {
       if (allocation.view.device.is_cuda() && life_of(allocation).role == Lifetime::output &&
           bytes_of(allocation) >= kLeastBytes) {

@@ -5,30 +5,6 @@
 namespace hotpass {
 namespace {
 
-std::vector<int> buffers_of(const Program::Action& action) {
-  std::vector<int> buffers;
-  auto add = [&](const std::vector<View>& views) {
-    for (const View& view : views) buffers.push_back(view.buffer);
-  };
-  if (const auto* launch = std::get_if<Launch>(&action.work)) {
-    buffers = launch->buffers;
-  } else if (const auto* product = std::get_if<Product>(&action.work)) {
-    add({product->a, product->b, product->bias, product->out, product->ends});
-  } else if (const auto* fused = std::get_if<FusedProduct>(&action.work)) {
-    add(fused->arguments);
-    for (const FusedProduct::Access& access : fused->accesses)
-      buffers.push_back(access.view.buffer);
-  } else if (const auto* attend = std::get_if<Attend>(&action.work)) {
-    add(attend->arguments);
-    add(attend->results);
-  } else if (const auto* invoke = std::get_if<Invoke>(&action.work)) {
-    add(invoke->operands);
-    for (const Arrival& result : invoke->results.values) buffers.push_back(result.view.buffer);
-  }
-  std::erase(buffers, -1);
-  return buffers;
-}
-
 /// For each buffer, the first action from which its memory is left alone. A call may return views
 /// of its operands, which then stand for the same memory.
 std::vector<size_t> ends_of_use(const Program& program) {
@@ -40,11 +16,11 @@ std::vector<size_t> ends_of_use(const Program& program) {
   };
   std::vector<size_t> ends(program.buffer_count);
   for (size_t k = 0; k < program.actions.size(); ++k) {
-    const auto* invoke = std::get_if<Invoke>(&program.actions[k].work);
-    std::vector<int> buffers = buffers_of(program.actions[k]);
-    for (int buffer : buffers) {
-      if (invoke != nullptr && invoke->node->marks.aliases)
-        owners[owner(buffer)] = owner(buffers[0]);
+    const auto* call = std::get_if<TorchCall>(&program.actions[k].work);
+    const std::vector<BufferUse>& uses = program.actions[k].uses;
+    for (auto [buffer, is_written, bytes] : uses) {
+      if (call != nullptr && call->node->marks.aliases)
+        owners[owner(buffer)] = owner(uses[0].buffer);
       ends[owner(buffer)] = k + 1;
     }
   }
@@ -59,8 +35,8 @@ std::vector<size_t> ends_of_use(const Program& program) {
 std::vector<size_t> ready_times(const Program& program, const std::vector<size_t>& ends) {
   size_t sizes_known = 0;
   for (size_t k = 0; k < program.actions.size(); ++k) {
-    const auto* invoke = std::get_if<Invoke>(&program.actions[k].work);
-    if (invoke != nullptr && invoke->results.epoch) sizes_known = k + 1;
+    const auto* call = std::get_if<TorchCall>(&program.actions[k].work);
+    if (call != nullptr && call->results.epoch) sizes_known = k + 1;
   }
   std::vector<size_t> times;
   for (const Argument& result : program.graph->outputs()) {
@@ -80,7 +56,7 @@ std::vector<size_t> ready_times(const Program& program, const std::vector<size_t
 std::vector<std::optional<size_t>> first_uses(const Program& program) {
   std::vector<std::optional<size_t>> firsts(program.buffer_count);
   for (size_t k = program.actions.size(); k-- > 0;) {
-    for (int buffer : buffers_of(program.actions[k])) firsts[buffer] = k;
+    for (const BufferUse& use : program.actions[k].uses) firsts[use.buffer] = k;
   }
   return firsts;
 }

@@ -1,5 +1,7 @@
 #include "runtime/cuda_graphs.h"
 
+#include <utility>
+
 #include "runtime/runner.h"
 
 namespace hotpass::runtime {
@@ -11,10 +13,58 @@ constexpr size_t kMostEntries = 64;
 /// Each takes some of the GPU's memory from outside torch's allocator.
 constexpr int kMostGraphs = 32;
 constexpr uint64_t kRunsUntilStale = 1024;
-constexpr std::array<size_t, 3> kMovables{AttentionArgument::key_mask, AttentionArgument::documents,
-                                          AttentionArgument::seed};
+
+/// Brings `known` up to date with what a launch takes in this run. Gives whether it was not.
+bool refresh(std::vector<int64_t>& known, const Frame& frame, const Launch& launch) {
+  known.resize(launch.operands.size() + launch.scalar_count);
+  auto next = known.begin();
+  bool has_changed = false;
+  auto note = [&](int64_t word) { has_changed |= std::exchange(*next++, word) != word; };
+  for (const auto& [view, needs_alignment] : launch.operands) {
+    note(reinterpret_cast<intptr_t>(frame.data(view)));
+    has_changed |= view.buffer >= 0 && !view.device.is_cuda(); // A number that goes by value.
+  }
+  std::for_each_n(frame.sizes(launch.scalars), launch.scalar_count, note);
+  return has_changed;
+}
 
 } // namespace
+
+/// Notes the graph's node for each kernel of a launch.
+class SegmentReplayer::RecordingQueue : public DeviceQueue {
+public:
+  RecordingQueue(LoadedRoutines& routines, Frame& frame, cuda::CudaGraph& graph, Member& member)
+      : DeviceQueue(routines, frame, *member.action), graph_(graph), member_(member) {}
+
+  void submit(const cuda::KernelCall& call) override {
+    DeviceQueue::submit(call);
+    member_.kernels.push_back({graph_.last_node(), call});
+  }
+
+private:
+  cuda::CudaGraph& graph_;
+  Member& member_;
+};
+
+/// Gives those nodes new arguments, and queues nothing.
+class SegmentReplayer::UpdatingQueue : public DeviceQueue {
+public:
+  UpdatingQueue(LoadedRoutines& routines, Frame& frame, cuda::CudaGraph& graph, Member& member)
+      : DeviceQueue(routines, frame, *member.action), graph_(graph), member_(member) {}
+
+  void submit(const cuda::KernelCall& call) override {
+    Kernel& kernel = member_.kernels.at(next_++);
+    if (call == kernel.call) return;
+    graph_.update(kernel.node, call);
+    kernel.call = call;
+  }
+  void clear_word(void*) override {} // The workspace is where it was.
+
+private:
+  cuda::CudaGraph& graph_;
+  Member& member_;
+  size_t next_ = 0;
+};
 
 bool SegmentReplayer::run(Frame& frame) {
   std::unique_lock lock(mutex_, std::try_to_lock);
@@ -37,32 +87,25 @@ bool SegmentReplayer::run(Frame& frame) {
   return false;
 }
 
-SegmentReplayer::Movables SegmentReplayer::movables_of(const Frame& frame,
-                                                       const Program::Action& action) {
-  Movables addresses{};
-  if (const auto* attend = std::get_if<Attend>(&action.work)) {
-    std::ranges::transform(kMovables, addresses.begin(),
-                           [&](size_t k) { return frame.data(attend->arguments[k]); });
-  }
-  return addresses;
-}
-
 SegmentReplayer::Key SegmentReplayer::key_of(Frame& frame) const {
-  Key key{reinterpret_cast<intptr_t>(frame.scratch(scratch_bytes_))};
-  auto add = [&](const View& view) {
-    key.push_back(reinterpret_cast<intptr_t>(frame.data(view)));
+  Key key{reinterpret_cast<intptr_t>(frame.scratch(scratch_bytes_, segment_.device))};
+  auto add_layout = [&](const View& view) {
     key.insert(key.end(), frame.sizes(view.sizes), frame.sizes(view.sizes) + view.rank);
     key.insert(key.end(), frame.sizes(view.strides), frame.sizes(view.strides) + view.rank);
   };
-  for (const Program::Action& action : segment_.actions(runner_.program())) {
-    if (const auto* product = std::get_if<Product>(&action.work)) {
-      for (const View* view : {&product->a, &product->b, &product->bias, &product->out}) add(*view);
-    } else if (const auto* attend = std::get_if<Attend>(&action.work)) {
-      for (size_t k = 0; k < attend->arguments.size(); ++k) {
-        if (std::ranges::count(kMovables, k) == 0) add(attend->arguments[k]);
-      }
-      std::ranges::for_each(attend->results, add);
-      key.push_back(frame.size(attend->window));
+  auto add = [&](const View& view) {
+    key.push_back(reinterpret_cast<intptr_t>(frame.data(view)));
+    add_layout(view);
+  };
+  for (const Action& action : segment_.actions(runner_.program())) {
+    if (const auto* call = std::get_if<LibraryCall>(&action.work)) {
+      std::ranges::for_each(call->arguments, add);
+      std::ranges::for_each(call->results, add);
+      continue;
+    }
+    for (const Launch::Operand& operand : std::get<Launch>(action.work).operands) {
+      add_layout(operand.view);
+      if (is_misaligned(frame, operand)) key.push_back(-1);
     }
   }
   return key;
@@ -94,7 +137,7 @@ bool SegmentReplayer::has_room() {
 }
 
 void SegmentReplayer::perform(Frame& frame, cuda::Tuning tuning) {
-  for (const Program::Action& action : segment_.actions(runner_.program()))
+  for (const Action& action : segment_.actions(runner_.program()))
     runner_.perform(frame, action, tuning);
 }
 
@@ -103,16 +146,15 @@ void SegmentReplayer::record(Frame& frame, Entry& entry) {
   try {
     auto graph = std::make_unique<cuda::CudaGraph>();
     frame.divert(graph->stream());
-    for (const Program::Action& action : segment_.actions(runner_.program())) {
-      if (std::holds_alternative<Product>(action.work)) {
+    for (const Action& action : segment_.actions(runner_.program())) {
+      const auto* launch = std::get_if<Launch>(&action.work);
+      if (launch == nullptr) {
         runner_.perform(frame, action, cuda::Tuning::never);
         continue;
       }
-      Member& member = entry.members.emplace_back(Member{&action, movables_of(frame, action)});
-      runner_.bind(frame, action, [&](const cuda::KernelCall& call) {
-        cuda::launch(call, graph->stream());
-        member.kernels.push_back({recording->last_node(), call});
-      });
+      Member& member = entry.members.emplace_back(Member{&action});
+      refresh(member.arguments, frame, *launch);
+      RecordingQueue(runner_.routines_, frame, *graph, member).run();
     }
     graph->finish();
     entry.graph = std::move(graph);
@@ -125,17 +167,10 @@ void SegmentReplayer::record(Frame& frame, Entry& entry) {
 
 void SegmentReplayer::replay(Frame& frame, Entry& entry) {
   for (Member& member : entry.members) {
-    Movables movables = movables_of(frame, *member.action);
-    if (std::holds_alternative<Attend>(member.action->work) && movables == member.movables)
-      continue;
-    auto next = member.kernels.begin();
-    runner_.bind(frame, *member.action, [&entry, &next](const cuda::KernelCall& call) {
-      Kernel& kernel = *next++;
-      if (call == kernel.call) return;
-      entry.graph->update(kernel.node, call);
-      kernel.call = call;
-    });
-    member.movables = movables;
+    if (!refresh(member.arguments, frame, std::get<Launch>(member.action->work))) continue;
+    Key arguments = std::exchange(member.arguments, {}); // Not known, if the update fails.
+    UpdatingQueue(runner_.routines_, frame, *entry.graph, member).run();
+    member.arguments = std::move(arguments);
   }
   entry.graph->replay(frame.use(segment_.device));
 }

@@ -2,6 +2,7 @@
 
 #include <mutex>
 
+#include "cuda/libraries/cublaslt.h"
 #include "program/graph_segments.h"
 #include "runtime/frame.h"
 
@@ -12,9 +13,9 @@ class Runner;
 /// Queues one segment of a program: launch by launch at first, and as a CUDA graph once the same
 /// work has come a few times.
 ///
-/// A graph owns no memory. It is used only if every operand of its libraries is where it was, with
-/// the same sizes and strides. Generated kernels may differ, and are brought up to date. So are the
-/// masks and the seed of attention: they are tiny, and move whenever the user keeps a loss.
+/// A graph owns no memory. It is used only if every operand of its library calls is where it was,
+/// with the same sizes and strides. The operands of our own launches may have moved, and their
+/// kernels then get new arguments before the replay.
 class SegmentReplayer {
 public:
   SegmentReplayer(Runner& runner, GraphSegment segment)
@@ -30,13 +31,14 @@ private:
     cuda::CudaGraph::Node node;
     cuda::KernelCall call;
   };
-  using Movables = std::array<void*, 3>;
-  /// An action whose kernels are our own.
+  /// A `Launch` in a graph.
   struct Member {
-    const Program::Action* action;
-    Movables movables;
+    const Action* action;
+    Key arguments; ///< The addresses and scalars that its kernels were last given.
     std::vector<Kernel> kernels;
   };
+  class RecordingQueue;
+  class UpdatingQueue;
   struct Entry {
     Key key;
     uint64_t last_run = 0;
@@ -45,7 +47,6 @@ private:
     std::vector<Member> members;
   };
 
-  static Movables movables_of(const Frame& frame, const Program::Action& action);
   Key key_of(Frame& frame) const;
   Entry& find(Key key);
   bool has_room();

@@ -1,5 +1,7 @@
 #include "runtime/frame.h"
 
+#include <utility>
+
 #include "runtime/cpu_pool.h"
 #include "support/integers.h"
 
@@ -315,15 +317,17 @@ cuda::Stream Frame::use(Device device) {
   check(cuda.get_current_cuda_stream(device.cuda, &stream_), "give its current stream");
   cuda::make_current(device.cuda);
   device_ = device;
-  scratch_bytes_ = 0;
+  scratch_bytes_ = 0; // The stream may be another now.
   return stream_;
 }
 
-void* Frame::scratch(size_t bytes) {
+void* Frame::scratch(size_t bytes, Device device) {
+  if (device.is_cuda()) use(device);
   auto buffer = static_cast<int>(program_.buffer_count);
+  if (std::exchange(scratch_device_, device) != device) scratch_bytes_ = 0;
   if (bytes > scratch_bytes_) {
     release(buffer);
-    fill(slots_[buffer], device_, bytes);
+    fill(slots_[buffer], device, bytes);
     ++requests_;
     scratch_bytes_ = bytes;
   }

@@ -60,8 +60,8 @@ public:
   void leave();
   /// Sends what follows on the current GPU to another stream.
   void divert(cuda::Stream stream) { stream_ = stream; }
-  /// Scratch memory on the current GPU, valid until the next request.
-  void* scratch(size_t bytes);
+  /// Scratch memory, valid until the next request.
+  void* scratch(size_t bytes, Device device);
   size_t scratch_bytes() const { return scratch_bytes_; }
   /// Grows whenever an action turns to torch, for scratch memory or to work on a buffer.
   size_t requests() const { return requests_; }
@@ -102,6 +102,7 @@ private:
   std::map<std::pair<int, std::string>, int64_t> choices_; ///< Those that this run has asked for.
   Slabs slabs_;
   size_t scratch_bytes_ = 0;
+  Device scratch_device_;
   mutable size_t requests_ = 0;
   Handle guard_ = nullptr;
   Device device_;

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "cpu/gemm.h"
-#include "runtime/matmul.h"
 
 namespace hotpass::runtime {
 namespace {

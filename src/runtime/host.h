@@ -2,6 +2,7 @@
 
 #include "ir/argument.h"
 #include "runtime/libtorch/abi.h"
+#include "templates/launcher.h"
 
 namespace hotpass::runtime {
 
@@ -36,14 +37,8 @@ class Host {
 public:
   virtual ~Host() = default;
 
-  struct Source {
-    std::string name;
-    std::string text;
-    Device device;
-    bool needs_hopper = false;
-  };
   /// Compiles and loads code. Gives a `cuda::Module` for a GPU, and a `cpu::Entry` for the CPU.
-  virtual std::vector<void*> load(const std::vector<Source>& sources) = 0;
+  virtual std::vector<void*> load(std::span<const Routine* const> routines) = 0;
 
   /// The schema of a torch operator, or "" if it can only be called from Python.
   virtual std::string schema(const std::string& name) = 0;

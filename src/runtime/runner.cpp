@@ -4,199 +4,65 @@
 #include <cstring>
 #include <utility>
 
-#include "cpu/codegen.h"
-#include "cpu/gemm.h"
-#include "cuda/codegen/codegen.h"
 #include "passes/passes.h"
 #include "program/stops.h"
+#include "runtime/matmul.h"
 
 namespace hotpass::runtime {
 namespace {
 
 constexpr std::string_view kCaller = "the caller";
 
-/// Runs a grid on torch's threads, and gives a failure's number if there is one.
-int32_t run_on_cpu(cpu::Entry entry, void* const* buffers, const int64_t* sizes, int64_t across,
-                   int64_t down) {
-  if (across * down == 1) return entry(buffers, sizes, 0, 0, 1, 1);
-  std::atomic<int32_t> failure = 0;
-  cpu::for_each_task(parallel_for, across * down, [&](int64_t block) {
-    if (int32_t status = entry(buffers, sizes, block % across, block / across, across, down))
-      failure = status;
-  });
-  return failure;
-}
-
 } // namespace
 
 Runner::Runner(Program program, std::shared_ptr<Host> host)
     : program_(std::move(program)), host_(std::move(host)), may_tune_(!program_.is_deterministic),
-      scalar_reader_(may_tune_), general_entries_(program_.routines.size()),
+      scalar_reader_(may_tune_), routines_(program_, *host_),
       times_returned_(program_.buffer_count), first_uses_(first_uses(program_)),
       starting_(program_.actions.size()) {
   for (int index : program_.held) held_.push_back(host_->object(index));
   for (const View& output : program_.outputs) ++times_returned_[output.buffer];
-  for (const Program::Action& action : program_.actions) {
-    const auto* step = std::get_if<Invoke>(&action.work);
-    auto route = step != nullptr
-                     ? Dispatched::plan(host_->schema(step->node->name), step->node->arguments)
+  for (const Action& action : program_.actions) {
+    const auto* call = std::get_if<TorchCall>(&action.work);
+    auto route = call != nullptr
+                     ? Dispatched::plan(host_->schema(call->node->name), call->node->arguments)
                      : std::nullopt;
-    if (route) dispatched_.emplace(step->node, std::move(*route));
+    if (route) dispatched_.emplace(call->node, std::move(*route));
   }
-  load();
   if (!program_.uses_cuda_graphs || !may_share_allocations()) return;
   for (const GraphSegment& segment : find_graph_segments(program_))
     starting_[segment.begin] = &replayers_.emplace_back(*this, segment);
 }
 
-void Runner::load() {
-  std::vector<Host::Source> sources;
-  // Attention first: it takes the longest to compile.
-  for (const AttentionRoutine& routine : program_.attentions) {
-    if (!routine.device.is_cuda()) continue;
-    sources.push_back({"attention", cuda::attention_source(routine.variant, routine.is_backward),
-                       routine.device, true});
-  }
-  for (const auto& [variant, device] : program_.grouped_products)
-    sources.push_back({cuda::grouped_name(variant), cuda::grouped_source(variant), device, true});
-  for (const Routine& routine : program_.routines) {
-    sources.push_back({routine.spec.name, routine.source.text, routine.device});
-  }
-  std::vector<void*> loaded = host_->load(sources);
-  auto next = loaded.begin();
-  for (const AttentionRoutine& routine : program_.attentions) {
-    auto& kernel = attentions_.emplace_back();
-    if (!routine.device.is_cuda()) continue;
-    kernel.emplace(routine.variant, routine.is_backward,
-                   *static_cast<const cuda::Module*>(*next++));
-  }
-  for (const GroupedRoutine& routine : program_.grouped_products)
-    grouped_products_.emplace_back(routine.variant, *static_cast<const cuda::Module*>(*next++));
-  for (const Routine& routine : program_.routines) entries_.push_back(entry_of(routine, *next++));
-}
-
-void* Runner::entry_of(const Routine& routine, void* loaded) const {
-  return routine.device.is_cuda()
-             ? static_cast<const cuda::Module*>(loaded)->function(routine.spec.name)
-             : loaded;
-}
-
-void* Runner::general_variant(size_t index) {
-  if (general_entries_[index] == nullptr) {
-    const Routine& routine = program_.routines[index];
-    Host::Source source{routine.spec.name, cuda::generate(routine.spec, true).text, routine.device};
-    general_entries_[index] = entry_of(routine, host_->load({source})[0]);
-  }
-  return general_entries_[index];
-}
-
-void Runner::bind(const Frame& frame, const Launch& launch, cuda::KernelCall& call) {
-  const Routine& routine = program_.routines[launch.routine];
-  const auto& parameters = routine.spec.parameters;
-  size_t count = parameters.size();
-  size_t members = count == 0 ? 1 : launch.buffers.size() / count;
-
-  // For each parameter its address or, if it goes to a GPU by value, its bytes.
-  call.words.assign(std::max(routine.spec.batch, members) * count, nullptr);
-  call.first_words = std::max<size_t>(routine.spec.batch * count, 1);
-  for (size_t k = 0; k < launch.buffers.size(); ++k) {
-    void* data = frame.data(launch.buffers[k]);
-    if (const auto& parameter = parameters[k % count]; parameter.is_on_host) {
-      std::memcpy(static_cast<void*>(&call.words[k]), data, size_of(parameter.dtype));
-    } else {
-      call.words[k] = data;
-    }
-  }
-  for (size_t k = 0; k < routine.source.sizes.size(); ++k)
-    call.words.push_back(std::bit_cast<void*>(frame.sizes(launch.sizes)[k]));
-
-  uintptr_t addresses = 0;
-  for (size_t member = 0; member < members; ++member) {
-    for (int parameter : routine.source.aligned)
-      addresses |= reinterpret_cast<uintptr_t>(call.words[member * count + parameter]);
-  }
-  bool is_usual = addresses % 16 == 0 && frame.size(launch.magnitude) <= cuda::kLargestNarrowIndex;
-  call.function = is_usual ? entries_[launch.routine] : general_variant(launch.routine);
-  const int64_t* grid = frame.sizes(launch.grid);
-  const Tiling& tiling = routine.spec.tiling;
-  call.grid = {static_cast<unsigned>(grid[0]), static_cast<unsigned>(grid[1]),
-               static_cast<unsigned>(members)};
-  call.block = {static_cast<unsigned>(tiling.across), static_cast<unsigned>(tiling.down)};
-}
-
-void Runner::perform(Frame& frame, const Program::Action& action, cuda::Tuning tuning) {
-  std::visit(
-      [&]<class Work>(const Work& work) {
-        if constexpr (std::is_same_v<Work, Product>) {
-          ProfiledSpan span = work.out.device.is_cuda() ? nullptr : profile_as("hotpass_matmul");
-          multiply(frame, work, may_tune_ ? tuning : cuda::Tuning::never);
-        } else {
-          perform(frame, work);
-        }
-      },
-      action.work);
-}
-
-void Runner::perform(Frame& frame, const Launch& launch) {
-  const Routine& routine = program_.routines[launch.routine];
-  thread_local cuda::KernelCall call;
-  bind(frame, launch, call);
-  if (routine.device.is_cuda()) return cuda::launch(call, frame.use(routine.device));
-  ProfiledSpan span = profile_as(routine.spec.name.c_str());
-  for (size_t member = 0; member < call.grid.z; ++member) {
-    int32_t failure = run_on_cpu(reinterpret_cast<cpu::Entry>(call.function),
-                                 call.words.data() + member * routine.spec.parameters.size(),
-                                 frame.sizes(launch.sizes), call.grid.x, call.grid.y);
-    if (failure == 0) continue;
-    (routine.is_cuda ? Failure{"index out of range", true}
-                     : routine.source.failures.at(failure - 1))
-        .raise();
+void Runner::perform(Frame& frame, const Action& action, cuda::Tuning tuning) {
+  if (std::holds_alternative<Launch>(action.work)) {
+    DeviceQueue(routines_, frame, action).run();
+  } else if (const auto* library = std::get_if<LibraryCall>(&action.work)) {
+    multiply(frame, *library, may_tune_ ? tuning : cuda::Tuning::never);
+  } else if (const auto* call = std::get_if<TorchCall>(&action.work)) {
+    perform(frame, *call);
+  } else if (const auto& check = std::get<Check>(action.work); frame.size(check.condition) == 0) {
+    check.failure.raise();
   }
 }
 
-void Runner::perform(Frame& frame, const FusedProduct& product) const {
-  multiply(frame, product, program_.grouped_products[product.routine],
-           grouped_products_[product.routine]);
-}
-
-void Runner::perform(Frame& frame, const Attend& step) const {
-  const AttentionRoutine& routine = program_.attentions[step.routine];
-  const char* name = routine.is_backward ? "hotpass_flash_backward" : "hotpass_flash_forward";
-  ProfiledSpan span = routine.device.is_cuda() ? nullptr : profile_as(name);
-  attend(frame, step, routine, attentions_[step.routine],
-         [&](const cuda::KernelCall& call) { cuda::launch(call, frame.use(routine.device)); });
-}
-
-void Runner::bind(Frame& frame, const Program::Action& action, const KernelSink& sink) {
-  if (const auto* step = std::get_if<Attend>(&action.work))
-    return attend(frame, *step, program_.attentions[step->routine], attentions_[step->routine],
-                  sink);
-  thread_local cuda::KernelCall call;
-  bind(frame, std::get<Launch>(action.work), call);
-  sink(call);
-}
-
-void Runner::perform(Frame& frame, const Invoke& step) {
-  if (const Node& node = *step.node; node.name == kPost || node.name == kCollect) {
+void Runner::perform(Frame& frame, const TorchCall& call) {
+  if (const Node& node = *call.node; node.name == kPost || node.name == kCollect) {
     auto number = [&](size_t k) { return frame.evaluate(node.arguments[k].as<Expr>()); };
     std::vector<Item> result;
-    result.emplace_back(node.name == kPost ? post(frame, step.operands.at(0))
+    result.emplace_back(node.name == kPost ? post(frame, call.operands.at(0))
                                            : scalar_reader_.collect(frame, number(0), number(1)));
-    return frame.receive(step.results, std::move(result), node.name);
+    return frame.receive(call.results, std::move(result), node.name);
   }
   std::vector<Item> operands;
-  operands.reserve(step.operands.size());
-  for (const View& view : step.operands) operands.push_back(frame.item(view));
-  Arguments arguments{step.node->arguments, operands, [&](Expr e) { return frame.evaluate(e); }};
-  auto route = dispatched_.find(step.node);
+  operands.reserve(call.operands.size());
+  for (const View& view : call.operands) operands.push_back(frame.item(view));
+  Arguments arguments{call.node->arguments, operands, [&](Expr e) { return frame.evaluate(e); }};
+  auto route = dispatched_.find(call.node);
   auto results = route != dispatched_.end() ? route->second.call(arguments) : std::nullopt;
-  frame.receive(step.results,
-                results ? std::move(*results) : host_->call(step.node->name, arguments),
-                step.node->name);
-}
-
-void Runner::perform(Frame& frame, const Check& step) {
-  if (frame.size(step.condition) == 0) step.failure.raise();
+  frame.receive(call.results,
+                results ? std::move(*results) : host_->call(call.node->name, arguments),
+                call.node->name);
 }
 
 Item Runner::result(Frame& frame, const Argument& result) const {
@@ -254,7 +120,7 @@ void Runner::Run::perform_next() {
   for (; !late_.empty() && late_.back().first == next_; late_.pop_back())
     frame_.place(program.inputs.values[late_.back().second], kCaller);
   size_t index = next_++;
-  const Program::Action& action = program.actions[index];
+  const Action& action = program.actions[index];
   for (const Allocation& allocation : action.allocations) frame_.allocate(allocation);
   perform(index);
   for (int buffer : action.releases) frame_.release(buffer);
@@ -264,7 +130,7 @@ void Runner::Run::perform_segment(SegmentReplayer& replayer) {
   const GraphSegment& segment = replayer.segment();
   auto actions = segment.actions(runner_.program_);
   for (const GraphSegment::Block& block : segment.blocks) frame_.allocate(block, segment.device);
-  for (const Program::Action& action : actions) {
+  for (const Action& action : actions) {
     for (const Allocation& allocation : action.allocations) {
       if (allocation.owner == Allocation::user) frame_.allocate(allocation);
     }
@@ -274,7 +140,7 @@ void Runner::Run::perform_segment(SegmentReplayer& replayer) {
   } else if (replayer.run(frame_)) {
     runner_.replayed_ += actions.size();
   }
-  for (const Program::Action& action : actions) {
+  for (const Action& action : actions) {
     for (int buffer : action.releases) frame_.release(buffer);
   }
   next_ = segment.end;

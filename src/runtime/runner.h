@@ -6,8 +6,8 @@
 
 #include "runtime/async_scalar.h"
 #include "runtime/cuda_graphs.h"
+#include "runtime/launches.h"
 #include "runtime/libtorch/dispatcher.h"
-#include "runtime/matmul.h"
 #include "runtime/stopwatch.h"
 
 namespace hotpass::runtime {
@@ -60,20 +60,8 @@ public:
 private:
   friend SegmentReplayer;
 
-  void load();
-  void* entry_of(const Routine& routine, void* loaded) const;
-  void* general_variant(size_t routine);
-
-  /// For a routine of the CPU, the words are one set of buffers after another.
-  void bind(const Frame& frame, const Launch& launch, cuda::KernelCall& call);
-  /// For a `Launch` or an `Attend` on a GPU.
-  void bind(Frame& frame, const Program::Action& action, const KernelSink& sink);
-  void perform(Frame& frame, const Program::Action& action, cuda::Tuning tuning);
-  void perform(Frame& frame, const Launch& launch);
-  void perform(Frame& frame, const FusedProduct& product) const;
-  void perform(Frame& frame, const Attend& step) const;
-  void perform(Frame& frame, const Invoke& step);
-  static void perform(Frame& frame, const Check& step);
+  void perform(Frame& frame, const Action& action, cuda::Tuning tuning);
+  void perform(Frame& frame, const TorchCall& call);
   Item result(Frame& frame, const Argument& result) const;
 
   Program program_;
@@ -81,10 +69,7 @@ private:
   bool may_tune_;
   AsyncScalarReader scalar_reader_;
   std::vector<Item> held_;
-  std::vector<void*> entries_;
-  std::vector<std::atomic<void*>> general_entries_; ///< Compiled when a call first needs them.
-  std::vector<std::optional<cuda::Attention>> attentions_; ///< Empty for the CPU.
-  std::vector<cuda::GroupedProduct> grouped_products_;
+  LoadedRoutines routines_;
   std::unordered_map<const Node*, Dispatched> dispatched_;
   std::vector<int> times_returned_; ///< For each buffer.
   std::vector<std::optional<size_t>> first_uses_;

@@ -2,8 +2,6 @@
 
 #include <bit>
 
-#include "program/account.h"
-
 namespace hotpass::runtime {
 
 bool Stopwatch::is_due(uint64_t run) {
@@ -12,7 +10,7 @@ bool Stopwatch::is_due(uint64_t run) {
 
 void Stopwatch::start(Frame& frame, size_t action) {
   Lap& lap = laps_[action];
-  lap.device = device_of(program_, program_.actions[action]);
+  lap.device = program_.actions[action].device;
   if (lap.device.is_cuda()) {
     cuda::Stream stream = frame.use(lap.device);
     is_valid_ = is_valid_ && !cuda::is_capturing(stream);

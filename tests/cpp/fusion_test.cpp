@@ -12,7 +12,7 @@ int launches(const Program& program) {
 
 size_t allocations(const Program& program) {
   size_t total = 0;
-  for (const Program::Action& action : program.actions) total += action.allocations.size();
+  for (const Action& action : program.actions) total += action.allocations.size();
   return total;
 }
 
@@ -46,11 +46,10 @@ TEST_P(Fusion, CrossEntropyWritesOnlyTheGradientInFull) {
   Compilation compilation(cross_entropy_graph(GetParam()), test_options());
   auto full_tensors = [](const Program& program) {
     int total = 0;
-    for (const Routine& routine : program.routines) {
-      const Kernel& kernel = routine.spec.kernel;
-      for (const Instruction& i : kernel.code) {
-        bool is_full = i.level == Level::element && (kernel.rows * kernel.columns).hint() > 32000;
-        total += i.code == Code::store && is_full ? 1 : 0;
+    for (const Action& action : program.actions) {
+      for (const BufferUse& use : action.uses) {
+        bool is_full = program.memory.lifetimes[use.buffer].bytes.hint() > 4096 * 32000;
+        total += use.is_written && is_full && std::holds_alternative<Launch>(action.work) ? 1 : 0;
       }
     }
     return total;

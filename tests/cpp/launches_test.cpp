@@ -49,7 +49,7 @@ TEST(Batches, LayersShareTheirCastsAndTheirLastSums) {
 TEST(Batches, HoldABoundedAmountAtAnyDepth) {
   Program program = layers(200, 2, "", 704); // A cast makes a little under 1 MiB.
   size_t most_casts = 0;
-  for (const Program::Action& action : program.actions)
+  for (const Action& action : program.actions)
     most_casts =
         std::max<size_t>(most_casts, std::ranges::count_if(action.allocations, [&](auto& a) {
                            return program.memory.lifetimes[a.view.buffer].bytes == 2 * 704 * 704;
@@ -82,9 +82,10 @@ TEST(Batches, AdamUpdatesAnyNumberOfParametersInOneLaunch) {
   }
   text = with_types(text + "return () }", {{'X', "bf16[4096]{1}"}, {'S', "f32[]{}"}}, "cuda:0");
   Program program = Compilation(text, test_options()).forward();
-  auto is_update = [&](const Program::Action& action) {
-    const auto* launch = std::get_if<Launch>(&action.work);
-    return launch != nullptr && program.routines[launch->routine].spec.kernel.columns == 4096;
+  auto is_update = [&](const Action& action) {
+    return std::ranges::any_of(action.uses, [&](const BufferUse& use) {
+      return use.is_written && program.memory.lifetimes[use.buffer].bytes == 2 * 4096;
+    });
   };
   EXPECT_EQ(std::ranges::count_if(program.actions, is_update), 1);
 }

@@ -45,7 +45,7 @@ TEST(Reasons, AKernelSaysWhyItIsApart) {
   };
   for (auto [body, reason] : cases) {
     Program program = Compilation(function_of(body), test_options()).forward();
-    EXPECT_EQ(std::get<Launch>(program.actions.back().work).apart, reason) << program.listing;
+    EXPECT_EQ(program.actions.back().summary.reason, reason) << program.listing;
   }
 }
 

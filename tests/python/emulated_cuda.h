@@ -29,7 +29,7 @@ struct alignas(16) uint4 {
 struct Position {
   unsigned x, y, z;
 };
-static thread_local Position threadIdx, blockIdx, gridDim;
+static thread_local Position threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulation {
 
@@ -47,8 +47,7 @@ struct Block {
   Barrier all, warps[kMostThreads / 32];
   int threads, current;
   bool failed;
-  void* const* buffers;
-  const int64_t* sizes;
+  void** arguments;
 };
 static thread_local Block* block;
 
@@ -72,19 +71,13 @@ template <class T> T exchange(T mine, int from_lane) {
 
 template <class... Parameters, size_t... k>
 void call(void (*kernel)(Parameters...), std::index_sequence<k...>) {
-  constexpr size_t kBuffers = (!std::is_integral_v<Parameters> + ...);
-  auto argument = []<class T>(size_t position, T*) {
-    if constexpr (std::is_pointer_v<T>) {
-      return static_cast<T>(block->buffers[position]);
-    } else if constexpr (std::is_class_v<T>) { // A batch, whose members come one at a time.
-      T batch;
-      memcpy(batch.members, block->buffers, sizeof batch.members[0]);
-      return batch;
-    } else {
-      return static_cast<T>(block->sizes[position - kBuffers]);
-    }
+  // A kernel's arguments need not be aligned in the caller's memory.
+  auto argument = []<class T>(void* from, T*) {
+    std::remove_const_t<T> value;
+    memcpy(&value, from, sizeof value);
+    return value;
   };
-  kernel(argument(k, static_cast<Parameters*>(nullptr))...);
+  kernel(argument(block->arguments[k], static_cast<Parameters*>(nullptr))...);
 }
 
 template <class... Parameters> void run_thread(void (*kernel)(Parameters...)) {
@@ -93,9 +86,8 @@ template <class... Parameters> void run_thread(void (*kernel)(Parameters...)) {
 }
 
 /// Returns whether a thread failed a check.
-inline bool run_block(void (*thread)(), int across, int down, void* const* buffers,
-                      const int64_t* sizes) {
-  int threads = across * down;
+inline bool run_block(void (*thread)(), void** arguments) {
+  int across = blockDim.x, threads = across * blockDim.y;
   if (threads > kMostThreads || gridDim.y > 65535) abort();
   static thread_local char* stacks = static_cast<char*>(malloc(threads * kStack));
   static thread_local auto* state = static_cast<Block*>(calloc(1, sizeof(Block)));
@@ -103,8 +95,7 @@ inline bool run_block(void (*thread)(), int across, int down, void* const* buffe
   block->all = {};
   block->threads = threads;
   block->failed = false;
-  block->buffers = buffers;
-  block->sizes = sizes;
+  block->arguments = arguments;
   for (int t = 0; t < threads; ++t) {
     block->done[t] = false;
     block->warps[t / 32] = {};
@@ -170,12 +161,13 @@ inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 inline double rsqrt(double x) { return 1 / std::sqrt(x); }
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
 
-/// Defines `emulated_entry`, which is called like a CPU kernel.
+/// Defines `emulated_entry`, which runs one block of a grid. See `emulate` in runtime/launches.cpp.
 #define EMULATE(kernel)                                                                            \
-  extern "C" __attribute__((visibility("default"))) int emulated_entry(                            \
-      void* const* buffers, const int64_t* sizes, int64_t x, int64_t y, int64_t xs, int64_t ys) {  \
-    blockIdx = {unsigned(x), unsigned(y)};                                                         \
-    gridDim = {unsigned(xs), unsigned(ys)};                                                        \
-    return emulation::run_block([] { emulation::run_thread(kernel); }, kAcross, kDown, buffers,    \
-                                sizes);                                                            \
+  extern "C" __attribute__((visibility("default"))) bool emulated_entry(                           \
+      void** arguments, const Position* grid, const Position* block, int64_t number) {             \
+    gridDim = *grid;                                                                               \
+    blockDim = *block;                                                                             \
+    blockIdx = {unsigned(number % grid->x), unsigned(number / grid->x % grid->y),                  \
+                unsigned(number / grid->x / grid->y)};                                             \
+    return emulation::run_block([] { emulation::run_thread(kernel); }, arguments);                 \
   }

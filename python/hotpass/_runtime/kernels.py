@@ -45,6 +45,8 @@ def load(sources: Sequence[Source]) -> list[int]:
     keys = [(toolchain(s.device), hashlib.sha256(s.text.encode()).digest()) for s in sources]
     new = {key: source for key, source in zip(keys, sources, strict=True) if key not in _loaded}
     if new:
+        # Templates take the longest, so they start first.
+        new = dict(sorted(new.items(), key=lambda item: not item[1].is_template))
         pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), thread_name_prefix="hotpass")
         try:
             images = pool.map(_image, new.values())

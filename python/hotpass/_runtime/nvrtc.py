@@ -52,6 +52,14 @@ def choose_architecture(capability: int, known: list[int]) -> str:
     )
 
 
+def compile_with(compiler: _core.Nvrtc, source: Source, architecture: str) -> bytes:
+    if not source.is_template:
+        return compiler.compile(source.text, architecture, OPTIONS)
+    # Hopper's own instructions are in no other architecture, and in no PTX for later ones.
+    is_hopper = architecture.endswith("_90")
+    return compiler.compile(source.text, "sm_90a" if is_hopper else architecture, [])
+
+
 class Nvrtc:
     def __init__(self, device: int) -> None:
         properties = torch.cuda.get_device_properties(device)
@@ -68,9 +76,7 @@ class Nvrtc:
         self.identity = f"NVRTC {self._library.version()} {self._architecture}"
 
     def compile(self, source: Source) -> bytes:
-        if source.needs_hopper:
-            return self._library.compile(source.text, "sm_90a", [])
-        return self._library.compile(source.text, self._architecture, OPTIONS)
+        return compile_with(self._library, source, self._architecture)
 
     def load(self, source: Source, image: bytes) -> int:
         return _core.load_module(source.device, image)

@@ -17,8 +17,8 @@ constexpr std::string_view kHopperPipelineText =
 
 } // namespace
 
-std::string hopper_source(Element element) {
-  return str("#define ELEMENT \"", element == Element::f16 ? "f16" : "bf16", "\"\n",
+std::string hopper_source(DType element) {
+  return str("#define ELEMENT \"", element, "\"\n",
              "struct alignas(64) TensorMap { unsigned long long opaque[16]; };\n", kBlockText,
              kInstructionsText, kHopperPipelineText);
 }

@@ -2,7 +2,8 @@
 
 #include <string>
 
-#include "cuda/libraries/cublaslt.h"
+#include "cuda/driver/driver.h"
+#include "ir/type.h"
 #include "support/integers.h"
 
 /// What the kernels that are written for Hopper (sm_90a) share.
@@ -10,7 +11,7 @@ namespace hotpass::cuda {
 
 #include "cuda/arch/hopper_block.cuh"
 
-/// The text that each starts with, for products of f16 or bf16.
-std::string hopper_source(Element element);
+/// The text that each starts with, for operands of f16 or bf16.
+std::string hopper_source(DType element);
 
 } // namespace hotpass::cuda

@@ -459,6 +459,8 @@ private:
 
 } // namespace
 
+std::string_view prelude() { return kPrelude; }
+
 KernelSource generate(const KernelSpec& spec, bool general) {
   return Generator(spec, general).run();
 }

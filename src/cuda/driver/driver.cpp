@@ -11,9 +11,6 @@ namespace hotpass::cuda {
 namespace {
 
 // Constants and structures of the driver's ABI.
-constexpr int kDeviceMultiprocessors = 16;
-constexpr int kDeviceMajor = 75;
-constexpr int kDeviceMinor = 76;
 constexpr int kDeviceSharedLimit = 97;
 constexpr int kFunctionStaticShared = 1;
 constexpr int kFunctionDynamicSharedLimit = 8;
@@ -89,7 +86,7 @@ struct Api {
   // Drivers before CUDA 12 may lack these two.
   int (*launch_configured)(const LaunchConfig*, void*, void**,
                            void**) = library.find("cuLaunchKernelEx");
-  int (*encode_map)(TensorMap*, int, uint32_t, void*, const uint64_t*, const uint64_t*,
+  int (*encode_map)(TensorMap*, int, uint32_t, void*, const int64_t*, const int64_t*,
                     const uint32_t*, const uint32_t*, int, int, int,
                     int) = library.find("cuTensorMapEncodeTiled");
 };
@@ -117,7 +114,6 @@ int attribute_of(int handle, int attribute) {
 
 struct Device {
   int handle = 0;
-  DeviceInfo info{};
   int shared_limit = 0;
   // A context takes device memory, so it is only made for a device that is used.
   std::once_flag retained;
@@ -132,9 +128,6 @@ std::vector<Device> list_devices() {
   for (int index = 0; index < count; ++index) {
     Device& device = devices[index];
     check(api().get_device(&device.handle, index), "open device ", index);
-    device.info.capability =
-        10 * attribute_of(device.handle, kDeviceMajor) + attribute_of(device.handle, kDeviceMinor);
-    device.info.multiprocessors = attribute_of(device.handle, kDeviceMultiprocessors);
     device.shared_limit = attribute_of(device.handle, kDeviceSharedLimit);
   }
   return devices;
@@ -163,7 +156,8 @@ private:
   void* previous_ = nullptr;
 };
 
-/// The driver copies each argument from its address. Valid until the thread's next call.
+} // namespace
+
 void** arguments_of(const KernelCall& call) {
   thread_local std::vector<void*> arguments;
   arguments.clear();
@@ -171,10 +165,6 @@ void** arguments_of(const KernelCall& call) {
     arguments.push_back(const_cast<void*>(static_cast<const void*>(&call.words[k])));
   return arguments.data();
 }
-
-} // namespace
-
-DeviceInfo device_info(int device) { return device_at(device).info; }
 
 void make_current(int device) {
   Device& target = device_at(device);
@@ -298,10 +288,10 @@ float Event::milliseconds_since(const Event& earlier) const {
   return milliseconds;
 }
 
-TensorMap map_tensor(void* data, const std::array<uint64_t, 4>& sizes,
-                     const std::array<uint64_t, 3>& byte_strides, unsigned box_rows) {
-  HOTPASS_CHECK(api().encode_map, "bulk tensor copies need a driver for CUDA 12 or later");
-  const std::array<uint32_t, 4> box{64, box_rows, 1, 1};
+TensorMap map_tensor(const TiledTensor& tensor) {
+  const auto& [data, sizes, byte_strides, box_rows] = tensor;
+  HOTPASS_CHECK(api().encode_map, "TMA needs a driver for CUDA 12 or later");
+  const std::array<uint32_t, 4> box{64, static_cast<uint32_t>(box_rows), 1, 1};
   const std::array<uint32_t, 4> steps{1, 1, 1, 1};
   TensorMap map{};
   const int result = api().encode_map(&map, kMapUint16, 4, data, sizes.data(), byte_strides.data(),

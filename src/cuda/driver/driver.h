@@ -12,13 +12,6 @@ namespace hotpass::cuda {
 
 using Stream = void*;
 
-struct DeviceInfo {
-  int capability; ///< 90 for compute capability 9.0.
-  int multiprocessors;
-};
-
-DeviceInfo device_info(int device);
-
 /// Makes the device's primary context, which torch uses too, current on this thread. Cheap when it
 /// already is.
 void make_current(int device);
@@ -36,8 +29,6 @@ public:
 
   /// A kernel for `launch`. It may ask for all the shared memory that the device gives a block.
   void* function(const std::string& name) const;
-
-  int device() const { return device_; }
 
 private:
   int device_;
@@ -67,6 +58,9 @@ KernelCall dependent_call(void* function, Dim grid, unsigned threads, unsigned s
   std::memcpy(static_cast<void*>(call.words.data()), &parameters, sizeof parameters);
   return call;
 }
+
+/// The address of each argument. Valid until the thread's next call.
+void** arguments_of(const KernelCall& call);
 
 /// The function's device must be current.
 void launch(const KernelCall& call, Stream stream);
@@ -123,15 +117,21 @@ private:
   void* handle_ = nullptr;
 };
 
-/// Describes a tensor to TMA of capability 90. Kernels take it by value.
+/// A TMA descriptor. Kernels take it by value.
 struct alignas(64) TensorMap {
   std::array<uint64_t, 16> opaque;
 };
 
-/// Maps a tensor of 16-bit values, innermost dimension first, for copies of `box_rows` rows of 64
-/// values to and from shared memory with the 128-byte swizzle. Beyond `sizes`, loads give zeros and
-/// stores are dropped.
-TensorMap map_tensor(void* data, const std::array<uint64_t, 4>& sizes,
-                     const std::array<uint64_t, 3>& byte_strides, unsigned box_rows);
+/// A tensor of 16-bit values, innermost dimension first, that TMA copies to and from shared memory
+/// in boxes of `box_rows` rows of 64 values, with the 128-byte swizzle. Beyond `sizes`, loads give
+/// zeros and stores are dropped.
+struct TiledTensor {
+  void* data;
+  std::array<int64_t, 4> sizes;
+  std::array<int64_t, 3> byte_strides;
+  int64_t box_rows;
+};
+
+TensorMap map_tensor(const TiledTensor& tensor);
 
 } // namespace hotpass::cuda

@@ -123,15 +123,15 @@ std::optional<Storage> storage_of(const Operand& operand, int64_t rows, int64_t 
 }
 
 /// The alignment in bytes that every matrix of a batch has, in few classes so that plans are few.
-uint32_t alignment_of(const void* data, int64_t batch_stride, Element element) {
-  const uint64_t bits = reinterpret_cast<uintptr_t>(data) |
-                        static_cast<uint64_t>(batch_stride * (element == Element::f32 ? 4 : 2));
+uint32_t alignment_of(const void* data, int64_t batch_stride, DType element) {
+  const uint64_t bits =
+      reinterpret_cast<uintptr_t>(data) | static_cast<uint64_t>(batch_stride * size_of(element));
   return bits % 256 == 0 ? 256 : static_cast<uint32_t>(std::min<uint64_t>(bits & -bits, 16));
 }
 
 /// In cuBLASLt's order, which is column-major: it computes transpose(c) from b and then a.
 std::array<uint32_t, 4> alignments_of(const Gemm& problem) {
-  const auto of = [&](const void* data, const Operand& operand, Element element) {
+  const auto of = [&](const void* data, const Operand& operand, DType element) {
     return alignment_of(data, problem.batch > 1 ? operand.batch_stride : 0, element);
   };
   // The bias has no setting of its own, and is read as widely as the output is written.
@@ -142,8 +142,8 @@ std::array<uint32_t, 4> alignments_of(const Gemm& problem) {
           of(problem.a.data, problem.a, problem.input), output, output};
 }
 
-int type_of(Element element) {
-  return element == Element::f16 ? kTypeF16 : element == Element::bf16 ? kTypeBf16 : kTypeF32;
+int type_of(DType element) {
+  return element == DType::f16 ? kTypeF16 : element == DType::bf16 ? kTypeBf16 : kTypeF32;
 }
 
 double work_of(const Gemm& problem) {
@@ -155,7 +155,7 @@ double work_of(const Gemm& problem) {
 using Key = std::array<int64_t, 14>;
 
 Key key_of(const Gemm& p) {
-  int64_t kind = static_cast<int>(p.input) * 3 + static_cast<int>(p.output);
+  int64_t kind = type_of(p.input) * 16 + type_of(p.output);
   kind = kind * 4 + (p.bias ? 2 : 0) + (p.addend ? 1 : 0);
   for (const uint32_t alignment : alignments_of(p)) kind = kind * 512 + alignment;
   return {kind,
@@ -247,7 +247,7 @@ public:
   }
 
 private:
-  static Descriptor describe(Element element, int64_t batch, int64_t rows, int64_t columns,
+  static Descriptor describe(DType element, int64_t batch, int64_t rows, int64_t columns,
                              const Operand& operand, Storage storage) {
     void* handle = nullptr;
     check_cublas(cublas().create_layout(&handle, type_of(element),

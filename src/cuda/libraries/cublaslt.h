@@ -4,11 +4,10 @@
 #include <cstdint>
 
 #include "cuda/driver/driver.h"
+#include "ir/type.h"
 #include "support/choice.h"
 
 namespace hotpass::cuda {
-
-enum class Element { f16, bf16, f32 };
 
 /// A batch of matrices. Strides are in elements, and the row or the column stride is 1.
 struct Operand {
@@ -18,8 +17,8 @@ struct Operand {
 
 /// c[m, n] = a[m, k] b[k, n] + bias[n] + addend[m, n], accumulated in float32. No size is 0.
 struct Gemm {
-  Element input;
-  Element output; ///< Equals `input`, or is f32.
+  DType input;
+  DType output; ///< Equals `input`, or is f32.
   int64_t batch, m, n, k;
   Operand a, b;
   Operand c;          ///< Its column stride is 1.

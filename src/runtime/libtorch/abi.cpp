@@ -114,6 +114,10 @@ ProfiledSpan profile_as(const char* name) {
   return ProfiledSpan(handle);
 }
 
+void parallel_for(int64_t count, void (*body)(int64_t, int64_t, void*), void* context) {
+  check(abi().parallel_for(0, count, 1, body, context), "run on its threads");
+}
+
 int thread_count() {
   uint32_t threads = 1;
   abi().get_num_threads(&threads);

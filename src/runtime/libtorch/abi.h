@@ -94,6 +94,9 @@ struct EndSpan {
 using ProfiledSpan = std::unique_ptr<Opaque, EndSpan>;
 ProfiledSpan profile_as(const char* name);
 
+/// A `cpu::ParallelFor` on torch's threads.
+void parallel_for(int64_t count, void (*body)(int64_t, int64_t, void*), void* context);
+
 /// How many threads torch works with.
 int thread_count();
 

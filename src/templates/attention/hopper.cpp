@@ -42,7 +42,7 @@ constexpr int64_t kEnoughTiles = 256;
 int64_t tiles_in(int64_t rows) { return divide_up(rows, flash::kTileRows); }
 
 void check(const AttentionVariant& variant) {
-  HOTPASS_CHECK(variant.element != Element::f32, "flash attention needs float16 or bfloat16");
+  HOTPASS_CHECK(variant.element != DType::f32, "flash attention needs float16 or bfloat16");
   HOTPASS_CHECK(variant.head_size == 64 || variant.head_size == 128,
                 "flash attention needs a head size of 64 or 128, not ", variant.head_size);
 }
@@ -72,6 +72,7 @@ void check(const AttentionVariant& variant, const AttentionProblem& a) {
 struct Side {
   int64_t batch, heads, rows;
   int head_size;
+  Queue* queue = nullptr;
 
   flash::Strided strided(const Heads& tensor) const {
     // The stride of a dimension of size 1 means nothing.
@@ -88,11 +89,10 @@ struct Side {
 
   TensorMap map(const Heads& tensor, int box_rows) const {
     const flash::Strided view = strided(tensor);
-    const auto word = [](int64_t value) { return static_cast<uint64_t>(value); };
-    return map_tensor(
-        tensor.data, {word(head_size), word(rows), word(heads), word(batch)},
-        {word(2 * view.row_stride), word(2 * view.head_stride), word(2 * view.batch_stride)},
-        box_rows);
+    return queue->map_tensor({tensor.data,
+                              {head_size, rows, heads, batch},
+                              {2 * view.row_stride, 2 * view.head_stride, 2 * view.batch_stride},
+                              box_rows});
   }
 
   /// The floats in this side's `flash::Sums`, which cover whole tiles.
@@ -112,12 +112,13 @@ struct Side {
   }
 };
 
-Side query_side(const AttentionVariant& variant, const AttentionProblem& a) {
-  return {a.batch, a.query_heads, a.queries, variant.head_size};
+Side query_side(const AttentionVariant& variant, const AttentionProblem& a,
+                Queue* queue = nullptr) {
+  return {a.batch, a.query_heads, a.queries, variant.head_size, queue};
 }
 
-Side key_side(const AttentionVariant& variant, const AttentionProblem& a) {
-  return {a.batch, a.key_heads, a.keys, variant.head_size};
+Side key_side(const AttentionVariant& variant, const AttentionProblem& a, Queue* queue = nullptr) {
+  return {a.batch, a.key_heads, a.keys, variant.head_size, queue};
 }
 
 /// How backward divides its work, and the floats of workspace that follow from that.
@@ -184,59 +185,28 @@ flash::Problem problem_for(const AttentionVariant& variant, const AttentionProbl
           .schedule = schedule};
 }
 
-} // namespace
-
-std::string attention_source(const AttentionVariant& variant, bool backward) {
-  check(variant);
-  std::string source =
-      str(hopper_source(variant.element), "constexpr int kHeadSize = ", variant.head_size, ";\n",
-          "constexpr bool kCausal = ", variant.causal, ", kWindowed = ", variant.windowed,
-          ", kKeyMask = ", variant.key_mask, ", kDocuments = ", variant.documents,
-          ", kDropout = ", variant.dropout, ";\n", kParametersText, kPipelineText, kMasksText);
-  return backward ? str(source, kBackwardText, kSumsText) : str(source, kForwardText);
-}
-
-size_t attention_workspace(const AttentionVariant& variant, const AttentionProblem& arguments) {
-  check_sizes(arguments);
-  const BackwardPlan plan(variant, arguments);
-  return sizeof(float) * static_cast<size_t>(plan.sums() + plan.deltas);
-}
-
-Attention::Attention(const AttentionVariant& variant, bool backward, const Module& module)
-    : variant_(variant), backward_(backward),
-      multiprocessors_(device_info(module.device()).multiprocessors),
-      main_(module.function(backward ? "hotpass_flash_backward" : "hotpass_flash_forward")) {
-  check(variant);
-  if (!backward) return;
-  prepare_ = module.function("hotpass_flash_prepare");
-  finish_ = module.function("hotpass_flash_finish");
-}
-
-std::vector<KernelCall> Attention::calls(const AttentionProblem& arguments) const {
-  check(variant_, arguments);
-  return backward_ ? backward_calls(arguments) : std::vector{forward_call(arguments)};
-}
-
-KernelCall Attention::forward_call(const AttentionProblem& a) const {
-  const Side queries = query_side(variant_, a);
-  const Side keys = key_side(variant_, a);
+void launch_forward(const AttentionVariant& variant, const AttentionProblem& a, int multiprocessors,
+                    Queue& queue) {
+  const Side queries = query_side(variant, a, &queue);
+  const Side keys = key_side(variant, a, &queue);
   const flash::Schedule schedule =
-      schedule_for(variant_, a.batch * a.query_heads, a.queries, multiprocessors_);
+      schedule_for(variant, a.batch * a.query_heads, a.queries, multiprocessors);
   flash::Forward forward{.q = queries.map(a.q, flash::kTileRows),
                          .k = keys.map(a.k, flash::kTileRows),
                          .v = keys.map(a.v, flash::kTileRows),
                          .out = queries.map(a.out, flash::kWarpRows),
-                         .problem = problem_for(variant_, a, schedule)};
-  return dependent_call(main_, grid_for(schedule, multiprocessors_), flash::kThreads,
-                        flash::kSharedBytes, forward);
+                         .problem = problem_for(variant, a, schedule)};
+  queue.submit(dependent_call(queue.function(0), grid_for(schedule, multiprocessors),
+                              flash::kThreads, flash::kSharedBytes, forward));
 }
 
-std::vector<KernelCall> Attention::backward_calls(const AttentionProblem& a) const {
+void launch_backward(const AttentionVariant& variant, const AttentionProblem& a,
+                     int multiprocessors, Queue& queue) {
   HOTPASS_CHECK(a.workspace && reinterpret_cast<uintptr_t>(a.workspace) % 16 == 0,
                 "the backward of flash attention needs a workspace aligned to 16 bytes");
-  const Side queries = query_side(variant_, a);
-  const Side keys = key_side(variant_, a);
-  const BackwardPlan plan(variant_, a);
+  const Side queries = query_side(variant, a, &queue);
+  const Side keys = key_side(variant, a, &queue);
+  const BackwardPlan plan(variant, a);
   auto* const workspace = static_cast<float*>(a.workspace);
   const auto part = [&](int64_t offset, int64_t count) {
     return count > 0 ? workspace + offset : nullptr;
@@ -247,7 +217,7 @@ std::vector<KernelCall> Attention::backward_calls(const AttentionProblem& a) con
   flash::Prepare prepare{.out = queries.strided(a.out),
                          .d_out = queries.strided(a.d_out),
                          .delta = workspace + plan.sums(),
-                         .keep = static_cast<float>(keep_probability(variant_, a)),
+                         .keep = static_cast<float>(keep_probability(variant, a)),
                          .heads = static_cast<int>(a.query_heads),
                          .rows = static_cast<int>(a.queries),
                          .blocks_per_head = static_cast<int>(blocks_per_head),
@@ -256,9 +226,9 @@ std::vector<KernelCall> Attention::backward_calls(const AttentionProblem& a) con
                          // Whole cache lines for each block.
                          .zero_vectors_per_block = 8 * divide_up(plan.sums() / 32, prepare_blocks)};
 
-  const flash::Schedule schedule = schedule_for(
-      variant_, a.batch * a.query_heads / plan.heads_per_line, a.keys, multiprocessors_);
-  const int step_rows = flash::kStepValues / variant_.head_size;
+  const flash::Schedule schedule =
+      schedule_for(variant, a.batch * a.query_heads / plan.heads_per_line, a.keys, multiprocessors);
+  const int step_rows = flash::kStepValues / variant.head_size;
   flash::Backward backward{.q = queries.map(a.q, step_rows),
                            .k = keys.map(a.k, flash::kTileRows),
                            .v = keys.map(a.v, flash::kTileRows),
@@ -266,7 +236,7 @@ std::vector<KernelCall> Attention::backward_calls(const AttentionProblem& a) con
                            .d_q = queries.map(a.d_q, flash::kWarpRows),
                            .d_k = keys.map(a.d_k, flash::kWarpRows),
                            .d_v = keys.map(a.d_v, flash::kWarpRows),
-                           .problem = problem_for(variant_, a, schedule),
+                           .problem = problem_for(variant, a, schedule),
                            .delta = prepare.delta,
                            .q_sums = queries.sums(part(0, plan.query_sums)),
                            .k_sums = keys.sums(part(plan.query_sums, plan.key_sums)),
@@ -279,14 +249,41 @@ std::vector<KernelCall> Attention::backward_calls(const AttentionProblem& a) con
                        keys.gradient(backward.k_sums, a.d_k, a.scale * inverse_keep),
                        keys.gradient(backward.v_sums, a.d_v, inverse_keep)};
 
-  std::vector<KernelCall> calls;
-  calls.push_back(dependent_call(prepare_, {static_cast<unsigned>(prepare_blocks)},
-                                 flash::kSmallThreads, 0, prepare));
-  calls.push_back(dependent_call(main_, grid_for(schedule, multiprocessors_), flash::kThreads,
-                                 flash::kSharedBytes, backward));
+  queue.submit(dependent_call(queue.function(1), {static_cast<unsigned>(prepare_blocks)},
+                              flash::kSmallThreads, 0, prepare));
+  queue.submit(dependent_call(queue.function(0), grid_for(schedule, multiprocessors),
+                              flash::kThreads, flash::kSharedBytes, backward));
   if (const unsigned blocks = finish.q.blocks + finish.k.blocks + finish.v.blocks; blocks > 0)
-    calls.push_back(dependent_call(finish_, {blocks}, flash::kSmallThreads, 0, finish));
-  return calls;
+    queue.submit(dependent_call(queue.function(2), {blocks}, flash::kSmallThreads, 0, finish));
+}
+
+} // namespace
+
+std::vector<Routine> attention_routines(const AttentionVariant& variant, bool backward,
+                                        Device device) {
+  check(variant);
+  const std::string common =
+      str(hopper_source(variant.element), "constexpr int kHeadSize = ", variant.head_size, ";\n",
+          "constexpr bool kCausal = ", variant.causal, ", kWindowed = ", variant.windowed,
+          ", kKeyMask = ", variant.key_mask, ", kDocuments = ", variant.documents,
+          ", kDropout = ", variant.dropout, ";\n", kParametersText, kPipelineText, kMasksText);
+  if (!backward) return {{"hotpass_flash_forward", str(common, kForwardText), device, true}};
+  const std::string text = str(common, kBackwardText, kSumsText);
+  return {{"hotpass_flash_backward", text, device, true},
+          {"hotpass_flash_prepare", text, device, true},
+          {"hotpass_flash_finish", text, device, true}};
+}
+
+size_t attention_workspace(const AttentionVariant& variant, const AttentionProblem& arguments) {
+  check_sizes(arguments);
+  const BackwardPlan plan(variant, arguments);
+  return sizeof(float) * static_cast<size_t>(plan.sums() + plan.deltas);
+}
+
+void launch_attention(const AttentionVariant& variant, bool backward,
+                      const AttentionProblem& arguments, int multiprocessors, Queue& queue) {
+  check(variant, arguments);
+  (backward ? launch_backward : launch_forward)(variant, arguments, multiprocessors, queue);
 }
 
 } // namespace hotpass::cuda

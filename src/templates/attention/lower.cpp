@@ -1,9 +1,9 @@
 // Chooses who runs each attention: our kernel for Hopper or for the CPU, or one of ATen's.
 
+#include "templates/attention/lower.h"
 #include "ir/attention.h"
 #include "ir/rewriter.h"
 #include "ops/matmul.h"
-#include "passes/passes.h"
 #include "passes/placement.h"
 #include "templates/attention/masks.h"
 

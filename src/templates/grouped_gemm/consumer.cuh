@@ -28,19 +28,19 @@ public:
 
   DEVICE void work(int turn) {
     if (turn == kTurns / 2) fill_staging();
-    Run<Element> product[kRuns][kParts];
+    Run<Element> result[kRuns][kParts];
     Epilogue ready[kRuns];
     EACH(run, kRuns) {
       const u32 row = row_at(turn, run) % kStagedRows;
       EACH(part, kParts)
-      product[run][part].words[0] = staging_[row][(part * kRowLanes + lane() % kRowLanes) ^ row];
+      result[run][part].words[0] = staging_[row][(part * kRowLanes + lane() % kRowLanes) ^ row];
       ready[run] = inputs_[run];
       inputs_[run].fetch(p_.accesses, spot_at(turn + 1, run));
       Epilogue::prefetch_inputs(p_.accesses, spot_at(turn + kPrefetchedTurns, run));
     }
     EACH(run, kRuns) {
       if (Epilogue::kSums) sum_.finish();
-      ready[run].apply(p_.accesses, spot_at(u32(turn) % kTurns, run), product[run], sum_);
+      ready[run].apply(p_.accesses, spot_at(u32(turn) % kTurns, run), result[run], sum_);
     }
   }
 

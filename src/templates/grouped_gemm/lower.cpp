@@ -1,11 +1,10 @@
-// Hands each grouped GEMM to the fastest executor that can run it.
 
 #include "templates/grouped_gemm/lower.h"
 
 #include "ir/grouped_matmul.h"
 #include "ir/rewriter.h"
 #include "ops/tensor.h"
-#include "passes/passes.h"
+#include "templates/grouped_gemm/parameters.h"
 
 namespace hotpass {
 namespace {
@@ -74,10 +73,10 @@ std::array<Value*, G::count> for_hopper(Tensor a, Tensor b, Tensor ends) {
 }
 
 /// Torch's kernel reads the ends on the GPU too, but leaves the rows past the last unwritten.
-Tensor call_torch(Node product, const Type& type, Tensor ends) {
-  product.op = Op::call;
-  product.name = "aten._grouped_mm.default";
-  Tensor y = ends.with(ends.builder().single(std::move(product), type));
+Tensor call_torch(Node gemm, const Type& type, Tensor ends) {
+  gemm.op = Op::call;
+  gemm.name = "aten._grouped_mm.default";
+  Tensor y = ends.with(ends.builder().single(std::move(gemm), type));
   if (y.rank() == 3) return y;
   return where(y.position(0) < ends.to(DType::i64).slice(0, ends.size(0) - 1, 1), y, 0);
 }
@@ -92,7 +91,7 @@ bool is_grouped_on_hopper(const Node& node, const Options& options) {
   return options.target(node.type().device).has_wgmma() &&
          options.uses(Optimization::grouped_gemm_kernel) && is_half(node.type().dtype) &&
          has_whole_vectors(node) && proves_nonneg(rows - 1) &&
-         proves_within(node.value(G::ends)->type.sizes[0] - 1, kMostHopperGroups);
+         proves_within(node.value(G::ends)->type.sizes[0] - 1, cuda::grouped::kMostGroups);
 }
 
 Graph lower_groups(const Graph& graph, const Options& options) {
@@ -104,18 +103,18 @@ Graph lower_groups(const Graph& graph, const Options& options) {
     auto [a, b, ends] = std::tuple(operand(G::a), operand(G::b), operand(G::ends));
     const Type& type = node.type();
     bool is_ours = is_grouped_on_hopper(node, options);
-    Node product{.op = Op::grouped_matmul, .marks = node.marks};
+    Node gemm{.op = Op::grouped_matmul, .marks = node.marks};
     for (Value* value : is_ours ? for_hopper(a, b, ends)
                                 : std::array<Value*, G::count>{as_matrices(a, lies_transposed(a)),
                                                                as_matrices(b, lies_transposed(b)),
                                                                as_vector(ends)}) {
-      product.arguments.push_back(product.refer(value));
+      gemm.arguments.push_back(gemm.refer(value));
     }
     bool suits_torch = !is_ours && type.device.is_cuda() && type.dtype == DType::bf16 &&
                        options.target(type.device).capability >= 80 && has_whole_vectors(node);
     out.replace(node,
-                {suits_torch ? out.buffer(call_torch(std::move(product), type, ends).value(), type)
-                             : out.single(std::move(product), type)});
+                {suits_torch ? out.buffer(call_torch(std::move(gemm), type, ends).value(), type)
+                             : out.single(std::move(gemm), type)});
     return true;
   });
 }

@@ -123,7 +123,7 @@ private:
   const bool leads_ = uniform(threadIdx.x / 32) == 0;
 };
 
-/// Lists the tiles of a product by rows. They take equal time, so the blocks take them in turn.
+/// Lists the tiles of a GEMM by rows. They take equal time, so the blocks take them in turn.
 /// Each lane keeps one of 32 groups.
 class RowTiles {
 public:

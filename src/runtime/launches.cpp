@@ -1,0 +1,108 @@
+#include "runtime/launches.h"
+
+#include <utility>
+
+#include <cstring>
+
+namespace hotpass::runtime {
+namespace {
+
+void* function_in(const Routine& routine, void* loaded) {
+  return routine.device.is_cuda() ? static_cast<const cuda::Module*>(loaded)->function(routine.name)
+                                  : loaded;
+}
+
+/// CUDA code for CPU tensors has been compiled for an emulator of warps, as the tests do. Its
+/// function runs one block, and gives whether a thread has failed a check.
+void emulate(const cuda::KernelCall& call) {
+  using Block =
+      bool (*)(void** arguments, const cuda::Dim* grid, const cuda::Dim* block, int64_t number);
+  std::atomic<bool> has_failed = false;
+  cpu::for_each_task(parallel_for, int64_t{call.grid.x} * call.grid.y * call.grid.z,
+                     [&](int64_t k) {
+                       if (reinterpret_cast<Block>(call.function)(cuda::arguments_of(call),
+                                                                  &call.grid, &call.block, k))
+                         has_failed = true;
+                     });
+  if (has_failed) fail<IndexError>("index out of range");
+}
+
+} // namespace
+
+LoadedRoutines::LoadedRoutines(const Program& program, Host& host)
+    : program_(program), host_(host), general_functions_(program.routines.size()) {
+  std::vector<const Routine*> routines;
+  routines.reserve(program.routines.size());
+  for (const auto& routine : program.routines) routines.push_back(routine.get());
+  functions_ = host.load(routines);
+  for (size_t k = 0; k < routines.size(); ++k)
+    functions_[k] = function_in(*routines[k], functions_[k]);
+}
+
+void* LoadedRoutines::function(size_t routine, bool general) {
+  if (!general) return functions_[routine];
+  if (general_functions_[routine] == nullptr) {
+    Routine variant = *program_.routines[routine];
+    variant.text = variant.general();
+    general_functions_[routine] =
+        function_in(variant, host_.load(std::array{&std::as_const(variant)})[0]);
+  }
+  return general_functions_[routine];
+}
+
+void DeviceQueue::run() {
+  const bool is_cuda = action_.device.is_cuda();
+  if (is_cuda) frame_.use(action_.device);
+  ProfiledSpan span = is_cuda ? nullptr : profile_as(action_.summary.name.c_str());
+  std::vector<TensorArgument> operands;
+  operands.reserve(launch_.operands.size());
+  for (const Launch::Operand& operand : launch_.operands) {
+    const View& view = operand.view;
+    operands.push_back(is_misaligned(frame_, operand)
+                           ? aligned_copy(view)
+                           : TensorArgument{frame_.data(view), frame_.sizes(view.sizes),
+                                            frame_.sizes(view.strides)});
+  }
+  LaunchArguments arguments{operands, frame_.sizes(launch_.scalars)};
+  if (size_t bytes = launch_.launcher->workspace_bytes(arguments); bytes > 0)
+    arguments.workspace = frame_.scratch(bytes, action_.device);
+  launch_.launcher->launch(arguments, *this);
+}
+
+TensorArgument DeviceQueue::aligned_copy(const View& view) {
+  auto overwrites = [&](const BufferUse& use) {
+    return use.is_written && use.buffer == view.buffer;
+  };
+  HOTPASS_CHECK(std::ranges::none_of(action_.uses, overwrites), "a result of ",
+                action_.summary.name, " is not aligned to 16 bytes");
+  std::vector<Item> source;
+  source.emplace_back(frame_.borrow(view));
+  const char* format = frame_.size(view.strides + view.rank - 1) == 1 ? "contiguous" : "preserve";
+  copies_.push_back(std::move(
+      frame_.call("aten.clone.default", {Argument::Operand{0}, Argument::Keyword{"format", format}},
+                  source)[0]));
+  const Tensor& copy = std::get<Tensor>(copies_.back());
+  return {data_of(copy), frame_.sizes(view.sizes), strides_of(copy).data()};
+}
+
+void* DeviceQueue::function(size_t routine, bool general) {
+  return routines_.function(launch_.routines[routine], general);
+}
+
+void DeviceQueue::submit(const cuda::KernelCall& call) {
+  action_.device.is_cuda() ? cuda::launch(call, frame_.use(action_.device)) : emulate(call);
+}
+
+void DeviceQueue::clear_word(void* word) {
+  if (action_.device.is_cuda()) return cuda::clear_word(word, frame_.use(action_.device));
+  std::memset(word, 0, sizeof(uint32_t));
+}
+
+cuda::TensorMap DeviceQueue::map_tensor(const cuda::TiledTensor& tensor) {
+  if (action_.device.is_cuda()) return cuda::map_tensor(tensor);
+  cuda::TensorMap plain{};
+  std::memcpy(plain.opaque.data(), &tensor, sizeof tensor);
+  return plain;
+}
+
+} // namespace hotpass::runtime

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <atomic>
+
+#include "runtime/frame.h"
+
+namespace hotpass::runtime {
+
+/// The routines of a program, compiled and loaded.
+class LoadedRoutines {
+public:
+  LoadedRoutines(const Program& program, Host& host);
+
+  void* function(size_t routine, bool general);
+
+private:
+  const Program& program_;
+  Host& host_;
+  std::vector<void*> functions_;
+  std::vector<std::atomic<void*>> general_functions_; ///< Compiled when a launch first needs them.
+};
+
+/// Runs one `Launch`: on torch's current stream, or on its threads.
+class DeviceQueue : public Queue {
+public:
+  DeviceQueue(LoadedRoutines& routines, Frame& frame, const Action& action)
+      : routines_(routines), frame_(frame), action_(action),
+        launch_(std::get<Launch>(action.work)) {}
+  virtual ~DeviceQueue() = default;
+
+  /// Binds the operands and calls the launcher.
+  void run();
+
+  void* function(size_t routine, bool general) override;
+  void submit(const cuda::KernelCall& call) override;
+  void clear_word(void* word) override;
+  cuda::TensorMap map_tensor(const cuda::TiledTensor& tensor) override;
+  cpu::ParallelFor parallel_for() const override { return runtime::parallel_for; }
+
+private:
+  TensorArgument aligned_copy(const View& view);
+
+  LoadedRoutines& routines_;
+  Frame& frame_;
+  const Action& action_;
+  const Launch& launch_;
+  std::vector<Item> copies_; ///< Of the operands that were not aligned.
+};
+
+/// Whether a launch would have to copy this operand first.
+inline bool is_misaligned(const Frame& frame, const Launch::Operand& operand) {
+  return operand.needs_alignment && reinterpret_cast<uintptr_t>(frame.data(operand.view)) % 16 != 0;
+}
+
+} // namespace hotpass::runtime

@@ -1,0 +1,82 @@
+#pragma once
+
+// The host's side of compiled code: how a launch's operands become kernel calls.
+
+#include "cpu/gemm.h"
+#include "cuda/driver/driver.h"
+#include "kernel/place.h"
+
+namespace hotpass {
+
+/// The source of one function: CUDA C++, or LLVM IR for a CPU.
+struct Routine {
+  std::string name;
+  std::string text;
+  Device device;
+  /// A template's kernel is compiled with floating-point contraction, and with the instructions
+  /// that only its own architecture has.
+  bool is_template = false;
+  /// Writes the variant that takes any size and any alignment, if `text` does not. It is compiled
+  /// when a launch first needs it.
+  std::function<std::string()> general;
+};
+
+/// An operand in one run. `data` is null if it is absent.
+struct TensorArgument {
+  void* data;
+  const int64_t* sizes;
+  const int64_t* strides;
+};
+
+struct LaunchArguments {
+  std::span<const TensorArgument> operands;
+  const int64_t* scalars;
+  void* workspace; ///< On a GPU, aligned to 256 bytes, with no initial value.
+};
+
+/// Where a launcher's kernels go: to a stream, into a CUDA graph, or into an update of one.
+class Queue {
+public:
+  /// The loaded code of one of the launch's routines: for a `KernelCall`, or a `cpu::Entry`.
+  virtual void* function(size_t routine, bool general = false) = 0;
+  virtual void submit(const cuda::KernelCall& call) = 0;
+  /// Writes zero to 4 bytes of the workspace.
+  virtual void clear_word(void* word) = 0;
+  virtual cuda::TensorMap map_tensor(const cuda::TiledTensor& tensor) = 0;
+  /// Runs tasks on the CPU.
+  virtual cpu::ParallelFor parallel_for() const = 0;
+
+protected:
+  ~Queue() = default;
+};
+
+/// CUDA graphs replay what a launcher has submitted, with new arguments. So the workspace, and
+/// which kernels it submits in which order, may depend on its operands' sizes but on nothing else.
+class Launcher {
+public:
+  virtual ~Launcher() = default;
+  virtual size_t workspace_bytes(const LaunchArguments&) const { return 0; }
+  virtual void launch(const LaunchArguments& arguments, Queue& queue) const = 0;
+};
+
+/// What kind of work an action is, for reports.
+enum class WorkKind : uint8_t { fused_kernel, matmul, attention, torch_call, check };
+
+/// Compiled code for one statement of a plan, and what to pass to it.
+struct Instance {
+  struct Operand {
+    Place place; ///< With no buffer, it is absent. With no axes, only its address is passed.
+    /// It must start on a 16-byte boundary. An input that does not is copied to one that does.
+    bool needs_alignment = false;
+  };
+
+  WorkKind kind;
+  std::string name;
+  std::vector<std::shared_ptr<const Routine>> routines;
+  std::vector<Operand> operands;
+  Shape scalars;
+  std::shared_ptr<const Launcher> launcher;
+  Expr flops;
+};
+
+} // namespace hotpass
