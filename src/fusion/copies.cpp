@@ -38,10 +38,10 @@ public:
         uses_[buffer].last_use = std::max(uses_[buffer].last_use, k);
         if (is_written) uses_[buffer].last_write = k;
       });
-      if (const Step& step = plan.steps[k]; may_retain_operands(step.node)) {
-        for (const Place& operand : step.operands) {
-          if (std::ranges::count(step.results, operand.buffer) == 0)
-            uses_[operand.buffer].last_use = plan.steps.size();
+      if (const Statement& statement = plan.statements[k]; may_retain_operands(statement.node)) {
+        for (const Place& operand : statement.operands) {
+          if (std::ranges::count(statement.results, operand.buffer) == 0)
+            uses_[operand.buffer].last_use = plan.statements.size();
         }
       }
       // Without the write-backs, copies lead only to earlier buffers, and never in a circle.
