@@ -2,6 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
+from hotpass import _startup
+from hotpass._compat import table
+from hotpass._compat.features import CompatibilityWarning
 from hotpass._integrations.transformers import registration
 from hotpass._support import collector
 from hotpass._support.errors import (
@@ -24,6 +27,7 @@ __all__ = [
     "BudgetError",
     "BudgetWarning",
     "CheckError",
+    "CompatibilityWarning",
     "CompileError",
     "FallbackWarning",
     "RecompileWarning",
@@ -47,6 +51,7 @@ def __getattr__(name: str) -> Any:
 
         return executor
     if name == "explain":
+        _startup.require(table.REPORT)
         from hotpass._report import explain
 
         return explain
@@ -55,6 +60,7 @@ def __getattr__(name: str) -> Any:
 
         return hotpass.moe
     if name == "shard":
+        _startup.require(table.SHARDING)
         from hotpass._distributed.api import shard
 
         return shard

@@ -1,19 +1,20 @@
 """`hotpass.compile`."""
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 import torch
 
+from hotpass import _startup, pickles
 from hotpass._budget import parse_budget
-from hotpass._capture.frames import capture, never_a_frame
-from hotpass._executors import Executor, parse_executors
-from hotpass._options import Settings, check_options
-from hotpass._support.history import History
+from hotpass._capture.modules import compile_module
+from hotpass._executors import BuiltIn, Executor, parse_executors
+from hotpass._options import Mode, Settings, check_options
 
 Target = TypeVar("Target", bound=Callable[..., Any])
+
+CompiledForward = pickles.Format1Forward  # the name that pickles of format 1 hold
 
 
 @overload
@@ -26,8 +27,8 @@ def compile(
     check: bool = ...,
     memory_budget: int | str | None = ...,
     max_shapes: Mapping[str, Sequence[int]] | None = ...,
-    executors: Sequence[Executor | str] | None = ...,
-    mode: str | None = ...,
+    executors: Sequence[Executor | BuiltIn] | None = ...,
+    mode: Mode | None = ...,
     options: Mapping[str, object] | None = ...,
 ) -> Target: ...
 @overload
@@ -38,8 +39,8 @@ def compile(
     check: bool = ...,
     memory_budget: int | str | None = ...,
     max_shapes: Mapping[str, Sequence[int]] | None = ...,
-    executors: Sequence[Executor | str] | None = ...,
-    mode: str | None = ...,
+    executors: Sequence[Executor | BuiltIn] | None = ...,
+    mode: Mode | None = ...,
     options: Mapping[str, object] | None = ...,
 ) -> Callable[[Target], Target]: ...
 def compile(
@@ -51,8 +52,8 @@ def compile(
     check: bool = False,
     memory_budget: int | str | None = None,
     max_shapes: Mapping[str, Sequence[int]] | None = None,
-    executors: Sequence[Executor | str] | None = None,
-    mode: str | None = None,
+    executors: Sequence[Executor | BuiltIn] | None = None,
+    mode: Mode | None = None,
     options: Mapping[str, object] | None = None,
 ) -> Any:
     """Compiles a module or a function, on its first call.
@@ -86,62 +87,16 @@ def compile(
 
 
 def _compile(target: Any, settings: Settings) -> Any:
-    if isinstance(target, torch.nn.Module):
-        target.forward = CompiledForward(target, settings)
-        return target
     if isinstance(target, type):
         raise TypeError(f"hotpass.compile takes an instance, not the class {target.__name__}")
     if not callable(target):
         kind = type(target).__name__
         raise TypeError(f"hotpass.compile takes a module or a function, not {kind}")
-    return capture(target, settings)
+    can_compile = _startup.start()
+    if isinstance(target, torch.nn.Module):
+        compile_module(target, settings)
+    elif can_compile:
+        from hotpass._capture.frames import capture
 
-
-class CompiledForward:
-    """The `forward` of a compiled module. A copy of it belongs to the copy of the module."""
-
-    def __init__(self, module: torch.nn.Module, settings: Settings) -> None:
-        own = vars(module).get("forward")
-        self.__self__ = module
-        self._settings = settings
-        # Whatever had already been put in place of the class's method.
-        self._override: Any = own._override if isinstance(own, CompiledForward) else own
-        self._source: Any = None  # the function that `_compiled` was made from
-        self._compiled: Any = None
-
-    @never_a_frame
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # as a part of something larger
-            if self._override is not None:
-                return self._override(*args, **kwargs)
-            return type(self.__self__).forward(self.__self__, *args, **kwargs)
-        eager = self._eager()
-        if eager != self._source:
-            self._compiled, self._source = capture(eager, self._settings), eager
-        return self._compiled(*args, **kwargs)
-
-    @never_a_frame
-    def _eager(self) -> Any:
-        if self._override is not None:
-            return self._override
-        return type(self.__self__).forward.__get__(self.__self__)
-
-    @property
-    def _hotpass_history(self) -> History:
-        return getattr(self._compiled, "_hotpass_history", None) or History()
-
-    @property
-    def __wrapped__(self) -> Any:
-        """For libraries that take their own decorators off a `forward`, as Accelerate does."""
-        return self._eager()
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self._eager())
-
-    @property
-    def __name__(self) -> str:
-        return "forward"
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_source": None, "_compiled": None}
+        return capture(target, settings)
+    return target

@@ -5,10 +5,12 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from hotpass import _startup
 from hotpass._capture import tracer
-from hotpass._capture.graphs import compile_graph
 from hotpass._executors import parse_executors
-from hotpass._options import check_options
+from hotpass._options import Mode, check_options
+
+_startup.start()  # Dynamo traces before it calls a backend
 
 
 @tracer.extend_for
@@ -16,10 +18,14 @@ def backend(
     graph: GraphModule,
     inputs: Sequence[Any],
     *,
-    mode: str | None = None,
+    mode: Mode | None = None,
     options: Mapping[str, object] | None = None,
 ) -> Callable[..., Any]:
     """Compiles one graph that Dynamo has captured."""
+    if not _startup.start():
+        return graph.forward
+    from hotpass._capture.graphs import compile_graph
+
     executors = None
     if isinstance(options, Mapping):
         options = dict(options)

@@ -3,12 +3,13 @@
 import difflib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from hotpass._lowering.claims import Claim, overloads_of
 
-BUILT_IN = ("attention", "matmul", "fusion")
-LAST = "aten"
+BuiltIn = Literal["attention", "matmul", "fusion", "aten"]
+BUILT_IN: tuple[BuiltIn, ...] = ("attention", "matmul", "fusion")
+LAST: BuiltIn = "aten"
 
 
 class Executor:
@@ -53,7 +54,7 @@ def executor(
     return register
 
 
-def parse_executors(executors: object) -> tuple[Executor | str, ...]:
+def parse_executors(executors: object) -> tuple[Executor | BuiltIn, ...]:
     """All that come before ATen, in order. The built-in ones that are not named come last."""
     if executors is None:
         return BUILT_IN
@@ -72,5 +73,5 @@ def parse_executors(executors: object) -> tuple[Executor | str, ...]:
     return tuple(order[: order.index(LAST)])
 
 
-def claims_of(order: Sequence[Executor | str]) -> tuple[Claim | str, ...]:
+def claims_of(order: Sequence[Executor | BuiltIn]) -> tuple[Claim | str, ...]:
     return tuple(entry if isinstance(entry, str) else entry._claim for entry in order)

@@ -3,13 +3,14 @@
 import difflib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 from hotpass._budget import Budget
-from hotpass._compat.inductor import option_names
-from hotpass._executors import BUILT_IN, Executor
+from hotpass._compat.table import OPTION_NAMES
+from hotpass._executors import BUILT_IN, BuiltIn, Executor
 from hotpass._runtime.skipping import check_skip_variable
 
-MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+Mode = Literal["default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Settings:
     dynamic: bool | None = None
     check: bool = False
     budget: Budget | None = None
-    executors: tuple[Executor | str, ...] = BUILT_IN
+    executors: tuple[Executor | BuiltIn, ...] = BUILT_IN
 
     def __post_init__(self) -> None:
         for name in ("fullgraph", "dynamic", "check"):
@@ -29,7 +30,7 @@ class Settings:
                 raise TypeError(f"{name} must be True or False, not {value!r}")
 
 
-def check_options(mode: str | None, options: Mapping[str, object] | None) -> None:
+def check_options(mode: Mode | None, options: Mapping[str, object] | None) -> None:
     """Raises unless `torch.compile` would accept `mode` and the keys of `options`.
 
     They choose among Inductor's strategies. Hotpass makes such choices itself, so they have no
@@ -37,11 +38,15 @@ def check_options(mode: str | None, options: Mapping[str, object] | None) -> Non
     """
     check_skip_variable()
     if mode is not None:
-        _check_name("mode", mode, MODES)
+        _check_name("mode", mode, get_args(Mode))
     if options is None:
         return
     if not isinstance(options, Mapping):
         raise TypeError(f"options must be a dict, not {type(options).__name__}")
+    if not options or not OPTION_NAMES.check():
+        return
+    from hotpass._compat.inductor import option_names
+
     known = option_names()
     for key in options:
         _check_name("option", str(key).replace("-", "_"), known)

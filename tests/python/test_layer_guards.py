@@ -10,7 +10,10 @@ import torch
 from torch import nn
 
 import hotpass
+from hotpass import _startup
 from hotpass._capture import tracer
+
+_startup.start()
 
 
 @tracer.extend_for

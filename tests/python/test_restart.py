@@ -10,7 +10,8 @@ import torch
 from frontend import assert_same_function, assert_same_step, twins
 
 import hotpass
-from hotpass._lowering import aot, core, memo, precompile, trace_cache
+from hotpass._compat.table import MEMOS
+from hotpass._lowering import aot, core, precompile, trace_cache
 from hotpass._support import disk_cache
 
 
@@ -155,7 +156,7 @@ def test_remembering_changes_no_graph(monkeypatch, dumped):
         return dumped("input")
 
     once = trace()
-    monkeypatch.setattr(memo, "_REPLACED", [])
+    monkeypatch.setattr(MEMOS, "problem", "the test turns it off")
     assert trace() == once * 2
 
 
@@ -163,6 +164,7 @@ SCRIPT = """
 import torch, hotpass
 from hotpass._runtime import kernels
 from hotpass._lowering import aot
+
 
 traces, lower = [], aot.lower
 aot.lower = lambda *args: traces.append(args) or lower(*args)

@@ -14,23 +14,60 @@ from typing import Any
 import torch
 from torch._dynamo import trace_rules
 
+from hotpass._compat.frames import never_a_frame
+
 STAND_IN = "compiled_call"  # the name of a function that calls what Dynamo would not start from
 
 _copies: weakref.WeakValueDictionary[object, types.CodeType] = weakref.WeakValueDictionary()
 
 
-def entry_for(target: Callable[..., Any]) -> Callable[..., Any]:
-    """A Python function or method that does what `target` does."""
-    owner = target.__self__ if isinstance(target, types.MethodType) else None
-    function = getattr(target, "__func__", target)
-    if not isinstance(function, types.FunctionType) or _is_torch_code(function):
-        return _calling(target)
-    if isinstance(owner, torch.nn.Module):
-        sizes = tuple(p.shape for p in owner.parameters() if not torch.nn.parameter.is_lazy(p))
-        return types.MethodType(_copy(function, (type(owner), sizes)), owner)
-    if owner is None and hasattr(function, "__wrapped__"):
-        return _copy(function, function)
-    return target
+class Entry:
+    """Has as `function` a Python function or method that does what `target` does."""
+
+    def __init__(self, target: Callable[..., Any]) -> None:
+        self.function = target
+        self._original: Any = None  # of which `function` is a copy, if it is one
+        owner = target.__self__ if isinstance(target, types.MethodType) else None
+        function = getattr(target, "__func__", target)
+        if not isinstance(function, types.FunctionType) or _is_torch_code(function):
+            self.function = _calling(target)
+        elif isinstance(owner, torch.nn.Module):
+            sizes = tuple(p.shape for p in owner.parameters() if not torch.nn.parameter.is_lazy(p))
+            self.function = types.MethodType(self._copy_of(function, (type(owner), sizes)), owner)
+        elif owner is None and hasattr(function, "__wrapped__"):
+            self.function = self._copy_of(function, function)
+
+    @property
+    def shared_code(self) -> types.CodeType | None:
+        """The code object that entries for equal modules use too, for as long as it lives."""
+        return self._original and self._copy.__code__
+
+    @never_a_frame
+    def follow_edits(self) -> None:
+        """Passes new code or defaults, as reloaders set them, on to the copy."""
+        original = self._original
+        if original is not None and not (
+            original.__code__ is self._code
+            and original.__defaults__ is self._copy.__defaults__
+            and original.__kwdefaults__ is self._copy.__kwdefaults__
+        ):
+            self._update()
+
+    def _copy_of(self, function: types.FunctionType, shared_by: object) -> types.FunctionType:
+        self._original, self._shared_by = function, shared_by
+        self._copy = types.FunctionType(
+            function.__code__, function.__globals__, closure=function.__closure__
+        )
+        functools.update_wrapper(self._copy, function)
+        self._update()
+        return self._copy
+
+    @torch.compiler.disable
+    def _update(self) -> None:
+        code = self._code = self._original.__code__
+        self._copy.__code__ = _copies.setdefault((code, self._shared_by), code.replace())
+        self._copy.__defaults__ = self._original.__defaults__
+        self._copy.__kwdefaults__ = self._original.__kwdefaults__
 
 
 def _is_torch_code(function: types.FunctionType) -> bool:
@@ -48,13 +85,3 @@ def _calling(target: Callable[..., Any]) -> Callable[..., Any]:
 
     call.__code__ = call.__code__.replace(co_name=STAND_IN)  # a code object of its own
     return call
-
-
-def _copy(function: types.FunctionType, shared_by: object) -> types.FunctionType:
-    code = _copies.setdefault((function.__code__, shared_by), function.__code__.replace())
-    copy = types.FunctionType(
-        code, function.__globals__, None, function.__defaults__, function.__closure__
-    )
-    copy.__kwdefaults__ = function.__kwdefaults__
-    functools.update_wrapper(copy, function)
-    return copy

@@ -5,7 +5,7 @@ import threading
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
@@ -14,13 +14,14 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from hotpass._capture import tracer
-from hotpass._capture.entry import entry_for
+from hotpass._capture import self_tests, tracer
+from hotpass._capture.entry import Entry
 from hotpass._capture.graphs import compile_graph
 from hotpass._capture.recompiles import RecompileWatch
 from hotpass._capture.records import describe_break
 from hotpass._capture.settings import compiling, dynamo_settings
 from hotpass._capture.tracer import breaks, forks
+from hotpass._compat.frames import never_a_frame
 from hotpass._lowering.corrections import RankDependsOnData
 from hotpass._options import Settings
 from hotpass._runtime.budget import within_budget
@@ -29,27 +30,23 @@ from hotpass._support.errors import CompileError, fall_back
 from hotpass._support.lines import line_of_error
 from hotpass._support.location import Line
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
 _NEEDS_SIZES = (GuardOnDataDependentSymNode, RankDependsOnData)
 
 # Compiling one of these again starts from what it was made of.
 _compiled: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def never_a_frame(function: Function) -> Function:
-    """Keeps Dynamo from compiling `function` on its own. It may still be traced into a caller."""
-    strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT)
-    set_code_exec_strategy(function.__code__, strategy)
-    return function
-
-
 @torch.compiler.disable
-def capture(target: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
-    """A function that does what `target` does, compiled."""
+def capture(
+    target: Callable[..., Any],
+    settings: Settings,
+    record_in: history.History | None = None,
+    codes: set[types.CodeType] | None = None,
+) -> Callable[..., Any]:
+    """A function that does what `target` does, compiled. Its code object is added to `codes`."""
     if isinstance(target, types.FunctionType) and target in _compiled:
         target = vars(target)["__wrapped__"]
-    watch, own_history = RecompileWatch(), history.History()
+    watch, own_history = RecompileWatch(), record_in or history.History()
     context: Any = torch._dynamo.optimize(
         _backend(settings),
         nopython=settings.fullgraph,
@@ -59,7 +56,10 @@ def capture(target: Callable[..., Any], settings: Settings) -> Callable[..., Any
     if not hasattr(context, "callback"):  # Dynamo is turned off
         return lambda *args, **kwargs: target(*args, **kwargs)
     frames = context.callback = _FrameCompiler(context.callback, settings, watch)
-    optimized = context(entry_for(target))
+    entry = Entry(target)
+    optimized = context(entry.function)
+    if codes is not None and entry.shared_code is not None:
+        codes.add(entry.shared_code)
     if settings.budget is not None:
         optimized = never_a_frame(within_budget(optimized, target, settings.budget))
 
@@ -68,6 +68,7 @@ def capture(target: Callable[..., Any], settings: Settings) -> Callable[..., Any
     def compiled(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # as a part of something larger
             return target(*args, **kwargs)
+        entry.follow_edits()
         outer = history.active.set(own_history)
         try:
             result = optimized(*args, **kwargs)
@@ -94,7 +95,6 @@ def capture(target: Callable[..., Any], settings: Settings) -> Callable[..., Any
 def _backend(settings: Settings) -> Callable[..., Any]:
     """One backend for equal settings, so that they share what is compiled for common code."""
 
-    @tracer.extend_for
     def hotpass(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         can_retry = config.capture_scalar_outputs and not settings.fullgraph
         retry_on = _NEEDS_SIZES if can_retry else ()
@@ -107,7 +107,7 @@ def _backend(settings: Settings) -> Callable[..., Any]:
             retry_on=retry_on,
         )
 
-    return hotpass
+    return tracer.extend_for(hotpass, shortcuts=not settings.check)
 
 
 class _NoFullGraph(Exception):
@@ -139,6 +139,7 @@ class _FrameCompiler:
 
     def __call__(self, frame: Any, *args: Any) -> ConvertFrameReturn:
         start = Line(frame.f_code.co_filename, frame.f_code.co_firstlineno)
+        self_tests.run_pending()
         try:
             with compile_lock, compiling(), breaks.noted_in(self._skipped.calls):
                 with forks.hiding_lost_gpus():

@@ -1,5 +1,6 @@
 """Hands a graph that Dynamo has captured to lowering, and runs it eagerly if that fails."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,8 @@ from hotpass._budget import Budget
 from hotpass._capture.records import recording
 from hotpass._capture.settings import compiling
 from hotpass._check import compile_checked
-from hotpass._executors import BUILT_IN, Executor, claims_of
+from hotpass._compat.table import FEATURES
+from hotpass._executors import BUILT_IN, BuiltIn, Executor, claims_of
 from hotpass._lowering import corrections, pipeline
 from hotpass._lowering.claims import ExecutorError
 from hotpass._runtime.budget import GraphBudget
@@ -24,7 +26,7 @@ def compile_graph(
     *,
     check: bool = False,
     budget: Budget | None = None,
-    executors: tuple[Executor | str, ...] = BUILT_IN,
+    executors: tuple[Executor | BuiltIn, ...] = BUILT_IN,
     retry_on: tuple[type[Exception], ...] = (),
 ) -> Callable[..., Any]:
     """Compiles `graph`. If that fails, returns it as it is, to run eagerly.
@@ -40,6 +42,8 @@ def compile_graph(
     order = None if executors == BUILT_IN else claims_of(executors)
     parts = pipeline.parts_of(graph)
     try:
+        if _needs_feature_that_is_off(parts):
+            return graph.forward
         with compiling(), recording(graph) as record:
             pipeline.rewrite(graph, order, check_ranks=corrections.RankDependsOnData in retry_on)
             if check:
@@ -56,3 +60,15 @@ def compile_graph(
     for part in parts:
         corrections.drop_checkpoints(part)
     return graph.forward if run is graph else run
+
+
+def _needs_feature_that_is_off(parts: Sequence[GraphModule]) -> bool:
+    """The warning was given when the feature was turned off."""
+    return any(
+        re.fullmatch(feature.eager_calls, str(getattr(node.target, "__name__", node.target)))
+        for feature in FEATURES
+        if feature.eager_calls and not feature.is_on
+        for part in parts
+        for node in part.graph.nodes
+        if node.op in ("call_function", "call_method")
+    )

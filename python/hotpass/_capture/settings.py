@@ -6,18 +6,24 @@ import warnings
 from collections.abc import Iterator
 
 from torch._dynamo import config
+from torch._dynamo.utils import get_optimize_ddp_mode
 
-from hotpass._capture.tracer import LOGGING_FUNCTIONS
-from hotpass._lowering.memo import remembering
+from hotpass._compat import patches
+from hotpass._compat.table import LOGGING, MEMOS
 from hotpass._support.collector import no_collection
 from hotpass._support.progress import progress
 
-_DYNAMO = {
-    "fake_tensor_cache_enabled": False,  # with each block traced once, it costs more than it saves
-    "recompile_limit": 32,  # libraries share one wrapper function among many kinds of layer
+LOG_LEVELS = ("debug", "info", "warning", "error", "critical", "log")
+_LOGGING_FUNCTIONS = (print, warnings.warn, *(getattr(logging, level) for level in LOG_LEVELS))
+
+_EXACT_GUARDS = {
     "skip_guards_on_constant_func_defaults": False,
     "skip_nnmodule_hook_guards": False,  # or a hook that is added later never runs
     "skip_tensor_guards_with_matching_dict_tags": False,  # or an unfrozen weight stays frozen
+}
+_DYNAMO = {
+    "fake_tensor_cache_enabled": False,  # with each block traced once, it costs more than it saves
+    "recompile_limit": 32,  # libraries share one wrapper function among many kinds of layer
     "suppress_errors": False,
 }
 _NOISY_LOGGERS = (
@@ -29,6 +35,14 @@ _NOISY_LOGGERS = (
 )
 
 
+def exact_guards() -> contextlib.AbstractContextManager[None]:
+    """Turns off Dynamo's shortcuts that miss a change. Both entry points compile under this."""
+    changes: dict[str, object] = dict(_EXACT_GUARDS)
+    if get_optimize_ddp_mode() == "ddp_optimizer":
+        changes["optimize_ddp"] = False  # one graph overlaps with DDP as well as one per bucket
+    return config.patch(changes)
+
+
 def dynamo_settings(*, trace_data: bool) -> contextlib.AbstractContextManager[None]:
     """Sets Dynamo up for training. With `trace_data`, sizes and numbers may depend on data."""
     changes = {
@@ -37,7 +51,7 @@ def dynamo_settings(*, trace_data: bool) -> contextlib.AbstractContextManager[No
         "capture_scalar_outputs": trace_data,
         "reorderable_logging_functions": {
             *config.reorderable_logging_functions,
-            *LOGGING_FUNCTIONS,
+            *(_LOGGING_FUNCTIONS if LOGGING.is_on else ()),
         },
     }
     return config.patch(changes)
@@ -46,9 +60,10 @@ def dynamo_settings(*, trace_data: bool) -> contextlib.AbstractContextManager[No
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
     """Shows progress in place of torch's logs and warnings, and pauses the garbage collector."""
-    with _quiet_logs(), no_collection(), warnings.catch_warnings(), progress(), remembering():
+    with _quiet_logs(), no_collection(), warnings.catch_warnings(), progress():
         warnings.filterwarnings("ignore", module=r"torch\.(_dynamo|autograd)\.")
-        yield
+        with patches.applied(MEMOS):
+            yield
 
 
 @contextlib.contextmanager

@@ -1,18 +1,23 @@
 """`hotpass doctor`: checks all that Hotpass relies on, and gives the remedy for what is wrong."""
 
 import argparse
+import contextlib
 import ctypes
 import functools
 import os
 import platform
 import re
 import tempfile
+import warnings
 from collections.abc import Callable
 from typing import Any
 
+from hotpass import _startup
 from hotpass._commands import CommandError
+from hotpass._compat.features import CompatibilityWarning
+from hotpass._compat.table import COMPILER, FEATURES, TESTED_RELEASES, is_tested
 from hotpass._support import disk_cache
-from hotpass._support.errors import summarize
+from hotpass._support.errors import CompileError, summarize
 from hotpass._version import __version__
 
 _OLDEST_TORCH = "2.11"
@@ -65,6 +70,7 @@ def _run(options: argparse.Namespace) -> None:
         bug = "Try again after `hotpass cache clear`. If that does not help, report this output."
         checks.passes("cpu", functools.partial(_run_kernel, "cpu"), bug)
         _check_gpus(checks, bug)
+        _check_features(checks)
     if checks.problems:
         raise CommandError(f"found {checks.problems} problem{'s' * (checks.problems > 1)}")
 
@@ -78,6 +84,32 @@ def _check_gpus(checks: _Checks, bug: str) -> None:
     if torch.version.cuda and checks.passes("NVRTC", _nvrtc, remedy):
         for index in range(count):
             checks.passes(f"cuda:{index}", functools.partial(_gpu, index), bug)
+
+
+def _check_features(checks: _Checks) -> None:
+    """Shows what this torch allows. A feature that is off is a problem only if it is essential."""
+    with warnings.catch_warnings(), contextlib.suppress(CompileError):
+        warnings.simplefilter("ignore", CompatibilityWarning)
+        if _startup.start():
+            from hotpass._capture import self_tests
+
+            self_tests.run_pending()
+            for feature in FEATURES:
+                feature.check()
+    tested = " or ".join(TESTED_RELEASES)
+    if checks.passes("feature", _compiler, f"Install torch {tested}, or upgrade Hotpass."):
+        for feature in FEATURES[1:]:
+            if feature.is_on:
+                print(f"ok       feature  {feature.name}")
+            else:
+                print(f"off      feature  {feature.name}: {feature.problem}")
+                print(f"{'':<18}{feature.when_off}. Torch {tested} has it.")
+
+
+def _compiler() -> str:
+    if not COMPILER.is_on:
+        raise RuntimeError(f"compiling is off, because {COMPILER.problem}")
+    return COMPILER.name
 
 
 def _hotpass() -> str:
@@ -96,7 +128,8 @@ def _torch() -> str:
             f"{torch.__version__} is too old", f"Upgrade it: pip install 'torch>={_OLDEST_TORCH}'"
         )
     build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU"
-    return f"{torch.__version__}, built for {build}"
+    tested = "a tested release" if is_tested(torch.__version__) else "untested, so self-tests run"
+    return f"{torch.__version__}, built for {build}; {tested}"
 
 
 def _llvm() -> str:

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from hotpass._api import CompiledForward
 from hotpass._budget import parse_budget
+from hotpass._capture.modules import CompiledForward
 from hotpass._distributed.compiled import ShardedInputs
 from hotpass._distributed.model import ShardedForward, split_model
 from hotpass._distributed.planning import Options
@@ -75,8 +75,9 @@ def shard(
             del module.forward  # the graphs that it has would not ask for their weights
             if own._override is not None:
                 module.forward = own._override
+    own = vars(model).get("forward")
     settings = _ShardedSettings(budget=budget, fitted_to=options if budget else None)
-    model.forward = ShardedForward(sharding, CompiledForward(model, settings), dtype)
+    model.forward = ShardedForward(sharding, CompiledForward(model, settings, own), dtype)
     vars(model)["no_sync"] = sharding.no_sync
     return model
 

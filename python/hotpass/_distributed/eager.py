@@ -9,7 +9,7 @@ from torch import nn
 from torch._C import _autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hotpass._capture.frames import never_a_frame
+from hotpass._compat.frames import never_a_frame
 from hotpass._distributed.layers import Site
 from hotpass._distributed.sharding import Sharding
 from hotpass._distributed.weights import Weight

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from hotpass._compat.table import TRACE_CACHE
 from hotpass._lowering import aot, corrections, precompile, sharding
 from hotpass._lowering.claims import Order
 from hotpass._lowering.core import Traced, build, compile_main, shape_env
@@ -49,7 +50,7 @@ def lower(
     record: GraphRecord,
 ) -> Callable[..., Any]:
     cache, sharded = (
-        TraceCache(graph, enabled=order is None),
+        TraceCache(graph, enabled=order is None and TRACE_CACHE.is_on),
         sharding.weights_among(inputs, budget),
     )
     buckets, fitting = sharded or GradientBuckets(inputs), sharded or budget

@@ -45,6 +45,10 @@ def warn_once(category: type[Warning], line: Line, message: str) -> None:
         warnings.warn_explicit(message, category, line.file, line.number)
 
 
+def is_strict() -> bool:
+    return os.environ.get("HOTPASS_STRICT", "0") not in ("", "0")
+
+
 def fall_back(line: Line, cause: BaseException, graph: str = "") -> None:
     """Reports that the code at `line` runs eagerly. In strict mode, raises instead.
 
@@ -55,7 +59,7 @@ def fall_back(line: Line, cause: BaseException, graph: str = "") -> None:
 
     problem = f"Hotpass could not compile the code at {line} ({summarize(cause)})"
     saved = f". {reproducer.save(cause, graph)}" if cause.__traceback__ else ""
-    if os.environ.get("HOTPASS_STRICT", "0") not in ("", "0"):
+    if is_strict():
         raise CompileError(f"{problem}, and HOTPASS_STRICT is set{saved}") from cause
     history.note("fallback", line, summarize(cause))
     warn_once(FallbackWarning, line, f"{problem}, so it runs eagerly{saved}")

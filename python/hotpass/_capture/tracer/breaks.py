@@ -13,7 +13,7 @@ from typing import Any
 from torch._dynamo.exc import Unsupported, unimplemented
 from torch._dynamo.variables import UnspecializedNNModuleVariable, VariableTracker
 
-from hotpass._capture.records import KNOWN_BREAK
+from hotpass._capture.records import KNOWN_BREAK, note_break
 
 
 class _Notes(threading.local):
@@ -31,6 +31,13 @@ def noted_in(calls: set[Any]) -> Iterator[None]:
         yield
     finally:
         _notes.calls = outer
+
+
+def log_graph_break(
+    original: Callable[..., None], tx: Any, code_options: Any, reason: str, exc: Any
+) -> None:
+    note_break(exc)
+    original(tx, code_options, reason, exc)
 
 
 def call_function(

@@ -1,7 +1,5 @@
 """Moves logging calls to the end of their graph, so that they do not break it."""
 
-import logging
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +9,7 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.functions import FunctoolsPartialVariable
 from torch._dynamo.variables.misc import DebuggingVariable, StringFormatVariable
 
-_LEVELS = ("debug", "info", "warning", "error", "critical", "log")
-LOGGING_FUNCTIONS = (print, warnings.warn, *(getattr(logging, level) for level in _LEVELS))
+from hotpass._capture.settings import LOG_LEVELS
 
 
 def call_function(
@@ -34,7 +31,7 @@ def call_method(
     method = getattr(logger.value, name, None)
     ignored = {method, getattr(method, "__func__", None)} & config.ignore_logging_functions
     if (
-        name.partition("_")[0] in _LEVELS  # libraries add such methods as `warning_once`
+        name.partition("_")[0] in LOG_LEVELS  # libraries add such methods as `warning_once`
         and logger.source is not None
         and not ignored
         and _can_defer(tx, args, kwargs)

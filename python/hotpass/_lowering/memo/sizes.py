@@ -6,11 +6,6 @@ from typing import Any
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
 
-BINARY = (
-    *("add", "sub", "mul", "int_floordiv", "mod", "sym_min", "sym_max"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_"),
-)
-
 
 def binary(original: Callable[..., SymNode], left: SymNode, right: Any) -> SymNode:
     """Takes the place of one of `SymNode`'s operators."""

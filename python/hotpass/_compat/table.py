@@ -1,0 +1,387 @@
+"""Every private name of torch's that Hotpass uses, and every function that it patches, by feature.
+
+To add a row, give the feature the modules that only it needs, and add it to `FEATURES`.
+tests/python/test_compat.py prints the lines that `uses` lacks. Other modules import what `COMPILER`
+lists, and the row of a feature leaves that out.
+"""
+
+import re
+
+from hotpass._compat.features import Feature, Patch, Scope
+
+TESTED_RELEASES = ("2.11", "2.16")
+
+_VARIABLES = "torch._dynamo.variables"
+_BUILDER = f"{_VARIABLES}.builder"
+_CALL_FUNCTION = f"{_VARIABLES}.functions:BaseUserFunctionVariable.call_function"
+_CALL_MODULE = f"{_VARIABLES}.nn_module:UnspecializedNNModuleVariable.call_function"
+_CALL_SKIPPED = f"{_VARIABLES}.functions:SkipFunctionVariable.call_function"
+_CALL_TORCH = f"{_VARIABLES}.torch:TorchInGraphFunctionVariable.call_function"
+_SIDE_EFFECTS = "torch._dynamo.side_effects:SideEffects"
+_TRANSLATOR = "torch._dynamo.symbolic_convert:InstructionTranslatorBase"
+_SIZE_OPERATORS = (
+    *("add", "sub", "mul", "int_floordiv", "mod", "sym_min", "sym_max"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_"),
+)
+
+COMPILER = Feature(
+    "compiling",
+    "All code runs eagerly",
+    modules=("_capture.frames",),
+    uses="""
+    torch: _C.DispatchKey.CompositeImplicitAutograd _C._DisableAutocast _C._DisablePythonDispatcher
+    torch: _C._aoti.alloc_tensors_by_stealing_from_void_ptrs
+    torch: _C._aoti.unsafe_alloc_void_ptrs_from_tensors
+    torch: _C._autograd._get_current_graph_task_keep_graph
+    torch: _C._autograd._top_saved_tensors_default_hooks _C._cuda_getDeviceCount?
+    torch: _C._dispatch_has_kernel _C._dynamo.eval_frame._FrameAction.DEFAULT
+    torch: _C._dynamo.eval_frame._FrameAction.SKIP _C._dynamo.eval_frame._FrameExecStrategy
+    torch: _C._dynamo.eval_frame.set_code_exec_strategy _C._functorch.is_batchedtensor
+    torch: _C._functorch.is_legacy_batchedtensor _C._get_sdp_priority_order _C._set_grad_enabled
+    torch: _C._storage_id _assert_async _check _check_tensor_all _foreach_copy_ _grouped_mm
+    torch._dispatch.python: enable_python_dispatcher no_python_dispatcher
+    torch._dynamo: optimize
+    torch._dynamo.config: assume_static_by_default capture_scalar_outputs patch
+    torch._dynamo.config: reorderable_logging_functions
+    torch._dynamo.convert_frame: compile_lock._is_owned
+    torch._dynamo.exc: BackendCompilerFailed InternalTorchDynamoError RestartAnalysis Unsupported
+    torch._dynamo.exc: unimplemented
+    torch._dynamo.external_utils: __file__
+    torch._dynamo.guards: GuardBuilder.SEQUENCE_LENGTH install_guard
+    torch._dynamo.source: AttrSource
+    torch._dynamo.symbolic_convert: InstructionTranslator.current_tx
+    torch._dynamo.trace_rules: check
+    torch._dynamo.types: ConvertFrameReturn FrameAction.DEFAULT FrameAction.RUN_ONLY
+    torch._dynamo.types: FrameAction.SKIP FrameExecStrategy
+    torch._dynamo.utils: counters.clear counters.update get_metrics_context get_optimize_ddp_mode
+    torch._dynamo.variables: UnspecializedNNModuleVariable UserFunctionVariable VariableTracker
+    torch._functorch._aot_autograd: graph_compile
+    torch._functorch._aot_autograd.descriptors: PlainAOTInput SyntheticBaseAOTInput ViewBaseAOTInput
+    torch._functorch._aot_autograd.schemas: OutputType.alias_of_input
+    torch._functorch._aot_autograd.schemas: OutputType.alias_of_intermediate_base_is_user_output
+    torch._functorch._aot_autograd.schemas: OutputType.custom_function_view OutputType.is_input
+    torch._functorch._aot_autograd.schemas: OutputType.non_alias OutputType.unsafe_view_alias
+    torch._functorch.aot_autograd: aot_module_simplified
+    torch._functorch.config: patch
+    torch._guards: CompileContext.current_compile_id TracingContext.extract_stack TracingContext.get
+    torch._higher_order_ops.auto_functionalize: auto_functionalized_v2_dense
+    torch._higher_order_ops.triton_kernel_wrap: triton_kernel_wrapper_mutation
+    torch._ops: HigherOrderOperator OpOverload OpOverloadPacket OperatorBase
+    torch._prims_common: clone_preserve_strides compute_elementwise_output_strides
+    torch._prims_common: is_contiguous_or_false make_channels_last_strides_for
+    torch._prims_common: make_contiguous_strides_for suggest_memory_format
+    torch._subclasses: FakeTensor
+    torch._subclasses.fake_tensor: FakeTensor unset_fake_temporarily
+    torch._subclasses.functional_tensor: FunctionalTensor
+    torch.autograd: Variable._execution_engine.queue_callback
+    torch.autograd.forward_ad: _current_level
+    torch.cuda: _is_in_bad_fork
+    torch.fx._lazy_graph_module: _LazyGraphModule
+    torch.fx.experimental.sym_node: SymNode
+    torch.fx.experimental.symbolic_shapes: GuardOnDataDependentSymNode ShapeEnv free_symbols
+    torch.fx.experimental.symbolic_shapes: has_free_unbacked_symbols statically_known_true
+    torch.nn.parallel: DistributedDataParallel._get_active_ddp_module
+    torch.utils._python_dispatch: TorchDispatchMode _disable_current_modes
+    torch.utils._python_dispatch: is_traceable_wrapper_subclass
+    torch.utils._pytree: tree_leaves tree_map_only
+    torch.utils._sympy.functions: FloorDiv Identity Max Min Mod PowByNatural PythonMod
+    torch.utils._sympy.printers: PythonPrinter
+    """,
+    patches=(
+        Patch(
+            "torch._dynamo.convert_frame:CatchErrorsWrapper.__call__",
+            "_capture.conversion:convert_frame",
+            Scope.ALWAYS,
+        ),
+        Patch(_CALL_MODULE, "_capture.tracer.hooks:call_module"),
+        Patch(_CALL_TORCH, "_capture.tracer.checks:call_torch"),
+        Patch(_CALL_TORCH, "_capture.tracer.forks:call_torch"),
+    ),
+    self_test="training_step",
+)
+
+FOREACH = Feature(
+    "compiling in-place _foreach calls",
+    "Graphs with such calls run eagerly",
+    modules=("_capture.tracer.lists",),
+    uses="""
+    torch._dynamo.variables: ListVariable TensorVariable
+    torch._dynamo.variables.lists: BaseListVariable
+    """,
+    patches=(Patch(_CALL_TORCH, "_capture.tracer.lists:call_torch"),),
+    eager_calls=r"_foreach_\w+_(\.\w+)?",
+)
+
+UNIQUE = Feature(
+    "compiling unique",
+    "Graphs that call it run eagerly",
+    modules=("_capture.tracer.unique",),
+    patches=(Patch("torch._subclasses.fake_impls:_unique", "_capture.tracer.unique:predict"),),
+    eager_calls=r"_?unique\w*(\.\w+)?",
+)
+
+SYMBOLIC_SIZES = Feature(
+    "symbolic sizes in the first trace",
+    "The first new batch size or length compiles again",
+    modules=("_capture.tracer.sizes",),
+    uses="""
+    torch._dynamo.config: automatic_dynamic_shapes
+    torch._dynamo.source: is_from_local_source
+    torch.fx.experimental.symbolic_shapes: DimDynamic.DUCK DimDynamic.DYNAMIC DimDynamic.STATIC
+    torch.fx.experimental.symbolic_shapes: StatelessSymbolicContext
+    """,
+    patches=(
+        Patch(f"{_BUILDER}:_automatic_dynamic", "_capture.tracer.sizes:fix_gradient_buffer"),
+        Patch(f"{_BUILDER}:_automatic_dynamic", "_capture.tracer.sizes:choose_dynamic_sizes"),
+        Patch("torch._dynamo.pgo:CodeId.make", "_capture.tracer.sizes:identify_code"),
+    ),
+)
+
+LOGGING = Feature(
+    "logging from a graph",
+    "A call of print or of a logger breaks the graph",
+    modules=("_capture.tracer.logs",),
+    uses="""
+    torch._dynamo.config: ignore_logging_functions
+    torch._dynamo.variables: ConstantVariable.create SymNodeVariable TensorVariable TupleVariable
+    torch._dynamo.variables.functions: FunctoolsPartialVariable
+    torch._dynamo.variables.misc: DebuggingVariable StringFormatVariable
+    """,
+    patches=(
+        Patch(
+            f"{_VARIABLES}.misc:DebuggingVariable.call_function",
+            "_capture.tracer.logs:call_function",
+        ),
+        Patch(
+            f"{_VARIABLES}.misc:LoggingLoggerVariable.call_method",
+            "_capture.tracer.logs:call_method",
+        ),
+    ),
+)
+
+LAYER_DROP = Feature(
+    "deciding LayerDrop while tracing",
+    "Each test of a random number breaks the graph",
+    modules=("_capture.tracer.chances",),
+    uses="""
+    torch._dynamo.variables: ConstantVariable.create TensorVariable
+    """,
+    patches=(
+        Patch(
+            "torch._dynamo.symbolic_convert:compare_op_handlers.<",
+            "_capture.tracer.chances:compare_less",
+        ),
+    ),
+)
+
+OPTIMIZERS = Feature(
+    "its own tracing of optimizers",
+    "Their steps are traced as torch writes them, with graph breaks",
+    modules=("_capture.tracer.optimizers",),
+    uses="""
+    torch._dynamo.pgo: FrameStateSizeEntry.make_scalar process_automatic_dynamic
+    torch._dynamo.source: GradSource
+    torch._dynamo.variables: VariableTracker.build
+    torch._dynamo.variables.optimizer: OptimizerVariable
+    """,
+    patches=(
+        Patch(_CALL_FUNCTION, "_capture.tracer.optimizers:call_function", Scope.SHORTCUT),
+        Patch(_CALL_SKIPPED, "_capture.tracer.optimizers:call_skipped", Scope.SHORTCUT),
+        Patch(
+            f"{_VARIABLES}.optimizer:_is_static_for_cudagraphs",
+            "_capture.tracer.optimizers:is_static",
+        ),
+        Patch(
+            f"{_VARIABLES}.optimizer:OptimizerVariable.map_sources_and_install_guards",
+            "_capture.tracer.optimizers:guard_shared_gradients",
+        ),
+        Patch(f"{_BUILDER}:make_dupe_guard", "_capture.tracer.optimizers:guard_duplicate"),
+        Patch(
+            f"{_BUILDER}:VariableBuilder.wrap_symfloat",
+            "_capture.tracer.optimizers:expect_change",
+            observes=True,
+        ),
+    ),
+    self_test="adam_steps",
+)
+
+LIBRARIES = Feature(
+    "its support for model libraries",
+    "Their experts and output recorders break the graph",
+    modules=("_integrations",),
+    patches=(
+        Patch(_CALL_FUNCTION, "_integrations.tracing:prepare_call"),
+        Patch(_CALL_FUNCTION, "_integrations.tracing:replace_function", Scope.SHORTCUT),
+        Patch(_CALL_TORCH, "_integrations.tracing:replace_operator", Scope.SHORTCUT),
+    ),
+)
+
+LAYER_REUSE = Feature(
+    "layer reuse",
+    "Each layer is traced on its own, so compiling takes longer",
+    modules=("_capture.layers",),
+    uses="""
+    torch: _C._functorch.peek_interpreter_stack
+    torch._dynamo.exc: UnspecializeRestartAnalysis
+    torch._dynamo.guards: GuardBuilder.CONSTANT_MATCH GuardBuilder.ID_MATCH _get_closure_vars
+    torch._dynamo.guards: make_dupe_guard
+    torch._dynamo.source: DictGetItemSource GenericAttrSource NNModuleSource TypeSource
+    torch._dynamo.variables: ConstDictVariable ConstantVariable.create ListVariable SymNodeVariable
+    torch._dynamo.variables: TensorVariable TupleVariable UserDefinedObjectVariable
+    torch._dynamo.variables: UserMethodVariable
+    torch._dynamo.variables.base: AttributeMutationExisting ValueMutationExisting ValueMutationNew
+    torch._dynamo.variables.base: VariableTracker.visit
+    torch._dynamo.variables.builder: SourcelessBuilder.create VariableBuilder wrap_fx_proxy
+    torch._guards: ChainedSource Guard Source
+    torch._prims_common: is_non_overlapping_and_dense_or_false
+    """,
+    patches=(
+        Patch(_CALL_MODULE, "_capture.layers.stacks:call_module", Scope.SHORTCUT),
+        Patch(
+            f"{_VARIABLES}.higher_order_ops:CheckpointHigherOrderVariable.call_function",
+            "_capture.layers.stacks:call_checkpoint",
+            Scope.SHORTCUT,
+        ),
+        Patch(
+            f"{_VARIABLES}.tensor:TensorVariable._method_register_hook",
+            "_capture.layers.tensor_hooks:register",
+            Scope.SHORTCUT,
+        ),
+        Patch(_CALL_FUNCTION, "_capture.layers.replayed_effects:call_function", Scope.SHORTCUT),
+        Patch(
+            f"{_BUILDER}:VariableBuilder.__call__",
+            "_capture.layers.layer_guards:guard_alias",
+            Scope.SHORTCUT,
+            observes=True,
+        ),
+        Patch(
+            f"{_SIDE_EFFECTS}.check_allowed_side_effect",
+            "_capture.layers.effects:note_write",
+            Scope.SHORTCUT,
+            observes=True,
+        ),
+        Patch(
+            f"{_SIDE_EFFECTS}.store_attr",
+            "_capture.layers.effects:note_store",
+            Scope.SHORTCUT,
+            observes=True,
+        ),
+    ),
+    self_test="stacks_of_layers",
+)
+
+KNOWN_BREAKS = Feature(
+    "keeping track of graph breaks",
+    "The report lacks them, and code with breaks takes longer to compile",
+    patches=(
+        Patch(_CALL_FUNCTION, "_capture.tracer.breaks:call_function"),
+        Patch(f"{_TRANSLATOR}.log_graph_break", "_capture.tracer.breaks:log_graph_break"),
+    ),
+)
+
+TRACE_CACHE = Feature(
+    "the trace cache",
+    "A restart takes as long as a first start",
+    patches=(
+        Patch(
+            "torch._dynamo.output_graph:OutputGraph.mark_bytecode_tracing_start",
+            "_lowering.precompile:begin",
+            Scope.SHORTCUT,
+            observes=True,
+        ),
+    ),
+    self_test="restarts",
+)
+
+MEMOS = Feature(
+    "remembering types and sizes while tracing",
+    "Compiling takes longer",
+    modules=("_lowering.memo",),
+    uses="""
+    torch: _C._get_cudnn_enabled _C._get_mkldnn_enabled
+    torch._subclasses.fake_tensor: in_kernel_invocation_manager
+    torch.fx.experimental.proxy_tensor: get_proxy_mode
+    torch.fx.experimental.sym_node: SymNode.__new__
+    """,
+    patches=(
+        Patch(
+            "torch._subclasses.fake_tensor:FakeTensorMode.dispatch",
+            "_lowering.memo.fakes:dispatch",
+            Scope.TEMPORARY,
+        ),
+        Patch(
+            "torch.fx.experimental.sym_node:SymNode.wrap_int",
+            "_lowering.memo.sizes:wrap_int",
+            Scope.TEMPORARY,
+        ),
+        *(
+            Patch(
+                f"torch.fx.experimental.sym_node:SymNode._{name}",
+                "_lowering.memo.sizes:binary",
+                Scope.TEMPORARY,
+            )
+            for name in _SIZE_OPERATORS
+        ),
+    ),
+    self_test="repeated_views",
+)
+
+OPTION_NAMES = Feature(
+    "checking the names of Inductor's options",
+    "A misspelt option is not reported",
+    modules=("_compat.inductor",),
+    uses="""
+    torch._inductor.config: _config
+    """,
+    on_demand=True,
+)
+
+REPORT = Feature(
+    "hotpass.explain",
+    "Calling it raises",
+    modules=("_report",),
+    uses="""
+    torch._dynamo.eval_frame: OptimizedModule
+    """,
+    on_demand=True,
+)
+
+SHARDING = Feature(
+    "hotpass.shard",
+    "Calling it raises",
+    modules=("_distributed", "_distributed.api"),
+    uses="""
+    torch: _C._DisableTorchDispatch _C._current_graph_task_id _C._has_storage _chunk_cat
+    torch: _foreach_add_
+    torch._functorch._aot_autograd.descriptors: ForwardTokenAOTInput
+    torch.autograd: _is_checkpoint_valid
+    torch.utils._python_dispatch: _get_current_dispatch_mode _pop_mode_temporarily
+    torch.utils._pytree: tree_map
+    """,
+    on_demand=True,
+)
+
+# Where several patch one function, the earlier wraps the later.
+FEATURES = (
+    COMPILER,
+    FOREACH,
+    UNIQUE,
+    SYMBOLIC_SIZES,
+    LOGGING,
+    LAYER_DROP,
+    OPTIMIZERS,
+    LIBRARIES,
+    LAYER_REUSE,
+    KNOWN_BREAKS,
+    TRACE_CACHE,
+    MEMOS,
+    OPTION_NAMES,
+    REPORT,
+    SHARDING,
+)
+
+
+def is_tested(version: str) -> bool:
+    """Whether torch of this version is a tested release or a patch of one, and not a nightly."""
+    release = re.fullmatch(r"(\d+\.\d+)\.\d+(\+.*)?", version)
+    return release is not None and release[1] in TESTED_RELEASES
