@@ -68,14 +68,16 @@ def _name(tx: Any) -> str | None:
     if not isinstance(owner, torch.nn.Module) or os.environ.get("HOTPASS_DUMP"):
         return None
     try:
-        weights = sum(len(module._parameters) for module in owner.modules())
+        weights = [x for module in owner.modules() for x in module._parameters.values()]
     except AttributeError:  # the frame is its constructor
         return None
-    if weights < _FEWEST_WEIGHTS:
+    if len(weights) < _FEWEST_WEIGHTS:
         return None
     code, turn = tx.f_code, CompileContext.current_compile_id()
-    place = f"{code.co_filename}:{code.co_firstlineno} {type(owner).__qualname__} {weights} {turn}"
-    return "\n".join([place, *trace_cache.environment()])
+    place = f"{code.co_filename}:{code.co_firstlineno} {type(owner).__qualname__} {turn}"
+    # Another rank's guess would load kernels on that rank's GPU, and leave a context there.
+    devices = sorted({str(x.device) for x in weights if x is not None})
+    return "\n".join([place, f"{len(weights)} on {devices}", *trace_cache.environment()])
 
 
 def _guess(name: str) -> _Frame:

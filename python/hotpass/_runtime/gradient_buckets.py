@@ -62,6 +62,8 @@ def _bucket_inputs(inputs: Sequence[Any]) -> list[list[int]]:
     wanted = {i: x for i, x in enumerate(inputs) if isinstance(x, torch.Tensor) and x.requires_grad}
     if any(type(x) not in (torch.Tensor, torch.nn.Parameter) for x in wanted.values()):
         return []
+    if len({x.device for x in wanted.values()}) > 1:
+        return []  # autograd has a thread for each device, so their nodes would run in any order
     weights = {i: x.nbytes for i, x in wanted.items() if isinstance(x, torch.nn.Parameter)}
     least = _MIN_BUCKET_BYTES
     if ddp := DistributedDataParallel._get_active_ddp_module():
