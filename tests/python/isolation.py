@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch._dynamo
 
+from hotpass._runtime import recomputation
+
 # Set on import, so that it also holds while test modules load and in child processes.
 os.environ["HOTPASS_STRICT"] = "1"
 os.environ["HOTPASS_VERIFY"] = "1"
@@ -21,3 +23,4 @@ def fresh_start():
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
     torch.manual_seed(0)
+    recomputation.forget_calls()

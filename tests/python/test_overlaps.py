@@ -60,3 +60,15 @@ def test_write_into_windows_of_a_view_runs_eagerly_with_a_warning(size, step, mo
     x = torch.arange(1.0, 11.0)
     with pytest.warns(hotpass.FallbackWarning):
         assert torch.equal(hotpass.compile(write)(x), write(x))
+
+
+def test_write_through_as_strided_past_its_argument(monkeypatch):
+    def halve(first, length):
+        return first.as_strided((length,), (1,)).mul_(0.5).sum()
+
+    flat = torch.ones(12)
+    hotpass.compile(halve, dynamic=False)(flat[2:6], 3)
+    monkeypatch.delenv("HOTPASS_STRICT")
+    with pytest.warns(hotpass.FallbackWarning, match="as_strided"):
+        hotpass.compile(halve, dynamic=False)(flat[2:6], 9)
+    assert flat.tolist() == [1] * 2 + [0.25] * 3 + [0.5] * 6 + [1]

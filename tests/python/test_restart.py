@@ -1,6 +1,7 @@
 """A graph that an earlier process has traced is not traced again, and is never stale."""
 
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -200,3 +201,40 @@ def test_opaque_function_of_the_user_is_not_taken_for_torch(traces, monkeypatch)
     for factor in (2, 5):
         monkeypatch.setitem(globals(), "FACTOR", factor)
         restart_with(lambda x: behind_a_decorator_of_torch(x) + 1, torch.ones(2))
+
+
+def test_patched_operator_is_neither_stored_nor_served(traces, monkeypatch):
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True)
+    patches = [
+        (torch.nn.functional, "scaled_dot_product_attention", lambda q, k, v, *_, **__: q * k + v),
+        (torch.Tensor, "unflatten", lambda x, *args: torch.unflatten(x, *args) * 2),
+        (torch.nn.functional, "linear", torch.nn.functional.linear),
+    ]
+    for patch in (*patches, *patches):
+        with monkeypatch.context() as patched:
+            patched.setattr(*patch)
+            restart_with(lambda x: layer(x), leaf(2, 5, 8))
+    assert len(traces) == 5
+
+
+def test_patch_that_computes_nothing_leaves_the_cache_on(traces, monkeypatch):
+    for _ in range(2):
+        restart_with(lambda x: x.sin(), leaf(3))
+        monkeypatch.setattr(torch, "load", lambda path: None)
+    assert len(traces) == 1
+
+
+def test_entry_takes_the_hints_of_a_run_with_far_other_sizes(traces, dumped):
+    for rows in (4, 5, 400):
+        restart_with(lambda x: x.softmax(-1), leaf(rows, 3))
+    assert len(traces) == 1
+    assert sorted(re.findall(r"hint (\d+)", dumped("input"))) == ["4", "4", "400"]
+
+
+def test_entry_is_for_one_current_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    environments = set()
+    for device in (0, 1):
+        monkeypatch.setattr(torch.cuda, "current_device", lambda device=device: device)
+        environments.add(tuple(trace_cache.environment()))
+    assert len(environments) == 2

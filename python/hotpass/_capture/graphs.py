@@ -13,7 +13,7 @@ from hotpass._capture.settings import compiling
 from hotpass._check import compile_checked
 from hotpass._compat.table import FEATURES
 from hotpass._executors import BUILT_IN, BuiltIn, Executor, claims_of
-from hotpass._lowering import corrections, pipeline
+from hotpass._lowering import corrections, eager_rng, pipeline
 from hotpass._lowering.claims import ExecutorError
 from hotpass._runtime.budget import GraphBudget
 from hotpass._support.errors import BudgetError, fall_back
@@ -45,12 +45,16 @@ def compile_graph(
         if _needs_feature_that_is_off(parts):
             return graph.forward
         with compiling(), recording(graph) as record:
-            pipeline.rewrite(graph, order, check_ranks=corrections.RankDependsOnData in retry_on)
+            pipeline.rewrite(
+                graph, inputs, order, check_ranks=corrections.RankDependsOnData in retry_on
+            )
             if check:
                 run = compile_checked(graph, inputs, order, record)
             else:
                 graph_budget = GraphBudget(budget, graph, inputs) if budget else None
                 run = pipeline.lower(graph, inputs, graph_budget, order, record)
+            if record.executable is not None and record.executable.randomness is not None:
+                run = eager_rng.guard_variant(run, graph, inputs)
             run = record.counting(run)
     except passed_on:
         raise

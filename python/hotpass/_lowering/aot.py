@@ -27,9 +27,12 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.sym_node import SymNode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from hotpass._lowering import eager_rng
+from hotpass._lowering.aot_wrapper import adapt_function, has_subclasses, subclass_backward
 from hotpass._lowering.core import Traced, shape_env
 from hotpass._lowering.importer import is_tangent
 from hotpass._lowering.importer.examples import has_tensor_type
+from hotpass._lowering.output_uses import find_output_uses
 from hotpass._lowering.strides import eager_strides
 from hotpass._runtime.autograd_node import Layout, View
 from hotpass._runtime.compiled import Compiled
@@ -73,12 +76,14 @@ def lower(
     # Importing it takes half a second, which a restart does not have to spend.
     from torch._functorch.aot_autograd import aot_module_simplified
 
-    handover: Any = _Handover(compile)
+    keeps_draws = eager_rng.is_chosen(graph)
+    handover: Any = _Handover(compile, keeps_draws)
     with (
         config.patch(_SETTINGS),  # type: ignore[attr-defined]
         eager_strides(TracingContext.get().fake_mode),
         _floats_as_they_are(),
         _sizes_from_data(),
+        eager_rng.keeping_unused_draws() if keeps_draws else contextlib.nullcontext(),
     ):
         wrapped = aot_module_simplified(
             graph,
@@ -95,7 +100,7 @@ def lower(
         handover.traced,
         handover.compiled,
         layout,
-        _with_absent_gradients(wrapped, handover.metadata),
+        adapt_function(wrapped, handover.metadata, None if layout else find_output_uses(graph)),
         _only_reads_inputs(handover.traced, handover.metadata, len(inputs)),
         _written(handover.traced, handover.metadata, len(inputs)),
         _is_merged(handover.traced),
@@ -149,21 +154,24 @@ class _Handover:
     compiled: Compiled
     metadata: Any
 
-    def __init__(self, compile: Callable[[Traced], Compiled]) -> None:
-        self._compile = compile
+    def __init__(self, compile: Callable[[Traced], Compiled], keeps_draws: bool) -> None:
+        self._compile, self._keeps_draws = compile, keeps_draws
+
+    def _take(self, traced: Traced) -> None:
+        if self._keeps_draws:
+            eager_rng.rewrite_draws(traced.graph)
+        self.traced, self.compiled = traced, self._compile(traced)
 
     def partition(
         self, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **_: Any
     ) -> tuple[GraphModule, GraphModule]:
-        self.traced = Traced(joint.graph, num_fwd_outputs)
-        self.compiled = self._compile(self.traced)
+        self._take(Traced(joint.graph, num_fwd_outputs))
         if has_objects(joint.graph):
             self.compiled = SavingObjects(self.compiled)
         return _forward_stub(self.traced, self.compiled), _backward_stub(self.traced)
 
     def inference(self, graph: GraphModule, inputs: Any) -> Any:
-        self.traced = Traced(graph.graph, None)
-        self.compiled = self._compile(self.traced)
+        self._take(Traced(graph.graph, None))
         return self.forward(graph, inputs)
 
     def forward(self, stub: GraphModule, inputs: Any) -> Any:
@@ -174,6 +182,8 @@ class _Handover:
         return _boxed(_with_storages_cut(self.compiled.forward, self.traced))
 
     def backward(self, stub: GraphModule, inputs: Any) -> Any:
+        if has_subclasses(self.traced):
+            return _boxed(subclass_backward(self.compiled, self.traced))
         return _boxed(self.compiled.backward)
 
 
@@ -247,7 +257,7 @@ def _is_merged(traced: Traced) -> bool:
 
 
 def _only_reads_inputs(traced: Traced, metadata: Any, count: int) -> bool:
-    if not _takes_plain_inputs(traced, count) or _has_subclasses(metadata):
+    if not _takes_plain_inputs(traced, count) or has_subclasses(traced):
         return False
     shown = (OutputType.alias_of_input, OutputType.is_input)
     exposed = [info.base_idx for info in metadata.output_info if info.output_type in shown]
@@ -268,7 +278,7 @@ def _layout(traced: Traced, metadata: Any, input_count: int) -> Layout | None:
     if (
         not _takes_plain_inputs(traced, input_count)
         or len(traced.outputs[: traced.returns]) != len(outputs) + hidden
-        or _has_subclasses(metadata)
+        or has_subclasses(traced)
         or metadata.num_mutated_inp_runtime_indices
         or metadata.num_backward_tokens
         or metadata.grad_enabled_mutation is not None
@@ -323,26 +333,3 @@ def _is_restrided(view: Node, base: Node) -> bool:
             return True
         view = view.all_input_nodes[0]
     return False
-
-
-def _has_subclasses(metadata: Any) -> bool:
-    described = (*metadata.subclass_inp_meta, *metadata.subclass_fw_graph_out_meta)
-    return any(hasattr(meta, "attrs") for meta in described)
-
-
-def _with_absent_gradients(wrapped: Callable[..., Any], metadata: Any) -> Callable[..., Any]:
-    """Makes the gradient of an unused output arrive as None, instead of as zeros."""
-    if _has_subclasses(metadata):
-        return wrapped  # AOTAutograd cannot take None apart into a subclass's inner tensors
-
-    def call(*args: Any) -> Any:
-        outputs = wrapped(*args)
-        for output in outputs:
-            if isinstance(output, torch.Tensor):
-                for node in (output.grad_fn, getattr(output._base, "grad_fn", None)):
-                    if getattr(getattr(node, "_forward_cls", None), "metadata", None) is metadata:
-                        node.set_materialize_grads(False)  # type: ignore[union-attr]
-                        return outputs
-        return outputs
-
-    return call

@@ -4,13 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd.function import BackwardCFunction
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 from torch.nn import functional
 
-from hotpass._compat.nodes import version
+from hotpass._compat.nodes import example, version
+from hotpass._runtime.overlaps import memory_of
 
 
 class RankDependsOnData(Exception):
@@ -61,6 +63,34 @@ def windows(tensor: torch.Tensor, dimension: int, size: int, step: int) -> torch
     return tensor.narrow(axis, 0, count * size).unflatten(axis, (count, size)).movedim(axis + 1, -1)
 
 
+def check_strided_views(graph: GraphModule) -> None:
+    """Refuses a graph in which `as_strided` may reach past an input whose storage is written.
+
+    AOTAutograd follows the writes into an input's own elements, and knows of no others.
+    """
+    names = ("as_strided", "as_strided_")
+    operators = [getattr(torch.ops.aten, name) for name in names]
+    functions = (torch.as_strided, torch.as_strided_, *operators, *(o.default for o in operators))
+    views = list(map(example, _calls(graph, *names, *functions)))
+    for node in graph.graph.find_nodes(op="placeholder") if views else ():
+        if not torch.is_tensor(x := example(node)) or version(node) == 0:
+            continue
+        if not all(_lies_in(view, x) for view in views if memory_of(view) == memory_of(x)):
+            raise NotImplementedError("as_strided may reach outside an input that is written")
+
+
+def _lies_in(view: torch.Tensor, x: torch.Tensor) -> bool:
+    start = view.storage_offset() - x.storage_offset()
+    axes = zip(view.shape, view.stride(), strict=True)
+    end = start + 1 + sum((size - 1) * stride for size, stride in axes)
+    return (
+        is_non_overlapping_and_dense_or_false(x)
+        and view.dtype == x.dtype
+        and statically_known_true(start >= 0)
+        and statically_known_true(end <= x.numel())
+    )
+
+
 def check_ranks(graph: GraphModule) -> None:
     """`squeeze` is traced as if a size that depends on data were never 1."""
     for node in _calls(graph, "squeeze", "squeeze_", torch.squeeze):
@@ -89,7 +119,9 @@ def seal_outputs(graph: GraphModule) -> None:
     output = graph.graph.output_node()
     with graph.graph.inserting_before(output):
         for node in output.all_input_nodes:
-            output.replace_input_with(node, graph.graph.call_function(_seal, (node,)))
+            sealed = graph.graph.call_function(_seal, (node,))
+            sealed.meta["example_value"] = example(node)
+            output.replace_input_with(node, sealed)
     graph.recompile()
 
 

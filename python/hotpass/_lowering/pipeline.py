@@ -7,12 +7,14 @@ import torch
 from torch.fx import GraphModule
 
 from hotpass._compat.table import TRACE_CACHE
-from hotpass._lowering import aot, corrections, precompile, sharding
+from hotpass._lowering import aot, corrections, eager_rng, precompile, sharding
 from hotpass._lowering.claims import Order
 from hotpass._lowering.core import Traced, build, compile_main, shape_env
+from hotpass._lowering.guards import guard_current_device
 from hotpass._lowering.importer import Module
 from hotpass._lowering.importer.calls import attribute
 from hotpass._lowering.layer_functions import layer_graphs_in, opaque_layers
+from hotpass._lowering.output_uses import find_output_uses
 from hotpass._lowering.trace_cache import Trace, TraceCache
 from hotpass._ops.attention import substitute_attention
 from hotpass._runtime.autograd_node import CompiledGraph, Layout
@@ -26,9 +28,12 @@ from hotpass._support.history import GraphRecord
 _TRACED_THROUGH = ("autograd_function_apply", "invoke_subgraph", "tag_activation_checkpoint")
 
 
-def rewrite(graph: GraphModule, order: Order, *, check_ranks: bool) -> None:
+def rewrite(graph: GraphModule, inputs: Sequence[Any], order: Order, *, check_ranks: bool) -> None:
     """Makes the changes that must come before AOTAutograd, in place."""
     parts = parts_of(graph)
+    guard_current_device(parts)
+    corrections.check_strided_views(graph)
+    eager_rng.choose_variant(parts, inputs)
     for part in parts:
         _inline_regions(part)
         corrections.check_classes(part)
@@ -68,7 +73,8 @@ def lower(
 
     def runner(trace: Trace, executable: Compiled) -> Callable[..., Any]:
         if sharded is not None:  # running the graph again would find its weights gone
-            return CompiledGraph(executable, trace.layout, graph, repeatable=False).run
+            uses = find_output_uses(graph)
+            return CompiledGraph(executable, trace.layout, graph, uses, repeatable=False).run
         compiled_graph = make_compiled_graph(executable, trace.layout, graph, record)
         run = (
             compiled_graph.run
@@ -102,7 +108,10 @@ def make_compiled_graph(
 ) -> CompiledGraph:
     core = record.executable
     assert core is not None
-    return CompiledGraph(compiled, layout, graph, not core.draws_in_attention, core.randomness)
+    uses = find_output_uses(graph)
+    return CompiledGraph(
+        compiled, layout, graph, uses, not core.draws_in_attention, core.randomness
+    )
 
 
 def parts_of(graph: GraphModule) -> list[GraphModule]:

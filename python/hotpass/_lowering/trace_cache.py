@@ -1,19 +1,19 @@
 """Keeps what AOTAutograd makes of a Dynamo graph on disk, for the next process.
 
-Dynamo still runs on every start. It is what reads the user's code and values, so an entry cannot
-go stale: any change to them gives another graph, and with it another key.
+Dynamo still runs on every start. It is what reads the user's code and values, so any change to them
+gives another graph, and with it another key. A graph has a key only if all that it may call is
+torch's own code.
 """
 
 import contextlib
 import functools
 import hashlib
-import inspect
-import os
 import pickle
+import re
 import sys
 import types
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,10 +25,12 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
 
 from hotpass._compat.modes import Modes, backend_flags
+from hotpass._lowering import eager_rng
 from hotpass._lowering.core import shape_env
 from hotpass._lowering.graph_tokens import tokens
 from hotpass._lowering.importer.expressions import Formula
 from hotpass._lowering.layer_graph import LayerGraph
+from hotpass._lowering.stock_torch import describe_operators, is_stock
 from hotpass._runtime.autograd_node import Layout
 from hotpass._runtime.overlaps import storage_of
 from hotpass._support import disk_cache
@@ -36,8 +38,7 @@ from hotpass._support.lines import line_of_node
 
 _KIND = "trace"
 _PACKAGE = Path(__file__).parents[1]
-_TRUSTED_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, f"{_PACKAGE}{os.sep}")
-_TRUSTED_MODULES = ("torch", "builtins", "math", "_operator")
+_HINT = re.compile(r"^(symbol (\w+).* hint )(\d+)$", re.MULTILINE)
 _TRUSTED_NAMESPACES = ("aten", "prims", "hotpass")
 _TRUSTED_HIGHER_ORDER = ("tag_activation_checkpoint", "autograd_function_apply")
 _VALUES = (str, torch.dtype, torch.device, torch.layout, torch.memory_format, types.EllipsisType)
@@ -76,10 +77,10 @@ class TraceCache:
         self._shapes = shape_env()
         self._known_guards = len(self._shapes.guards)
         self.key: str | None = None
-        if not enabled:
+        if not enabled or (operators := describe_operators()) is None:
             return
         with contextlib.suppress(_Unkeyable):
-            text = "\n".join([*environment(), *self._facts(), *_describe(graph, {})])
+            text = "\n".join([*environment(), *operators, *self._facts(), *_describe(graph, {})])
             self.key = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
 
     def load(self) -> Trace | None:
@@ -93,6 +94,9 @@ class TraceCache:
             return None
         for condition in conditions:
             self._shapes.evaluate_expr(condition)
+        if (text := _with_hints(trace.text, sizes)) != trace.text:
+            trace = replace(trace, text=text)
+            self._write(Entry(trace, conditions))
         return trace
 
     def store(self, trace: Trace) -> None:
@@ -101,8 +105,12 @@ class TraceCache:
             return
         if all(type(entry) in storable for entry in trace.objects):
             conditions = [guard.expr for guard in self._shapes.guards[self._known_guards :]]
-            with unset_fake_temporarily():
-                disk_cache.store(_KIND, self.key, pickle.dumps(Entry(trace, conditions)))
+            self._write(Entry(trace, conditions))
+
+    def _write(self, entry: Entry) -> None:
+        assert self.key is not None
+        with unset_fake_temporarily():
+            disk_cache.store(_KIND, self.key, pickle.dumps(entry))
 
     def _facts(self) -> Iterator[str]:
         """What is already known about the sizes, and so needs no guard in the trace."""
@@ -113,10 +121,21 @@ class TraceCache:
             yield f"{symbol} in {bounds}"
 
 
+def _with_hints(text: str, sizes: Mapping[sympy.Symbol, Any]) -> str:
+    """Kernels are tuned for the hints. Those within a factor of 2 of this run's sizes stay, so that
+    a restart on another batch finds its kernels in the cache."""
+    now = {symbol.name: size for symbol, size in sizes.items()}
+    stored = {name: int(hint) for _, name, hint in _HINT.findall(text)}
+    if all(hint / 2 <= now.get(name, hint) <= hint * 2 for name, hint in stored.items()):
+        return text
+    return _HINT.sub(lambda found: f"{found[1]}{now.get(found[2], found[3])}", text)
+
+
 def environment() -> Iterator[str]:
     """What a trace depends on, other than its graph."""
     yield f"{torch.__version__} {torch.version.git_version} {_front_end_version()}"
     yield f"{Modes.current()} {backend_flags()} {torch.get_default_device()}"
+    yield f"cuda is {torch.cuda.current_device() if torch.cuda.is_initialized() else 0}"
 
 
 @functools.cache
@@ -129,9 +148,13 @@ def _front_end_version() -> list[tuple[int, int]]:
 def _describe(graph: GraphModule, layers: dict[LayerGraph, int]) -> Iterator[str]:
     inputs = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
     yield from _describe_inputs(inputs)
+    yield f"eager RNG {eager_rng.is_chosen(graph)}"
     for module in graph.modules():
         if isinstance(module, GraphModule):
             yield " ".join(str(line_of_node(node)) for node in module.graph.nodes)
+            methods = {node.target for node in module.graph.nodes if node.op == "call_method"}
+            if not all(is_stock(v) for name, v in vars(torch.Tensor).items() if name in methods):
+                raise _Unkeyable
     for token in tokens(graph):
         if not isinstance(token, LayerGraph):
             yield _name(token)
@@ -169,15 +192,9 @@ def _name(token: Any) -> str:
         trusted = str(token).partition(".")[0] in _TRUSTED_NAMESPACES
     elif isinstance(token, HigherOrderOperator):
         trusted = token.name() in _TRUSTED_HIGHER_ORDER
-    elif isinstance(token, types.FunctionType):
-        codes = (getattr(f, "__code__", token.__code__) for f in (token, inspect.unwrap(token)))
-        trusted = all(code.co_filename.startswith(_TRUSTED_FOLDERS) for code in codes)
-        trusted = trusted and _is_global(token)
-    elif isinstance(token, (types.BuiltinFunctionType, types.MethodDescriptorType, type)):
-        owner = getattr(token, "__objclass__", token)
-        trusted = (owner.__module__ or "").partition(".")[0] in _TRUSTED_MODULES
     else:
-        trusted = False
+        is_closure = isinstance(token, types.FunctionType) and not _is_global(token)
+        trusted = is_stock(token) and not is_closure
     if not trusted:
         raise _Unkeyable
     if isinstance(token, (OpOverload, OpOverloadPacket, HigherOrderOperator)):

@@ -1,5 +1,6 @@
 """A compiled graph as one node of torch's autograd graph."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,8 @@ from torch.fx import GraphModule
 from hotpass._runtime.compiled import Compiled
 from hotpass._runtime.eager_rerun import Rerun, refuse_second_derivative
 from hotpass._runtime.executable import Executable, Randomness
+from hotpass._runtime.intermediates import OutputUses
+from hotpass._runtime.recomputation import hooks_saved_tensors, keep_graph_order
 from hotpass._support.errors import CompileError, fall_back
 from hotpass._support.lines import line_of_graph
 
@@ -59,6 +62,7 @@ class CompiledGraph:
     executable: Compiled
     layout: Layout
     eager: GraphModule
+    uses: OutputUses | None
     repeatable: bool  # whether `eager` can be made to give the values of a call that is over
     randomness: Randomness | None = None
     # For each pattern of absent tangents that has come up, whether its backward compiled.
@@ -71,9 +75,13 @@ class CompiledGraph:
         if layout.mutated:
             torch.autograd.graph.increment_version([args[i] for i in layout.mutated])
         outputs = self._train(args) if layout.differentiable else self._infer(args)
+        node = outputs[layout.differentiable[0]].grad_fn if layout.differentiable else None
         for view in layout.views:
             base = args[view.base] if view.base < len(args) else outputs[view.base - len(args)]
             outputs[view.output] = view.of(base, like=outputs[view.output])
+        if node is not None and self.uses is not None:
+            repeat = node.rerun and functools.partial(node.rerun.repeat, self.run_eagerly)
+            self.uses.watch(node, outputs, repeat)
         return outputs[: layout.outputs - layout.hidden]
 
     def run_eagerly(self, *args: Any) -> list[Any]:
@@ -84,7 +92,7 @@ class CompiledGraph:
 
     def prepare_rerun(self, args: Sequence[Any]) -> Rerun | None:
         # Hooks on saved tensors are there to free memory, which holding the inputs would undo.
-        if not self.repeatable or _hooks_saved_tensors():
+        if not self.repeatable or hooks_saved_tensors():
             return None
         is_random_on_gpu = self.randomness is not None and max(self.randomness.devices) >= 0
         if is_random_on_gpu and torch.cuda.is_current_stream_capturing():
@@ -116,9 +124,11 @@ class HotpassGraph(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, graph: CompiledGraph, *args: Any) -> tuple[Any, ...]:
         layout, executable = graph.layout, graph.executable
-        if isinstance(executable, Executable) and not _hooks_saved_tensors():
+        if hooks_saved_tensors():
+            keep_graph_order()
+        elif isinstance(executable, Executable):
             executable = executable.with_native_saves()
-        ctx.rerun = graph.prepare_rerun(args)
+        ctx.rerun, ctx.intermediates = graph.prepare_rerun(args), None
         with _DisableAutocast():
             results = executable.forward(list(args))
         if ctx.rerun is not None:
@@ -135,8 +145,10 @@ class HotpassGraph(torch.autograd.Function):
 
     @staticmethod
     @torch.compiler.disable  # backward may be called from a function that is being compiled
-    def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+    def backward(ctx: Any, *arrived: Any) -> tuple[Any, ...]:
         graph: CompiledGraph = ctx.graph
+        gradients = list(arrived)
+        results = ctx.intermediates and ctx.intermediates.backward(gradients)
         tangents = [gradients[i] for i in graph.layout.differentiable]
         args = [*ctx.sizes, *ctx.saved_tensors, *tangents]
         absent = tuple(t is None for t in tangents)
@@ -144,6 +156,10 @@ class HotpassGraph(torch.autograd.Function):
         if not _autograd._get_current_graph_task_keep_graph():
             ctx.rerun, ctx.sizes = None, ()
             ctx.maybe_clear_saved_tensors()  # so that the core frees each after its last use
+            if ctx.intermediates:
+                ctx.intermediates.repeat = None
+        if results:
+            return (None, *results)
         compiles = graph.compiles.get(absent)
         is_beyond_core = creates_graph or compiles is False or any(map(_is_batched, tangents))
         wants_eager = rerun is not None and is_beyond_core
@@ -162,10 +178,6 @@ class HotpassGraph(torch.autograd.Function):
         else:
             graph.compiles[absent] = True
         return (None, *(refuse_second_derivative(results) if creates_graph else results))
-
-
-def _hooks_saved_tensors() -> bool:
-    return _autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def _is_batched(tangent: torch.Tensor | None) -> bool:

@@ -2,7 +2,8 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,6 +15,49 @@ from hotpass._runtime.executable import Randomness
 from hotpass._runtime.rng_replay import RngReplay, Unrepeatable
 
 aten = torch.ops.aten
+
+
+CANNOT_REPEAT = (
+    "cannot repeat this call: it has dropout inside an attention kernel, ran under saved-tensor "
+    "hooks, takes sharded weights or tensor subclasses, or has had an input overwritten. Run this "
+    "pass under torch.compiler.set_stance('force_eager')."
+)
+
+
+@dataclass(frozen=True)
+class EagerPass:
+    """A call of a graph that has run again in eager, with autograd's record of it."""
+
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
+
+    def gradients(
+        self, targets: Sequence[Any], tangents: Sequence[Any], *, is_last: bool = True
+    ) -> list[Any]:
+        """Where gradients are enabled, these lead back to the call's inputs and the tangents."""
+        used = [(o, t) for o, t in zip(self.outputs, tangents, strict=True) if t is not None]
+        wanted = list(filter(_requires_grad, targets))
+        if not (used and wanted):
+            return [None] * len(targets)
+        gradients = iter(
+            torch.autograd.grad(
+                [output for output, _ in used],
+                wanted,
+                [tangent for _, tangent in used],
+                retain_graph=torch.is_grad_enabled() or not is_last,
+                create_graph=torch.is_grad_enabled(),
+                allow_unused=True,
+            )
+        )
+        return [next(gradients) if _requires_grad(x) else None for x in targets]
+
+    @contextlib.contextmanager
+    def hooked(self, hooks: Mapping[int, Callable[[Any], Any]]) -> Iterator[None]:
+        """Puts hooks on the outputs at these positions for a while."""
+        with contextlib.ExitStack() as stack:
+            for position, hook in hooks.items():
+                stack.enter_context(self.outputs[position].register_hook(hook))
+            yield
 
 
 class Rerun:
@@ -32,13 +76,10 @@ class Rerun:
         if self._rng is not None:
             self._rng.end()
 
-    def differentiate(
+    def repeat(
         self, function: Callable[..., Sequence[Any]], tangents: Sequence[Any]
-    ) -> list[Any] | None:
-        """The gradient of each input, or None if the call cannot be repeated.
-
-        Where gradients are enabled, they have a graph that leads back to the inputs and tangents.
-        """
+    ) -> "EagerPass | None":
+        """Runs `function` as the call ran, for a backward with `tangents`. None if it cannot."""
         if not self._is_current():
             return None
         replaying = contextlib.nullcontext() if self._rng is None else self._rng.repeated()
@@ -51,19 +92,18 @@ class Rerun:
                 outputs = function(*inputs)
         except Unrepeatable:
             return None
-        used = [(o, t) for o, t in zip(outputs, tangents, strict=True) if t is not None]
-        if any(output.shape != tangent.shape for output, tangent in used):
+        if any(
+            t is not None and o.shape != t.shape for o, t in zip(outputs, tangents, strict=True)
+        ):
             return None  # eager has made a view of another base than the traced one
-        gradients = iter(
-            torch.autograd.grad(
-                [output for output, _ in used],
-                list(filter(_requires_grad, inputs)),
-                [tangent for _, tangent in used],
-                create_graph=torch.is_grad_enabled(),
-                allow_unused=True,
-            )
-        )
-        return [next(gradients) if _requires_grad(x) else None for x in inputs]
+        return EagerPass(inputs, outputs)
+
+    def differentiate(
+        self, function: Callable[..., Sequence[Any]], tangents: Sequence[Any]
+    ) -> list[Any] | None:
+        """The gradient of each input, or None if the call cannot be repeated."""
+        eager = self.repeat(function, tangents)
+        return None if eager is None else eager.gradients(eager.inputs, tangents)
 
     def _is_current(self) -> bool:
         """Whether the inputs that the outputs depend on still hold what they did."""
@@ -84,9 +124,7 @@ class _Refuse(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *unused: Any) -> None:
         raise RuntimeError(
-            "Hotpass differentiates twice by running a graph again, and cannot repeat this one: "
-            "it has dropout inside an attention kernel, ran under saved-tensor hooks, or has had "
-            "an input overwritten. Run this pass under torch.compiler.set_stance('force_eager')."
+            f"Hotpass differentiates twice by running a graph again, and {CANNOT_REPEAT}"
         )
 
 

@@ -40,7 +40,8 @@ class RngReplay:
         try:
             self._rewind(self._first)
             # The graph was traced under this dispatcher, which decides how dropout is spelled.
-            with enable_python_dispatcher(), _CompiledDropout() as dropout:
+            spelling = enable_python_dispatcher() if self._streams else contextlib.nullcontext()
+            with spelling, _CompiledDropout(makes_masks=self._streams > 0) as dropout:
                 yield
             # The core gives no stream to a mask that nothing uses, so later ones would be shifted.
             if dropout.streams != self._streams:
@@ -63,8 +64,9 @@ class _CompiledDropout(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, *, makes_masks: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._makes_masks = makes_masks  # if not, the call has left its dropout to torch
         self._seeds: dict[torch.device, torch.Tensor] = {}
         self.streams = 0
 
@@ -73,7 +75,8 @@ class _CompiledDropout(TorchDispatchMode):
         # A selective checkpoint would draw once more, after this mode has ended.
         if kwargs.get("generator") is not None or _autograd._top_saved_tensors_default_hooks(False):
             raise Unrepeatable
-        if op is not torch.ops.aten.native_dropout.default or args[2] is False:
+        is_dropout = op is torch.ops.aten.native_dropout.default and args[2] is not False
+        if not (is_dropout and self._makes_masks):
             return op(*args, **kwargs)
         x, kept = args[0], 1 - args[1]
         with no_python_dispatcher():

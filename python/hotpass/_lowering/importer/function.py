@@ -110,7 +110,8 @@ class _FunctionWriter:
             names = self._define(node, gradients, call)
             self._names[node] = list(itertools.compress(names, present))
         elif not _is_arithmetic(target, value):
-            self._names[node] = self._operator(node, target, args, value)
+            marks = ["effect"] if "hotpass_effect" in node.meta else []
+            self._names[node] = self._operator(node, target, args, value, *marks)
 
     def _operator(self, node: Node, target: Any, args: Any, value: Any, *marks: str) -> Any:
         """Writes a call that yields `value`, and returns the names of its results."""

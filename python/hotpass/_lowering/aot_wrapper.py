@@ -1,0 +1,129 @@
+"""Adapts the autograd function that AOTAutograd builds, for the graphs that run through it.
+
+It would make zeros for the gradient of an unused output, and fail if that output is a tensor
+subclass. Here such a gradient stays None, and so do the gradients that depend on it alone.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._functorch._aot_autograd.descriptors import (
+    SubclassGetAttrAOTInput,
+    SubclassGetAttrAOTOutput,
+)
+from torch.fx import Node
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from hotpass._lowering.core import Traced
+from hotpass._lowering.importer import is_tangent
+from hotpass._runtime.compiled import Compiled
+from hotpass._runtime.intermediates import OutputUses
+from hotpass._runtime.recomputation import hooks_saved_tensors, keep_graph_order
+
+_ABSENT = "hotpass_absent"
+
+
+def adapt_function(
+    wrapped: Callable[..., Any], metadata: Any, uses: OutputUses | None
+) -> Callable[..., Any]:
+    """Calls `wrapped`, and sets up the autograd node that it makes."""
+
+    def call(*args: Any) -> Any:
+        if hooks_saved_tensors():
+            keep_graph_order()
+        outputs = wrapped(*args)
+        if (node := _node_of(outputs, metadata)) is not None:
+            node.set_materialize_grads(False)
+            function = node._forward_cls
+            if function.maybe_subclass_metadata and not hasattr(function.backward, _ABSENT):
+                _drop_placeholders(function)
+                function.metadata.bw_donated_idxs = []  # or `retain_graph=True` raises
+            if uses is not None:
+                uses.watch(node, outputs)
+                node.register_prehook(functools.partial(_run_hooks, node.intermediates))
+        return outputs
+
+    return call
+
+
+def has_subclasses(traced: Traced) -> bool:
+    """Whether AOTAutograd has taken an input or an output apart into its inner tensors."""
+    inputs = [node.meta.get("desc") for node in traced.graph.find_nodes(op="placeholder")]
+    outputs = traced.graph.output_node().meta.get("desc", ())
+    inner = (SubclassGetAttrAOTInput, SubclassGetAttrAOTOutput)
+    return any(isinstance(origin, inner) for origin in (*inputs, *outputs))
+
+
+def subclass_backward(compiled: Compiled, traced: Traced) -> Callable[[list[Any]], list[Any]]:
+    """The backward of a graph with subclasses, which AOTAutograd takes apart and rebuilds.
+
+    It passes one None for all the inner tensors of an absent tangent, and needs a tensor for each
+    inner tensor of a gradient.
+    """
+    tangents = filter(is_tangent, traced.graph.find_nodes(op="placeholder"))
+    widths = [len(list(inner)) for _, inner in itertools.groupby(tangents, _outer_tensor)]
+    examples = [getattr(node, "meta", {}).get("val") for node in traced.gradients]
+    kinds = [(x.ndim, x.dtype, x.device) if torch.is_tensor(x) else None for x in examples]
+
+    def backward(args: list[Any]) -> list[Any]:
+        position = compiled.saved_sizes + compiled.saved_tensors
+        for width in widths:
+            if args[position] is None:
+                args[position : position + 1] = [None] * width
+            position += width
+        pairs = zip(compiled.backward(args), kinds, strict=True)
+        return [_placeholder(*kind) if x is None and kind else x for x, kind in pairs]
+
+    return backward
+
+
+def _outer_tensor(tangent: Node) -> object:
+    origin = tangent.meta.get("desc")
+    while isinstance(origin, SubclassGetAttrAOTInput):
+        origin = origin.base
+    return origin or tangent
+
+
+def _placeholder(rank: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    tensor = torch.empty([0] * rank, dtype=dtype, device=device)
+    setattr(tensor, _ABSENT, True)
+    return tensor
+
+
+def _is_absent(gradient: Any) -> bool:
+    if is_traceable_wrapper_subclass(gradient):
+        return any(_is_absent(getattr(gradient, name)) for name in gradient.__tensor_flatten__()[0])
+    return hasattr(gradient, _ABSENT)
+
+
+def _drop_placeholders(function: Any) -> None:
+    original = function.backward
+
+    def backward(*args: Any) -> tuple[Any, ...]:
+        return tuple(None if _is_absent(gradient) else gradient for gradient in original(*args))
+
+    setattr(backward, _ABSENT, True)
+    function.backward = staticmethod(backward)
+
+
+def _node_of(outputs: Sequence[Any], metadata: Any) -> Any:
+    for output in filter(torch.is_tensor, outputs):
+        for node in (output.grad_fn, getattr(output._base, "grad_fn", None)):
+            if _inner_metadata(getattr(node, "_forward_cls", None)) is metadata:
+                return node
+    return None
+
+
+def _inner_metadata(function: Any) -> Any:
+    """What AOTAutograd shows a compiler: it describes the graph without its subclasses."""
+    outer = getattr(function, "maybe_subclass_metadata", None)
+    return getattr(function, "metadata", None) if outer is None else outer.fw_metadata
+
+
+def _run_hooks(intermediates: Any, tangents: Sequence[Any]) -> tuple[Any, ...]:
+    hooked = list(tangents)
+    intermediates.backward(hooked)
+    return tuple(hooked)

@@ -1,0 +1,67 @@
+"""Finds the outputs of a Dynamo graph that other outputs are computed from."""
+
+import collections
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from hotpass._compat.nodes import example
+from hotpass._lowering.importer.calls import leaves
+from hotpass._runtime.intermediates import OutputUses
+from hotpass._runtime.overlaps import storage_of
+
+
+def find_output_uses(graph: GraphModule) -> OutputUses | None:
+    """Nothing if fewer than two outputs need a gradient.
+
+    It follows storages, so that writes and views count. It may report a use that is not there: the
+    results of one opaque call, such as a layer's, all count as used by each other.
+    """
+    returned = leaves(graph.graph.output_node().args[0])
+    outputs = {i: s for i, node in enumerate(returned) for s in _storages([node])}
+    if len(outputs) < 2:
+        return None
+    # Sets of outputs, as bits: those that lie in each storage, and those that it is computed from.
+    held: dict[int, int] = collections.defaultdict(int)
+    sources: dict[int, int] = collections.defaultdict(int)
+    for i, storage in outputs.items():
+        held[storage] |= 1 << i
+    for node in graph.graph.nodes:
+        if node.op in ("call_function", "call_method", "call_module"):
+            bits = 0
+            for storage in _storages(node.all_input_nodes):
+                bits |= held[storage] | sources[storage]
+            for storage in (_storages([node]) or _written(node)) if bits else ():
+                sources[storage] |= bits
+    return OutputUses(
+        {
+            i: [k for k, other in outputs.items() if other != storage and sources[other] >> i & 1]
+            for i, storage in outputs.items()
+        }
+    )
+
+
+def _written(node: Node) -> list[int]:
+    """A call that gives nothing, as `x[i] = y` does, may write into its first argument."""
+    return _storages(leaves(node.args[:1])) if example(node) is None else []
+
+
+def _storages(nodes: Iterable[Any]) -> list[int]:
+    """Those of the nodes' tensors that a gradient may flow through."""
+    storages = []
+    for node in nodes:
+        if not isinstance(node, Node):
+            continue
+        if example(node) is None:
+            storages += _storages(user for user in node.users if user.target is operator.getitem)
+        for value in leaves(example(node)):
+            if not isinstance(value, torch.Tensor):
+                continue
+            if not torch._C._has_storage(value):  # under `vmap`, it hides `requires_grad` too
+                storages.append(id(value))
+            elif value.requires_grad:
+                storages.append(storage_of(value))
+    return storages
