@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hotpass._compat.features import Feature, Patch, Scope, locate, resolve
+from hotpass._compat.frames import never_a_frame
 
 Function = Callable[..., Any]
 Scopes = tuple[Scope, ...]
@@ -47,6 +48,7 @@ class _Site:
         chains: dict[tuple[bool, ...], Function] = {}
 
         @functools.wraps(original)
+        @never_a_frame  # some are called from compiled code
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             acting = tuple(
                 feature.problem is None and patch.scope in _frame.scopes

@@ -29,16 +29,19 @@ COMPILER = Feature(
     "All code runs eagerly",
     modules=("_capture.frames",),
     uses="""
-    torch: _C.DispatchKey.CompositeImplicitAutograd _C._DisableAutocast _C._DisablePythonDispatcher
+    torch: _C.DispatchKey.CompositeImplicitAutograd _C.TensorBase _C._DisableAutocast
+    torch: _C._DisablePythonDispatcher _C._VariableFunctionsClass
     torch: _C._aoti.alloc_tensors_by_stealing_from_void_ptrs
     torch: _C._aoti.unsafe_alloc_void_ptrs_from_tensors
     torch: _C._autograd._get_current_graph_task_keep_graph
     torch: _C._autograd._top_saved_tensors_default_hooks _C._cuda_getDeviceCount?
-    torch: _C._dispatch_has_kernel _C._dynamo.eval_frame._FrameAction.DEFAULT
-    torch: _C._dynamo.eval_frame._FrameAction.SKIP _C._dynamo.eval_frame._FrameExecStrategy
+    torch: _C._current_graph_task_id _C._dispatch_has_kernel
+    torch: _C._dynamo.eval_frame._FrameAction.DEFAULT _C._dynamo.eval_frame._FrameAction.SKIP
+    torch: _C._dynamo.eval_frame._FrameExecStrategy _C._dynamo.eval_frame._set_lru_cache
     torch: _C._dynamo.eval_frame.set_code_exec_strategy _C._functorch.is_batchedtensor
-    torch: _C._functorch.is_legacy_batchedtensor _C._get_sdp_priority_order _C._set_grad_enabled
-    torch: _C._storage_id _assert_async _check _check_tensor_all _foreach_copy_ _grouped_mm
+    torch: _C._functorch.is_legacy_batchedtensor _C._get_sdp_priority_order _C._has_storage
+    torch: _C._is_fwd_grad_enabled _C._set_grad_enabled _C._storage_id _VF _assert_async _check
+    torch: _check_tensor_all _foreach_copy_ _grouped_mm
     torch._dispatch.python: enable_python_dispatcher no_python_dispatcher
     torch._dynamo: optimize
     torch._dynamo.config: assume_static_by_default capture_scalar_outputs patch
@@ -48,7 +51,7 @@ COMPILER = Feature(
     torch._dynamo.exc: unimplemented
     torch._dynamo.external_utils: __file__
     torch._dynamo.guards: GuardBuilder.SEQUENCE_LENGTH install_guard
-    torch._dynamo.source: AttrSource
+    torch._dynamo.source: AttrSource GlobalStateSource
     torch._dynamo.symbolic_convert: InstructionTranslator.current_tx
     torch._dynamo.trace_rules: check
     torch._dynamo.types: ConvertFrameReturn FrameAction.DEFAULT FrameAction.RUN_ONLY
@@ -56,7 +59,9 @@ COMPILER = Feature(
     torch._dynamo.utils: counters.clear counters.update get_metrics_context get_optimize_ddp_mode
     torch._dynamo.variables: UnspecializedNNModuleVariable UserFunctionVariable VariableTracker
     torch._functorch._aot_autograd: graph_compile
-    torch._functorch._aot_autograd.descriptors: PlainAOTInput SyntheticBaseAOTInput ViewBaseAOTInput
+    torch._functorch._aot_autograd.descriptors: PlainAOTInput SubclassGetAttrAOTInput
+    torch._functorch._aot_autograd.descriptors: SubclassGetAttrAOTOutput SyntheticBaseAOTInput
+    torch._functorch._aot_autograd.descriptors: ViewBaseAOTInput
     torch._functorch._aot_autograd.schemas: OutputType.alias_of_input
     torch._functorch._aot_autograd.schemas: OutputType.alias_of_intermediate_base_is_user_output
     torch._functorch._aot_autograd.schemas: OutputType.custom_function_view OutputType.is_input
@@ -68,8 +73,9 @@ COMPILER = Feature(
     torch._higher_order_ops.triton_kernel_wrap: triton_kernel_wrapper_mutation
     torch._ops: HigherOrderOperator OpOverload OpOverloadPacket OperatorBase
     torch._prims_common: clone_preserve_strides compute_elementwise_output_strides
-    torch._prims_common: is_contiguous_or_false make_channels_last_strides_for
-    torch._prims_common: make_contiguous_strides_for suggest_memory_format
+    torch._prims_common: is_contiguous_or_false is_non_overlapping_and_dense_or_false
+    torch._prims_common: make_channels_last_strides_for make_contiguous_strides_for
+    torch._prims_common: suggest_memory_format
     torch._subclasses: FakeTensor
     torch._subclasses.fake_tensor: FakeTensor unset_fake_temporarily
     torch._subclasses.functional_tensor: FunctionalTensor
@@ -80,6 +86,7 @@ COMPILER = Feature(
     torch.fx.experimental.sym_node: SymNode
     torch.fx.experimental.symbolic_shapes: GuardOnDataDependentSymNode ShapeEnv free_symbols
     torch.fx.experimental.symbolic_shapes: has_free_unbacked_symbols statically_known_true
+    torch.library: _impls
     torch.nn.parallel: DistributedDataParallel._get_active_ddp_module
     torch.utils._python_dispatch: TorchDispatchMode _disable_current_modes
     torch.utils._python_dispatch: is_traceable_wrapper_subclass
@@ -96,6 +103,25 @@ COMPILER = Feature(
         Patch(_CALL_MODULE, "_capture.tracer.hooks:call_module"),
         Patch(_CALL_TORCH, "_capture.tracer.checks:call_torch"),
         Patch(_CALL_TORCH, "_capture.tracer.forks:call_torch"),
+        Patch(_CALL_TORCH, "_capture.tracer.streams:call_torch"),
+        Patch(
+            f"{_VARIABLES}.user_defined:UserDefinedClassVariable.call_function",
+            "_capture.tracer.streams:call_class",
+        ),
+        Patch(
+            f"{_VARIABLES}.streams:StreamContextVariable.enter",
+            "_capture.tracer.streams:enter_stream",
+        ),
+        Patch(
+            "torch._dynamo.output_graph:OutputGraph.create_proxy",
+            "_capture.tracer.streams:check_node",
+            observes=True,
+        ),
+        Patch(
+            "torch.autograd:_engine_run_backward",
+            "_runtime.autograd_grad:run_backward",
+            Scope.ALWAYS,
+        ),
     ),
     self_test="training_step",
 )

@@ -102,6 +102,7 @@ def _is_absent(gradient: Any) -> bool:
 def _drop_placeholders(function: Any) -> None:
     original = function.backward
 
+    @torch.compiler.disable
     def backward(*args: Any) -> tuple[Any, ...]:
         return tuple(None if _is_absent(gradient) else gradient for gradient in original(*args))
 
@@ -123,6 +124,7 @@ def _inner_metadata(function: Any) -> Any:
     return getattr(function, "metadata", None) if outer is None else outer.fw_metadata
 
 
+@torch.compiler.disable
 def _run_hooks(intermediates: Any, tangents: Sequence[Any]) -> tuple[Any, ...]:
     hooked = list(tangents)
     intermediates.backward(hooked)

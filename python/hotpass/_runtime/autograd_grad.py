@@ -10,13 +10,20 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge
 
+from hotpass._compat.frames import never_a_frame
 from hotpass._runtime.intermediates import Intermediates
 
 
+@never_a_frame
 def run_backward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Takes the place of `torch.autograd._engine_run_backward`."""
     if kwargs.get("accumulate_grad") is not False or len(args) != 6:
         return original(*args, **kwargs)
+    return _grad(original, *args, **kwargs)
+
+
+@torch.compiler.disable
+def _grad(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     *head, creates_graph, inputs, allows_unused = args
     asked = {i: found for i, x in enumerate(inputs) if (found := _find(x))}
     if not asked:

@@ -79,6 +79,7 @@ class Intermediates:
                 view = outputs[output.position]
                 view._backward_hooks = _ViewHooks(view, self, output)
 
+    @torch.compiler.disable
     def take_hooks(self, tensor: torch.Tensor) -> None:
         output, node = self.find(tensor), tensor.grad_fn
         if output is not None:

@@ -40,7 +40,7 @@ def enter_stream(original: Callable[..., Any], *args: Any) -> NoReturn:
     _break_graph("with")
 
 
-def check_node(tracer: Any, kind: str, target: Any, args: Any = (), *_: Any) -> None:
+def check_node(output: Any, kind: str = "", target: Any = None, args: Any = (), *_: Any) -> None:
     """Is told of each call that is about to join the graph."""
     takes_one = any(type(x) is Proxy and isinstance(example(x.node), _TYPES) for x in args or ())
     if takes_one or getattr(target, "__module__", None) == "torch._ops.streams":
