@@ -10,7 +10,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hotpass
-from hotpass._lowering import core
 
 WIDTH = 4
 
@@ -31,19 +30,6 @@ def stack(kind=Layer, depth=5):
 
 def batch(rows=3):
     return torch.randn(rows, WIDTH, requires_grad=True)
-
-
-@pytest.fixture
-def texts(monkeypatch):
-    """The IR modules that the core has been given."""
-    seen, executable = [], core.Executable
-
-    def build(text, *rest):
-        seen.append(text)
-        return executable(text, *rest)
-
-    monkeypatch.setattr(core, "Executable", build)
-    return seen
 
 
 @pytest.mark.parametrize("compile", [hotpass.compile, through_backend])

@@ -6,6 +6,7 @@ import re
 import time
 import types
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -43,10 +44,26 @@ def _frame() -> _Frame:
 
 def note(kind: history.Kind, line: Line | None, reason: str) -> None:
     """Makes a note on the frame that is being traced. With no `line`, on the line that is."""
-    stack = TracingContext.extract_stack()
-    line = line or innermost(Line(frame.filename, frame.lineno or 0) for frame in stack)
+    line = line or _traced_line()
     if line is not None:
         _frame().notes.append(history.note(kind, line, reason))
+
+
+def layer_tally(output: Any, name: str) -> history.LayerTally:
+    """Counts the calls to layers of one class at the line that is being traced."""
+    line = _traced_line() or Line("<unknown>", 0)
+    return _tallies(output).setdefault((name, line), history.LayerTally(name, line))
+
+
+def _tallies(output: Any) -> dict[tuple[str, Line], history.LayerTally]:
+    """They are kept on the graph, so that a trace that Dynamo abandons leaves none."""
+    tallies: dict[tuple[str, Line], history.LayerTally] = vars(output).setdefault("hotpass_tallies", {})
+    return tallies
+
+
+def _traced_line() -> Line | None:
+    stack = TracingContext.extract_stack()
+    return innermost(Line(frame.filename, frame.lineno or 0) for frame in stack)
 
 
 def note_break(error: BaseException) -> None:
@@ -90,6 +107,10 @@ def recording(graph: GraphModule) -> Iterator[history.GraphRecord]:
     record = history.GraphRecord(_function_name(), line_of_graph(graph), frame.notes, rank)
     if failure := get_metrics_context()._metrics.get("recompile_reason"):
         note("recompile", *explain_failure(str(failure), record.line))
+    record.layers = list(_tallies(InstructionTranslator.current_tx().output).values())
+    for tally in record.layers:
+        if tally.were_traced_one_by_one:
+            note("layers", tally.line, f"{tally.name}: {tally.reasons.most_common(1)[0][0]}")
     start = time.time()
     record.seconds["dynamo"] = start - frame.counted_until
     yield record

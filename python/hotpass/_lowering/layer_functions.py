@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch._guards import TracingContext
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from hotpass._compat.modes import backend_flags
@@ -17,15 +17,26 @@ from hotpass._lowering import aot
 from hotpass._lowering.core import Traced
 from hotpass._lowering.importer import Module, is_tangent, write_function
 from hotpass._lowering.importer.operators import CALL_BACKWARD, CALL_FORWARD
-from hotpass._lowering.layer_graph import LayerGraph, TensorSpec, is_plain, same_sizes
+from hotpass._lowering.layer_floats import FloatInputs, markers
+from hotpass._lowering.layer_graph import LayerGraph, TensorSpec, inner_tensors, is_plain, same_sizes
+from hotpass._runtime.autograd_node import Layout
+from hotpass._runtime.overlaps import storage_of
 
 
 @dataclass(frozen=True)
 class Function:
-    """A layer graph that has been traced down to ATen, with its backward if it has one."""
+    """A layer graph that has been traced down to ATen, with its backward if it has one.
+
+    It writes into no input. It returns the new values of those that the layer writes into, after
+    its outputs, and the caller stores them.
+    """
 
     name: str
+    text: str
+    floats: FloatInputs
     outputs: list[TensorSpec]
+    written: list[int]  # among the tensors that it takes
+    write_only: list[int]  # those of them on which the layer's outputs do not depend
     tangents: dict[int, TensorSpec]  # by the output that each belongs to
     gradients: list[TensorSpec | None]
     reach: list[set[int]]  # for each gradient, the outputs whose tangents it depends on
@@ -48,58 +59,129 @@ def opaque_layers(graph: GraphModule, module: Module) -> Iterator[None]:
 
     It still traces through the others, as if they had never been set apart.
     """
-    functions: dict[LayerGraph, Function] = {}
-    for layer, calls in layer_graphs_in(graph).items():
-        if calls > 1 and (function := _lower(layer, f"layer{len(functions)}", module)):
-            functions[layer] = function
+    repeated = [layer for layer, calls in layer_graphs_in(graph).items() if calls > 1]
+    functions = [_lower(layer, f"layer{i}", module) for i, layer in enumerate(repeated)]
     try:
-        for layer, function in functions.items():
-            _functions[function.name] = function
-            layer.opaque = functools.partial(_OpaqueCall.apply, function)
+        for layer, function in zip(repeated, functions, strict=True):
+            layer.opaque = function and _Caller(layer, function, module)
         yield
     finally:
         _functions.clear()
-        for layer in functions:
+        for layer in repeated:
             layer.opaque = None
 
 
-def _lower(layer: LayerGraph, name: str, module: Module) -> Function | None:
-    if layer.flags != backend_flags() or not _binds_its_symbols(layer):
-        return None
-    with TracingContext.get().fake_mode:  # type: ignore[union-attr]
-        inputs = [
-            spec.empty().requires_grad_(spec.requires_grad)
-            if isinstance(spec, TensorSpec)
-            else spec
-            for spec in layer.inputs
-        ]
-    with layer.modes.restored():
-        traced, layout = aot.trace(layer.body, inputs)
-    writes = traced.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-    if layout is None or layout.views or writes:
-        return None
+class _Caller:
+    """Takes the place of a layer graph's body. Returns None for a call that needs the body."""
 
-    values = [node and node.meta["val"] for node in traced.outputs]
-    results, gradients = values[: layout.outputs], values[layout.outputs :]
-    if not all(value is None or is_plain(value) for value in values):
+    def __init__(self, layer: LayerGraph, function: Function, module: Module) -> None:
+        self._layer, self._function, self._module = layer, function, module
+        self._names: dict[str, str] = {}  # of the function's copy for each list of floats
+
+    def __call__(self, *args: Any) -> Sequence[torch.Tensor] | None:
+        function, count = self._function, len(self._layer.inputs)
+        tensors = [tensor for arg in args for tensor in inner_tensors(arg)]
+        sizes = [arg for arg in args[:count] if not isinstance(arg, torch.Tensor)]
+        storages = [storage_of(tensor) for tensor in tensors] if function.written else []
+        if any(storages.count(storages[i]) > 1 for i in function.written):
+            return None  # a write could be seen through another input
+        results = _OpaqueCall.apply(self._name_for(args[count:]), *tensors, *sizes)
+        outputs, updates = results[: len(self._layer.outputs)], results[len(self._layer.outputs) :]
+        for index, value in zip(function.written, updates, strict=True):
+            tensors[index].copy_(value)
+        return tuple(outputs)
+
+    def _name_for(self, floats: Sequence[float]) -> str:
+        function, key = self._function, repr(floats)
+        if key not in self._names:
+            name = self._names[key] = function.name + f"_{len(self._names)}" * bool(floats)
+            text = function.text.replace(function.name, name, 1)
+            self._module.functions.append(function.floats.fill_in(text, floats, self._module))
+            _functions[name] = function
+        return self._names[key]
+
+
+def _lower(layer: LayerGraph, name: str, module: Module) -> Function | None:
+    specs = [spec for spec in layer.inputs if isinstance(spec, TensorSpec)]
+    if (
+        layer.flags != backend_flags()
+        or not _binds_its_symbols(layer)
+        or any(spec.subclass and spec.requires_grad for spec in specs)
+        or any(spec.subclass for spec in layer.outputs)
+    ):
         return None
-    if not all(
-        same_sizes(r.stride(), s.strides) for r, s in zip(results, layer.outputs, strict=True)
+    count = len(layer.body.graph.find_nodes(op="placeholder")) - len(layer.inputs)
+    traced, layout = _trace(layer, markers(count))
+    if layout is None or layout.views or layout.hidden:
+        return None
+    written = _return_writes(traced)
+    returns = layout.outputs + len(written)
+    values = [node and node.meta["val"] for node in traced.outputs]
+    results, gradients = values[: layout.outputs], values[returns:]
+    floats = FloatInputs(traced.graph, count)
+    if not (
+        floats.are_understood
+        and all(value is None or is_plain(value) for value in values)
+        and all(same_sizes(r.stride(), s.strides) for r, s in zip(results, layer.outputs, strict=True))
     ):
         return None
     fresh_symbols = module.fresh_symbols
     text = write_function(module, name, traced.graph, traced.returns)
     if module.fresh_symbols != fresh_symbols:
         return None  # each call would have to bind them anew
-    module.functions.append(text)
     tangents = dict(zip(layout.differentiable, filter(is_tangent, traced.graph.nodes), strict=True))
     return Function(
         name=name,
-        outputs=layer.outputs,
+        text=text,
+        floats=floats,
+        outputs=[*layer.outputs, *map(TensorSpec.of, values[layout.outputs : returns])],
+        written=written,
+        write_only=[] if layout.rereads else written,
         tangents={i: TensorSpec.of(node.meta["val"]) for i, node in tangents.items()},
         gradients=[None if g is None else TensorSpec.of(g) for g in gradients],
         reach=_reach(traced, tangents),
     )
+
+
+def _trace(layer: LayerGraph, floats: list[float]) -> tuple[Traced, Layout | None]:
+    """Traces the layer graph as a function of plain tensors and sizes."""
+    specs = layer.inputs
+    inputs: list[Any] = []
+    with TracingContext.get().fake_mode:  # type: ignore[union-attr]
+        for spec in specs:
+            if isinstance(spec, TensorSpec):
+                inputs += (x.requires_grad_(spec.requires_grad) for x in inner_tensors(spec.empty()))
+            else:
+                inputs.append(spec)
+
+    def call(*flat: Any) -> Sequence[torch.Tensor]:
+        take = functools.partial(next, iter(flat))
+        args = [s.assemble(lambda _: take()) if isinstance(s, TensorSpec) else take() for s in specs]
+        return layer(*args, *floats)
+
+    graph = Graph()
+    placeholders = tuple(graph.placeholder(f"input_{i}") for i in range(len(inputs)))
+    graph.output(graph.call_function(call, placeholders))
+    with layer.modes.restored():
+        return aot.trace(GraphModule({}, graph), inputs)
+
+
+def _return_writes(traced: Traced) -> list[int]:
+    """Makes outputs of the values that a graph writes into its inputs. Says which inputs."""
+    graph = traced.graph
+    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    inputs = graph.find_nodes(op="placeholder")
+    written = [inputs.index(write.args[0]) for write in writes]
+    outputs = traced.outputs
+    returns = len(outputs) if traced.returns is None else traced.returns
+    updates = [write.args[1] for write in writes]
+    graph.output_node().args = ([*outputs[:returns], *updates, *outputs[returns:]],)
+    if traced.returns is not None:
+        traced.returns += len(writes)
+    for write in writes:
+        write.replace_all_uses_with(write.args[1])
+        graph.erase_node(write)
+    return written
 
 
 def _binds_its_symbols(layer: LayerGraph) -> bool:
@@ -121,10 +203,12 @@ def _reach(traced: Traced, tangents: dict[int, Node]) -> list[set[int]]:
 
 class _OpaqueCall(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, function: Function, *args: Any) -> tuple[torch.Tensor, ...]:
+    def forward(ctx: Any, name: str, *args: Any) -> tuple[torch.Tensor, ...]:
+        function = _functions[name]
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        *outputs, ctx.token = CALL_FORWARD(function.name, tensors, args[len(tensors) :])
-        ctx.function = function
+        sizes = args[len(tensors) :]
+        *outputs, ctx.token = CALL_FORWARD(name, tensors, sizes, write_only=function.write_only)
+        ctx.name_in_module = name
         ctx.mark_non_differentiable(
             *(o for i, o in enumerate(outputs) if i not in function.tangents)
         )
@@ -133,14 +217,15 @@ class _OpaqueCall(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *arrived: Any) -> tuple[Any, ...]:
-        function: Function = ctx.function
+        name = ctx.name_in_module
+        function = _functions[name]
         absent = {i for i, tangent in enumerate(arrived) if tangent is None}
         present = [
             gradient is not None and not (reach and reach <= absent)
             for gradient, reach in zip(function.gradients, function.reach, strict=True)
         ]
         tangents = [_conform(arrived[i], spec) for i, spec in function.tangents.items()]
-        gradients = iter(CALL_BACKWARD(function.name, ctx.token, tangents, present))
+        gradients = iter(CALL_BACKWARD(name, ctx.token, tangents, present))
         return (None, *(next(gradients) if is_present else None for is_present in present))
 
 
@@ -161,7 +246,7 @@ def _hint(size: Any) -> int:
 
 
 @torch.library.register_fake(CALL_FORWARD)
-def _forward_types(name: str, tensors: Any, sizes: Any) -> list[torch.Tensor]:
+def _forward_types(name: str, tensors: Any, sizes: Any, write_only: Any = ()) -> list[torch.Tensor]:
     return [*(spec.empty() for spec in _functions[name].outputs), torch.empty(0)]
 
 

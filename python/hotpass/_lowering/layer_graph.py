@@ -2,15 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from hotpass._compat.modes import Modes, backend_flags
+
+
+class Subclass(NamedTuple):
+    """What a wrapper subclass, such as DTensor, flattens to."""
+
+    kind: Any
+    context: Any
+    parts: dict[str, Any]  # a `TensorSpec` for each tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,33 +31,84 @@ class TensorSpec:
     dtype: torch.dtype
     device: torch.device
     requires_grad: bool
+    subclass: Subclass | None = None
 
     @staticmethod
-    def of(tensor: torch.Tensor) -> "TensorSpec":
+    def of(tensor: Any) -> "TensorSpec":
+        subclass = None
+        if is_traceable_wrapper_subclass(tensor):
+            names, context = tensor.__tensor_flatten__()
+            parts = {name: getattr(tensor, name) for name in names}
+            specs = {n: TensorSpec.of(p) if torch.is_tensor(p) else p for n, p in parts.items()}
+            subclass = Subclass(type(tensor), context, specs)
         sizes, strides = tuple(tensor.shape), tensor.stride()
-        return TensorSpec(sizes, strides, tensor.dtype, tensor.device, tensor.requires_grad)
+        return TensorSpec(sizes, strides, tensor.dtype, tensor.device, tensor.requires_grad, subclass)
 
     def empty(self) -> torch.Tensor:
-        return torch.empty_strided(self.sizes, self.strides, dtype=self.dtype, device=self.device)
+        return self.assemble(
+            lambda s: torch.empty_strided(s.sizes, s.strides, dtype=s.dtype, device=s.device)
+        )
+
+    def assemble(self, make: Callable[["TensorSpec"], torch.Tensor]) -> torch.Tensor:
+        """Such a tensor, of the plain ones that `make` gives, in the order of `inner_tensors`."""
+        if self.subclass is None:
+            return make(self)
+        kind, context, specs = self.subclass
+        parts = {n: s.assemble(make) if isinstance(s, TensorSpec) else s for n, s in specs.items()}
+        tensor: torch.Tensor = kind.__tensor_unflatten__(parts, context, self.sizes, self.strides)
+        return tensor
 
     def describes(self, tensor: Any) -> bool:
+        other = spec_of(tensor)
+        return other is not None and self.requires_grad == other.requires_grad and self._is_like(other)
+
+    def _is_like(self, other: Any) -> bool:
         return (
-            is_plain(tensor)
-            and (tensor.dtype, tensor.device) == (self.dtype, self.device)
-            and tensor.requires_grad == self.requires_grad
-            and same_sizes(tensor.shape, self.sizes)
-            and same_sizes(tensor.stride(), self.strides)
+            isinstance(other, TensorSpec)
+            and (other.dtype, other.device) == (self.dtype, self.device)
+            and same_sizes(other.sizes, self.sizes)
+            and same_sizes(other.strides, self.strides)
+            and _same_subclass(self.subclass, other.subclass)
         )
 
 
-def is_plain(tensor: Any) -> bool:
-    """Whether a `TensorSpec` says everything about this example value."""
-    return (
-        type(tensor) is FakeTensor
-        and tensor.layout == torch.strided
-        and not (tensor.is_conj() or tensor.is_neg() or tensor.is_nested)
-        and same_sizes([tensor.storage_offset()], [0])
-    )
+def _same_subclass(first: Subclass | None, second: Subclass | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    if (first.kind, list(first.parts)) != (second.kind, list(second.parts)):
+        return False
+    pairs = zip(first.parts.values(), second.parts.values(), strict=True)
+    try:
+        return bool(first.context == second.context) and all(
+            a._is_like(b) if isinstance(a, TensorSpec) else a is b for a, b in pairs
+        )
+    except Exception:  # a context may hold anything
+        return False
+
+
+def inner_tensors(value: Any) -> list[Any]:
+    """The tensors that hold the data of `value`: itself, unless it is a wrapper subclass."""
+    if not is_traceable_wrapper_subclass(value):
+        return [value] if isinstance(value, torch.Tensor) and value.layout == torch.strided else []
+    parts = (getattr(value, name) for name in value.__tensor_flatten__()[0])
+    return [tensor for part in parts for tensor in inner_tensors(part)]
+
+
+def spec_of(value: Any) -> TensorSpec | None:
+    """That of an example value, if it says everything about the value but its storage offset."""
+    parts = inner_tensors(value)
+    if parts and all(type(part) is FakeTensor for part in parts):
+        if not any(x.is_conj() or x.is_neg() or x.is_nested for x in (value, *parts)):
+            return TensorSpec.of(value)
+    return None
+
+
+def has_offset(value: Any) -> bool:
+    return not all(same_sizes([part.storage_offset()], [0]) for part in inner_tensors(value))
+
+
+def is_plain(value: Any) -> bool:
+    return type(value) is FakeTensor and spec_of(value) is not None and not has_offset(value)
 
 
 def same_sizes(first: Sequence[Any], second: Sequence[Any]) -> bool:
@@ -66,28 +126,35 @@ def _expression(size: Any) -> Any:
 class LayerGraph:
     """The callee of the one node that stands for a module's call in the outer graph.
 
-    Its inputs are tensors and then sizes. Its outputs are new tensors.
+    Its inputs are tensors, then sizes, then the floats in which the layers differ. Its outputs are
+    new tensors.
     """
 
     __name__ = "layer"
 
-    def __init__(self, body: GraphModule, inputs: list[Any], outputs: list[TensorSpec]) -> None:
+    def __init__(self, body: GraphModule, inputs: list[Any], outputs: list[TensorSpec], written: list[int], reads_storage: bool) -> None:
         self.body = body
-        self.inputs: list[TensorSpec | torch.SymInt] = inputs
+        self.inputs: list[TensorSpec | torch.SymInt] = inputs  # without the floats
         self.outputs = outputs
+        self.written = written  # the inputs whose versions it raises
+        self.reads_storage = reads_storage
         self.modes = Modes.current()
         self.flags = backend_flags()
         # What AOTAutograd is to see in place of the body, while it traces a caller.
-        self.opaque: Callable[..., Sequence[torch.Tensor]] | None = None
+        self.opaque: Callable[..., Sequence[torch.Tensor] | None] | None = None
+
+    def can_take(self, value: Any) -> bool:
+        return not (self.reads_storage and has_offset(value))
 
     def __call__(self, *args: Any) -> Sequence[torch.Tensor]:
-        if any(type(arg) is FakeTensor for arg in args):  # the caller only wants the types
+        kind = type(inner_tensors(args[0])[0])
+        if kind is FakeTensor:  # the caller only wants the types
+            torch.autograd.graph.increment_version([args[i] for i in self.written])
             return tuple(map(_example_result, self.outputs))
-        if self.opaque is not None and any(type(arg) is FunctionalTensor for arg in args):
-            return self.opaque(*args)
+        if kind is FunctionalTensor and self.opaque and (results := self.opaque(*args)):
+            return results
         # Unlike a plain call, the interpreter passes each node's source line on to a tracer.
-        results: Sequence[torch.Tensor] = torch.fx.Interpreter(self.body).run(*args)
-        return results
+        return tuple(torch.fx.Interpreter(self.body).run(*args))
 
 
 def _example_result(spec: TensorSpec) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """What has been compiled and what has run, kept for `hotpass.explain` and told to the log."""
 
+import collections
 import logging
 import weakref
 from collections.abc import Callable, MutableMapping
@@ -32,6 +33,31 @@ class Note(NamedTuple):
     reason: str
 
 
+@dataclass
+class LayerTally:
+    """How Dynamo got through the layers of one class that one line calls."""
+
+    name: str
+    line: Line
+    calls: int = 0
+    traced: int = 0
+    # Why a layer was traced, unless as the first of its kind or to confirm the first.
+    reasons: collections.Counter[str] = field(default_factory=collections.Counter)
+
+    def count_reused(self) -> None:
+        self.calls += 1
+
+    def count_traced(self, reason: str) -> None:
+        self.calls += 1
+        self.traced += 1
+        self.reasons.update(filter(None, [reason]))
+
+    @property
+    def were_traced_one_by_one(self) -> bool:
+        """Of two layers, both are traced in any case."""
+        return self.traced == self.calls > 2 and 2 * self.reasons.total() > self.calls
+
+
 @dataclass(eq=False)
 class GraphRecord:
     """One graph. It lives for as long as Dynamo keeps the code that runs it."""
@@ -41,6 +67,7 @@ class GraphRecord:
     notes: list[Note]  # those of the frame that it is from
     rank: int | None  # of this process, if it was in a process group
     seconds: dict[str, float] = field(default_factory=dict)  # in the front end, by phase
+    layers: list[LayerTally] = field(default_factory=list)
     is_from_cache: bool = False
     is_sharded: bool = False
     executable: Any = None  # the runtime's `Executable`, once there is one

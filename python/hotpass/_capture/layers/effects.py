@@ -22,6 +22,11 @@ class _Store(NamedTuple):
     before: Any  # a variable; if the frame had not written there yet, the value itself
 
 
+class Write(NamedTuple):
+    variable: Any
+    name: str | None  # of the attribute, or None if it changes a container
+
+
 def output_of(side_effects: Any) -> Any:
     return side_effects.output_graph_weakref()
 
@@ -39,7 +44,7 @@ def note_store(side_effects: Any, variable: Any, name: str, *_: Any) -> None:
     elif isinstance(variable.mutation_type, AttributeMutationExisting):
         before = inspect.getattr_static(vars(variable).get("value"), name, ...)
     else:
-        return
+        before = ...
     effects.stores[len(effects.writes)] = _Store(variable, name, before)
 
 
@@ -51,14 +56,16 @@ class Effects:
         self.writes: list[VariableTracker] = vars(output).setdefault("hotpass_writes", [])
         self.stores: dict[int, _Store] = vars(output).setdefault("hotpass_stores", {})
         self.hooked: list[VariableTracker] = vars(output).setdefault("hotpass_hooked", [])
+        # For the variable of each layer's part that the layer has written to, the part's id.
+        self.owned: dict[int, int] = vars(output).setdefault("hotpass_owned", {})
 
-    def are_visible(
+    def visible_writes(
         self,
         since: int,
         arguments: Iterable[VariableTracker],
         sealed: Iterable[VariableTracker] = (),
-    ) -> bool:
-        """Whether a write after the first `since` went to something that a call can reach.
+    ) -> list[Write]:
+        """The writes after the first `since` that went to something that a call can reach.
 
         A call reaches its arguments and whatever existed before the frame. It finds an object that
         the frame has made only through one of those, and does not look into any that is `sealed`.
@@ -66,13 +73,16 @@ class Effects:
         """
         reached = set(map(id, self.reach([*arguments, *self.modified().values()], sealed)))
         earliest: dict[tuple[int, str], _Store] = {}
+        containers: dict[int, Write] = {}
         for index, variable in enumerate(self.writes[since:], since):
             if id(variable) in reached:
                 store = self.stores.get(index)
                 if store is None or store.variable is not variable:
-                    return True
-                earliest.setdefault((id(variable), store.name), store)
-        return not all(map(self._is_undone, earliest.values()))
+                    containers[id(variable)] = Write(variable, None)
+                else:
+                    earliest.setdefault((id(variable), store.name), store)
+        lasting = (store for store in earliest.values() if not self._is_undone(store))
+        return [*containers.values(), *(Write(store.variable, store.name) for store in lasting)]
 
     def _is_undone(self, store: _Store) -> bool:
         stored = self._output.side_effects.store_attr_mutations.get(store.variable, {})

@@ -11,10 +11,12 @@ stops at the first object of another type, and goes round whatever makes a missi
 import contextlib
 import dataclasses
 import inspect
+import itertools
 import operator
+import re
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +24,12 @@ from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard,
 from torch._dynamo.source import AttrSource, GenericAttrSource, TypeSource
 from torch._guards import ChainedSource, Guard, Source
 
+from hotpass._capture.layers.values import NotReusable
+from hotpass._capture.source_names import readable
+
 _BY_TYPE = {"TYPE_MATCH", "TENSOR_MATCH", "NONE_MATCH", "NOT_NONE_MATCH", "NO_TANGENT_MATCH"}
+# `TensorSpec` compares these while tracing, and Dynamo guards on them for every layer.
+_BY_SPEC = {"DTENSOR_SPEC_MATCH", "TENSOR_SUBCLASS_METADATA_MATCH"}
 _BY_VALUE = {"BOOL_MATCH", "CONSTANT_MATCH", "EQUALS_MATCH"}
 _BY_LENGTH = {"SEQUENCE_LENGTH", "EMPTY_NN_MODULE_HOOKS_DICT"}
 _BY_KEYS = {"DICT_KEYS_MATCH", "MAPPING_KEYS_CHECK", "ORDERED_DICT_KEYS_MATCH"}
@@ -37,27 +44,69 @@ class Snapshot(NamedTuple):
     visited: tuple[Any, ...]  # everything on the way to them
 
 
+class _OtherType(Exception):
+    """Its argument is the variable of the reader that holds the object."""
+
+
 class LayerGuards:
-    """What the trace of `module`, which Dynamo knows as `root`, has depended on."""
+    """What the trace of `module`, which Dynamo knows as `root`, has depended on.
 
-    def __init__(self, module: Any, root: Source, guards: list[Guard]) -> None:
-        reader = _ReaderWriter(module, root)
+    The floats at `inputs` go into the layer graph, so a guard on their type leaves them free.
+    """
+
+    def __init__(
+        self, module: Any, root: Source, guards: list[Guard], inputs: Collection[Source]
+    ) -> None:
+        reader = self._reader = _ReaderWriter(module, root)
         for guard in guards:
-            reader.add(guard)
+            if guard.originating_source not in inputs or guard.create_fn_name() != "TYPE_MATCH":
+                reader.add(guard)
         self.read: Callable[[Any], Snapshot] = reader.function()
-        self.tensors: list[Source] = list(reader.tensors)  # compared by Dynamo's own guards
-        self._root = root
-        self._slots = [reader.slot(source) for source in self.tensors]
+        # Dynamo's own guards compare these.
+        self._tensors = {source: reader.slot(source) for source in reader.tensors}
 
-    def tensors_of(self, snapshot: Snapshot, root: Source) -> list[tuple[Any, Source]]:
-        """The tensors of the module at `root` that correspond to `self.tensors`."""
-        moved = {self._root: root}
-        pairs = zip(self._slots, self.tensors, strict=True)
-        return [(snapshot.visited[slot], move(source, moved)) for slot, source in pairs]
+    def snapshot(self, module: Any) -> Snapshot:
+        """Also covers the layers inside `module` that were not traced, and so have no guards."""
+        parts = [self.read(module)]
+        for slot, inner in self._reader.nested:
+            parts += inner.snapshots(parts[0].visited[slot])
+        return Snapshot(*(tuple(itertools.chain(*field)) for field in zip(*parts, strict=True)))
+
+    def compare(self, module: Any, traced: Snapshot) -> Snapshot:
+        """The snapshot of `module`. Raises `NotReusable` unless it matches `traced`."""
+        try:
+            snapshot = self.snapshot(module)
+            if snapshots_match(snapshot, traced):
+                return snapshot
+            where = self._reader.first_difference(snapshot, traced)
+        except _OtherType as error:
+            where = self._reader.path(error.args[0])
+        except Exception:  # it lacks something that was read
+            where = ""
+        raise NotReusable(f"it differs in {where or 'its attributes'}")
+
+    def tensors_of(self, snapshot: Snapshot) -> list[tuple[Any, Source]]:
+        """The tensors in a snapshot, each with the source of the traced layer's counterpart."""
+        return [(snapshot.visited[slot], source) for source, slot in self._tensors.items()]
 
 
 def snapshots_match(first: Snapshot, second: Snapshot) -> bool:
     return first.values == second.values and all(map(operator.is_, first.objects, second.objects))
+
+
+def reader_of(source: Source, module: Any, root: Source) -> Callable[[Any], Any]:
+    """Reads from any module what lies at `source` in this one. Gives None where that fails."""
+    try:
+        reader = _ReaderWriter(module, root)
+        slot, read = reader.slot(source), reader.function()
+    except Exception:
+        return lambda other: None
+
+    def value_in(other: Any) -> Any:
+        with contextlib.suppress(Exception):
+            return read(other).visited[slot]
+
+    return value_in
 
 
 def guard_alias(builder: Any, value: object) -> None:
@@ -66,7 +115,8 @@ def guard_alias(builder: Any, value: object) -> None:
     if value in effects and "._modules[" in builder.source.name:
         known_as = effects[value].source
         if known_as != builder.source and not make_dupe_guard(builder.source, known_as):
-            builder.install_guards(GuardBuilder.ID_MATCH)
+            sources = filter(None, (builder.source, known_as))
+            install_guard(*(source.make_guard(GuardBuilder.ID_MATCH) for source in sources))
 
 
 class MatchingLayersGuard:
@@ -74,7 +124,7 @@ class MatchingLayersGuard:
 
     def __init__(self, guards: LayerGuards, container: Source, first: str) -> None:
         self.keys = [first]
-        self._read = guards.read
+        self._guards = guards
         install_guard(container.make_guard(self.install))
 
     def install(self, builder: Any, guard: Guard) -> None:
@@ -85,9 +135,12 @@ class MatchingLayersGuard:
             [f"___layers_match({guard.name})"], [description], closure_vars=scope
         )
 
+    def snapshots(self, container: Any) -> list[Snapshot]:
+        return [self._guards.snapshot(container._modules[key]) for key in self.keys]
+
     def check(self, container: Any) -> bool:
         try:
-            first, *others = [self._read(container._modules[key]) for key in self.keys]
+            first, *others = [self._guards.read(container._modules[key]) for key in self.keys]
             return all(snapshots_match(first, other) for other in others)
         except Exception:  # something that was read is no longer there
             return False
@@ -98,8 +151,13 @@ class _ReaderWriter:
 
     def __init__(self, module: Any, root: Source) -> None:
         self.tensors: dict[Source, None] = {}
+        self.nested: list[tuple[int, MatchingLayersGuard]] = []  # with its container's slot
         self._root = root
-        self._scope: dict[str, Any] = {**_get_closure_vars(), "Snapshot": Snapshot}
+        self._scope: dict[str, Any] = {
+            **_get_closure_vars(),
+            "Snapshot": Snapshot,
+            "OtherType": _OtherType,
+        }
         self._example: dict[str, Any] = {"layer": module}  # each variable's value in `module`
         self._variables: dict[str, str] = {root.name: "layer"}
         self._lines: dict[str, str] = {}  # the variable that each piece of code is assigned to
@@ -117,20 +175,32 @@ class _ReaderWriter:
             lines.append(f"{variable} = {code}")
             if variable in self._typed:
                 kind = self._constant(type(self._example[variable]))
-                lines.append(f"if type({variable}) is not {kind}: raise TypeError")
+                lines.append(f"if type({variable}) is not {kind}: raise OtherType({variable!r})")
         body = "\n  ".join([*lines, f"return Snapshot({snapshot})"])
         exec(f"def read(layer):\n  {body}", self._scope)
         return self._scope["read"]
 
     def slot(self, source: Source) -> int:
-        return list(self._example).index(self._variable(source))
+        variable = self._variable(source)
+        return list(self._example).index(variable)
+
+    def path(self, code: str) -> str:
+        """Where in the layer a piece of the function looks, as a user would write it."""
+        names = {variable: name for name, variable in self._variables.items()}
+        found = next(filter(names.__contains__, re.findall(r"\bv\d+", code)), None)
+        return readable(names[found].replace(self._root.name, "self")) if found else ""
+
+    def first_difference(self, first: Snapshot, second: Snapshot) -> str:
+        values = zip(self._values, map(operator.eq, first.values, second.values), strict=False)
+        objects = zip(self._objects, map(operator.is_, first.objects, second.objects), strict=False)
+        return next((self.path(code) for code, same in (*values, *objects) if not same), "")
 
     def add(self, guard: Guard) -> None:
         """Reads what `guard` tests, if that is in the module."""
         source, kind = guard.originating_source, guard.create_fn_name()
         details = getattr(guard.create_fn, "keywords", {})
         sources = [s for s in (source, details.get("source_b")) if s and self._root.name in s.name]
-        if not sources:
+        if not sources or kind in _BY_SPEC:
             return
         if (instance := self._instance_behind(sources[0])) is not None:
             self._typed.add(self._variable(instance))
@@ -145,7 +215,7 @@ class _ReaderWriter:
         name = self._variable(source)
         value = self._example[name]
         if isinstance(value, types.FunctionType):  # Dynamo may leave its defaults unguarded
-            self._values[f"{name}.__defaults__, {name}.__kwdefaults__"] = None
+            self._values[f"({name}.__defaults__, {name}.__kwdefaults__)"] = None
         if kind in _BY_LENGTH:
             self._values[f"len({name})"] = None
         elif kind in _BY_MEMBER:
@@ -159,6 +229,7 @@ class _ReaderWriter:
             self._objects[f"getattr({name}, '__code__', {name})"] = None
         elif isinstance(inner := getattr(test, "__self__", None), MatchingLayersGuard):
             self._values[f"{self._constant(inner.check)}({name})"] = None
+            self.nested.append((self.slot(source), inner))
         elif kind in _BY_TYPE | _BY_VALUE | _BY_KEYS:
             self._typed.add(name)
             # A number that is guarded by its type alone is symbolic, and may be guarded there.

@@ -90,7 +90,7 @@ class ReplayedEffects:
     @contextlib.contextmanager
     def recording(self, arguments: Sequence[Any]) -> Iterator[None]:
         """Surrounds the trace of a layer. The objects of interest are those made by the frame."""
-        self._arguments, self._common = arguments, Arguments.of(arguments, {}).objects
+        self._arguments, self._common = arguments, Arguments.of(arguments).objects
         for value in self._common:
             is_object = type(value) is variables.UserDefinedObjectVariable and value.source is None
             if is_object and value in self._output.side_effects.store_attr_mutations:
@@ -115,7 +115,7 @@ class ReplayedEffects:
         self._unwatch()
         # When it is replayed, a call would not see what the layer has changed temporarily.
         effects = Effects(self._output)
-        self._replayable &= not effects.are_visible(self.first_write, self._arguments, self._asked)
+        self._replayable &= not effects.visible_writes(self.first_write, self._arguments, self._asked)
         try:
             return self._run(call, given, tx)
         finally:
@@ -142,6 +142,9 @@ class ReplayedEffects:
             ]
             copy._run(call, given, tx)
         return copy
+
+    def wrote_to(self, variable: VariableTracker) -> bool:
+        return any(variable is written for written in self._written)
 
     def are_sealed(self) -> bool:
         """Whether the layer's own code has seen nothing of what the calls may change."""
@@ -209,7 +212,7 @@ class ReplayedEffects:
         self._made.update(made)
         self._written += writes[first_write:]
         try:  # a list could be kept on one side, and changed on the other
-            self._results.append(take_apart(result, self._returned, (variables.TupleVariable,)))
+            self._results.append(take_apart(result, self._returned, lists=False))
         except NotReusable:
             self._replayable = False
         return result

@@ -12,15 +12,15 @@ from torch.fx import Node
 
 from hotpass._capture.layers.effects import Effects
 from hotpass._compat.nodes import example
-from hotpass._lowering.layer_graph import is_plain
+from hotpass._lowering.layer_graph import inner_tensors
 from hotpass._runtime.overlaps import storage_of
 
 
 def register(original: Callable[..., Any], tensor: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
     """Takes the place of Dynamo's tracing of `register_hook`."""
     node = tensor.as_proxy().node
-    value = example(node)
-    if tensor.source is None and is_plain(value) and storage_of(value) in _borders(tx):
+    storages = map(storage_of, inner_tensors(example(node)))
+    if tensor.source is None and not _borders(tx).isdisjoint(storages):
         # In the whole frame, since stacks inside layers would each cost another start.
         tx.speculation_log.hotpass_without_reuse = True
         raise UnspecializeRestartAnalysis(restart_reason="a tensor of a layer graph has a hook")
@@ -39,7 +39,7 @@ def forbid_reuse(tx: Any) -> bool:
 def note_call(tx: Any, call: Node) -> None:
     """Is told of each call of a layer graph, once its outputs have been taken from it."""
     values = map(example, [*call.all_input_nodes, *call.users])
-    _borders(tx).update(storage_of(value) for value in values if is_plain(value))
+    _borders(tx).update(storage_of(part) for value in values for part in inner_tensors(value))
 
 
 def _borders(tx: Any) -> set[int]:

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch._dynamo import variables
 from torch._dynamo.variables.base import ValueMutationNew
+from torch._dynamo.variables.torch_function import TensorWithTFOverrideVariable
 from torch.fx import Node
 
+_TENSORS = (variables.TensorVariable, TensorWithTFOverrideVariable)
 _SEQUENCES = (variables.TupleVariable, variables.ListVariable)
 
 
@@ -19,31 +21,34 @@ class Arguments:
     operands: list[Any] = field(default_factory=list)  # each one once
     pattern: list[Any] = field(default_factory=list)
     objects: list[Any] = field(default_factory=list)  # those that `pattern` knows by their ids
+    lists: list[Any] = field(default_factory=list)  # those that `pattern` knows by their items
 
     @staticmethod
-    def of(args: Sequence[Any], kwargs: dict[str, Any]) -> "Arguments":
-        arguments = Arguments(pattern=[len(args), *kwargs])
-        for value in (*args, *kwargs.values()):
-            arguments._add(value)
+    def of(values: Sequence[Any], opaque: Sequence[Any] = ()) -> "Arguments":
+        """The lists in `opaque` count as objects."""
+        arguments = Arguments()
+        for value in values:
+            arguments._add(value, opaque)
         return arguments
 
     @property
     def nodes(self) -> list[Node]:
         return [operand.proxy.node for operand in self.operands]
 
-    def _add(self, value: Any) -> None:
+    def _add(self, value: Any, opaque: Sequence[Any]) -> None:
         # Looking at a value that Dynamo has not needed yet would add a guard on it.
         if not value.is_realized() and isinstance(value.peek_value(), torch.Tensor):
             value = value.realize()
         value = value.unwrap()
-        if type(value) in (variables.TensorVariable, variables.SymNodeVariable):
+        if type(value) in (*_TENSORS, variables.SymNodeVariable):
             if value.as_proxy().node not in self.nodes:
                 self.operands.append(value)
-            self.pattern.append(("operand", self.nodes.index(value.proxy.node)))
-        elif type(value) in _SEQUENCES:
+            self.pattern.append((type(value), self.nodes.index(value.proxy.node)))
+        elif type(value) in _SEQUENCES and not _is_among(value, opaque):
             self.pattern.append((type(value), len(value.items)))
+            self.lists.append(value)
             for item in value.items:
-                self._add(item)
+                self._add(item, opaque)
         elif issubclass(type(value), variables.ConstantVariable):
             self.pattern.append(("constant", repr(value.value)))
         else:
@@ -51,16 +56,43 @@ class Arguments:
             self.objects.append(value)
 
 
-def take_apart(result: Any, nodes: list[Node], sequences: tuple[type, ...] = _SEQUENCES) -> Any:
+@dataclass(frozen=True)
+class _Argument:
+    """An object that every call is given, and returns."""
+
+    variable: Any
+
+    def __repr__(self) -> str:
+        return f"argument {id(self.variable)}"
+
+
+def take_apart(
+    result: Any, nodes: list[Node], arguments: Arguments | None = None, *, lists: bool = True
+) -> Any:
     """`result`, with each tensor replaced by its index in `nodes`, which grows as needed."""
-    result = result.unwrap()
-    if type(result) is variables.TensorVariable:
-        return place_in(nodes, result.proxy.node)
-    if type(result) in sequences and result.source is None:
-        return (type(result), [take_apart(item, nodes, sequences) for item in result.items])
-    if issubclass(type(result), variables.ConstantVariable):
-        return (variables.ConstantVariable, result.value)
-    raise NotReusable("it returns something other than tensors and constants")
+    given = arguments or Arguments()
+    known_lists = [*given.lists]  # a copy of one of these would not be the same list
+
+    def take(value: Any) -> Any:
+        value = value.unwrap()
+        kind = type(value)
+        if kind is variables.TensorVariable or _is_among(value, given.operands):
+            return place_in(nodes, value.proxy.node)
+        if _is_among(value, given.objects):
+            return _Argument(value)
+        is_new_list = lists and kind is variables.ListVariable and not _is_among(value, known_lists)
+        if (kind is variables.TupleVariable or is_new_list) and value.source is None:
+            known_lists.append(value)
+            return (kind, [take(item) for item in value.items])
+        if issubclass(kind, variables.ConstantVariable):
+            return (variables.ConstantVariable, value.value)
+        raise NotReusable("it returns or stores something other than tensors and constants")
+
+    return take(result)
+
+
+def _is_among(variable: Any, variables: Sequence[Any]) -> bool:
+    return any(variable is other for other in variables)
 
 
 def place_in(nodes: list[Node], node: Node) -> int:
@@ -73,6 +105,8 @@ def put_together(parts: Any, tensors: Sequence[Any]) -> Any:
     """The inverse of `take_apart`."""
     if isinstance(parts, int):
         return tensors[parts]
+    if isinstance(parts, _Argument):
+        return parts.variable
     kind, content = parts
     if kind is variables.ConstantVariable:
         return kind.create(content)

@@ -11,9 +11,10 @@ from torch._ops import OpOverload
 aten = torch.ops.aten
 
 # What AOTAutograd sees of a call to another function of the module. They are traced, never run.
-# The token ties the two together, and `present` says which gradients are returned.
+# The token ties the two together, and `present` says which gradients are returned. The tensors
+# at `write_only` affect nothing but their own new values, which are the results before the token.
 _calls = torch.library.Library("hotpass_functions", "DEF")
-_calls.define("forward(str name, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")
+_calls.define("forward(str name, Tensor[] tensors, SymInt[] sizes, *, int[] write_only) -> Tensor[]")
 _calls.define("backward(str name, Tensor token, Tensor?[] tangents, bool[] present) -> Tensor[]")
 CALL_FORWARD = torch.ops.hotpass_functions.forward.default
 CALL_BACKWARD = torch.ops.hotpass_functions.backward.default

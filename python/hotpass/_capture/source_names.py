@@ -1,0 +1,18 @@
+"""Writes the names in Dynamo's guards as the user's code has them."""
+
+import re
+
+_SPELLINGS = (
+    (r"\b[LG]\['(\w+)'\]", r"\1"),
+    (r"\b__import_(\w+)", lambda found: found[1].replace("_dot_", ".")),
+    (r"\.__dict__\['(\w+)'\]", r".\1"),
+    (r"\._modules\['(\d+)'\]", r"[\1]"),
+    (r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1"),
+)
+
+
+def readable(code: str) -> str:
+    """`L['self']._modules['layers']._modules['3'].rate` becomes `self.layers[3].rate`."""
+    for pattern, replacement in _SPELLINGS:
+        code = re.sub(pattern, replacement, code)  # type: ignore[call-overload]
+    return code
