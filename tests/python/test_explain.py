@@ -217,7 +217,7 @@ def test_history_keeps_no_model_alive():
 def test_fallback_and_layers_with_side_effects_are_noted(monkeypatch):
     class Layer(nn.Sequential):
         def forward(self, x, cache):
-            cache.append(x)
+            cache.append(x * len(cache))
             return super().forward(x)
 
     stack = nn.ModuleList(Layer(nn.Linear(2, 2)) for _ in range(3))

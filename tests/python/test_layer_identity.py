@@ -141,7 +141,7 @@ def test_hook_that_acts_on_some_layers(kind, chosen):
 
 
 @pytest.mark.parametrize("chosen", [(3, 3), (0, 1)], ids=["later", "first two"])
-@pytest.mark.parametrize("collection", [list, set, dict.fromkeys])
+@pytest.mark.parametrize("collection", [list, set, lambda layers: dict.fromkeys(layers, 1)])
 def test_layers_that_the_loop_has_picked(collection, chosen):
     net, x = stack(), torch.randn(2)
 

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import types
 
 import pytest
 import torch
@@ -263,7 +262,7 @@ def into_dict(layer, state, loss):
 
 
 def into_attribute(layer, state, loss):
-    state.loss += loss
+    state.total += loss
 
 
 def own_attribute(layer, state, loss):
@@ -297,7 +296,7 @@ LOSSES = {
         lambda net, state: sum(loss for loss, _ in COLLECTED),
     ),
     "dict": (lambda: {"loss": 0.0}, into_dict, lambda net, state: state["loss"]),
-    "attribute": (lambda: types.SimpleNamespace(loss=0), into_attribute, lambda net, s: s.loss),
+    "attribute": (Manager, into_attribute, lambda net, state: state.total),
     "global object": (
         lambda: reset(MANAGER),
         lambda layer, state, loss: MANAGER.add(loss),

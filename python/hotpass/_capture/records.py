@@ -57,7 +57,9 @@ def layer_tally(output: Any, name: str) -> history.LayerTally:
 
 def _tallies(output: Any) -> dict[tuple[str, Line], history.LayerTally]:
     """They are kept on the graph, so that a trace that Dynamo abandons leaves none."""
-    tallies: dict[tuple[str, Line], history.LayerTally] = vars(output).setdefault("hotpass_tallies", {})
+    tallies: dict[tuple[str, Line], history.LayerTally] = vars(output).setdefault(
+        "hotpass_tallies", {}
+    )
     return tallies
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 _DEVICES = ("cpu", "cuda")
+_CUDNN = int(torch.backends.cuda.SDPBackend.CUDNN_ATTENTION)
 
 
 class Modes(NamedTuple):
@@ -53,5 +54,6 @@ def backend_flags() -> tuple[object, ...]:
         cuda.cudnn_sdp_enabled(),
         cuda.math_sdp_enabled(),
         cuda.fp16_bf16_reduction_math_sdp_allowed(),
-        tuple(torch._C._get_sdp_priority_order()),
+        # Torch moves cuDNN to the front when a process first runs attention on a GPU.
+        tuple(backend for backend in torch._C._get_sdp_priority_order() if backend != _CUDNN),
     )

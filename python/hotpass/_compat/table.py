@@ -231,14 +231,29 @@ OPTIMIZERS = Feature(
     self_test="adam_steps",
 )
 
+TOPK_COUNTS = Feature(
+    "counting a router's choices in the graph",
+    "bincount waits for the GPU",
+    modules=("_capture.tracer.topk_counts",),
+    patches=(Patch(_CALL_TORCH, "_capture.tracer.topk_counts:call_torch", Scope.SHORTCUT),),
+)
+
 LIBRARIES = Feature(
     "its support for model libraries",
     "Their experts and output recorders break the graph",
     modules=("_integrations",),
+    uses="""
+    torch._dynamo.exc: UnspecializeRestartAnalysis
+    """,
     patches=(
         Patch(_CALL_FUNCTION, "_integrations.tracing:prepare_call"),
         Patch(_CALL_FUNCTION, "_integrations.tracing:replace_function", Scope.SHORTCUT),
-        Patch(_CALL_TORCH, "_integrations.tracing:replace_operator", Scope.SHORTCUT),
+        Patch(
+            f"{_SIDE_EFFECTS}.store_attr",
+            "_integrations.tracing:note_store",
+            Scope.SHORTCUT,
+            observes=True,
+        ),
     ),
 )
 
@@ -252,17 +267,27 @@ LAYER_REUSE = Feature(
     torch._dynamo.guards: GuardBuilder.CONSTANT_MATCH GuardBuilder.ID_MATCH _get_closure_vars
     torch._dynamo.guards: make_dupe_guard
     torch._dynamo.source: DictGetItemSource GenericAttrSource NNModuleSource TypeSource
-    torch._dynamo.variables: ConstDictVariable ConstantVariable.create ListVariable SymNodeVariable
-    torch._dynamo.variables: TensorVariable TupleVariable UserDefinedObjectVariable
-    torch._dynamo.variables: UserMethodVariable
+    torch._dynamo.variables: CellVariable ConstDictVariable ConstantVariable.create
+    torch._dynamo.variables: FunctoolsPartialVariable ListVariable NestedUserFunctionVariable
+    torch._dynamo.variables: SymNodeVariable TensorVariable TupleVariable UserDefinedClassVariable
+    torch._dynamo.variables: UserDefinedObjectVariable UserMethodVariable
     torch._dynamo.variables.base: AttributeMutationExisting ValueMutationExisting ValueMutationNew
     torch._dynamo.variables.base: VariableTracker.visit
     torch._dynamo.variables.builder: SourcelessBuilder.create VariableBuilder wrap_fx_proxy
+    torch._dynamo.variables.lazy: LazyCache LazyVariableTracker
+    torch._dynamo.variables.torch_function: TensorWithTFOverrideVariable
     torch._guards: ChainedSource Guard Source
     torch._prims_common: is_non_overlapping_and_dense_or_false
     """,
     patches=(
         Patch(_CALL_MODULE, "_capture.layers.stacks:call_module", Scope.SHORTCUT),
+        Patch(f"{_TRANSLATOR}.step", "_capture.layers.stacks:step", Scope.SHORTCUT),
+        Patch(
+            f"{_VARIABLES}.tensor:TensorVariable.call_method",
+            "_capture.layers.stacks:call_tensor_method",
+            Scope.SHORTCUT,
+        ),
+        Patch(_CALL_TORCH, "_capture.layers.stacks:call_torch", Scope.SHORTCUT),
         Patch(
             f"{_VARIABLES}.higher_order_ops:CheckpointHigherOrderVariable.call_function",
             "_capture.layers.stacks:call_checkpoint",
@@ -396,6 +421,7 @@ FEATURES = (
     LOGGING,
     LAYER_DROP,
     OPTIMIZERS,
+    TOPK_COUNTS,
     LIBRARIES,
     LAYER_REUSE,
     KNOWN_BREAKS,

@@ -1,7 +1,7 @@
 """What the table of patches routes to the libraries' integrations."""
 
-from hotpass._integrations.transformers import experts, recorders
+from hotpass._integrations.transformers import experts, problem_type, recorders
 
 prepare_call = recorders.call_function
 replace_function = experts.call_function
-replace_operator = experts.call_torch
+note_store = problem_type.note_store

@@ -40,11 +40,15 @@ class FloatInputs:
         # Written attention is only recognised with constant factors.
         self._at_launch = [all(map(_is_arithmetic, u)) and scores.isdisjoint(u) for u in users]
         self._is_rate = [any(n.target is aten.native_dropout.default for n in u) for u in users]
-        rates = {marker for marker, is_rate in zip(self._markers, self._is_rate, strict=True) if is_rate}
+        rates = {
+            marker for marker, is_rate in zip(self._markers, self._is_rate, strict=True) if is_rate
+        }
         # Whether ATen has derived nothing from a marker that `fill_in` does not know of.
         self.are_understood = all(
             any(_takes(node, _dropout_scale(rate)) for rate in rates)
-            for node in graph.find_nodes(op="call_function", target=aten.native_dropout_backward.default)
+            for node in graph.find_nodes(
+                op="call_function", target=aten.native_dropout_backward.default
+            )
             if rates and not _has_constant_rate(node, rates)
         )
 
@@ -59,7 +63,9 @@ class FloatInputs:
                 definitions.append(f"  {name}: float = held(object({module.add_object(value)}))")
             elif self._is_rate[index]:
                 spellings[repr(_dropout_scale(marker))] = repr(_dropout_scale(value))
-        lines = (_NUMBER.sub(lambda found: spellings.get(found[0], found[0]), line) for line in body)
+        lines = (
+            _NUMBER.sub(lambda found: spellings.get(found[0], found[0]), line) for line in body
+        )
         return "\n".join([header, *definitions, *lines])
 
 

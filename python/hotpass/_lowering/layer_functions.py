@@ -18,7 +18,13 @@ from hotpass._lowering.core import Traced
 from hotpass._lowering.importer import Module, is_tangent, write_function
 from hotpass._lowering.importer.operators import CALL_BACKWARD, CALL_FORWARD
 from hotpass._lowering.layer_floats import FloatInputs, markers
-from hotpass._lowering.layer_graph import LayerGraph, TensorSpec, inner_tensors, is_plain, same_sizes
+from hotpass._lowering.layer_graph import (
+    LayerGraph,
+    TensorSpec,
+    inner_tensors,
+    is_plain,
+    same_sizes,
+)
 from hotpass._runtime.autograd_node import Layout
 from hotpass._runtime.overlaps import storage_of
 
@@ -122,7 +128,9 @@ def _lower(layer: LayerGraph, name: str, module: Module) -> Function | None:
     if not (
         floats.are_understood
         and all(value is None or is_plain(value) for value in values)
-        and all(same_sizes(r.stride(), s.strides) for r, s in zip(results, layer.outputs, strict=True))
+        and all(
+            same_sizes(r.stride(), s.strides) for r, s in zip(results, layer.outputs, strict=True)
+        )
     ):
         return None
     fresh_symbols = module.fresh_symbols
@@ -150,13 +158,17 @@ def _trace(layer: LayerGraph, floats: list[float]) -> tuple[Traced, Layout | Non
     with TracingContext.get().fake_mode:  # type: ignore[union-attr]
         for spec in specs:
             if isinstance(spec, TensorSpec):
-                inputs += (x.requires_grad_(spec.requires_grad) for x in inner_tensors(spec.empty()))
+                inputs += (
+                    x.requires_grad_(spec.requires_grad) for x in inner_tensors(spec.empty())
+                )
             else:
                 inputs.append(spec)
 
     def call(*flat: Any) -> Sequence[torch.Tensor]:
         take = functools.partial(next, iter(flat))
-        args = [s.assemble(lambda _: take()) if isinstance(s, TensorSpec) else take() for s in specs]
+        args = [
+            s.assemble(lambda _: take()) if isinstance(s, TensorSpec) else take() for s in specs
+        ]
         return layer(*args, *floats)
 
     graph = Graph()

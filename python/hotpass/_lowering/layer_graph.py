@@ -42,7 +42,9 @@ class TensorSpec:
             specs = {n: TensorSpec.of(p) if torch.is_tensor(p) else p for n, p in parts.items()}
             subclass = Subclass(type(tensor), context, specs)
         sizes, strides = tuple(tensor.shape), tensor.stride()
-        return TensorSpec(sizes, strides, tensor.dtype, tensor.device, tensor.requires_grad, subclass)
+        return TensorSpec(
+            sizes, strides, tensor.dtype, tensor.device, tensor.requires_grad, subclass
+        )
 
     def empty(self) -> torch.Tensor:
         return self.assemble(
@@ -60,7 +62,9 @@ class TensorSpec:
 
     def describes(self, tensor: Any) -> bool:
         other = spec_of(tensor)
-        return other is not None and self.requires_grad == other.requires_grad and self._is_like(other)
+        return (
+            other is not None and self.requires_grad == other.requires_grad and self._is_like(other)
+        )
 
     def _is_like(self, other: Any) -> bool:
         return (
@@ -97,10 +101,10 @@ def inner_tensors(value: Any) -> list[Any]:
 def spec_of(value: Any) -> TensorSpec | None:
     """That of an example value, if it says everything about the value but its storage offset."""
     parts = inner_tensors(value)
-    if parts and all(type(part) is FakeTensor for part in parts):
-        if not any(x.is_conj() or x.is_neg() or x.is_nested for x in (value, *parts)):
-            return TensorSpec.of(value)
-    return None
+    if not parts or any(type(part) is not FakeTensor for part in parts):
+        return None
+    is_special = any(x.is_conj() or x.is_neg() or x.is_nested for x in (value, *parts))
+    return None if is_special else TensorSpec.of(value)
 
 
 def has_offset(value: Any) -> bool:
@@ -132,7 +136,14 @@ class LayerGraph:
 
     __name__ = "layer"
 
-    def __init__(self, body: GraphModule, inputs: list[Any], outputs: list[TensorSpec], written: list[int], reads_storage: bool) -> None:
+    def __init__(
+        self,
+        body: GraphModule,
+        inputs: list[Any],
+        outputs: list[TensorSpec],
+        written: list[int],
+        reads_storage: bool,
+    ) -> None:
         self.body = body
         self.inputs: list[TensorSpec | torch.SymInt] = inputs  # without the floats
         self.outputs = outputs

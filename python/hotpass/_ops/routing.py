@@ -1,6 +1,6 @@
 """Sends tokens through their experts."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -50,22 +50,3 @@ def compute_dtype(weights: Tensor) -> torch.dtype:
     device = weights.device.type
     casts = torch.is_autocast_enabled(device) and weights.dtype != torch.float64
     return torch.get_autocast_dtype(device) if casts else weights.dtype
-
-
-def run_experts(
-    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
-) -> Tensor:
-    """The `forward` of an experts module of transformers."""
-
-    def layer(name: str) -> tuple[Tensor, Tensor | None]:
-        weights = getattr(module, name)
-        biases = getattr(module, name + "_bias") if module.has_bias else None
-        return weights if module.is_transposed else weights.mT, biases
-
-    k = top_k_index.size(-1)
-    up, up_biases = layer("gate_up_proj" if module.has_gate else "up_proj")
-    routing = Routing(*_ops.route(top_k_index, up.size(0)))
-    rows = routing.linear(routing.spread(hidden_states.to(compute_dtype(up)), k), up, up_biases)
-    rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
-    rows = routing.linear(rows, *layer("down_proj"), gates=top_k_weights)
-    return routing.gather(rows, k).to(hidden_states.dtype)

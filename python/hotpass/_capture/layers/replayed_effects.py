@@ -115,7 +115,9 @@ class ReplayedEffects:
         self._unwatch()
         # When it is replayed, a call would not see what the layer has changed temporarily.
         effects = Effects(self._output)
-        self._replayable &= not effects.visible_writes(self.first_write, self._arguments, self._asked)
+        self._replayable &= not effects.visible_writes(
+            self.first_write, self._arguments, self._asked
+        )
         try:
             return self._run(call, given, tx)
         finally:

@@ -11,6 +11,6 @@ def register_experts() -> None:
 
 def _register(interface: ModuleType) -> None:
     if table := getattr(interface, "ALL_EXPERTS_FUNCTIONS", None):
-        from hotpass._ops.routing import run_experts
+        from hotpass._integrations.transformers.forward import run_experts
 
         table.register("hotpass", run_experts)

@@ -14,7 +14,9 @@ aten = torch.ops.aten
 # The token ties the two together, and `present` says which gradients are returned. The tensors
 # at `write_only` affect nothing but their own new values, which are the results before the token.
 _calls = torch.library.Library("hotpass_functions", "DEF")
-_calls.define("forward(str name, Tensor[] tensors, SymInt[] sizes, *, int[] write_only) -> Tensor[]")
+_calls.define(
+    "forward(str name, Tensor[] tensors, SymInt[] sizes, *, int[] write_only) -> Tensor[]"
+)
 _calls.define("backward(str name, Tensor token, Tensor?[] tangents, bool[] present) -> Tensor[]")
 CALL_FORWARD = torch.ops.hotpass_functions.forward.default
 CALL_BACKWARD = torch.ops.hotpass_functions.backward.default
