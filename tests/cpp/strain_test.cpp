@@ -49,7 +49,7 @@ TEST(Strain, ThreadsCompileTheSameKernels) {
   auto listing = [](int hint) {
     std::string text = softmax_graph("cuda:0");
     text.replace(text.find("4096"), 4, str(hint)); // A symbol that no other test has made.
-    return Compilation(text, test_options()).backward({}).routines.at(0).source.text;
+    return Compilation(text, test_options()).backward({}).routines.at(0)->text;
   };
   std::vector<std::string> results(4);
   std::vector<std::thread> threads;
