@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from frontend import assert_same_step, graphs, step, twins
+from test_layer_guards import trace_only
 from test_layer_reuse import WIDTH, Layer, Loop, batch, stack
 from torch import nn
 from torch.utils._python_dispatch import return_and_correct_aliasing
@@ -156,7 +157,7 @@ def test_layer_that_looks_at_the_flat_buffer(look):
 
     net, x = flattened(stack(Looking)), batch()
     with torch.no_grad():
-        torch.testing.assert_close(hotpass.compile(lambda x: net(x))(x), net(x))
+        torch.testing.assert_close(torch.compile(lambda x: net(x), backend=trace_only)(x), net(x))
 
 
 class Averaging(Layer):
@@ -188,6 +189,36 @@ def test_layers_that_update_buffers(kind, traced, texts):
         assert_same_step(net, eager, batch(6).double())
         torch.testing.assert_close(list(net.buffers()), list(eager.buffers()))
     assert (traced, texts[0].count("call_forward")) == (FIRST_TWO, 5)
+
+
+def test_layers_whose_outputs_are_unused_still_update_their_buffers():
+    eager, net = twins(Loop(normalised, lambda model, index, layer, x: (layer(x), x * 2)[1]))
+    assert_same_step(net, eager, batch(6))
+    torch.testing.assert_close(list(net.buffers()), list(eager.buffers()))
+
+
+def test_stacks_inside_stages_that_differ(texts):
+    stages = nn.Sequential(stack(normalised, 3), stack(Averaging, 4))
+    eager, net = twins(stages.double())
+    assert_same_step(net, eager, batch(6).double())
+    torch.testing.assert_close(list(net.buffers()), list(eager.buffers()))
+    assert texts[0].count("call_forward") == 7
+
+
+def test_restart_with_floats_and_buffers_uses_the_trace_cache():
+    def make(last):
+        torch.manual_seed(0)
+        rated = with_rates(lambda layer, x: x * layer.rate, (0.1, 0.2, 0.3, last))
+        return nn.Sequential(rated, stack(normalised, 3)).double()
+
+    cached = []
+    for last in (0.4, 0.4, 0.5):
+        torch._dynamo.reset()
+        eager, net = twins(make(last))
+        assert_same_step(net, eager, batch(6).double())
+        torch.testing.assert_close(list(net.buffers()), list(eager.buffers()))
+        cached.append(hotpass.explain(net)._facts.graphs[0].from_cache)
+    assert cached == [False, True, False]
 
 
 def test_layers_that_update_one_buffer_in_turn():

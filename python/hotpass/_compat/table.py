@@ -277,7 +277,6 @@ LAYER_REUSE = Feature(
     torch._dynamo.variables.lazy: LazyCache LazyVariableTracker
     torch._dynamo.variables.torch_function: TensorWithTFOverrideVariable
     torch._guards: ChainedSource Guard Source
-    torch._prims_common: is_non_overlapping_and_dense_or_false
     """,
     patches=(
         Patch(_CALL_MODULE, "_capture.layers.stacks:call_module", Scope.SHORTCUT),
@@ -402,8 +401,7 @@ SHARDING = Feature(
     "Calling it raises",
     modules=("_distributed", "_distributed.api"),
     uses="""
-    torch: _C._DisableTorchDispatch _C._current_graph_task_id _C._has_storage _chunk_cat
-    torch: _foreach_add_
+    torch: _C._DisableTorchDispatch _chunk_cat _foreach_add_
     torch._functorch._aot_autograd.descriptors: ForwardTokenAOTInput
     torch.autograd: _is_checkpoint_valid
     torch.utils._python_dispatch: _get_current_dispatch_mode _pop_mode_temporarily

@@ -32,6 +32,7 @@ from hotpass._lowering.aot_wrapper import adapt_function, has_subclasses, subcla
 from hotpass._lowering.core import Traced, shape_env
 from hotpass._lowering.importer import is_tangent
 from hotpass._lowering.importer.examples import has_tensor_type
+from hotpass._lowering.importer.operators import CALL_FORWARD
 from hotpass._lowering.output_uses import find_output_uses
 from hotpass._lowering.strides import eager_strides
 from hotpass._runtime.autograd_node import Layout, View
@@ -267,8 +268,20 @@ def _only_reads_inputs(traced: Traced, metadata: Any, count: int) -> bool:
 
 def _written(traced: Traced, metadata: Any, count: int) -> tuple[int, ...]:
     written = tuple(i for i, info in enumerate(metadata.input_info) if info.mutates_data)
+    written += _written_by_layers(traced)
     # Where AOTAutograd has merged or unpacked inputs, its positions are not Dynamo's.
     return tuple(range(count)) if written and not _takes_plain_inputs(traced, count) else written
+
+
+def _layer_calls(traced: Traced) -> list[Node]:
+    return list(traced.graph.find_nodes(op="call_function", target=CALL_FORWARD))
+
+
+def _written_by_layers(traced: Traced) -> tuple[int, ...]:
+    """The inputs that layer functions write into, such as the statistics of batch norm."""
+    positions = {node: i for i, node in enumerate(_primals(traced))}
+    calls: list[Any] = _layer_calls(traced)
+    return tuple(positions[call.args[1][i]] for call in calls for i in call.kwargs["written"])
 
 
 def _layout(traced: Traced, metadata: Any, input_count: int) -> Layout | None:
@@ -295,12 +308,16 @@ def _layout(traced: Traced, metadata: Any, input_count: int) -> Layout | None:
         hidden=hidden,
         differentiable=(*own, *range(len(outputs), len(outputs) + hidden)) if trains else (),
         views=tuple(views),
-        mutated=tuple(metadata.mutated_graph_handled_indices_seen_by_autograd),
+        mutated=(
+            *metadata.mutated_graph_handled_indices_seen_by_autograd,
+            *_written_by_layers(traced),
+        ),
         unreached=tuple(
             i for i, g in enumerate(gradients) if g is None and metadata.input_info[i].requires_grad
         ),
         written=_written(traced, metadata, input_count),
-        rereads=rereads_writes(traced.graph, traced.outputs[: traced.returns]),
+        rereads=rereads_writes(traced.graph, traced.outputs[: traced.returns])
+        or any(call.kwargs["rereads"] for call in _layer_calls(traced)),
     )
 
 

@@ -39,17 +39,14 @@ class FloatInputs:
         scores = _before_softmax(graph) if count else set()
         # Written attention is only recognised with constant factors.
         self._at_launch = [all(map(_is_arithmetic, u)) and scores.isdisjoint(u) for u in users]
-        self._is_rate = [any(n.target is aten.native_dropout.default for n in u) for u in users]
-        rates = {
-            marker for marker, is_rate in zip(self._markers, self._is_rate, strict=True) if is_rate
-        }
-        # Whether ATen has derived nothing from a marker that `fill_in` does not know of.
+        dropouts = [[node for node in u if "dropout" in str(node.target)] for u in users]
+        self._is_rate = list(map(bool, dropouts))
+        # Whether ATen has derived nothing from a rate but the scale that `fill_in` knows of.
         self.are_understood = all(
-            any(_takes(node, _dropout_scale(rate)) for rate in rates)
-            for node in graph.find_nodes(
-                op="call_function", target=aten.native_dropout_backward.default
-            )
-            if rates and not _has_constant_rate(node, rates)
+            _takes(reader, _dropout_scale(marker))
+            for marker, nodes in zip(self._markers, dropouts, strict=True)
+            for node in nodes
+            for reader in _readers_of_mask(node)
         )
 
     def fill_in(self, text: str, floats: Sequence[float], module: Module) -> str:
@@ -77,12 +74,8 @@ def _is_arithmetic(node: Node) -> bool:
     return getattr(node.target, "overloadpacket", None) in _ARITHMETIC
 
 
-def _has_constant_rate(backward: Node, rates: set[float]) -> bool:
-    """Whether a dropout's backward belongs to a forward that has none of `rates`."""
-    node = backward.all_input_nodes[-1]  # the mask
-    while node.target is not aten.native_dropout.default and node.all_input_nodes:
-        node = node.all_input_nodes[0]
-    return not any(_takes(node, rate) for rate in rates)
+def _readers_of_mask(dropout: Node) -> list[Node]:
+    return [reader for part in dropout.users if part.args[1] == 1 for reader in part.users]
 
 
 def _before_softmax(graph: Graph) -> set[Node]:

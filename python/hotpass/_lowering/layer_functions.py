@@ -13,9 +13,11 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from hotpass._compat.modes import backend_flags
+from hotpass._compat.nodes import example
 from hotpass._lowering import aot
 from hotpass._lowering.core import Traced
 from hotpass._lowering.importer import Module, is_tangent, write_function
+from hotpass._lowering.importer.examples import has_tensor_type
 from hotpass._lowering.importer.operators import CALL_BACKWARD, CALL_FORWARD
 from hotpass._lowering.layer_floats import FloatInputs, markers
 from hotpass._lowering.layer_graph import (
@@ -31,18 +33,14 @@ from hotpass._runtime.overlaps import storage_of
 
 @dataclass(frozen=True)
 class Function:
-    """A layer graph that has been traced down to ATen, with its backward if it has one.
-
-    It writes into no input. It returns the new values of those that the layer writes into, after
-    its outputs, and the caller stores them.
-    """
+    """A layer graph that has been traced down to ATen, with its backward if it has one."""
 
     name: str
     text: str
     floats: FloatInputs
     outputs: list[TensorSpec]
-    written: list[int]  # among the tensors that it takes
-    write_only: list[int]  # those of them on which the layer's outputs do not depend
+    written: list[int]  # the inputs that it writes into, which AOTAutograd does not see
+    rereads: bool  # whether its outputs depend on what those held before
     tangents: dict[int, TensorSpec]  # by the output that each belongs to
     gradients: list[TensorSpec | None]
     reach: list[set[int]]  # for each gradient, the outputs whose tangents it depends on
@@ -65,11 +63,17 @@ def opaque_layers(graph: GraphModule, module: Module) -> Iterator[None]:
 
     It still traces through the others, as if they had never been set apart.
     """
-    repeated = [layer for layer, calls in layer_graphs_in(graph).items() if calls > 1]
+    calls = list(_calls_in(graph, {}))
+    counts = collections.Counter(callee for callee, _ in calls if isinstance(callee, LayerGraph))
+    repeated = [layer for layer, count in counts.items() if count > 1]
     functions = [_lower(layer, f"layer{i}", module) for i, layer in enumerate(repeated)]
+    private = _private_inputs(graph, calls) if any(f and f.written for f in functions) else set()
     try:
         for layer, function in zip(repeated, functions, strict=True):
-            layer.opaque = function and _Caller(layer, function, module)
+            written = function.written if function else []
+            buffers = {args[i] for callee, args in calls if callee is layer for i in written}
+            if function is not None and buffers <= private:
+                layer.opaque = _Caller(layer, function, module)
         yield
     finally:
         _functions.clear()
@@ -77,25 +81,48 @@ def opaque_layers(graph: GraphModule, module: Module) -> Iterator[None]:
             layer.opaque = None
 
 
+def _calls_in(graph: GraphModule, given: dict[Node, Any]) -> Iterator[tuple[Any, list[Any]]]:
+    """Each callee with its arguments, going into the layer graphs that are called only once.
+
+    `given` has the outer graph's node for each input of `graph`.
+    """
+    counts = layer_graphs_in(graph)
+    for node in graph.graph.nodes:
+        if not isinstance(node.target, LayerGraph):
+            yield node.target, [given.get(n, n) for n in node.all_input_nodes]
+            continue
+        args = [given.get(arg, arg) if isinstance(arg, Node) else None for arg in node.args]
+        if counts[node.target] > 1:
+            yield node.target, args
+        else:
+            inputs = node.target.body.graph.find_nodes(op="placeholder")
+            yield from _calls_in(node.target.body, dict(zip(inputs, args, strict=True)))
+
+
+def _private_inputs(graph: GraphModule, calls: list[tuple[Any, list[Any]]]) -> set[Node]:
+    """The inputs whose memory only one argument of one call reaches, so no write can be seen."""
+    uses = collections.Counter(arg for _, args in calls for arg in args)
+    inputs = {n: inner_tensors(example(n)) for n in graph.graph.find_nodes(op="placeholder")}
+    owners = collections.Counter(storage_of(x) for parts in inputs.values() for x in parts)
+    return {
+        node
+        for node, parts in inputs.items()
+        if uses[node] == 1 and has_tensor_type(example(node)) and owners[storage_of(parts[0])] == 1
+    }
+
+
 class _Caller:
-    """Takes the place of a layer graph's body. Returns None for a call that needs the body."""
+    """Takes the place of a layer graph's body."""
 
     def __init__(self, layer: LayerGraph, function: Function, module: Module) -> None:
         self._layer, self._function, self._module = layer, function, module
         self._names: dict[str, str] = {}  # of the function's copy for each list of floats
 
-    def __call__(self, *args: Any) -> Sequence[torch.Tensor] | None:
-        function, count = self._function, len(self._layer.inputs)
+    def __call__(self, *args: Any) -> Sequence[torch.Tensor]:
+        count = len(self._layer.inputs)
         tensors = [tensor for arg in args for tensor in inner_tensors(arg)]
         sizes = [arg for arg in args[:count] if not isinstance(arg, torch.Tensor)]
-        storages = [storage_of(tensor) for tensor in tensors] if function.written else []
-        if any(storages.count(storages[i]) > 1 for i in function.written):
-            return None  # a write could be seen through another input
-        results = _OpaqueCall.apply(self._name_for(args[count:]), *tensors, *sizes)
-        outputs, updates = results[: len(self._layer.outputs)], results[len(self._layer.outputs) :]
-        for index, value in zip(function.written, updates, strict=True):
-            tensors[index].copy_(value)
-        return tuple(outputs)
+        return tuple(_OpaqueCall.apply(self._name_for(args[count:]), *tensors, *sizes))
 
     def _name_for(self, floats: Sequence[float]) -> str:
         function, key = self._function, repr(floats)
@@ -120,10 +147,10 @@ def _lower(layer: LayerGraph, name: str, module: Module) -> Function | None:
     traced, layout = _trace(layer, markers(count))
     if layout is None or layout.views or layout.hidden:
         return None
-    written = _return_writes(traced)
-    returns = layout.outputs + len(written)
+    if layout.written and any(spec.subclass for spec in specs):
+        return None
     values = [node and node.meta["val"] for node in traced.outputs]
-    results, gradients = values[: layout.outputs], values[returns:]
+    results, gradients = values[: layout.outputs], values[layout.outputs :]
     floats = FloatInputs(traced.graph, count)
     if not (
         floats.are_understood
@@ -142,9 +169,9 @@ def _lower(layer: LayerGraph, name: str, module: Module) -> Function | None:
         name=name,
         text=text,
         floats=floats,
-        outputs=[*layer.outputs, *map(TensorSpec.of, values[layout.outputs : returns])],
-        written=written,
-        write_only=[] if layout.rereads else written,
+        outputs=layer.outputs,
+        written=list(layout.written),
+        rereads=layout.rereads,
         tangents={i: TensorSpec.of(node.meta["val"]) for i, node in tangents.items()},
         gradients=[None if g is None else TensorSpec.of(g) for g in gradients],
         reach=_reach(traced, tangents),
@@ -174,26 +201,10 @@ def _trace(layer: LayerGraph, floats: list[float]) -> tuple[Traced, Layout | Non
     graph = Graph()
     placeholders = tuple(graph.placeholder(f"input_{i}") for i in range(len(inputs)))
     graph.output(graph.call_function(call, placeholders))
+    wrapper = GraphModule({}, graph)
+    wrapper.meta.update(layer.body.meta)
     with layer.modes.restored():
-        return aot.trace(GraphModule({}, graph), inputs)
-
-
-def _return_writes(traced: Traced) -> list[int]:
-    """Makes outputs of the values that a graph writes into its inputs. Says which inputs."""
-    graph = traced.graph
-    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-    inputs = graph.find_nodes(op="placeholder")
-    written = [inputs.index(write.args[0]) for write in writes]
-    outputs = traced.outputs
-    returns = len(outputs) if traced.returns is None else traced.returns
-    updates = [write.args[1] for write in writes]
-    graph.output_node().args = ([*outputs[:returns], *updates, *outputs[returns:]],)
-    if traced.returns is not None:
-        traced.returns += len(writes)
-    for write in writes:
-        write.replace_all_uses_with(write.args[1])
-        graph.erase_node(write)
-    return written
+        return aot.trace(wrapper, inputs)
 
 
 def _binds_its_symbols(layer: LayerGraph) -> bool:
@@ -219,7 +230,9 @@ class _OpaqueCall(torch.autograd.Function):
         function = _functions[name]
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
         sizes = args[len(tensors) :]
-        *outputs, ctx.token = CALL_FORWARD(name, tensors, sizes, write_only=function.write_only)
+        *outputs, ctx.token = CALL_FORWARD(
+            name, tensors, sizes, written=function.written, rereads=function.rereads
+        )
         ctx.name_in_module = name
         ctx.mark_non_differentiable(
             *(o for i, o in enumerate(outputs) if i not in function.tangents)
@@ -258,7 +271,7 @@ def _hint(size: Any) -> int:
 
 
 @torch.library.register_fake(CALL_FORWARD)
-def _forward_types(name: str, tensors: Any, sizes: Any, write_only: Any = ()) -> list[torch.Tensor]:
+def _forward_types(name: str, tensors: Any, sizes: Any, **writes: Any) -> list[torch.Tensor]:
     return [*(spec.empty() for spec in _functions[name].outputs), torch.empty(0)]
 
 

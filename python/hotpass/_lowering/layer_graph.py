@@ -152,7 +152,7 @@ class LayerGraph:
         self.modes = Modes.current()
         self.flags = backend_flags()
         # What AOTAutograd is to see in place of the body, while it traces a caller.
-        self.opaque: Callable[..., Sequence[torch.Tensor] | None] | None = None
+        self.opaque: Callable[..., Sequence[torch.Tensor]] | None = None
 
     def can_take(self, value: Any) -> bool:
         return not (self.reads_storage and has_offset(value))
@@ -162,8 +162,8 @@ class LayerGraph:
         if kind is FakeTensor:  # the caller only wants the types
             torch.autograd.graph.increment_version([args[i] for i in self.written])
             return tuple(map(_example_result, self.outputs))
-        if kind is FunctionalTensor and self.opaque and (results := self.opaque(*args)):
-            return results
+        if kind is FunctionalTensor and self.opaque is not None:
+            return self.opaque(*args)
         # Unlike a plain call, the interpreter passes each node's source line on to a tracer.
         return tuple(torch.fx.Interpreter(self.body).run(*args))
 

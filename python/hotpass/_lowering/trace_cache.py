@@ -100,7 +100,7 @@ class TraceCache:
         return trace
 
     def store(self, trace: Trace) -> None:
-        storable = (Formula, torch.Tensor, complex, torch.dtype)
+        storable = (Formula, torch.Tensor, float, complex, torch.dtype)
         if self.key is None or self._context.guards_context.aotautograd_guards:
             return
         if all(type(entry) in storable for entry in trace.objects):
@@ -169,7 +169,7 @@ def _describe(graph: GraphModule, layers: dict[LayerGraph, int]) -> Iterator[str
 def _describe_inputs(inputs: Sequence[Any]) -> Iterator[str]:
     storages: dict[int, int] = {}
     for x in inputs:
-        if isinstance(x, torch.SymInt):
+        if isinstance(x, (torch.SymInt, float)):
             yield str(x)
         elif type(x) is torch._subclasses.FakeTensor and x.layout == torch.strided:
             storage = storages.setdefault(storage_of(x), len(storages))

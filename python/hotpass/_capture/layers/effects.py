@@ -126,6 +126,7 @@ class Effects:
             len(output.side_effects.save_for_backward),
             len(output.backward_state),
             len(self.hooked),
+            getattr(output, "hotpass_conditions", 0),  # branches on tensors that became guards
         )
 
 

@@ -11,14 +11,16 @@ from torch._ops import OpOverload
 aten = torch.ops.aten
 
 # What AOTAutograd sees of a call to another function of the module. They are traced, never run.
-# The token ties the two together, and `present` says which gradients are returned. The tensors
-# at `write_only` affect nothing but their own new values, which are the results before the token.
+# The token ties the two together, and `present` says which gradients are returned. The function
+# writes into the tensors at `written`, and `rereads` says whether its outputs depend on them.
 _calls = torch.library.Library("hotpass_functions", "DEF")
 _calls.define(
-    "forward(str name, Tensor[] tensors, SymInt[] sizes, *, int[] write_only) -> Tensor[]"
+    "forward(str name, Tensor[] tensors, SymInt[] sizes, *, int[] written, bool rereads)"
+    " -> Tensor[]"
 )
 _calls.define("backward(str name, Tensor token, Tensor?[] tangents, bool[] present) -> Tensor[]")
 CALL_FORWARD = torch.ops.hotpass_functions.forward.default
+torch.fx.node.has_side_effect(CALL_FORWARD)  # the core removes what is dead in it
 CALL_BACKWARD = torch.ops.hotpass_functions.backward.default
 
 # Their results are expressions, or they state what the types already say.
