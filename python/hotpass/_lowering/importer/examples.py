@@ -22,6 +22,11 @@ def has_tensor_type(value: Any) -> bool:
     )
 
 
+def is_ragged(value: Any) -> bool:
+    """Whether it is the size of a jagged tensor's ragged axis, which is no number."""
+    return isinstance(value, torch.SymInt) and value.node.is_nested_int()
+
+
 def expression_of(number: Any) -> Any:
     return number.node.expr if isinstance(number, SYMBOLIC) else sympy.sympify(number)
 

@@ -16,7 +16,13 @@ from hotpass._lowering import claims
 from hotpass._lowering.importer import calls, operators
 from hotpass._lowering.importer.body import Body
 from hotpass._lowering.importer.constants import written_number
-from hotpass._lowering.importer.examples import SYMBOLIC, has_tensor_type, lone_symbols, symbol_of
+from hotpass._lowering.importer.examples import (
+    SYMBOLIC,
+    has_tensor_type,
+    is_ragged,
+    lone_symbols,
+    symbol_of,
+)
 from hotpass._lowering.importer.literals import quote
 from hotpass._lowering.importer.marks import context_marks
 from hotpass._lowering.importer.module import Module
@@ -66,7 +72,7 @@ class _FunctionWriter:
     def _parameter(self, node: Node) -> str:
         value = node.meta.get("val")
         name = self._names[node] = f"%{node.name}"
-        if value is None or "token" in node.name:  # an effect's token arrives as None
+        if value is None or "token" in node.name or is_ragged(value):  # a token arrives as None
             return f"{name}: object"
         if has_tensor_type(value):
             self._body.offsets.add_parameter(value)
@@ -232,7 +238,7 @@ class _FunctionWriter:
         if not isinstance(value, Node):
             return self._body.constant(value)
         example = value.meta.get("val")
-        if isinstance(example, _NUMBERS):
+        if isinstance(example, _NUMBERS) and not is_ragged(example):
             return self._body.constant(example)
         return _nested(self._names[value])
 
