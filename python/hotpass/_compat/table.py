@@ -57,7 +57,9 @@ COMPILER = Feature(
     torch._dynamo.types: ConvertFrameReturn FrameAction.DEFAULT FrameAction.RUN_ONLY
     torch._dynamo.types: FrameAction.SKIP FrameExecStrategy
     torch._dynamo.utils: counters.clear counters.update get_metrics_context get_optimize_ddp_mode
+    torch._dynamo.utils: proxy_args_kwargs
     torch._dynamo.variables: UnspecializedNNModuleVariable UserFunctionVariable VariableTracker
+    torch._dynamo.variables.builder: wrap_fx_proxy
     torch._functorch._aot_autograd: graph_compile
     torch._functorch._aot_autograd.descriptors: PlainAOTInput SubclassGetAttrAOTInput
     torch._functorch._aot_autograd.descriptors: SubclassGetAttrAOTOutput SyntheticBaseAOTInput
@@ -238,6 +240,51 @@ TOPK_COUNTS = Feature(
     patches=(Patch(_CALL_TORCH, "_capture.tracer.topk_counts:call_torch", Scope.SHORTCUT),),
 )
 
+DERIVATIVES = Feature(
+    "derivatives inside a graph",
+    "autograd.grad breaks the graph, and jvp may run eagerly",
+    modules=("_capture.tracer.derivatives",),
+    uses="""
+    torch._dynamo.exc: UnspecializeRestartAnalysis
+    torch._dynamo.guards: GuardBuilder.NONE_MATCH
+    torch._dynamo.variables: ConstantVariable.create TensorVariable
+    """,
+    patches=(
+        Patch(_CALL_TORCH, "_capture.tracer.derivatives:call_torch"),
+        Patch(
+            f"{_VARIABLES}.tensor:TensorVariable.call_method",
+            "_capture.tracer.derivatives:call_method",
+        ),
+        Patch(
+            "torch._dynamo.output_graph:OutputGraph.compile_and_call_fx_graph",
+            "_capture.tracer.derivatives:check_outputs",
+            observes=True,
+        ),
+        Patch(
+            f"{_VARIABLES}.ctx_manager:DualLevelContextManager.enter",
+            "_capture.tracer.derivatives:enter_forward_mode",
+            observes=True,
+        ),
+        Patch(f"{_BUILDER}:_automatic_dynamic", "_capture.tracer.derivatives:choose_sizes"),
+    ),
+)
+
+RECURRENT = Feature(
+    "recurrent layers inside a graph",
+    "Each LSTM, GRU or RNN breaks the graph",
+    modules=("_capture.tracer.recurrent", "_ops.recurrent"),
+    uses="""
+    torch: _pack_padded_sequence
+    torch._dynamo.config: capture_dynamic_output_shape_ops
+    """,
+    patches=(
+        Patch(f"{_BUILDER}:VariableBuilder.wrap_module", "_capture.tracer.recurrent:allow_layers"),
+        Patch(_CALL_TORCH, "_capture.tracer.recurrent:call_torch"),
+        Patch(_CALL_FUNCTION, "_capture.tracer.recurrent:call_function"),
+        Patch(_CALL_SKIPPED, "_capture.tracer.recurrent:call_skipped"),
+    ),
+)
+
 LIBRARIES = Feature(
     "its support for model libraries",
     "Their experts and output recorders break the graph",
@@ -415,6 +462,8 @@ FEATURES = (
     COMPILER,
     FOREACH,
     UNIQUE,
+    DERIVATIVES,
+    RECURRENT,
     SYMBOLIC_SIZES,
     LOGGING,
     LAYER_DROP,

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, sta
 from torch.nn import functional
 
 from hotpass._compat.nodes import example, version
+from hotpass._lowering.importer.calls import attribute
 from hotpass._runtime.overlaps import memory_of
 
 
@@ -112,6 +113,23 @@ def _may_be_one(size: Any) -> bool:
 def has_own_derivatives(graph: GraphModule) -> bool:
     """Whether it calls an `autograd.Function` of the user's."""
     return any(str(node.target) == "autograd_function_apply" for node in graph.graph.nodes)
+
+
+def differentiate_backwards(graph: GraphModule) -> None:
+    """The backward of such a function is traced under `no_grad`, which hides it from a second
+    derivative. Without that it runs in the mode that autograd sets, as in eager."""
+    for node in graph.graph.nodes:
+        if str(node.target) == "autograd_function_apply":
+            backward = attribute(node.args[1])
+            switches = _calls(backward, torch._C._set_grad_enabled)
+            if len(switches) > 1 and min(switches).args == (False,):
+                backward.graph.erase_node(min(switches))
+                backward.graph.erase_node(max(switches))
+                backward.recompile()
+
+
+def takes_gradients(graph: GraphModule) -> bool:
+    return bool(_calls(graph, torch.autograd.grad))
 
 
 def seal_outputs(graph: GraphModule) -> None:

@@ -41,7 +41,9 @@ def rewrite(graph: GraphModule, inputs: Sequence[Any], order: Order, *, check_ra
         corrections.keep_between_windows(part)
         if check_ranks:
             corrections.check_ranks(part)
-        if order is None or "attention" in order:
+        corrections.differentiate_backwards(part)
+        # Our attention has no second derivative.
+        if (order is None or "attention" in order) and not corrections.takes_gradients(graph):
             substitute_attention(part)
     if any(map(corrections.has_own_derivatives, parts)):
         corrections.seal_outputs(graph)

@@ -75,6 +75,8 @@ class _CompiledDropout(TorchDispatchMode):
         # A selective checkpoint would draw once more, after this mode has ended.
         if kwargs.get("generator") is not None or _autograd._top_saved_tensors_default_hooks(False):
             raise Unrepeatable
+        if op is torch.ops.aten._cudnn_rnn.default and args[11] > 0 and args[12]:
+            raise Unrepeatable  # cuDNN has a generator of its own for dropout
         is_dropout = op is torch.ops.aten.native_dropout.default and args[2] is not False
         if not (is_dropout and self._makes_masks):
             return op(*args, **kwargs)
