@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "kernel/lower.h"
+#include "kernel/schedule.h"
 #include "support/integers.h"
 
 namespace hotpass {
@@ -11,6 +11,7 @@ namespace {
 constexpr int kWarp = 32;
 constexpr int kBlock = 256;
 constexpr int kLargestBlock = 1024;
+constexpr int kMostColumnRegisters = 80;
 constexpr int64_t kTallestGrid = 65535;
 
 /// The power of two at or above `n`, kept within the limits.
@@ -100,6 +101,9 @@ void tile_elements(Tiling& t, const Kernel& kernel, Expr chunks, bool may_split)
   if (looks_up && kernel.rows != 1 && chunks.hint() >= 8 * kBlock &&
       !kernel.has(Code::reduce_column))
     t.unroll = 4;
+  bool chases =
+      kernel.scatters() && std::ranges::count(kernel.code, Code::require, &Instruction::code) > 2;
+  if (chases && kernel.rows != 1 && chunks.hint() >= kWarp) t.unroll = 4;
   int64_t count = divide_up(std::max<int64_t>(chunks.hint(), 1), t.unroll);
   if (kernel.has(Code::reduce_column)) {
     // Narrow blocks, so that there are many, unless rows are long enough for wide ones.
@@ -114,6 +118,28 @@ void tile_elements(Tiling& t, const Kernel& kernel, Expr chunks, bool may_split)
   int64_t rows = kernel.rows.constant().value_or(kBlock);
   t.down = static_cast<int>(std::clamp<int64_t>(rows, 1, kBlock / t.across));
   t.grid_across = max(ceil_div(chunks, t.across * t.unroll), 1);
+}
+
+/// How many numbers a thread that walks down its columns keeps in registers all the way.
+struct ColumnState {
+  int loads = 0;     ///< Such as a channel's mean and scale.
+  int registers = 0; ///< For those and for its sums.
+};
+
+ColumnState column_state(const Kernel& kernel, const Tiling& t) {
+  ColumnState state;
+  if (kernel.rows == 1 || kernel.is_rowwise()) return state;
+  LoweredKernel lowered = lower(kernel, t.lanes, DType::i64);
+  for (const Schedule::Phase& phase : make_schedule(lowered, true).phases) {
+    for (Id id : phase.sweep) {
+      const Operation& op = lowered.code[id];
+      bool is_load = op.code == Code::load && !op.by_row;
+      state.loads += is_load ? 1 : 0;
+      if (is_load || op.code == Code::reduce_column)
+        state.registers += t.unroll * t.lanes * (size_of(op.dtype) == 8 ? 2 : 1);
+    }
+  }
+  return state;
 }
 
 Tiling cuda_tiling(const Kernel& kernel, const Target& target, bool may_split) {
@@ -131,14 +157,25 @@ Tiling cuda_tiling(const Kernel& kernel, const Target& target, bool may_split) {
   } else {
     tile_rows(t, kernel, chunks, false);
   }
-  if (!kernel.has(Code::reduce_column)) {
+  ColumnState state = column_state(kernel, t);
+  bool keeps_loads = state.loads >= 2 && state.registers <= kMostColumnRegisters &&
+                     kernel.rows.hint() >= 8 * t.down;
+  if (!kernel.has(Code::reduce_column) && !keeps_loads) {
     t.grid_down = between(1, ceil_div(kernel.rows, t.down), kTallestGrid);
     return t;
   }
-  // Column sums stay in registers, so the grid is one wave of blocks, each of which takes many
-  // rows.
-  t.blocks_per_processor = std::max((kernel.is_rowwise() ? 768 : 1024) / (t.across * t.down), 1);
+  // Each column's sums and coefficients stay in registers, so the grid is one wave of blocks, each
+  // of which takes many rows. Fewer threads have more registers each.
+  int threads = kernel.is_rowwise()     ? 768
+                : state.registers <= 24 ? 1024
+                : state.registers <= 32 ? 768
+                                        : 512;
+  t.blocks_per_processor = std::max(threads / (t.across * t.down), 1);
   int64_t wave = int64_t{target.processors} * t.blocks_per_processor / t.grid_across.hint();
+  if (!kernel.has(Code::reduce_column)) {
+    t.grid_down = between(1, ceil_div(kernel.rows, t.down), wave);
+    return t;
+  }
   Expr parts = between(1, ceil_div(kernel.rows, t.down * (kernel.is_rowwise() ? 2 : 8)), wave);
   if (may_split && parts != 1) {
     t.split = Code::reduce_column;

@@ -44,8 +44,10 @@ public:
       declare(id);
       out_.line("EACH(k, kUnroll) EACH(l, kLanes) ", name(id), " = ", start_of(op), ';');
     });
-    if (spec_.kernel.has(Code::reduce_column) && !spec_.kernel.is_rowwise())
-      out_.line("#pragma unroll 2");
+    // The fewer threads a processor runs, the more rows each must have in flight.
+    if (int threads = tiling_.blocks_per_processor * tiling_.across * tiling_.down;
+        threads > 0 && !spec_.kernel.is_rowwise())
+      out_.line("#pragma unroll ", threads > 768 ? 2 : 4);
     out_.open("for (Index top = Index(blockIdx.y) * kDown; top < rows; top += gridDim.y * kDown)");
     out_.line("const bool row_live = top + Index(threadIdx.y) < rows;");
     out_.line("const Index row = minimum<Index>(top + threadIdx.y, rows - 1);");
