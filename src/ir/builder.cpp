@@ -49,16 +49,21 @@ void check_map(const Value* source, const Shape& map, const Shape& sizes,
   HOTPASS_CHECK(fits, "[", join(map), "] is not a place in ", source->type);
 }
 
+constexpr int64_t kFarthestMove = 8;
+
 /// The steps of `source[map]`, from one move along each axis. An index counts as a move along
 /// each axis that it varies with.
 std::vector<int64_t> steps_through(const Value* source, const Shape& map, const Shape& sizes,
                                    const std::vector<Value*>& indices = {}) {
   int rank = static_cast<int>(sizes.size());
-  auto position = [&](int axis) {
+  auto position = [&](int axis, int64_t move) {
     auto leaf = [&](const Atom& atom) -> int64_t {
       if (atom.kind == Atom::symbol) return atom.hint;
-      if (atom.id < rank || axis < 0) return atom.id == axis;
-      return indices[atom.id - rank]->steps[axis];
+      if (atom.id < rank || axis < 0) return atom.id == axis ? move : 0;
+      Value* index = indices[atom.id - rank];
+      auto varies = [&](Expr e) { return uses_variable(e, axis); };
+      bool moves = index->node->op == Op::view && std::ranges::any_of(window_of(index).map, varies);
+      return std::max<int64_t>(index->steps[axis], moves ? 1 : 0);
     };
     int64_t sum = 0;
     for (size_t k = 0; k < map.size(); ++k) {
@@ -66,9 +71,15 @@ std::vector<int64_t> steps_through(const Value* source, const Shape& map, const 
     }
     return sum;
   };
-  int64_t origin = position(-1);
+  int64_t origin = position(-1, 0);
   std::vector<int64_t> steps(rank);
-  for (int k = 0; k < rank; ++k) steps[k] = std::abs(saturating_add(position(k), -origin));
+  for (int k = 0; k < rank; ++k) {
+    steps[k] = std::abs(saturating_add(position(k, 1), -origin));
+    // A map such as `i / 2`, which repeats each pixel, takes more than one move to get anywhere.
+    for (int64_t move = 2; steps[k] == 0 && move <= kFarthestMove && move < sizes[k].hint();
+         move *= 2)
+      steps[k] = std::abs(saturating_add(position(k, move), -origin));
+  }
   return steps;
 }
 

@@ -22,6 +22,8 @@ struct Target {
   bool has_mma_sync() const { return capability >= 80; }
   /// Whether it has `wgmma` and TMA with it. Later cards have dropped `wgmma`.
   bool has_wgmma() const { return capability == 90; }
+  /// Whether summing in f64 keeps up with its memory: any CPU, and the data-center GPUs.
+  bool has_fast_f64() const { return !cuda || (capability % 10 == 0 && capability <= 100); }
   bool has_vector_atomics() const { return capability >= 90; }
 };
 

@@ -3,6 +3,7 @@
 #include "ir/verify.h"
 
 #include "ir/attention.h"
+#include "ir/convolution.h"
 #include "ir/grouped_matmul.h"
 
 namespace hotpass {
@@ -90,6 +91,19 @@ void verify_matmul(const Node& node) {
   size_t rank = node.type().sizes.size();
   EXPECT((rank == 2 || rank == 3) && a.size() == rank && b.size() == rank, "has 2 or 3 axes");
   EXPECT(a[rank - 1] == b[rank - 2], "has equal inner sizes");
+}
+
+void verify_convolution(const Node& node) {
+  expect_counts(node, 2, 6);
+  EXPECT(node.value(0) && node.value(1), "takes two tensors, then its settings");
+  for (const Value* operand : node.operands) expect_like(node, operand, false, true);
+  Convolution c = Convolution::of(node);
+  size_t rank = c.input.size();
+  EXPECT((rank == 4 || rank == 5) && c.weight.size() == rank && c.output.size() == rank,
+         "has two or three spatial axes");
+  EXPECT(c.stride.size() == rank - 2 && c.padding.size() == rank - 2 &&
+             c.dilation.size() == rank - 2,
+         "has a stride, a padding and a dilation for each");
 }
 
 void verify_grouped_matmul(const Node& node) {
@@ -224,6 +238,9 @@ void verify(const Node& node) {
     return EXPECT(node.arguments[0].get<Expr>() && node.arguments[1].get<std::string>(),
                   "takes a condition and a message");
   case Op::matmul: return verify_matmul(node);
+  case Op::convolution:
+  case Op::convolution_input_gradient:
+  case Op::convolution_weight_gradient: return verify_convolution(node);
   case Op::grouped_matmul: return verify_grouped_matmul(node);
   case Op::attention:
   case Op::attention_backward: return verify_attention(node);

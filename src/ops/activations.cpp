@@ -42,6 +42,22 @@ Tensor gelu_backward(const Call& c) {
   return c(0) * (0.5 * (1 + t) + 0.5 * x * (1 - t * t) * slope);
 }
 
+/// ReLU's gradient is given ReLU's result. Behind a norm that is one more tensor to read, since the
+/// norm's own gradient reads the norm's input, from which the sign follows.
+Tensor threshold_backward(const Call& c) {
+  Tensor x = c(1);
+  auto relu = c.producer(1, "aten.relu.default");
+  if (relu && is_constant(c(2).value(), 0)) {
+    for (const char* norm :
+         {"aten._native_batch_norm_legit_functional.default",
+          "aten._native_batch_norm_legit.no_stats",
+          "aten._batch_norm_with_update_functional.default", "aten.native_group_norm.default"}) {
+      if (relu->producer(0, norm)) x = relu->as(0, c.compute());
+    }
+  }
+  return where(x <= c(2), 0, c(0));
+}
+
 Tensor softplus(Tensor x) { return log1p(exp(x)); }
 
 /// The two halves of a gated linear unit's input, which is argument `k`.
@@ -66,7 +82,7 @@ Results dropout(const Call& c) {
 void add_activations(OperatorTable& t) {
   t.add("relu", [](const Call& c) { return maximum(c(0), 0); });
   t.add("threshold", [](const Call& c) { return where(c(0) <= c(1), c(2), c(0)); });
-  t.add("threshold_backward", [](const Call& c) { return where(c(1) <= c(2), 0, c(0)); });
+  t.add("threshold_backward", threshold_backward);
   t.add("leaky_relu", [](const Call& c) { return where(c(0) > 0, c(0), c(0) * c(1)); });
   t.add("leaky_relu_backward", [](const Call& c) {
     // Given the result in place of the input, the sign only tells the two sides apart for a slope

@@ -68,6 +68,8 @@ public:
   std::vector<Tensor> tensors(size_t k) const;
   /// A tensor or a number, converted to `dtype`.
   Tensor as(size_t k, DType dtype) const;
+  /// Likewise, in the dtype that arithmetic on the first argument is done in.
+  Tensor wide(size_t k) const { return as(k, widened(tensor(0).dtype())); }
   /// Whether it is a number, or a 0-d tensor on the CPU.
   bool is_from_host(size_t k) const;
   /// An operand of pointwise arithmetic, in the dtype of `compute()`.

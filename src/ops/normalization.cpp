@@ -1,4 +1,4 @@
-// Softmax and the norms, with their gradients.
+// Softmax and the norms that work along rows, with their gradients.
 
 #include "ops/losses.h"
 #include "ops/reductions.h"
@@ -6,9 +6,6 @@
 
 namespace hotpass {
 namespace {
-
-/// Argument `k` in the precision of the call's first tensor, whatever dtype it is stored in.
-Tensor wide(const Call& c, size_t k) { return c.as(k, widened(c.tensor(0).dtype())); }
 
 Order last_axes(int rank, size_t count) {
   Order axes = row_major(rank);
@@ -37,7 +34,7 @@ Softmax softmax_of(const Call& c) {
 
 Tensor log_softmax_backward(const Call& c) {
   Order axes = c.axes(2, c.out().rank());
-  Tensor gradient = wide(c, 0);
+  Tensor gradient = c.wide(0);
   Tensor total = gradient.sum(axes);
   // The gradient of a negative log-likelihood has one entry in each row, so its sum is known, and
   // cross-entropy goes backward in a single pass over the logits.
@@ -48,7 +45,7 @@ Tensor log_softmax_backward(const Call& c) {
   if (loss && axes == Order{1} && loss->device() == c.device()) {
     total = nll_row_gradient(*loss).to(c.tensor(0).dtype()).widen().unsqueeze(1);
   }
-  return gradient - exp(wide(c, 1)) * total;
+  return gradient - exp(c.wide(1)) * total;
 }
 
 /// The gradient of `normal = (x - mean) * scale` for `x`, where mean and scale come from `axes`.
@@ -58,43 +55,39 @@ Tensor normalized_gradient(Tensor gradient, Tensor normal, Tensor scale, const O
   return (rest - normal * (gradient * normal).mean(axes)) * scale;
 }
 
-/// `x * weight + bias` from arguments `k` and `k + 1`, each of which `lay` gives its axes.
-template <class Lay> Tensor affine(const Call& c, Tensor x, size_t k, const Lay& lay) {
-  if (c.has(k)) x = x * lay(wide(c, k));
-  return c.has(k + 1) ? x + lay(wide(c, k + 1)) : x;
-}
-
 Results layer_norm(const Call& c) {
-  Tensor x = wide(c, 0);
+  Tensor x = c.wide(0);
   Order axes = last_axes(x.rank(), c[1].shape().size());
   auto [mean, squares] = moments(x, axes);
-  Tensor scale = rsqrt(squares / count(x, axes) + wide(c, 4));
-  return {affine(c, (x - mean) * scale, 2, std::identity()), mean, scale};
+  Tensor scale = rsqrt(squares / count(x, axes) + c.wide(4));
+  Tensor y = (x - mean) * scale;
+  if (c.has(2)) y = y * c.wide(2);
+  return {c.has(3) ? y + c.wide(3) : y, mean, scale};
 }
 
 Results layer_norm_backward(const Call& c) {
-  Tensor gradient = wide(c, 0);
+  Tensor gradient = c.wide(0);
   Order axes = last_axes(gradient.rank(), c[2].shape().size());
   Order rows = other_axes(gradient.rank(), axes);
-  Tensor normal = (wide(c, 1) - wide(c, 3)) * wide(c, 4);
-  Tensor weighted = c.has(5) ? gradient * wide(c, 5) : gradient;
-  return {normalized_gradient(weighted, normal, wide(c, 4), axes, true),
+  Tensor normal = (c.wide(1) - c.wide(3)) * c.wide(4);
+  Tensor weighted = c.has(5) ? gradient * c.wide(5) : gradient;
+  return {normalized_gradient(weighted, normal, c.wide(4), axes, true),
           (gradient * normal).sum(rows), gradient.sum(rows)};
 }
 
 Results rms_norm(const Call& c) {
-  Tensor x = wide(c, 0);
-  Tensor epsilon = c.has(3) ? wide(c, 3) : x.number(x.dtype() == DType::f64 ? 0x1p-52 : 0x1p-23);
+  Tensor x = c.wide(0);
+  Tensor epsilon = c.has(3) ? c.wide(3) : x.number(x.dtype() == DType::f64 ? 0x1p-52 : 0x1p-23);
   Tensor scale = rsqrt((x * x).mean(last_axes(x.rank(), c[1].shape().size())) + epsilon);
-  return {c.has(2) ? x * scale * wide(c, 2) : x * scale, scale};
+  return {c.has(2) ? x * scale * c.wide(2) : x * scale, scale};
 }
 
 Results rms_norm_backward(const Call& c) {
-  Tensor gradient = wide(c, 0);
+  Tensor gradient = c.wide(0);
   Order axes = last_axes(gradient.rank(), c[2].shape().size());
-  Tensor normal = wide(c, 1) * wide(c, 3);
-  Tensor weighted = c.has(4) ? gradient * wide(c, 4) : gradient;
-  return {normalized_gradient(weighted, normal, wide(c, 3), axes, false),
+  Tensor normal = c.wide(1) * c.wide(3);
+  Tensor weighted = c.has(4) ? gradient * c.wide(4) : gradient;
+  return {normalized_gradient(weighted, normal, c.wide(3), axes, false),
           (gradient * normal).sum(other_axes(gradient.rank(), axes))};
 }
 
@@ -105,89 +98,17 @@ Order weight_norm_axes(const Call& c, size_t k) {
 }
 
 Results weight_norm(const Call& c) {
-  Tensor v = wide(c, 0);
+  Tensor v = c.wide(0);
   Tensor norm = sqrt((v * v).sum(weight_norm_axes(c, 0)));
-  return {v * (wide(c, 1).reshape(norm.sizes()) / norm), norm.reshape(c.out(1).sizes)};
+  return {v * (c.wide(1).reshape(norm.sizes()) / norm), norm.reshape(c.out(1).sizes)};
 }
 
 Results weight_norm_backward(const Call& c) {
-  Tensor along = (wide(c, 0) * wide(c, 1)).sum(weight_norm_axes(c, 1));
-  Tensor norm = wide(c, 3).reshape(along.sizes());
-  Tensor scale = wide(c, 2).reshape(along.sizes()) / norm;
-  return {scale * (wide(c, 0) - wide(c, 1) * (along / (norm * norm))),
+  Tensor along = (c.wide(0) * c.wide(1)).sum(weight_norm_axes(c, 1));
+  Tensor norm = c.wide(3).reshape(along.sizes());
+  Tensor scale = c.wide(2).reshape(along.sizes()) / norm;
+  return {scale * (c.wide(0) - c.wide(1) * (along / (norm * norm))),
           (along / norm).reshape(c.out(1).sizes)};
-}
-
-/// Group norm works on [batch, group, channel within the group, position]. `k` is the position of
-/// the arguments N, C, HxW and group.
-struct Groups {
-  Groups(const Call& c, size_t k)
-      : sizes{c.size(k), c.size(k + 3), c.size(k + 1) / c.size(k + 3), c.size(k + 2)} {}
-  Tensor channels(Tensor v) const { return v.reshape({sizes[1], sizes[2], 1}); }
-  Tensor statistics(Tensor v) const { return v.reshape({sizes[0], sizes[1], 1, 1}); }
-  Shape sizes;
-  Order axes{2, 3};
-};
-
-Results group_norm(const Call& c) {
-  Groups groups(c, 3);
-  Tensor x = wide(c, 0).reshape(groups.sizes);
-  auto [mean, squares] = moments(x, groups.axes);
-  Tensor scale = rsqrt(squares / count(x, groups.axes) + wide(c, 7));
-  Tensor y = affine(c, (x - mean) * scale, 1, [&](Tensor v) { return groups.channels(v); });
-  return {y.reshape(c.out().sizes), mean, scale};
-}
-
-Results group_norm_backward(const Call& c) {
-  Groups groups(c, 5);
-  Tensor gradient = wide(c, 0).reshape(groups.sizes);
-  Tensor scale = groups.statistics(wide(c, 3));
-  Tensor normal = (wide(c, 1).reshape(groups.sizes) - groups.statistics(wide(c, 2))) * scale;
-  Tensor weighted = c.has(4) ? gradient * groups.channels(wide(c, 4)) : gradient;
-  return {
-      normalized_gradient(weighted, normal, scale, groups.axes, true).reshape(c.tensor(1).sizes()),
-      (gradient * normal).sum({0, 3}), gradient.sum({0, 3})};
-}
-
-/// The results of `_native_batch_norm_legit_functional`. The running statistics are arguments 3
-/// and 4, if there are any; momentum and epsilon come last.
-Results batch_norm(const Call& c, bool training, bool tracks) {
-  Tensor x = wide(c, 0);
-  size_t last = c.node.arguments.size() - 1;
-  Tensor momentum = wide(c, last - 1);
-  auto channels = [&](Tensor v) { return v.along(1, x.rank()); };
-  Order axes = other_axes(x.rank(), {1});
-  Tensor mean = tracks ? channels(wide(c, 3)) : Tensor();
-  Tensor variance = tracks ? channels(wide(c, 4)) : Tensor();
-  Results running;
-  if (tracks) running = {mean, variance};
-  if (training) {
-    Moments batch = moments(x, axes);
-    if (tracks) {
-      running = {momentum * batch.mean + (1 - momentum) * mean,
-                 momentum * (batch.squares / (count(x, axes) - 1)) + (1 - momentum) * variance};
-    }
-    mean = batch.mean;
-    variance = batch.squares / count(x, axes);
-  }
-  Tensor scale = rsqrt(variance + wide(c, last));
-  Results results{affine(c, (x - mean) * scale, 1, channels), mean, scale};
-  results.insert(results.end(), running.begin(), running.end());
-  results.resize(c.node.results.size());
-  return results;
-}
-
-Results batch_norm_backward(const Call& c) {
-  Tensor gradient = wide(c, 0);
-  auto channels = [&](size_t k) { return wide(c, k).along(1, gradient.rank()); };
-  Order axes = other_axes(gradient.rank(), {1});
-  bool training = c.flag(7);
-  Tensor epsilon = wide(c, 8);
-  Tensor scale = training ? channels(6) : rsqrt(channels(4) + epsilon);
-  Tensor normal = (wide(c, 1) - channels(training ? 5 : 3)) * scale;
-  if (c.has(2)) scale = scale * channels(2);
-  return {training ? normalized_gradient(gradient, normal, scale, axes, true) : gradient * scale,
-          (gradient * normal).sum(axes), gradient.sum(axes)};
 }
 
 } // namespace
@@ -203,7 +124,7 @@ void add_normalization(OperatorTable& t) {
     return softmax.shifted - log(softmax.total);
   });
   t.add("_softmax_backward_data", [](const Call& c) {
-    return wide(c, 1) * (wide(c, 0) - (wide(c, 0) * wide(c, 1)).sum(c.axes(2, c.out().rank())));
+    return c.wide(1) * (c.wide(0) - (c.wide(0) * c.wide(1)).sum(c.axes(2, c.out().rank())));
   });
   t.add("_log_softmax_backward_data", log_softmax_backward);
 
@@ -213,23 +134,6 @@ void add_normalization(OperatorTable& t) {
   t.add("_fused_rms_norm_backward", rms_norm_backward);
   t.add("_weight_norm_interface", weight_norm);
   t.add("_weight_norm_interface_backward", weight_norm_backward);
-  t.add("native_group_norm", group_norm);
-  t.add("native_group_norm_backward", group_norm_backward);
-  t.add("_native_batch_norm_legit_functional",
-        [](const Call& c) { return batch_norm(c, c.flag(5), true); });
-  t.add("_native_batch_norm_legit_no_training",
-        [](const Call& c) { return batch_norm(c, false, true); });
-  t.add("_native_batch_norm_legit.no_stats", [](const Call& c) {
-    if (!c.flag(3)) refuse("it has no statistics to normalize by");
-    return batch_norm(c, true, false);
-  });
-  t.add("_batch_norm_with_update_functional", [](const Call& c) {
-    Results results = batch_norm(c, true, true);
-    results.insert(results.begin() + 3, c.scalar(int64_t{0}, DType::u8)); // Room for cuDNN.
-    results.pop_back();
-    return results;
-  });
-  t.add("native_batch_norm_backward batch_norm_backward", batch_norm_backward);
 }
 
 } // namespace hotpass

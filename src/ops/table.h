@@ -55,6 +55,8 @@ void add_indexing(OperatorTable& table);
 void add_windows(OperatorTable& table);
 void add_reductions(OperatorTable& table);
 void add_normalization(OperatorTable& table);
+void add_image_norms(OperatorTable& table);
+void add_convolution(OperatorTable& table);
 void add_losses(OperatorTable& table);
 void add_lists(OperatorTable& table);
 void add_optimizers(OperatorTable& table);

@@ -1,6 +1,8 @@
 // Pooling, and the other operators that slide a window. Their gradients gather from the windows
 // that cover each element, so they need no atomics and can fuse.
 
+#include <ranges>
+
 #include "ops/table.h"
 
 namespace hotpass {
@@ -15,6 +17,7 @@ struct WindowAxis {
   Expr length;      ///< The most elements in a window.
   Expr depth;       ///< The most windows over an element.
 
+  bool operator==(const WindowAxis&) const = default;
   Expr start(Expr window) const { return window * stride / parts - padding; }
   Expr end(Expr window) const { return ceil_div((window + 1) * stride, parts) - padding + overlap; }
   Expr last_window(Expr position) const { return ((position + padding + 1) * parts - 1) / stride; }
@@ -69,8 +72,8 @@ WindowView elements_of_windows(const Shape& pooled, const WindowAxes& window_axe
     Expr window = s.at[s.first + k];
     Expr element = along.start(window) + s.at[s.rank + k] * along.dilation;
     s.map.push_back(element);
+    s.offsets.push_back(s.at[s.rank + k]);
     s.valid = s.valid * within(element, along.size) * less(element, along.end(window));
-    s.position = s.position * along.size + element;
   }
   return s;
 }
@@ -146,23 +149,74 @@ Results average_pool_backward(const Pool& pool) {
   return s.reduce(Math::add, s.read(pool.averaged(pool.c(0))));
 }
 
-/// The max_pool of each window, and its position: the first of equals, or the last NaN.
-Results max_pool(const Pool& pool) {
+/// Which of a window's taps this is, row-major. `taps` has one for each pooled axis.
+Expr tap_number(const Pool& pool, const Shape& taps) {
+  Expr number = 0;
+  for (size_t k = 0; k < taps.size(); ++k) number = number * pool.window_axes[k].length + taps[k];
+  return number;
+}
+
+struct Maxima {
+  Tensor values;
+  Tensor taps; ///< Which tap has the maximum: the first of equals, or the last NaN.
+};
+
+Maxima maxima_of(const Pool& pool) {
   WindowView s = elements_of_windows(pool.pooled, pool.window_axes);
   Tensor x = s.read(pool.c(0));
   Tensor inside = x.condition(s.valid);
   x = where(inside, x, pool.c.scalar(identity(Math::max, x.dtype()), x.dtype()));
   Tensor best = s.reduce(Math::max, x);
-  Tensor position = x.formula(s.position);
-  Tensor key = where(inside & eq(x, best), position, position.number(product(pool.whole)));
-  key = s.reduce(Math::min, where(is_nan(x), -1 - position, key));
-  return {best, where(key < 0, -1 - key, key)};
+  Expr taps = 1;
+  for (const WindowAxis& along : pool.window_axes) taps = taps * along.length;
+  DType dtype = proves_within(taps, limits(DType::i32).high) ? DType::i32 : DType::i64;
+  Tensor tap = x.formula(tap_number(pool, s.offsets)).to(dtype);
+  Tensor key = where(inside & eq(x, best), tap, tap.number(taps));
+  key = s.reduce(Math::min, where(is_nan(x), -1 - tap, key)).reshape(pool.pooled);
+  key = where(key < 0, -1 - key, key);
+  return {best, proves_within(taps, limits(DType::u8).high) ? key.to(DType::u8) : key};
 }
 
+Results max_pool(const Pool& pool) {
+  auto [values, taps] = maxima_of(pool);
+  // Torch's index is the element's position in its plane.
+  Tensor rest = taps.to(DType::i64);
+  Tensor index = rest.number(0.0);
+  Shape at = coordinates(pool.pooled);
+  Expr step = 1;
+  for (const WindowAxis& along : std::views::reverse(pool.window_axes)) {
+    Tensor tap = apply(Math::rem, {rest, rest.number(along.length)});
+    index = index + (rest.formula(along.start(at.back())) + tap * rest.number(along.dilation)) *
+                        rest.number(step);
+    rest = rest / rest.number(along.length);
+    step = step * along.size;
+    at.pop_back();
+  }
+  return {values, index};
+}
+
+/// If forward is in this graph, it saves which tap won, in one byte where torch's index has eight.
 Results max_pool_backward(const Pool& pool) {
+  const Call& c = pool.c;
+  size_t last = c.node.arguments.size() - 1;
   WindowView s = windows_over_elements(pool.whole, pool.window_axes);
-  Tensor chosen = s.read(pool.c.tensor(pool.c.node.arguments.size() - 1));
-  return s.reduce(Math::add, where(eq(chosen, chosen.formula(s.position)), s.read(pool.c(0)), 0));
+  Tensor chosen = c.tensor(last);
+  Expr own = s.position;
+  auto forward =
+      c.producer(last, str(c.node.name.substr(0, c.node.name.find("_backward")), ".default"));
+  if (forward) {
+    Pool before(*forward, static_cast<int>(pool.window_axes.size()), pool.kind, false);
+    if (before.window_axes == pool.window_axes) {
+      c.decomposer.continue_from(forward->node);
+      chosen = maxima_of(before).taps;
+      chosen.value()->node->marks.save |= !forward->node.marks.recompute;
+      c.decomposer.continue_from(c.node);
+      own = tap_number(pool, s.offsets);
+    }
+  }
+  chosen = s.read(chosen);
+  return s.reduce(Math::add,
+                  where(eq(chosen, chosen.formula(own).to(chosen.dtype())), s.read(c(0)), 0));
 }
 
 /// The windows of `im2col` and `col2im`, whose kernel size is argument `k`.

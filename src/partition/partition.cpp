@@ -34,6 +34,11 @@ int64_t heavy_work(const Node& node) {
     multiply_adds = node.type().numel() * node.value(0)->type.sizes.back();
   } else if (node.op == Op::attention || node.name.starts_with("aten._scaled_dot_product")) {
     multiply_adds = 2 * node.value(0)->type.numel() * node.value(1)->type.sizes.end()[-2];
+  } else if (node.name == "aten.convolution.default") {
+    // Each element on the side of the weight's first axis meets one whole filter.
+    const Shape& weight = node.value(1)->type.sizes;
+    const Type& side = node.arguments[6] == Argument(true) ? node.value(0)->type : node.type();
+    multiply_adds = side.numel() * product({weight.begin() + 1, weight.end()});
   } else if (node.op == Op::call) {
     work *= 8; // A guess.
   }

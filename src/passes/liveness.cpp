@@ -35,7 +35,7 @@ NodeSet forward_nodes(const Graph& graph) {
   }
   return with_dependencies(graph, std::move(results), [&](const Node& node) {
     return !node.marks.backward && !late.contains(&node) &&
-           (!node.is_pure() || node.op == Op::parameter);
+           (!node.is_pure() || node.op == Op::parameter || node.marks.save);
   });
 }
 

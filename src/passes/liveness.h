@@ -8,7 +8,8 @@ namespace hotpass {
 
 using NodeSet = std::unordered_set<const Node*>;
 
-/// The nodes that the outputs and the effects of forward need, and the forward's parameters.
+/// The forward's parameters, and the nodes that its outputs, its effects and the values that it is
+/// told to `save` need.
 NodeSet forward_nodes(const Graph& graph);
 
 } // namespace hotpass

@@ -23,6 +23,21 @@ Graph prune(const Graph& graph);
 /// A gradient that only those reach becomes none.
 Graph drop_absent(const Graph& graph, const std::vector<bool>& missing = {});
 
+/// Generates the depthwise convolutions that have a few taps along one axis, on a GPU.
+Graph inline_convolutions(const Graph& graph, const Options& options);
+
+/// Transposes the images that meet a channels-last convolution's, where they enter the graph.
+Graph choose_layouts(const Graph& graph);
+
+/// Makes GEMMs of the 16-bit convolutions whose windows do not overlap, on a GPU.
+Graph convolutions_to_matmuls(const Graph& graph, const Options& options);
+
+/// Places the operands of the other convolutions, and hands those to ATen.
+Graph lower_convolutions(const Graph& graph);
+
+/// Orders the rows that a GPU adds into a large table by their destination.
+Graph sort_scatters(const Graph& graph, const Options& options);
+
 /// Merges the matmuls that multiply one input by several weights, where the weights are cast
 /// anyway or are small. Their input and weight gradients become one matmul each too.
 Graph merge_products(const Graph& graph);

@@ -5,11 +5,21 @@
 //     b = buffer(a)                     s = sum(b)
 //     y = matmul(b, w)                  y = matmul(b, w)
 
+#include "ir/convolution.h"
 #include "ir/rewriter.h"
 #include "passes/liveness.h"
 #include "passes/passes.h"
 
 namespace hotpass {
+namespace {
+
+/// Whether a `buffer` or an `output` turns a channels-last image into another layout. The image's
+/// other users must not read that copy, or they would pass its layout on.
+bool transposes(const Node& copy) {
+  return is_channels_last(copy.operands[0]) && !is_channels_last(&copy.results[0]);
+}
+
+} // namespace
 
 Graph share_buffers(const Graph& graph) {
   NodeSet forward = forward_nodes(graph);
@@ -28,7 +38,8 @@ Graph share_buffers(const Graph& graph) {
           continue;
         out.keep(*user);
         moved.insert(user);
-        if (is_computed) out[&result] = out[&user->results[0]];
+        if (!is_computed || transposes(*user)) continue;
+        out[&result] = out[&user->results[0]];
         is_computed = false;
       }
     }

@@ -67,6 +67,27 @@ PerValue<bool> find_shared(const Graph& graph, const PerValue<std::vector<Node*>
   return shared;
 }
 
+InlineCost cost_of(const Node& node, const PerValue<bool>& stored,
+                   const PerValue<InlineCost>& formulas) {
+  InlineCost inlined;
+  auto read = [&](const Value* value) {
+    if (std::ranges::count(inlined.reads, value) == 0) inlined.reads.push_back(value);
+  };
+  for (const Value* operand : node.operands) {
+    if (stored[operand]) {
+      read(operand);
+      continue;
+    }
+    const InlineCost& part = formulas[operand];
+    inlined.cost += part.cost;
+    inlined.divisions = std::max(inlined.divisions, part.divisions);
+    std::ranges::for_each(part.reads, read);
+  }
+  inlined.cost = (inlined.cost + own_cost(node)) * (is_unrolled(node) ? reduced_extent(node) : 1);
+  inlined.divisions += divides_positions(node) ? 1 : 0;
+  return inlined;
+}
+
 bool is_broadcast(const Value& value, const PerValue<std::vector<Node*>>& users) {
   return std::any_of(users[&value].begin(), users[&value].end(), [&](Node* user) {
     bool spreads = (user->op == Op::view || user->op == Op::gather) &&
@@ -84,6 +105,40 @@ bool reads_more_than_it_holds(const Value& value, const InlineCost& inlined) {
              size_of(read->type.dtype);
   }
   return bytes > 1.4 * elements * size_of(value.type.dtype);
+}
+
+/// The node that stands for the kernel of `node`. Reductions of one domain over the same axes will
+/// share one.
+const Node* kernel_of(const Node& node, std::vector<const Node*>& reductions) {
+  if (node.op != Op::reduce) return &node;
+  auto is_alike = [&](const Node* other) {
+    return other->operands[0]->type.sizes == node.operands[0]->type.sizes &&
+           other->arguments == node.arguments;
+  };
+  if (auto found = std::ranges::find_if(reductions, is_alike); found != reductions.end())
+    return *found;
+  return reductions.emplace_back(&node);
+}
+
+/// A shared value may read more bytes than it holds, and still be cheaper to compute again, because
+/// each kernel that needs it reads most of those anyway. In the gradient of batch norm and ReLU,
+/// both the sums and the result read `x` beside `where(f(x) > 0, g, 0)`.
+bool is_read_anyway(const Value& value, const std::vector<const Node*>& readers,
+                    const PerValue<InlineCost>& formulas) {
+  std::vector<const Node*> reductions;
+  std::unordered_map<const Node*, std::unordered_set<const Value*>> kernels;
+  for (const Node* reader : readers) {
+    if (reader->results.empty()) return false;
+    const auto& reads = formulas[&reader->results[0]].reads;
+    kernels[kernel_of(*reader, reductions)].insert(reads.begin(), reads.end());
+  }
+  return is_float(value.type.dtype) && !reductions.empty() &&
+         std::ranges::all_of(kernels, [&](const auto& kernel) {
+           InlineCost more = formulas[&value];
+           std::erase_if(more.reads,
+                         [&](const Value* read) { return kernel.second.contains(read); });
+           return !reads_more_than_it_holds(value, more);
+         });
 }
 
 } // namespace
@@ -106,33 +161,41 @@ PerValue<bool> choose_stored(const Graph& graph, const NodeSet* only) {
   }
   PerValue<bool> shared = find_shared(graph, users);
   PerValue<bool> stored(graph);
-  PerValue<InlineCost> costs(graph);
+  PerValue<InlineCost> formulas(graph); // Each value's, from the stored values before it.
+  PerValue<std::vector<const Node*>> readers(graph);
+  std::vector<const Value*> stored_for_bytes;
   for (const auto& node : graph.nodes()) {
     bool must = has_layout(node->op) || node->op == Op::scan ||
                 (node->op == Op::reduce && !is_unrolled(*node));
+    // The operands of a call are stored, and it may have thousands of them.
+    InlineCost inlined =
+        refers_to_operands(node->op) ? InlineCost() : cost_of(*node, stored, formulas);
     for (const Value& value : node->results) {
-      InlineCost inlined;
-      for (const Value* operand : must ? std::span<Value*>() : node->operands) {
-        const InlineCost& part = costs[operand];
-        inlined.cost += part.cost;
-        inlined.divisions = std::max(inlined.divisions, part.divisions);
-        for (const Value* read : part.reads) {
-          if (std::find(inlined.reads.begin(), inlined.reads.end(), read) == inlined.reads.end())
-            inlined.reads.push_back(read);
-        }
-      }
-      inlined.cost =
-          (inlined.cost + own_cost(*node)) * (is_unrolled(*node) ? reduced_extent(*node) : 1);
-      inlined.divisions += divides_positions(*node) ? 1 : 0;
       bool is_free = node->operands.empty() || is_view_like(*node) || node->op == Op::upload;
-      bool pays = inlined.cost > kCostOfKernel || inlined.reads.size() > kMostReads ||
-                  inlined.divisions > kMostDivisions ||
-                  (shared[&value] &&
-                   (inlined.cost > kCostToRepeat || reads_more_than_it_holds(value, inlined))) ||
-                  (inlined.cost > kCostToBroadcast && is_broadcast(value, users));
-      stored[&value] = must || (pays && !is_free);
-      costs[&value] = stored[&value] ? InlineCost{{&value}, 0} : std::move(inlined);
+      bool is_costly = inlined.cost > kCostOfKernel || inlined.reads.size() > kMostReads ||
+                       inlined.divisions > kMostDivisions ||
+                       (shared[&value] && inlined.cost > kCostToRepeat) ||
+                       (inlined.cost > kCostToBroadcast && is_broadcast(value, users));
+      stored[&value] = must || (is_costly && !is_free);
+      if (!stored[&value] && !is_free && shared[&value] &&
+          reads_more_than_it_holds(value, inlined)) {
+        stored[&value] = true;
+        stored_for_bytes.push_back(&value);
+      }
+      formulas[&value] = inlined;
     }
+    if (node->results.empty() || stored[&node->results[0]]) {
+      for (const Value* read : inlined.reads) readers[read].push_back(node.get());
+    }
+  }
+  // No two in a row are inlined again, so the bounds on a kernel's size hold within a factor.
+  PerValue<bool> inlined_again(graph);
+  for (const Value* value : stored_for_bytes) {
+    if (std::ranges::any_of(formulas[value].reads,
+                            [&](const Value* read) { return inlined_again[read]; }))
+      continue;
+    inlined_again[value] = is_read_anyway(*value, readers[value], formulas);
+    stored[value] = !inlined_again[value];
   }
   return stored;
 }

@@ -23,6 +23,10 @@ constexpr std::string_view kTemplatePasses = "templates";
 constexpr Pass kPasses[] = {
     {"decompose", decompose, true},
     {"drop-absent", [](const Graph& graph, const Options&) { return drop_absent(graph); }, true},
+    {"inline-convolutions", inline_convolutions},
+    {"choose-layouts", plain<choose_layouts>},
+    {"convolutions-to-matmuls", convolutions_to_matmuls},
+    {"lower-convolutions", plain<lower_convolutions>, true},
     {kTemplatePasses, nullptr},
     {"merge-products", plain<merge_products>},
     {"widen-products", plain<widen_products>},
@@ -30,6 +34,7 @@ constexpr Pass kPasses[] = {
     {"skip-ignored-rows", plain<skip_ignored_rows>},
     {"chunk-logits", plain<chunk_logits>},
     {"compact-scatters", plain<compact_scatters>},
+    {"sort-scatters", sort_scatters},
     // After all that looks through views for patterns.
     {"place-operands", plain<place_operands>, true},
     {"share-buffers", plain<share_buffers>, true},

@@ -1,0 +1,99 @@
+"""Convolutions, the layout of the images around them, and the norms and pools between them."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from programs import BF16, Maker, assert_as_accurate_as_eager
+from test_operators import assert_like_eager
+
+import hotpass
+
+
+@pytest.fixture(autouse=True)
+def _exact_convolutions():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+# The function, and the sizes of its input and its weight.
+CONVOLUTIONS = {
+    "1-d": (lambda *a: F.conv1d(*a, 2, 1), (2, 4, 9), (6, 4, 3)),
+    "grouped": (lambda *a: F.conv2d(*a, (2, 1), (1, 2), (1, 2), 2), (2, 4, 8, 7), (6, 2, 3, 2)),
+    "3-d": (lambda *a: F.conv3d(*a, 2, 1), (2, 3, 4, 5, 6), (6, 3, 3, 3, 3)),
+    "transposed": (lambda *a: F.conv_transpose2d(*a, 2, 1, 1, 2), (2, 4, 5, 6), (4, 3, 3, 3)),
+}
+
+
+@pytest.mark.parametrize("frozen", [None, 0, 1], ids=["both", "weight", "input"])
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolution_has_eagers_values_and_strides(name, frozen, device):
+    convolve, *sizes = CONVOLUTIONS[name]
+    inputs = [Maker(device)(*size) for size in (*sizes, (6,))]
+    if frozen is not None:
+        inputs[frozen] = inputs[frozen].detach()
+    assert_like_eager(lambda *a: convolve(*a).tanh(), *inputs)
+
+
+def block(x, first, bias, second, scale):
+    h = F.silu(F.group_norm(F.conv2d(x, first, bias, padding=1), 4, scale, bias))
+    h = F.batch_norm(F.conv2d(h, second), None, None, scale, bias, True).relu()
+    return F.max_pool2d(x + h, 3, 2, 1), h
+
+
+def block_inputs(device, dtype=torch.float32):
+    sizes = [(3, 16, 7, 10), (16, 16, 3, 3), (16,), (16, 16, 1, 1), (16,)]
+    return [Maker(device)(*size, dtype=dtype) for size in sizes]
+
+
+def test_images_are_channels_last_inside_and_as_in_eager_outside(device, dumped):
+    assert_like_eager(block, *block_inputs(device))
+    backward = dumped("backward")
+    images = re.findall(r"\[\w+, 16, 7, 10\]\{\d+, (\d+),[^\n]*= (?:buffer|aten)", backward)
+    assert set(images) == {"1"}
+    assert "u8[" in backward and "i64[" not in backward.partition("tangents")[0]
+
+
+def test_block_as_cuda(emulated_cuda):
+    assert_as_accurate_as_eager(block, block_inputs("cpu"))
+
+
+AS_GEMMS = {
+    "1 x 1": (F.conv2d, (2, 8, 3, 5), (16, 8, 1, 1)),
+    "strided": (lambda x, w: F.conv2d(x, w, stride=(2, 3)), (2, 8, 6, 7), (16, 8, 1, 2)),
+    "patches": (lambda x, w: F.conv2d(x, w, stride=4), (2, 3, 9, 8), (16, 3, 4, 4)),
+    "transposed": (lambda x, w: F.conv_transpose2d(x, w, stride=2), (2, 8, 3, 5), (8, 4, 2, 2)),
+}
+SHORT_DEPTHWISE = {
+    "causal": (lambda x, w: F.conv1d(x.mT, w, padding=3, groups=8)[..., :9], (2, 9, 8), (8, 1, 4)),
+    "dilated": (lambda x, w: F.conv1d(x, w, None, 1, 1, 2, 4), (2, 4, 11), (4, 1, 3)),
+}
+
+
+@pytest.mark.parametrize("name", [*AS_GEMMS, *SHORT_DEPTHWISE])
+def test_convolutions_that_a_gpu_does_without_cudnn(name, device, request, dumped):
+    if device == "cpu":
+        request.getfixturevalue("emulated_cuda")
+    convolve, *sizes = {**AS_GEMMS, **SHORT_DEPTHWISE}[name]
+    x, weight = (Maker(device)(*size, dtype=BF16) for size in sizes)
+    assert_as_accurate_as_eager(convolve, [x, torch.nn.Parameter(weight)])
+    plans = dumped("forward-plan") + dumped("backward-plan")
+    assert "aten.convolution" not in plans
+    assert ("matmul" in plans) == (name in AS_GEMMS)
+
+
+NORMS = {
+    "batch": lambda x: F.batch_norm(x, None, None, training=True),
+    "group": lambda x: F.group_norm(x, 2),
+    "instance": F.instance_norm,
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_statistics_take_one_pass_and_survive_a_large_mean(name, device, dumped):
+    x = torch.randn(4, 6, 20, 20, device=device) + 3e4
+    x[:, :, 0, 0] += 50
+    error = hotpass.compile(NORMS[name])(x) - NORMS[name](x.double())
+    assert error.abs().max() < 2 * 3e4 * torch.finfo().eps  # which rounding the mean costs
+    assert len(re.findall(r"load #1 ", dumped("forward-plan"))) <= 2
