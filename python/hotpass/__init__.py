@@ -55,6 +55,10 @@ def __getattr__(name: str) -> Any:
         from hotpass._report import explain
 
         return explain
+    if name == "lightning":
+        import hotpass.lightning
+
+        return hotpass.lightning
     if name == "moe":
         import hotpass.moe
 
@@ -62,7 +66,9 @@ def __getattr__(name: str) -> Any:
     if name == "shard":
         _startup.require(table.SHARDING)
         from hotpass._distributed.api import shard
+        from hotpass._integrations.sharding import install
 
+        install()
         return shard
     raise AttributeError(f"module 'hotpass' has no attribute {name!r}")
 

@@ -128,9 +128,8 @@ def describe_step(
 class Request:
     def __init__(
         self,
-        stage: int,
-        ranks: int,
-        units: Sequence[tuple[int, int, int, int, bool]],
+        zero_stage: int,
+        units: Sequence[tuple[int, int, int, int, bool, int]],
         fixed_bytes: int,
         reduce_copies: int,
         offload: bool,

@@ -21,7 +21,7 @@ using namespace sharding;
 // Plain data, so that one rank can pickle it for the others.
 using PassTuple = std::pair<std::vector<int64_t>, std::vector<StopTuple>>;
 using PassTuples = std::pair<PassTuple, PassTuple>;
-using UnitTuple = std::tuple<int64_t, int64_t, int64_t, int, bool>;
+using UnitTuple = std::tuple<int64_t, int64_t, int64_t, int, bool, int>;
 
 Pass from_tuple(const PassTuple& tuple) {
   Pass pass{.bytes = tuple.first};
@@ -77,17 +77,16 @@ void bind_sharding(nb::module_& m) {
   nb::class_<Request>(m, "Request")
       .def(
           "__init__",
-          [](Request* self, int stage, int ranks, const std::vector<UnitTuple>& units,
+          [](Request* self, int zero_stage, const std::vector<UnitTuple>& units,
              int64_t fixed_bytes, int64_t reduce_copies, bool offload) {
-            new (self) Request{.zero_stage = stage,
-                               .ranks = ranks,
+            new (self) Request{.zero_stage = zero_stage,
                                .fixed_bytes = fixed_bytes,
                                .reduce_copies = reduce_copies,
                                .offload = offload};
-            for (auto [bytes, gradient_bytes, state_bytes, kind, is_layer] : units)
-              self->units.push_back({bytes, gradient_bytes, state_bytes, kind, is_layer});
+            for (auto [bytes, gradient_bytes, state_bytes, kind, is_layer, ranks] : units)
+              self->units.push_back({bytes, gradient_bytes, state_bytes, kind, is_layer, ranks});
           },
-          "stage"_a, "ranks"_a, "units"_a, "fixed_bytes"_a, "reduce_copies"_a, "offload"_a)
+          "zero_stage"_a, "units"_a, "fixed_bytes"_a, "reduce_copies"_a, "offload"_a)
       .def(
           "fit",
           [](const Request& self, Compilation& compilation, const Usage& usage, int64_t budget) {

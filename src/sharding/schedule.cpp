@@ -207,7 +207,7 @@ private:
   int64_t resident() const {
     int64_t bytes = request_.fixed_bytes;
     for (const Unit& unit : request_.units) {
-      bytes += unit.state_bytes + unit.gradient_bytes / request_.ranks;
+      bytes += unit.state_bytes + unit.gradient_bytes / unit.ranks;
       if (request_.zero_stage < 3) bytes += unit.bytes;
       if (request_.zero_stage == 1) bytes += unit.gradient_bytes;
     }
@@ -224,7 +224,7 @@ private:
         const Bucket& b = bucket(entry.bucket);
         int64_t gathered = request_.zero_stage == 3 ? b.total.bytes : 0;
         int64_t reducing = b.total.gradient_bytes * request_.reduce_copies +
-                           b.total.gradient_bytes / request_.ranks;
+                           b.total.gradient_bytes / b.total.ranks;
         auto change = [&](int64_t now, int64_t afterwards) {
           changes[tick] += now;
           changes[std::min(tick + 1, changes.size() - 1)] += afterwards;
@@ -257,7 +257,7 @@ private:
   /// The optimizer's step needs all its state, and one more buffer for each shard that it updates.
   int64_t peak(bool all_offloaded) const {
     int64_t stepping = resident();
-    for (const Unit& unit : request_.units) stepping += unit.gradient_bytes / request_.ranks;
+    for (const Unit& unit : request_.units) stepping += unit.gradient_bytes / unit.ranks;
     return std::max(stepping, std::ranges::max(load(all_offloaded)));
   }
 
@@ -289,7 +289,8 @@ private:
 Schedule plan(const Request& request) {
   HOTPASS_CHECK(request.zero_stage >= 1 && request.zero_stage <= 3, "there is no ZeRO stage ",
                 request.zero_stage);
-  HOTPASS_CHECK(request.ranks > 0, "there must be at least one rank");
+  for (const Unit& unit : request.units)
+    HOTPASS_CHECK(unit.ranks > 0, "a unit must be on at least one rank");
   Timeline timeline = make_timeline(request);
   Planner merged(request, merge_small(timeline));
   if (!request.budget || merged.least() <= *request.budget) return merged.run();

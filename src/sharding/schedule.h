@@ -17,6 +17,7 @@ struct Unit {
   int64_t state_bytes = 0;    ///< Of the optimizer, on one rank.
   int kind = 0;               ///< Units of different kinds cannot share a collective.
   bool is_layer = false;
+  int ranks = 1; ///< How many it is sharded over. The same for all of one kind.
 };
 
 /// What one of a step's two programs does. The groups of its stops are units.
@@ -28,7 +29,6 @@ struct Pass {
 
 struct Request {
   int zero_stage = 3;
-  int ranks = 1;
   std::vector<Unit> units;   ///< In the order of the model's modules.
   int64_t fixed_bytes = 0;   ///< What a rank always holds, such as its shards.
   int64_t reduce_copies = 1; ///< How many buffers of its input's size a reduce-scatter holds.

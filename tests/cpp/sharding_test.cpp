@@ -10,7 +10,7 @@ constexpr int64_t kLayer = 64 << 20;
 
 /// Equal layers, each with one action forward and one backward, which save `activations` bytes.
 Request stack(int stage, int layers, int64_t activations = kLayer) {
-  Request request{.zero_stage = stage, .ranks = 8, .fixed_bytes = layers * kLayer / 8};
+  Request request{.zero_stage = stage, .fixed_bytes = layers * kLayer / 8};
   request.forward.stops.resize(layers + 1);
   request.backward.stops.resize(layers + 1);
   for (int k = 0; k <= layers; ++k) {
@@ -19,7 +19,7 @@ Request stack(int stage, int layers, int64_t activations = kLayer) {
     request.backward.bytes.push_back((layers - k) * activations + std::min(k + 1, layers) * kLayer);
   }
   for (int k = 0; k < layers; ++k) {
-    request.units.push_back({kLayer, kLayer, kLayer / 4, 0, true});
+    request.units.push_back({kLayer, kLayer, kLayer / 4, 0, true, 8});
     request.forward.stops[k].needed = request.forward.stops[k + 1].done = {k};
     Stop& after = request.backward.stops[layers - k];
     request.backward.stops[layers - k - 1].needed = after.done = after.ready = {k};
@@ -130,6 +130,7 @@ TEST(Sharding, RandomModelsGetSoundSchedulesWithinAnyBudgetFromTheLeast) {
     for (Unit& unit : request.units) {
       unit.bytes >>= below(12);
       unit.kind = below(2);
+      unit.ranks = unit.kind == 0 ? 8 : 2;
       unit.is_layer = below(4) > 0;
       if (below(4) == 0) unit.gradient_bytes = unit.state_bytes = 0;
     }

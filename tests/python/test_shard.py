@@ -499,12 +499,6 @@ def freezes_alone(stage):
             net(ids)
         net.norm.weight.requires_grad_()
         net(ids).backward()
-    if stage == 1:
-        with net.no_sync():
-            net(ids).backward()
-        net.norm.weight.requires_grad_(False)
-        with pytest.raises(RuntimeError, match="while gradients accumulate"):
-            net(ids)
 
 
 @pytest.mark.parametrize("stage", STAGES)

@@ -50,6 +50,10 @@ class CompiledForward:
         self._source: Any = None  # the function that `_compiled` was made from
         self._compiled: Any = None
 
+    def rebuilt(self, module: nn.Module, override: Any) -> "CompiledForward":
+        """One like this, for a copy of the module or for another function."""
+        return CompiledForward(module, self._settings, override, self._family)
+
     @never_a_frame
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # as a part of something larger
@@ -122,7 +126,7 @@ def _setting(original: Callable[..., None]) -> Callable[..., None]:
         if name == "forward" and callable(value) and not _is_forward_of(value, self):
             own: Any = self.__dict__.get("forward")
             if _is_forward_of(own, self):
-                value = CompiledForward(self, own._settings, value, own._family)
+                value = own.rebuilt(self, value)
         original(self, name, value)
 
     return __setattr__
@@ -154,4 +158,4 @@ def _adopt(copy: nn.Module) -> None:
     own = vars(copy).get("forward")
     owner = getattr(own, "__self__", copy)
     if isinstance(own, CompiledForward) and owner is not copy and type(owner) is type(copy):
-        vars(copy)["forward"] = CompiledForward(copy, own._settings, own._override, own._family)
+        vars(copy)["forward"] = own.rebuilt(copy, own._override)

@@ -446,14 +446,23 @@ REPORT = Feature(
 SHARDING = Feature(
     "hotpass.shard",
     "Calling it raises",
-    modules=("_distributed", "_distributed.api"),
+    modules=("_distributed", "_distributed.api", "_integrations.sharding"),
     uses="""
-    torch: _C._DisableTorchDispatch _chunk_cat _foreach_add_
+    torch: _C.DisableTorchFunctionSubclass _C._DisableTorchDispatch
+    torch: _C._distributed_c10d._resolve_process_group _C._is_cow_tensor _chunk_cat _foreach_add_
+    torch: _lazy_clone
     torch._functorch._aot_autograd.descriptors: ForwardTokenAOTInput
+    torch._guards: detect_fake_mode
     torch.autograd: _is_checkpoint_valid
+    torch.distributed.device_mesh: DeviceMesh._concatenate
     torch.utils._python_dispatch: _get_current_dispatch_mode _pop_mode_temporarily
     torch.utils._pytree: tree_map
     """,
+    patches=(
+        Patch(
+            "torch.autograd:_engine_run_backward", "_distributed.engine:run_backward", Scope.ALWAYS
+        ),
+    ),
     on_demand=True,
 )
 

@@ -1,13 +1,18 @@
 """Turns a model's parameters into shards, one layer at a time."""
 
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
-from hotpass._distributed.collectives import Collectives
+from hotpass._distributed.checkpoints import accept_plain_state
 from hotpass._distributed.layers import Site
+from hotpass._distributed.mesh import Mesh
+from hotpass._distributed.sharding import Sharding
+from hotpass._distributed.tensor_parallel import wrap_at_each_use
 from hotpass._distributed.weights import Place, Weight
 
 Init = Callable[[nn.Module], object]
@@ -30,11 +35,11 @@ def build_weights(
     model: nn.Module,
     layers: list[nn.Module],
     sites: list[Site],
-    collectives: Collectives,
-    dtype: torch.dtype | None,
+    sharding: Sharding,
+    experts: Iterable[nn.Module],
     init: Init | None,
 ) -> list[Weight]:
-    """A weight for each site, with rank 0's values.
+    """A weight for each site, with the first rank's values. Those of `sharding` are kept.
 
     Whatever is on the meta device gets its memory and its values first. At any time that is one
     layer and the parameters that are in none.
@@ -45,32 +50,53 @@ def build_weights(
     for site in sites:
         parts[site.layer].append(site)
 
+    mesh, known = sharding.mesh, sharding.weights_by_shard()
+    in_experts = {part for module in experts for part in module.modules()}
+    originals = {site.name: weakref.ref(_at(site.places[0])) for site in sites}
     weights: dict[str, Weight] = {}
 
     def split(part: list[Site]) -> None:
         for site in part:
+            value = _at(site.places[0])
+            if id(value) in known:
+                weights[site.name] = known[id(value)]
+                continue
+            if isinstance(value, DTensor) and not mesh.tensor_axes:  # a copy of a shard
+                value = nn.Parameter(value.detach().full_tensor(), value.requires_grad)
+            module, _ = site.places[0]
             weights[site.name] = Weight(
-                site.name, site.places, _at(site.places[0]), collectives, dtype
+                site.name,
+                site.places,
+                value,
+                mesh,
+                sharding.dtype,
+                is_expert=module in in_experts,
+                original=originals[site.name],
             )
+            for place in site.places if isinstance(value, DTensor) else ():
+                wrap_at_each_use(place, value)
 
     outside = [module for module in _children_first(model) if module not in inside]
-    made = _allocate(parts[None], outside, collectives.device)
+    made = _allocate(parts[None], outside, mesh.device)
     _initialize(outside, made, init)
     for layer in layers:
         modules = list(_children_first(layer))
-        own = _allocate(parts[layer], modules, collectives.device)
+        own = _allocate(parts[layer], modules, mesh.device)
         shared = [place for place in made if place[0] in modules]
         _initialize(modules, own + shared, init)
         _expect_values(own, names)
         split(parts[layer])
     _expect_values(made, names)
     split(parts[None])
-    _share_buffers(model, collectives)
+    _share_buffers(model, mesh)
+    for module in {module for site in sites for module, _ in site.places}:
+        accept_plain_state(module)
     return [weights[site.name] for site in sites]
 
 
 def _at(place: Place) -> Any:
-    return getattr(*place)
+    module, name = place
+    return module._parameters[name] if name in module._parameters else module._buffers[name]
 
 
 def _children_first(module: nn.Module) -> Iterator[nn.Module]:
@@ -116,7 +142,8 @@ def _initialize(modules: list[nn.Module], made: list[Place], init: Init | None) 
 
 def _expect_values(made: list[Place], names: dict[nn.Module, str]) -> None:
     for module, name in made:
-        if _at((module, name)).isnan().any():
+        value = _at((module, name))
+        if (value.to_local() if isinstance(value, DTensor) else value).isnan().any():
             path = f"{names[module]}.{name}".lstrip(".")
             raise ValueError(
                 f"{path} is on the meta device and nothing initializes it. Give "
@@ -124,13 +151,13 @@ def _expect_values(made: list[Place], names: dict[nn.Module, str]) -> None:
             )
 
 
-def _share_buffers(model: nn.Module, collectives: Collectives) -> None:
+def _share_buffers(model: nn.Module, mesh: Mesh) -> None:
     moved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
     for module in model.modules():
         for name, buffer in module._buffers.items():
             if buffer is None:
                 continue
             if id(buffer) not in moved:
-                moved[id(buffer)] = buffer, buffer.to(collectives.device).contiguous()
-                collectives.broadcast(moved[id(buffer)][1].detach())
+                moved[id(buffer)] = buffer, buffer.to(mesh.device).contiguous()
+                mesh.everyone.broadcast(moved[id(buffer)][1].detach())
             module._buffers[name] = moved[id(buffer)][1]

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch._functorch._aot_autograd.descriptors import ForwardTokenAOTInput, PlainAOTInput
-from torch.utils import _python_dispatch as dispatch
 
 from hotpass import _core
 from hotpass._distributed.planning import Candidate
-from hotpass._distributed.sharding import Sharding, active
+from hotpass._distributed.sharding import PeersRunEagerly, Sharding, active, write_error
+from hotpass._distributed.watchers import unwatched
 from hotpass._distributed.weights import Weight
 from hotpass._lowering.core import Traced
 from hotpass._lowering.importer.function import is_tangent
@@ -31,6 +31,7 @@ class ShardedInputs:
     ) -> None:
         self._planner, self._budget, self._tokens = sharding.executor.planner, budget, 0
         self._weights, self._trained = _weights_in(sharding, inputs)
+        self._names = [weight and weight.name for weight in self._weights]
 
     @staticmethod
     def of(inputs: Sequence[Any], budget: GraphBudget | None) -> ShardedInputs | None:
@@ -41,8 +42,8 @@ class ShardedInputs:
 
     def follow(self, traced: Traced) -> None:
         """Finds the weights among the inputs that AOTAutograd has made of the graph's."""
-        inputs = traced.graph.find_nodes(op="placeholder")
-        origins = [node.meta.get("desc") for node in inputs if not is_tangent(node)]
+        primals = [n for n in traced.graph.find_nodes(op="placeholder") if not is_tangent(n)]
+        origins = [node.meta.get("desc") for node in primals]
         self._weights, self._trained = (
             [
                 weights[origin.idx] if isinstance(origin, PlainAOTInput) else None
@@ -51,6 +52,14 @@ class ShardedInputs:
             for weights in (self._weights, self._trained)
         )
         self._tokens = sum(isinstance(origin, ForwardTokenAOTInput) for origin in origins)
+        self._names = [weight and weight.name for weight in self._weights]
+        copies = traced.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+        written = {copy.args[0] for copy in copies}
+        self.refuse_writes([position for position, node in enumerate(primals) if node in written])
+
+    def refuse_writes(self, written: Sequence[int]) -> None:
+        for name in filter(None, (self._names[position] for position in written)):
+            raise write_error(name)
 
     def fit(self, executable: Executable) -> None:
         planner, weights = self._planner, self._weights
@@ -82,6 +91,7 @@ class _ShardedExecutable:
         self._executable, self._budget, self._tokens = executable, budget, tokens
         self.saved_tensors = executable.saved_tensors
         self.saved_sizes = executable.saved_sizes + executable.trains
+        self._watched: set[_core.Runner] = set()  # programs whose collectives have been seen
 
     def forward(self, args: list[Any]) -> list[Any]:
         sharding, context = active.sharding, SavedContext()
@@ -89,12 +99,13 @@ class _ShardedExecutable:
         if sharding is None or not any(weights):
             results = self._executable.forward(args)
         else:
+            if sharding.agree_on_eager(is_eager=False):
+                raise PeersRunEagerly
             is_model = sharding.executor.planner.shows_model(weights)
             call = context.value = _Call(sharding, trained[self._tokens :], is_model)
-            with _unwatched():
-                if sharding.executor.schedule is None:
-                    sharding.executor.plan(self._candidate(call, weights) if is_model else None)
-                results = _run(call, self._executable.prepare(), args, weights, [])
+            if sharding.executor.schedule is None:
+                sharding.executor.plan(self._candidate(call, weights) if is_model else None)
+            results = self._run(call, self._executable.prepare(), args, weights, [])
         return [*results, context] if self._executable.trains else results
 
     def backward(self, args: list[Any]) -> list[Any]:
@@ -102,19 +113,40 @@ class _ShardedExecutable:
         runner = self._executable.choose_backward(args)
         if call is None:
             return runner.run(args)
-        sharding = call.sharding
+        sharding, trained = call.sharding, call.trained
         sharding.expect_backward()
-        weights = (
-            list(map(sharding.weight_behind, args)) if sharding.executor.zero_stage == 3 else []
-        )
+        is_freed = sharding.options.zero_stage == 3
+        weights = list(map(sharding.weight_behind, args)) if is_freed else []
         # `autograd.grad` and `backward(inputs=...)` add to no gradient that they do not name.
-        trained = call.trained if torch.autograd._is_checkpoint_valid() else []
-        return _run(call, runner, args, weights, trained)
+        if not torch.autograd._is_checkpoint_valid():
+            trained = [weight if weight in sharding.wanted else None for weight in trained]
+        return self._run(call, runner, args, weights, trained)
 
     def _candidate(self, call: _Call, weights: list[Weight | None]) -> Candidate:
         executable, budget, planner = self._executable, self._budget, call.sharding.executor.planner
         usage = planner.usage(weights, call.trained, budget.sizes if budget else {})
         return planner.candidate(executable, usage, budget is None or budget.takes_largest)
+
+    def _run(
+        self,
+        call: _Call,
+        runner: _core.Runner,
+        args: list[Any],
+        weights: list[Weight | None],
+        trained: list[Weight | None],
+    ) -> list[Any]:
+        """`weights` go with the program's inputs, and `trained` with its results."""
+        sharding, executor = call.sharding, call.sharding.executor
+        inputs, results = ([-1 if w is None else w.bucket for w in ws] for ws in (weights, trained))
+        stops = runner.stops(inputs, results)
+        with executor.running_program(lambda: _hashable(stops)), contextlib.ExitStack() as stack:
+            if runner in self._watched and not executor.in_lockstep:
+                stack.enter_context(unwatched())
+            self._watched.add(runner)
+            stack.callback(setattr, sharding, "is_in_program", sharding.is_in_program)
+            sharding.is_in_program = True
+            run = runner.start(args, late=[i for i, bucket in enumerate(inputs) if bucket >= 0])
+            return _run_through(call, run, stops, trained)
 
 
 def _weights_in(
@@ -126,25 +158,22 @@ def _weights_in(
     return weights, [w if w and x is w.unsharded and x.requires_grad else None for w, x in pairs]
 
 
-def _run(
-    call: _Call,
-    runner: _core.Runner,
-    args: list[Any],
-    weights: list[Weight | None],
-    trained: list[Weight | None],
+def _hashable(stops: list[_core.Stop]) -> object:
+    return tuple((action, *map(tuple, groups)) for action, *groups in stops)  # type: ignore[arg-type]
+
+
+def _run_through(
+    call: _Call, run: _core.Run, stops: list[_core.Stop], trained: list[Weight | None]
 ) -> list[Any]:
-    """Runs a program from stop to stop. `weights` go with its inputs, `trained` with results."""
     executor = call.sharding.executor
-    inputs, results = ([-1 if w is None else w.bucket for w in ws] for ws in (weights, trained))
     gradients: dict[int, dict[int, Weight]] = {}
     for position, weight in enumerate(trained):
         if weight is not None:
             gradients.setdefault(weight.bucket, {})[position] = weight
 
-    run = runner.start(args, late=[i for i, bucket in enumerate(inputs) if bucket >= 0])
     held: set[int] = set()
     try:
-        for action, done, ready, needed in runner.stops(inputs, results):
+        for action, done, ready, needed in stops:
             run.advance(action)
             if done:
                 held.difference_update(done)
@@ -158,15 +187,3 @@ def _run(
         return run.finish()
     finally:
         executor.unhold(held)
-
-
-@contextlib.contextmanager
-def _unwatched() -> Iterator[None]:
-    """Spares the operators that a program calls from the mode that watches eager code."""
-    mode: Any = dispatch._get_current_dispatch_mode()
-    with (
-        dispatch._pop_mode_temporarily()
-        if hasattr(mode, "watches_weights")
-        else contextlib.nullcontext()
-    ):
-        yield

@@ -1,13 +1,13 @@
 """Provides the weights for code that runs eagerly. Dynamo sees none of this."""
 
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch._C import _autograd
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from hotpass._compat.frames import never_a_frame
 from hotpass._distributed.layers import Site
@@ -19,7 +19,7 @@ def wrap_modules(sharding: Sharding, model: nn.Module, sites: Sequence[Site]) ->
     """Makes each module hold its layer's weights while it is called, or pin those in no layer."""
     layers: dict[nn.Module, list[Weight]] = {}
     pinned: dict[nn.Module, list[Weight]] = {}
-    for site, weight in zip(sites, sharding.executor.weights, strict=True):
+    for site, weight in zip(sites, sharding.weights, strict=True):
         if site.layer is not None:
             layers.setdefault(site.layer, []).append(weight)
         else:
@@ -62,7 +62,7 @@ class _Scope:
         """Gives the function that leaves again."""
         sharding, executor = self._sharding, self._sharding.executor
         sharding.enter_eager(self._name)
-        executor.pin(executor.buckets_of(self._pinned))
+        sharding.pin(self._pinned)
         buckets = executor.buckets_of(self._held)
         executor.hold(buckets)
         saving = _saving(sharding, self._held) if buckets and executor.zero_stage == 3 else None
@@ -87,10 +87,11 @@ def _saving(sharding: Sharding, layer: list[Weight]) -> Any:
 
     @torch.compiler.disable
     def pack(tensor: torch.Tensor) -> tuple[Any, ...]:
-        weight = sharding.weight_behind(tensor)
+        weight = sharding.weight_behind(getattr(tensor, "_local_tensor", tensor))
         if weight is None and outer:
             return None, outer[0](tensor), None
-        with torch._C._DisableTorchDispatch():
+        is_plain = type(tensor) in (torch.Tensor, nn.Parameter)  # a subclass needs its dispatch
+        with torch._C._DisableTorchDispatch() if is_plain else _disable_current_modes():
             return weight, tensor.detach(), tensor._version
 
     @torch.compiler.disable
@@ -104,39 +105,7 @@ def _saving(sharding: Sharding, layer: list[Weight]) -> Any:
                 f"inplace operation: a {saved.dtype} tensor of shape {list(saved.shape)}"
             )
         if weight is not None:
-            sharding.enter_eager(weight.name)
-            sharding.executor.hold_for_node(sharding.executor.buckets_of([*layer, weight]))
+            sharding.hold_saved([*layer, weight])
         return saved
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
-
-
-class WeightWatcher(TorchDispatchMode):
-    """Catches the use of a weight outside its module, as in `x @ self.embedding.weight.T`."""
-
-    supports_higher_order_operators = True
-    watches_weights = True
-
-    def __init__(self, sharding: Sharding) -> None:
-        super().__init__()
-        self._sharding = sharding
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        sharding, kwargs = self._sharding, kwargs or {}
-        found = map(sharding.weight_behind, _leaves([*args, *kwargs.values()]))
-        if weights := [weight for weight in found if weight is not None]:
-            executor, sharding.has_run_eagerly = sharding.executor, True
-            numbers = executor.buckets_of(weights)
-            executor.pin([number for number in numbers if not executor.buckets[number].holds])
-        return func(*args, **kwargs)
-
-
-def _leaves(values: Sequence[Any]) -> Iterator[Any]:
-    for value in values:
-        yield from _leaves(value) if isinstance(value, (list, tuple)) else (value,)

@@ -1,5 +1,6 @@
 """Finds the parts of a model whose weights come and go together."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -17,6 +18,23 @@ class Site:
     name: str
     places: list[Place] = field(default_factory=list)
     layer: nn.Module | None = None  # None if it is in no layer, or not only in one
+
+
+class Structure:
+    """Notices at little cost when a module or a parameter is added to a model, or replaced."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self._children = [module._modules for module in model.modules()]
+        self._parameters = [module._parameters for module in model.modules()]
+        self._summary = self._summarize()
+
+    def has_changed(self) -> bool:
+        return self._summarize() != self._summary
+
+    def _summarize(self) -> list[object]:
+        children = itertools.chain.from_iterable(c.values() for c in self._children if c)
+        return [sum(map(len, self._parameters)), *children]
 
 
 def find_layers(model: nn.Module) -> list[nn.Module]:

@@ -1,81 +1,111 @@
 """Puts the parts together, and makes the `forward` of a sharded model."""
 
-import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from hotpass._capture.modules import CompiledForward
+from hotpass._compat.frames import never_a_frame
 from hotpass._distributed.building import Init, build_weights, describe
-from hotpass._distributed.collectives import Collectives
-from hotpass._distributed.eager import WeightWatcher, wrap_modules
+from hotpass._distributed.eager import wrap_modules
+from hotpass._distributed.experts import find_experts, split_experts
 from hotpass._distributed.layers import find_layers, find_sites
-from hotpass._distributed.planning import Options, Planner
-from hotpass._distributed.schedule_executor import ScheduleExecutor
-from hotpass._distributed.sharding import Sharding, active
+from hotpass._distributed.sharding import PeersRunEagerly, Sharding
+from hotpass._distributed.watchers import WeightWatcher
+from hotpass._options import Settings
 from hotpass._support import history
+from hotpass._support.errors import FallbackWarning
 
 
-def split_model(
-    model: nn.Module, options: Options, dtype: torch.dtype | None, init: Init | None
-) -> Sharding:
-    """Replaces the model's parameters by shards."""
-    collectives = Collectives(_device_for(model))
+def shard_model(
+    model: nn.Module, sharding: Sharding, settings: Settings, init: Init | None = None
+) -> None:
+    """Replaces by shards the parameters that `sharding` does not have yet, and compiles."""
+    mesh, options = sharding.mesh, sharding.options
     layers = find_layers(model)
     sites = find_sites(model, layers)
     numbers: dict[object, int] = {layer: number for number, layer in enumerate(layers)}
-    settings = {
+    arguments = {
         "stage": options.zero_stage,
-        "dtype": dtype,
+        "dtype": sharding.dtype,
         "memory_budget": options.budget,
         "offload": options.offload,
         "optimizer_states": options.states,
     }
-    collectives.expect_same(
-        {name: str(value) for name, value in settings.items()}
+    mesh.expect_same(
+        {name: str(value) for name, value in arguments.items()}
         | describe(model, sites)
         | {f"the layer of {s.name}": str(numbers.get(s.layer)) for s in sites}
     )
-    weights = build_weights(model, layers, sites, collectives, dtype, init)
-    planner = Planner(weights, [site.layer for site in sites], collectives, options)
-    sharding = Sharding(ScheduleExecutor(weights, planner, collectives, options))
+    experts = {} if sharding.weights else find_experts(model, mesh)
+    weights = build_weights(model, layers, sites, sharding, experts, init)
+    sharding.manage(model, weights, [site.layer for site in sites])
     wrap_modules(sharding, model, sites)
-    return sharding
+
+    for module in model.modules():
+        if type(own := vars(module).get("forward")) is CompiledForward:
+            del module.forward  # the graphs that it has would not ask for their weights
+            if own._override is not None:
+                module.forward = own._override
+    split_experts(experts, mesh)
+    if not isinstance(own := vars(model).get("forward"), ShardedForward):
+        vars(model)["forward"] = ShardedForward(sharding, model, settings, own)
+    vars(model)["no_sync"] = sharding.no_sync
 
 
-def _device_for(model: nn.Module) -> torch.device:
-    gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
-    if len(gpus) > 1:
-        found = ", ".join(sorted(map(str, gpus)))
-        raise ValueError(f"hotpass.shard takes a model on one device, and this one is on {found}")
-    if gpus:
-        return gpus.pop()
-    if dist.get_backend() != "gloo" and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+def _forwards_in(model: nn.Module) -> list["ShardedForward"]:
+    forwards = (vars(module).get("forward") for module in model.modules())
+    return [forward for forward in forwards if isinstance(forward, ShardedForward)]
 
 
-class ShardedForward:
-    def __init__(self, sharding: Sharding, compiled: Any, dtype: torch.dtype | None) -> None:
-        self.sharding, self._compiled, self._dtype = sharding, compiled, dtype
-        options, collectives = sharding.executor.planner.options, sharding.executor.collectives
-        name = type(compiled.__self__).__name__
-        self._record = history.ShardingRecord(
-            name, options.zero_stage, collectives.count, options.budget
-        )
+def shardings_in(model: object) -> list[Sharding]:
+    """Of `model` and of its parts."""
+    forwards = _forwards_in(model) if isinstance(model, nn.Module) else []
+    return list(dict.fromkeys(forward.sharding for forward in forwards))
+
+
+def shard_additions(model: nn.Module) -> None:
+    """Shards what has been put into or around a sharded model since, such as adapters."""
+    shardings = shardings_in(model)
+    known = {key for sharding in shardings for key in sharding.weights_by_shard()}
+    added = [name for name, p in model.named_parameters() if p.requires_grad and id(p) not in known]
+    if added and len(shardings) != 1:
+        raise ValueError(f"{added[0]} is in none of the sharded models. Shard its module too.")
+    if added:
+        shard_model(model, shardings[0], _forwards_in(model)[0]._settings)
+
+
+class ShardedForward(CompiledForward):
+    def __init__(self, sharding: Sharding, module: nn.Module, *rest: Any) -> None:
+        super().__init__(module, *rest)
+        self.sharding = sharding
+        options, ranks = sharding.options, sharding.mesh.everyone.count
+        name = type(module).__name__
+        self._record = history.ShardingRecord(name, options.zero_stage, ranks, options.budget)
+
+    def rebuilt(self, module: nn.Module, override: Any) -> CompiledForward:
+        return ShardedForward(self.sharding, module, self._settings, override, self._family)
+
+    @never_a_frame
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.sharding.is_in_forward:  # a `forward` that has replaced this one calls it, say
+            return CompiledForward.__call__(self, *args, **kwargs)
+        return self._run_pass(args, kwargs)
 
     @torch.compiler.disable
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _run_pass(self, args: Any, kwargs: Any) -> Any:
         sharding = self.sharding
-        if active.sharding is sharding:  # the model calls itself
-            return self._compiled(*args, **kwargs)
-        if self._dtype is not None:
-            args, kwargs = _replace((args, kwargs), self._is_uncast, lambda x: x.to(self._dtype))
+        if sharding.dtype is not None:
+            args, kwargs = _replace((args, kwargs), self._is_uncast, lambda x: x.to(sharding.dtype))
         with sharding.forward(), WeightWatcher(sharding):
-            outputs = self._compiled(*args, **kwargs)
+            try:
+                outputs = CompiledForward.__call__(self, *args, **kwargs)
+            except PeersRunEagerly:
+                outputs = self._run_eagerly(args, kwargs)
             outputs = _replace(outputs, sharding.weight_behind, torch.clone)
         if self._record.schedule is not sharding.executor.schedule:
             self._record.schedule = sharding.executor.schedule
@@ -86,23 +116,21 @@ class ShardedForward:
                 output.register_hook(sharding.expect_backward)
         return outputs
 
+    def _run_eagerly(self, args: Any, kwargs: Any) -> Any:
+        warnings.warn(
+            f"{self._record.model} runs eagerly on this rank, because it does on another of the "
+            "same tensor-parallel or expert-parallel group",
+            FallbackWarning,
+            stacklevel=1,
+        )
+        with torch.compiler.set_stance("force_eager"):
+            return self._eager()(*args, **kwargs)
+
     def _is_uncast(self, value: object) -> bool:
         is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
-        return is_float and value.dtype != self._dtype  # type: ignore[attr-defined]
+        return is_float and value.dtype != self.sharding.dtype  # type: ignore[attr-defined]
 
-    @property
-    def _hotpass_history(self) -> Any:
-        return self._compiled._hotpass_history
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self._compiled)
-
-    @property
-    def __name__(self) -> str:
-        return "forward"
-
-    def __reduce__(self) -> NoReturn:
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TypeError(
             "A sharded model cannot be copied or pickled. Save its state_dict with "
             "torch.distributed.checkpoint."

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from hotpass import _core
 from hotpass._budget import format_bytes
-from hotpass._distributed.collectives import Collectives
+from hotpass._distributed.mesh import Mesh
 from hotpass._distributed.weights import Weight
 from hotpass._runtime.executable import Executable
 from hotpass._support.errors import BudgetError, BudgetWarning
@@ -45,25 +44,24 @@ class Planner:
         self,
         weights: Sequence[Weight],
         layers: Sequence[object],
-        collectives: Collectives,
+        mesh: Mesh,
         options: Options,
     ) -> None:
         """`layers` has each weight's layer, or None."""
-        self._weights, self._collectives, self.options = weights, collectives, options
+        self._weights, self._mesh, self.options = weights, mesh, options
         units: dict[object, list[Weight]] = {}
         for weight, layer in zip(weights, layers, strict=True):
-            key = weight if layer is None else (layer, weight.stored_dtype)
+            key = weight if layer is None else (layer, _kind(weight))
             units.setdefault(key, []).append(weight)
         self.units = list(units.values())
         self._numbers = {weight: k for k, unit in enumerate(self.units) for weight in unit}
-        self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._is_layer = [not isinstance(key, Weight) for key in units]
         self.in_layers = {w for w, layer in zip(weights, layers, strict=True) if layer is not None}
 
     def shows_model(self, inputs: Sequence[Weight | None]) -> bool:
         """Whether a graph that uses these weights is the model's step, and not a piece of it."""
         used, counted = set(inputs), self.in_layers or self._weights
-        return 2 * sum(w.part for w in counted if w in used) > sum(w.part for w in counted)
+        return 2 * sum(w.size for w in counted if w in used) > sum(w.size for w in counted)
 
     def usage(
         self,
@@ -76,13 +74,13 @@ class Planner:
         def units(weights: Sequence[Weight | None]) -> list[int]:
             return [-1 if weight is None else self._numbers[weight] for weight in weights]
 
-        index = self._collectives.device.index
+        index = self._mesh.device.index
         return _core.Usage(units(inputs), units(trained), -1 if index is None else index, sizes)
 
     def fit(self, executable: Executable, usage: _core.Usage) -> None:
         """Has a graph of the whole model recompute activations, if they would not fit."""
         if self.options.budget is not None:
-            executable.fit_schedule(self._request(), usage, self.options.budget)
+            executable.fit_schedule(_core.Request(**self._sizes()), usage, self.options.budget)
 
     def candidate(
         self, executable: Executable, usage: _core.Usage, takes_largest: bool
@@ -94,16 +92,17 @@ class Planner:
             executable.saved_sizes,
             usage,
         )
-        return Candidate(passes, self._request().least_peak(passes), takes_largest)
+        return Candidate(passes, _core.Request(**self._sizes()).least_peak(passes), takes_largest)
 
     def agree(self, candidate: Candidate | None, *, trains: bool) -> _core.Schedule:
         """Follows the graph that needs the most memory. Only training is held to the budget."""
-        collectives, request = self._collectives, self._request()
         states = {True: "trained", False: "frozen"}
-        collectives.expect_same(
+        self._mesh.expect_same(
             {f"the parameter {w.name}": states[w.shard.requires_grad] for w in self._weights}
         )
-        candidates = [found for found in collectives.all_gather_object(candidate) if found]
+        everyones = self._mesh.everyone.all_gather_object((candidate, self._sizes()))
+        candidates = [found for found, _ in everyones if found]
+        request = _core.Request(**everyones[0][1])  # an uneven split leaves the first rank the most
         passes = max(candidates, key=lambda o: o.least).passes if candidates else _NO_PASSES
 
         budget = spent = self.options.budget if trains else None
@@ -125,9 +124,8 @@ class Planner:
 
     def check_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Warns if it has made more state, in its first step, than the plan has room for."""
-        if optimizer in self._optimizers or self.options.budget is None:
+        if self.options.budget is None:
             return
-        self._optimizers.add(optimizer)
         held = sum(
             value._local_tensor.nbytes
             for weight in self._weights
@@ -144,35 +142,42 @@ class Planner:
                 stacklevel=2,
             )
 
-    def _request(self) -> _core.Request:
-        collectives, kinds = self._collectives, dict[torch.dtype, int]()
-        return _core.Request(
-            stage=self.options.zero_stage,
-            ranks=collectives.count,
-            units=[
-                (*self._bytes(unit), kinds.setdefault(unit[0].stored_dtype, len(kinds)), is_layer)
-                for unit, is_layer in zip(self.units, self._is_layer, strict=True)
-            ],
-            fixed_bytes=sum(w.part * w.stored_dtype.itemsize for w in self._weights)
-            + (_WORKSPACES if collectives.device.type == "cuda" else 0),
-            reduce_copies=collectives.reduce_copies,
-            offload=self.options.offload,
-        )
+    def _sizes(self) -> dict[str, Any]:
+        """The arguments of this rank's request."""
+        kinds: dict[object, int] = {}
+        units = [
+            (*self._bytes(unit), kinds.setdefault(_kind(unit[0]), len(kinds)), is_layer, ranks)
+            for unit, is_layer in zip(self.units, self._is_layer, strict=True)
+            for ranks in [unit[0].layout.shards.count]
+        ]
+        shards = sum(w.part * w.stored_dtype.itemsize for w in self._weights)
+        return {
+            "zero_stage": self.options.zero_stage,
+            "units": units,
+            "fixed_bytes": shards + (_WORKSPACES if self._mesh.device.type == "cuda" else 0),
+            "reduce_copies": self._mesh.everyone.reduce_copies,
+            "offload": self.options.offload,
+        }
 
     def _bytes(self, unit: list[Weight]) -> tuple[int, int, int]:
         """Of the unsharded weights, of their gradients, and of one rank's state for them."""
-        count, trained = self._collectives.count, _trained_bytes(unit)
+        count, trained = unit[0].layout.shards.count, _trained_bytes(unit)
         gathered = count * sum(w.part for w in unit) * unit[0].dtype.itemsize
         return gathered, count * trained, math.ceil(self.options.states * trained)
 
     def _refusal(self, budget: int, least: int) -> BudgetError:
         options = self.options
         return BudgetError(
-            f"A step at ZeRO stage {options.zero_stage} on {self._collectives.count} ranks does "
+            f"A step at ZeRO stage {options.zero_stage} on {self._mesh.everyone.count} ranks does "
             f"not fit memory_budget={format_bytes(budget)}. "
             f'The least that would do is "{format_bytes(least)}".',
             least=least,
         )
+
+
+def _kind(weight: Weight) -> object:
+    """Weights of different kinds cannot share a collective."""
+    return weight.stored_dtype, weight.layout.shards, weight.layout.replicas
 
 
 def _trained_bytes(unit: list[Weight]) -> int:

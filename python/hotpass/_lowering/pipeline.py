@@ -75,6 +75,7 @@ def lower(
 
     def runner(trace: Trace, executable: Compiled) -> Callable[..., Any]:
         if sharded is not None:  # running the graph again would find its weights gone
+            sharded.refuse_writes(trace.layout.written)
             uses = find_output_uses(graph)
             return CompiledGraph(executable, trace.layout, graph, uses, repeatable=False).run
         compiled_graph = make_compiled_graph(executable, trace.layout, graph, record)

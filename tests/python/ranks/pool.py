@@ -13,11 +13,21 @@ import torch.distributed as dist
 TIMEOUT = 120  # seconds
 long = pytest.mark.skipif("HOTPASS_TEST_LONG" not in os.environ, reason="in make test-ranks")
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["hotpass._distributed.api", "torch.distributed.fsdp", "pytest"])
+_preloaded = []
+
+
+def preload(*modules):
+    """Has the process that all ranks are forked from import these."""
+    _preloaded.extend(modules)
+    _context.set_forkserver_preload(_preloaded)
+
+
+preload("hotpass._distributed.api", "hotpass._capture.frames", "torch.distributed.fsdp", "pytest")
+preload("torch._functorch.aot_autograd")
 
 
 def _serve(rank, count, folder, environment, pipe):
-    os.environ.update(environment)
+    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=TIMEOUT)
     dist.init_process_group(

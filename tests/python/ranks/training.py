@@ -64,10 +64,12 @@ def adam(net):
     return torch.optim.AdamW(net.parameters(), lr=0.01, weight_decay=0.1, fused=True)
 
 
-def train(net, *, alone=None, steps=range(STEPS), parts=1, loss=call, clip=None, optimizer=None):
+def train(
+    net, *, alone=None, rank=None, steps=range(STEPS), parts=1, loss=call, clip=None, optimizer=None
+):
     """Trains on this rank's data. With `alone`, trains on the data of that many ranks."""
     optimizer = optimizer or adam(net)
-    ranks = range(alone) if alone else [dist.get_rank()]
+    ranks = range(alone) if alone else [dist.get_rank() if rank is None else rank]
     for step in steps:
         for part in range(parts):
             defers = part + 1 < parts and hasattr(net, "no_sync")

@@ -83,6 +83,18 @@ def call_function(
     return original(function, tx, args, kwargs)
 
 
+def has_stock_forward(module: Any) -> bool:
+    """Whether `run_experts` does what the module's `forward` does."""
+    forward = getattr(module.forward, "__func__", None)
+    if not isinstance(forward, types.FunctionType) or forward.__globals__["__name__"] != _INTERFACE:
+        return False
+    interface = inspect.getclosurevars(forward).nonlocals["experts_interface"]
+    callee = interface.get_interface(module.config._experts_implementation, inspect.unwrap(forward))
+    return callee is run_experts or (
+        _is_understood(callee, module) and _passes_trial(callee, module)
+    )
+
+
 def _is_understood(callee: Any, module: Any) -> bool:
     if not isinstance(callee, types.FunctionType) or not isinstance(module, torch.nn.Module):
         return False

@@ -44,7 +44,7 @@ _UNDECLARED_VIEWS = {
     "aten::unsafe_split_with_sizes",
     "_c10d_functional::wait_tensor",
 }
-_COLLECTIVES = {"c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor"}
+_COLLECTIVES = {"c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "hotpass_c10d"}
 _TAGGED_RELIABLY = {"aten", "prims", "hotpass", *_COLLECTIVES}
 
 # A schema gives the default of an enumeration as a number.
