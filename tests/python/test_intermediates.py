@@ -192,6 +192,41 @@ def test_call_that_cannot_be_repeated_raises():
         loss.backward()
 
 
+@pytest.mark.parametrize("used", range(3))
+def test_zeros_and_none_for_unused_outputs(used):
+    def function(a, b, c):
+        return a.floor() + c, b.round() * 2, b.sin()
+
+    def gradients(function):
+        inputs = [torch.ones(3, requires_grad=True) for _ in range(3)]
+        function(*inputs)[used].sum().backward()
+        return [x.grad for x in inputs]
+
+    torch.testing.assert_close(gradients(hotpass.compile(function)), gradients(function))
+
+
+def test_backward_of_an_unused_output_writes_nothing(monkeypatch):
+    class Counted(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, count):
+            ctx.save_for_backward(count)
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            ctx.saved_tensors[0].add_(1)
+            return gradient * 2, None
+
+    monkeypatch.delenv("HOTPASS_STRICT")
+    compiled = hotpass.compile(lambda x, count: (x.sin(), Counted.apply(x, count)))
+    x, count = torch.ones(3, requires_grad=True), torch.zeros(())
+    with pytest.warns(hotpass.FallbackWarning, match="side effect"):
+        compiled(x, count)[0].sum().backward()
+    assert count == 0
+    compiled(x, count)[1].sum().backward()
+    assert count == 1
+
+
 @pytest.fixture(scope="module")
 def shard():
     from torch.distributed.tensor import DTensor, Shard, init_device_mesh

@@ -1,10 +1,13 @@
 """A forward that the user's own code runs again in backward draws the same numbers both times."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from frontend import graphs, through_backend
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 import hotpass
@@ -72,6 +75,30 @@ def test_compiled_forward_with_an_eager_recomputation(layer, compile, device):
     x = torch.randn(2, 3, 16, 8, device=device, requires_grad=True)
     got, want = seeded_step(compile(function), x), seeded_step(function, x)
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
+def checkpoint_by_hooks(layer, x):
+    """A library's own non-reentrant checkpoint: it finds each saved tensor by its number."""
+    state, numbers, recomputed = generator_of(x).get_state(), itertools.count(), []
+
+    def unpack(number):
+        if not recomputed:
+            generator_of(x).set_state(state)
+            with torch.enable_grad(), saved_tensors_hooks(recomputed.append, lambda _: None):
+                layer(x)
+        return recomputed[number].detach()
+
+    with saved_tensors_hooks(lambda _: next(numbers), unpack):
+        return layer(x)
+
+
+@both_entry_points
+def test_own_non_reentrant_checkpoint_inside_the_compiled_function(compile):
+    def function(x):
+        return checkpoint_by_hooks(lambda x: plain(x.exp().cos()) * x, x * 2) + 1
+
+    x = torch.randn(8, 16, requires_grad=True)
+    torch.testing.assert_close(seeded_step(compile(function), x), seeded_step(function, x))
 
 
 def test_eager_forward_with_a_compiled_recomputation(device):

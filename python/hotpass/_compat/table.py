@@ -120,6 +120,12 @@ COMPILER = Feature(
             observes=True,
         ),
         Patch(
+            "torch.autograd.graph:saved_tensors_hooks.__enter__",
+            "_runtime.recomputation:note_hooks",
+            Scope.ALWAYS,
+            observes=True,
+        ),
+        Patch(
             "torch.autograd:_engine_run_backward",
             "_runtime.autograd_grad:run_backward",
             Scope.ALWAYS,

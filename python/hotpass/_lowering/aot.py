@@ -35,6 +35,7 @@ from hotpass._lowering.importer.examples import has_tensor_type
 from hotpass._lowering.importer.operators import CALL_FORWARD
 from hotpass._lowering.output_uses import find_output_uses
 from hotpass._lowering.strides import eager_strides
+from hotpass._lowering.unused_outputs import check_effects, find_zero_gradients
 from hotpass._runtime.autograd_node import Layout, View
 from hotpass._runtime.compiled import Compiled
 from hotpass._runtime.eager_rerun import rereads_writes
@@ -101,7 +102,9 @@ def lower(
         handover.traced,
         handover.compiled,
         layout,
-        adapt_function(wrapped, handover.metadata, None if layout else find_output_uses(graph)),
+        adapt_function(
+            wrapped, graph, handover.metadata, None if layout else find_output_uses(graph)
+        ),
         _only_reads_inputs(handover.traced, handover.metadata, len(inputs)),
         _written(handover.traced, handover.metadata, len(inputs)),
         _is_merged(handover.traced),
@@ -159,6 +162,7 @@ class _Handover:
         self._compile, self._keeps_draws = compile, keeps_draws
 
     def _take(self, traced: Traced) -> None:
+        check_effects(traced)
         if self._keeps_draws:
             eager_rng.rewrite_draws(traced.graph)
         self.traced, self.compiled = traced, self._compile(traced)
@@ -318,6 +322,7 @@ def _layout(traced: Traced, metadata: Any, input_count: int) -> Layout | None:
         written=_written(traced, metadata, input_count),
         rereads=rereads_writes(traced.graph, traced.outputs[: traced.returns])
         or any(call.kwargs["rereads"] for call in _layer_calls(traced)),
+        zero_gradients=find_zero_gradients(traced),
     )
 
 

@@ -14,26 +14,26 @@ from torch._functorch._aot_autograd.descriptors import (
     SubclassGetAttrAOTInput,
     SubclassGetAttrAOTOutput,
 )
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from hotpass._lowering.core import Traced
 from hotpass._lowering.importer import is_tangent
 from hotpass._runtime.compiled import Compiled
 from hotpass._runtime.intermediates import OutputUses
-from hotpass._runtime.recomputation import hooks_saved_tensors, keep_graph_order
+from hotpass._runtime.recomputation import hooks_saved_tensors, must_save_as_eager
 
 _ABSENT = "hotpass_absent"
 
 
 def adapt_function(
-    wrapped: Callable[..., Any], metadata: Any, uses: OutputUses | None
+    wrapped: Callable[..., Any], graph: GraphModule, metadata: Any, uses: OutputUses | None
 ) -> Callable[..., Any]:
     """Calls `wrapped`, and sets up the autograd node that it makes."""
 
     def call(*args: Any) -> Any:
-        if hooks_saved_tensors():
-            keep_graph_order()
+        if hooks_saved_tensors() and must_save_as_eager(graph):
+            return graph(*args)
         outputs = wrapped(*args)
         if (node := _node_of(outputs, metadata)) is not None:
             node.set_materialize_grads(False)

@@ -84,7 +84,8 @@ def lower(
             if budget is None
             else budget.follow(compiled_graph, lambda: built(trace))
         )
-        run = buckets.around(run, trace.only_reads_inputs)
+        # Bucket nodes would pass on the core's zeros and Nones as they are.
+        run = buckets.around(run, trace.only_reads_inputs and not trace.layout.zero_gradients)
         return guard_overlaps(run, graph, inputs, trace.layout.written)
 
     trace = cache.load()

@@ -1,9 +1,9 @@
 """A compiled graph as one node of torch's autograd graph."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._C import _autograd, _DisableAutocast, _functorch
@@ -14,7 +14,7 @@ from hotpass._runtime.compiled import Compiled
 from hotpass._runtime.eager_rerun import Rerun, refuse_second_derivative
 from hotpass._runtime.executable import Executable, Randomness
 from hotpass._runtime.intermediates import OutputUses
-from hotpass._runtime.recomputation import hooks_saved_tensors, keep_graph_order
+from hotpass._runtime.recomputation import hooks_saved_tensors, must_save_as_eager
 from hotpass._support.errors import CompileError, fall_back
 from hotpass._support.lines import line_of_graph
 
@@ -41,6 +41,13 @@ class View:
         return base.as_strided(like.shape, like.stride(), like.storage_offset())
 
 
+class ZeroGradient(NamedTuple):
+    """A gradient that may be zeros. It is None exactly if all of these tangents are absent."""
+
+    input: int
+    tangents: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Layout:
     """What autograd has to know about the inputs and outputs of a compiled graph."""
@@ -53,6 +60,7 @@ class Layout:
     mutated: tuple[int, ...]  # those of them whose version shows it
     unreached: tuple[int, ...]  # the inputs that require a gradient and get none
     rereads: bool  # whether the outputs depend on what a written input held before
+    zero_gradients: tuple[ZeroGradient, ...]
 
 
 @dataclass(frozen=True)
@@ -70,6 +78,8 @@ class CompiledGraph:
 
     def run(self, *args: Any) -> Sequence[Any]:
         if forward_ad._current_level >= 0:  # the inputs may carry derivatives of their own
+            return self.eager(*args)  # type: ignore[no-any-return]
+        if hooks_saved_tensors() and must_save_as_eager(self.eager):
             return self.eager(*args)  # type: ignore[no-any-return]
         layout = self.layout
         if layout.mutated:
@@ -124,9 +134,7 @@ class HotpassGraph(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, graph: CompiledGraph, *args: Any) -> tuple[Any, ...]:
         layout, executable = graph.layout, graph.executable
-        if hooks_saved_tensors():
-            keep_graph_order()
-        elif isinstance(executable, Executable):
+        if isinstance(executable, Executable) and not hooks_saved_tensors():
             executable = executable.with_native_saves()
         ctx.rerun, ctx.intermediates = graph.prepare_rerun(args), None
         with _DisableAutocast():
@@ -141,6 +149,7 @@ class HotpassGraph(torch.autograd.Function):
         constant = (o for i, o in enumerate(outputs) if i not in layout.differentiable)
         ctx.mark_non_differentiable(*(o for o in constant if isinstance(o, torch.Tensor)))
         ctx.set_materialize_grads(False)
+        ctx.zeros = [_zeros_for(args[gradient.input]) for gradient in layout.zero_gradients]
         return tuple(outputs)
 
     @staticmethod
@@ -177,7 +186,14 @@ class HotpassGraph(torch.autograd.Function):
             graph.compiles[absent] = False
         else:
             graph.compiles[absent] = True
+            for (i, sources), zeros in zip(graph.layout.zero_gradients, ctx.zeros, strict=True):
+                is_reached = not all(absent[k] for k in sources)
+                results[i] = (zeros() if results[i] is None else results[i]) if is_reached else None
         return (None, *(refuse_second_derivative(results) if creates_graph else results))
+
+
+def _zeros_for(x: torch.Tensor) -> Callable[[], torch.Tensor]:
+    return functools.partial(torch.zeros, x.shape, dtype=x.dtype, device=x.device)
 
 
 def _is_batched(tangent: torch.Tensor | None) -> bool:

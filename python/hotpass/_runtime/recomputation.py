@@ -8,18 +8,26 @@ that draws random numbers therefore has two variants, and a guard picks one for 
 
 import collections
 import ctypes
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import torch
 from torch._C import _autograd
 from torch._C._dynamo import eval_frame
+from torch.fx import GraphModule
+
+from hotpass._compat.contexts import running_context
+from hotpass._support import history
+from hotpass._support.lines import line_of_graph
 
 _MAX_REMEMBERED_CALLS = 8192
 
 # For the generator states that recent calls began with, whether they drew eager's numbers.
 _began: collections.OrderedDict[int, bool] = collections.OrderedDict()
 _variants_used: set[bool] = set()
+# The compiled function that each object for saved-tensor hooks was entered in.
+_entered_in: MutableMapping[Any, object] = weakref.WeakKeyDictionary()
 
 
 def needs_eager_rng(device: int) -> bool:
@@ -58,13 +66,30 @@ def forget_calls() -> None:
     _variants_used.clear()
 
 
-def keep_graph_order() -> None:
-    """Is called when a graph runs under saved-tensor hooks, which may be a checkpoint's.
+def note_hooks(hooks: Any) -> None:
+    """Is told when saved-tensor hooks are entered. Torch's and our own recompute nothing unseen."""
+    package = getattr(hooks.pack_hook, "__module__", None) or ""
+    context = None if package.partition(".")[0] in ("torch", "hotpass") else running_context()
+    if context is not None:
+        _entered_in[hooks] = context
 
-    Its recomputation has to save the same tensors. Dynamo tries the latest graph of a frame first,
-    and after a recompile that may be a more general one. This makes it keep the present order.
+
+def must_save_as_eager(graph: GraphModule) -> bool:
+    """Is asked by a graph that runs under saved-tensor hooks, which may be a checkpoint's.
+
+    Its recomputation then has to save the same tensors. If the hooks were entered inside the
+    compiled function, backward would recompute outside it, in eager. Otherwise it calls the same
+    compiled function, and must get the same graph. Dynamo tries a frame's latest graph first, which
+    after a recompile may be a more general one, so it is told to keep its present order.
     """
     eval_frame._set_lru_cache(False)  # type: ignore[attr-defined,unused-ignore]
+    pack, _ = _autograd._top_saved_tensors_default_hooks(True)
+    contexts = [context for hooks, context in _entered_in.items() if hooks.pack_hook is pack]
+    if not contexts or running_context() not in contexts:
+        return False
+    reason = "saved-tensor hooks that the compiled function has entered may recompute it"
+    history.note("fallback", line_of_graph(graph), reason)
+    return True
 
 
 def hooks_saved_tensors() -> bool:
