@@ -1,4 +1,4 @@
-"""Mixture-of-experts layers with the interface and the checkpoints of ScatterMoE.
+"""Mixture-of-experts layers with the interface and the checkpoints of ScatterMoE 0.3.
 
 They run in eager, and fuse with the code around them under `hotpass.compile`.
 """
@@ -67,6 +67,11 @@ class ParallelExperts(nn.Module):
         self, num_experts: int, input_size: int, output_size: int, bias: bool = False
     ) -> None:
         super().__init__()
+        if bias not in (True, False, None):
+            raise TypeError(
+                f"bias must be True or False, not {bias!r}. The arguments are those of ScatterMoE "
+                "0.3, so pass an activation by keyword: activation=..."
+            )
         self.num_experts, self.input_size, self.output_size = num_experts, input_size, output_size
         self.weight = nn.Parameter(torch.empty(num_experts, output_size, input_size))
         self.bias = nn.Parameter(torch.empty(num_experts, output_size)) if bias else None

@@ -5,7 +5,7 @@ import inspect
 
 import pytest
 import torch
-from cases import cases, habits
+from cases import cases, habits, python
 
 import hotpass
 
@@ -72,3 +72,9 @@ def test_case(program, entry_point, device):
 @each_program(habits)
 def test_habit(program, device):
     assert_matches_eager(program, hotpass.compile, device)
+
+
+@pytest.mark.parametrize("entry_point", ENTRY_POINTS)
+@each_program(python)
+def test_python_semantics(program, entry_point, device):
+    assert_matches_eager(program, ENTRY_POINTS[entry_point], device)

@@ -87,7 +87,7 @@ def test_other_instances_of_the_class_stay_eager():
     assert other.forward is installed and gives(other(X), 3, compiled=False)
 
 
-@pytest.mark.parametrize("target", ["module", "method"])
+@pytest.mark.parametrize("target", ["module", "method", "caller"])
 def test_forward_that_is_edited_in_place_takes_effect(target):
     class Scale(nn.Module):
         def forward(self, x, by=1, *, shift=0):

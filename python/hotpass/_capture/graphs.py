@@ -8,10 +8,12 @@ from torch._dynamo.exc import RestartAnalysis
 from torch.fx import GraphModule
 
 from hotpass._budget import Budget
+from hotpass._capture import failure_logs
 from hotpass._capture.records import recording
 from hotpass._capture.settings import compiling
 from hotpass._check import compile_checked
 from hotpass._compat.table import FEATURES
+from hotpass._compat.transforms import unwound_on_failure
 from hotpass._executors import BUILT_IN, BuiltIn, Executor, claims_of
 from hotpass._lowering import corrections, eager_rng, pipeline
 from hotpass._lowering.claims import ExecutorError
@@ -40,11 +42,12 @@ def compile_graph(
         *retry_on,
     )
     order = None if executors == BUILT_IN else claims_of(executors)
+    with_logs = failure_logs.take_points(graph)
     parts = pipeline.parts_of(graph)
     try:
         if _needs_feature_that_is_off(parts):
-            return graph.forward
-        with compiling(), recording(graph) as record:
+            return with_logs(graph.forward)
+        with compiling(), unwound_on_failure(), recording(graph) as record:
             pipeline.rewrite(
                 graph, inputs, order, check_ranks=corrections.RankDependsOnData in retry_on
             )
@@ -63,7 +66,7 @@ def compile_graph(
         run = graph
     for part in parts:
         corrections.drop_checkpoints(part)
-    return graph.forward if run is graph else run
+    return with_logs(graph.forward if run is graph else run)
 
 
 def _needs_feature_that_is_off(parts: Sequence[GraphModule]) -> bool:

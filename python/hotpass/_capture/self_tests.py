@@ -167,6 +167,17 @@ def stacks_of_layers(compile: Compile) -> list[Any]:
         return [*results, quiet(x)]
 
 
+def branches_in_a_loop(compile: Compile) -> list[Any]:
+    def function(x: Tensor) -> Tensor:
+        negative = x < 0
+        for _ in range(2):
+            x = x + 1 if negative.any() else x * 2
+        return x
+
+    compiled = compile(function)
+    return [compiled(x) for x in (_values(4), _values(4).abs(), _values(4))]
+
+
 def adam_steps(compile: Compile) -> list[Any]:
     scale = _Scale(1)
     optimizer = torch.optim.AdamW(scale.parameters(), lr=0.1)

@@ -20,6 +20,7 @@ _EXACT_GUARDS = {
     "skip_guards_on_constant_func_defaults": False,
     "skip_nnmodule_hook_guards": False,  # or a hook that is added later never runs
     "skip_tensor_guards_with_matching_dict_tags": False,  # or an unfrozen weight stays frozen
+    "use_numpy_random_stream": True,  # or torch draws instead, and `np.random.seed` has no effect
 }
 _DYNAMO = {
     "fake_tensor_cache_enabled": False,  # with each block traced once, it costs more than it saves

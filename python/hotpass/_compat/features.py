@@ -24,10 +24,19 @@ class Scope(enum.Enum):
 class Patch(NamedTuple):
     """Routes one of torch's functions through one of Hotpass's."""
 
-    target: str  # "module:attribute.attribute"; a step may also be a key of a dict
+    target: str  # "module:attribute.attribute"; a step may also be a key, or an index
     extension: str  # the same, inside the package. It takes the original, then the arguments
     scope: Scope = Scope.OUR_FRAMES
     observes: bool = False  # if so it takes only the arguments, and the original runs after it
+    needed_before: str | None = None  # the release of torch that has no need of it
+
+    def is_needed(self) -> bool:
+        """A correction for older releases is also left out if what it corrects is gone."""
+        import torch
+
+        return self.needed_before is None or (
+            torch.__version__ < self.needed_before and exists(self.target)
+        )
 
 
 @dataclass(eq=False)
@@ -56,13 +65,11 @@ class Feature:
 
     def probe(self) -> str | None:
         """What keeps this feature from loading, if anything does."""
-        for name in (*self.names(), *(patch.target for patch in self.patches)):
-            try:
-                if not name.endswith("?"):
-                    resolve(name)
-            except (ImportError, AttributeError, KeyError):
+        patches = list(filter(Patch.is_needed, self.patches))
+        for name in (*self.names(), *(patch.target for patch in patches)):
+            if not name.endswith("?") and not exists(name):
                 return f"{name.replace(':', '.')} is missing"
-        for module in (*self.modules, *(p.extension.partition(":")[0] for p in self.patches)):
+        for module in (*self.modules, *(p.extension.partition(":")[0] for p in patches)):
             try:
                 importlib.import_module(f"hotpass.{module}")
             except Exception as error:
@@ -92,19 +99,27 @@ class Feature:
         )
 
 
-def locate(name: str) -> tuple[Any, str]:
+def locate(name: str) -> tuple[Any, Any]:
     """The object that holds "module:a.b", and the last step to it."""
     module, _, path = name.partition(":")
     *steps, last = path.split(".")
     owner = importlib.import_module(module)
     for step in steps:
         owner = getattr(owner, step)
-    return owner, last
+    return owner, int(last) if last.isdecimal() else last
+
+
+def exists(name: str) -> bool:
+    try:
+        resolve(name)
+    except (ImportError, AttributeError, LookupError):
+        return False
+    return True
 
 
 def resolve(name: str) -> Any:
     owner, last = locate(name)
-    if isinstance(owner, dict) and not hasattr(owner, last):
+    if isinstance(last, int) or (isinstance(owner, dict) and not hasattr(owner, last)):
         return owner[last]
     if name.endswith(f":{last}") and not hasattr(owner, last):  # as `from package import module`
         return importlib.import_module(f"{owner.__name__}.{last}")

@@ -1,9 +1,12 @@
 """What Dynamo and AOTAutograd note on the nodes of a graph."""
 
+import operator
 from typing import Any
 
 import torch
 from torch.fx import Node
+
+_IN_PLACE = (operator.iadd, operator.isub, operator.imul, operator.itruediv)
 
 
 def example(node: Node) -> Any:
@@ -17,3 +20,14 @@ def version(node: Node) -> int | None:
 
 def is_backward(node: Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def has_second_name(node: Node) -> bool:
+    """Whether a call such as `y.contiguous()` has returned this very tensor, as another node."""
+    return any(example(x) is example(node) and _returns_its_input(x) for x in node.graph.nodes)
+
+
+def _returns_its_input(node: Node) -> bool:
+    name = getattr(node.target, "__name__", str(node.target))
+    writes = name.endswith("_") or node.target in _IN_PLACE
+    return not writes and any(example(x) is example(node) for x in node.all_input_nodes)

@@ -82,7 +82,7 @@ _sites: dict[str, _Site] = {}
 
 def install(feature: Feature) -> None:
     for patch in feature.patches:
-        if patch.scope is not Scope.TEMPORARY:
+        if patch.scope is not Scope.TEMPORARY and patch.is_needed():
             if patch.target not in _sites:
                 _sites[patch.target] = _Site(patch.target)
                 _sites[patch.target].wrap()
@@ -136,7 +136,7 @@ def _extension(patch: Patch) -> Function:
 
 def _assign(target: str, value: Function) -> None:
     owner, name = locate(target)
-    if isinstance(owner, dict):
+    if isinstance(owner, (dict, list)):
         owner[name] = value
     else:
         setattr(owner, name, value)

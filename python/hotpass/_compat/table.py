@@ -5,6 +5,7 @@ tests/python/test_compat.py prints the lines that `uses` lacks. Other modules im
 lists, and the row of a feature leaves that out.
 """
 
+import dis
 import re
 
 from hotpass._compat.features import Feature, Patch, Scope
@@ -16,13 +17,23 @@ _BUILDER = f"{_VARIABLES}.builder"
 _CALL_FUNCTION = f"{_VARIABLES}.functions:BaseUserFunctionVariable.call_function"
 _CALL_MODULE = f"{_VARIABLES}.nn_module:UnspecializedNNModuleVariable.call_function"
 _CALL_SKIPPED = f"{_VARIABLES}.functions:SkipFunctionVariable.call_function"
+_CALL_TENSOR = f"{_VARIABLES}.tensor:TensorVariable.call_method"
 _CALL_TORCH = f"{_VARIABLES}.torch:TorchInGraphFunctionVariable.call_function"
 _SIDE_EFFECTS = "torch._dynamo.side_effects:SideEffects"
 _TRANSLATOR = "torch._dynamo.symbolic_convert:InstructionTranslatorBase"
+_TRUTH_TESTS = [
+    code for name, code in dis.opmap.items() if re.search("_IF_TRUE|_IF_FALSE|UNARY_NOT", name)
+]
 _SIZE_OPERATORS = (
     *("add", "sub", "mul", "int_floordiv", "mod", "sym_min", "sym_max"),
     *("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_"),
 )
+
+
+def _for_old_releases(target: str, correction: str, *, observes: bool = False) -> Patch:
+    extension = f"_capture.tracer.old_releases:{correction}"
+    return Patch(f"{_VARIABLES}.{target}", extension, observes=observes, needed_before="2.16")
+
 
 COMPILER = Feature(
     "compiling",
@@ -33,24 +44,30 @@ COMPILER = Feature(
     torch: _C._DisablePythonDispatcher _C._VariableFunctionsClass
     torch: _C._aoti.alloc_tensors_by_stealing_from_void_ptrs
     torch: _C._aoti.unsafe_alloc_void_ptrs_from_tensors
-    torch: _C._autograd._get_current_graph_task_keep_graph
+    torch: _C._autograd._get_current_graph_task_keep_graph _C._autograd._saved_tensors_hooks_enable
+    torch: _C._autograd._saved_tensors_hooks_get_disabled_error_message
     torch: _C._autograd._top_saved_tensors_default_hooks _C._cuda_getDeviceCount?
     torch: _C._current_graph_task_id _C._dispatch_has_kernel
     torch: _C._dynamo.eval_frame._FrameAction.DEFAULT _C._dynamo.eval_frame._FrameAction.SKIP
     torch: _C._dynamo.eval_frame._FrameExecStrategy _C._dynamo.eval_frame._set_lru_cache
-    torch: _C._dynamo.eval_frame.set_code_exec_strategy _C._functorch.is_batchedtensor
-    torch: _C._functorch.is_legacy_batchedtensor _C._get_sdp_priority_order _C._has_storage
-    torch: _C._is_fwd_grad_enabled _C._set_grad_enabled _C._storage_id _VF _assert_async _check
-    torch: _check_tensor_all _foreach_copy_ _grouped_mm
+    torch: _C._dynamo.eval_frame.set_code_exec_strategy _C._functorch.get_dynamic_layer_stack_depth
+    torch: _C._functorch.get_inplace_requires_grad_allowed _C._functorch.is_batchedtensor
+    torch: _C._functorch.is_legacy_batchedtensor
+    torch: _C._functorch.pop_dynamic_layer_stack_and_undo_to_depth
+    torch: _C._functorch.set_inplace_requires_grad_allowed _C._get_sdp_priority_order
+    torch: _C._has_storage _C._is_fwd_grad_enabled _C._set_fwd_grad_enabled _C._set_grad_enabled
+    torch: _C._storage_id _VF _assert_async _check _check_tensor_all _foreach_copy_ _grouped_mm
     torch._dispatch.python: enable_python_dispatcher no_python_dispatcher
     torch._dynamo: optimize
-    torch._dynamo.config: assume_static_by_default capture_scalar_outputs patch
-    torch._dynamo.config: reorderable_logging_functions
-    torch._dynamo.convert_frame: compile_lock._is_owned
-    torch._dynamo.exc: BackendCompilerFailed InternalTorchDynamoError RestartAnalysis Unsupported
-    torch._dynamo.exc: unimplemented
+    torch._dynamo.config: assume_static_by_default automatic_dynamic_shapes capture_scalar_outputs
+    torch._dynamo.config: patch reorderable_logging_functions
+    torch._dynamo.convert_frame: ConvertFrame compile_lock._is_owned
+    torch._dynamo.exc: BackendCompilerFailed InternalTorchDynamoError RestartAnalysis
+    torch._dynamo.exc: TorchRuntimeError Unsupported unimplemented
     torch._dynamo.external_utils: __file__
-    torch._dynamo.guards: GuardBuilder.SEQUENCE_LENGTH install_guard
+    torch._dynamo.guards: GuardBuilder.CONSTANT_MATCH GuardBuilder.SEQUENCE_LENGTH _get_closure_vars
+    torch._dynamo.guards: install_guard
+    torch._dynamo.pgo: FrameStateSizeEntry.make_scalar auto_dynamic process_automatic_dynamic
     torch._dynamo.source: AttrSource GlobalStateSource
     torch._dynamo.symbolic_convert: InstructionTranslator.current_tx
     torch._dynamo.trace_rules: check
@@ -58,7 +75,9 @@ COMPILER = Feature(
     torch._dynamo.types: FrameAction.SKIP FrameExecStrategy
     torch._dynamo.utils: counters.clear counters.update get_metrics_context get_optimize_ddp_mode
     torch._dynamo.utils: proxy_args_kwargs
-    torch._dynamo.variables: UnspecializedNNModuleVariable UserFunctionVariable VariableTracker
+    torch._dynamo.variables: ConstantVariable.create ConstantVariable.is_literal SymNodeVariable
+    torch._dynamo.variables: UnspecializedNNModuleVariable UserFunctionVariable
+    torch._dynamo.variables: VariableTracker.build user_defined
     torch._dynamo.variables.builder: wrap_fx_proxy
     torch._functorch._aot_autograd: graph_compile
     torch._functorch._aot_autograd.descriptors: PlainAOTInput SubclassGetAttrAOTInput
@@ -69,7 +88,7 @@ COMPILER = Feature(
     torch._functorch._aot_autograd.schemas: OutputType.custom_function_view OutputType.is_input
     torch._functorch._aot_autograd.schemas: OutputType.non_alias OutputType.unsafe_view_alias
     torch._functorch.aot_autograd: aot_module_simplified
-    torch._functorch.config: patch
+    torch._functorch.config: activation_memory_budget patch
     torch._guards: CompileContext.current_compile_id TracingContext.extract_stack TracingContext.get
     torch._higher_order_ops.auto_functionalize: auto_functionalized_v2_dense
     torch._higher_order_ops.triton_kernel_wrap: triton_kernel_wrapper_mutation
@@ -86,8 +105,9 @@ COMPILER = Feature(
     torch.cuda: _is_in_bad_fork
     torch.fx._lazy_graph_module: _LazyGraphModule
     torch.fx.experimental.sym_node: SymNode
-    torch.fx.experimental.symbolic_shapes: GuardOnDataDependentSymNode ShapeEnv free_symbols
-    torch.fx.experimental.symbolic_shapes: has_free_unbacked_symbols statically_known_true
+    torch.fx.experimental.symbolic_shapes: DimDynamic.DYNAMIC GuardOnDataDependentSymNode ShapeEnv
+    torch.fx.experimental.symbolic_shapes: free_symbols has_free_unbacked_symbols
+    torch.fx.experimental.symbolic_shapes: statically_known_true
     torch.library: _impls
     torch.nn.parallel: DistributedDataParallel._get_active_ddp_module
     torch.utils._python_dispatch: TorchDispatchMode _disable_current_modes
@@ -105,6 +125,33 @@ COMPILER = Feature(
         Patch(_CALL_MODULE, "_capture.tracer.hooks:call_module"),
         Patch(_CALL_TORCH, "_capture.tracer.checks:call_torch"),
         Patch(_CALL_TORCH, "_capture.tracer.forks:call_torch"),
+        Patch(
+            f"{_VARIABLES}.misc:RandomVariable.call_method",
+            "_capture.tracer.randomness:call_method",
+        ),
+        Patch(
+            f"{_VARIABLES}.misc:RandomClassVariable.call_function",
+            "_capture.tracer.randomness:construct",
+        ),
+        Patch(
+            "torch._dynamo.output_graph:SubgraphTracer.create_proxy",
+            "_capture.tracer.integers:create_proxy",
+        ),
+        Patch(f"{_BUILDER}:VariableBuilder.wrap_symint", "_capture.tracer.integers:wrap_integer"),
+        _for_old_releases("higher_order_ops:collect_intermediate_outputs", "collect_intermediates"),
+        _for_old_releases(
+            "higher_order_ops:AutogradFunctionApplyVariable.trace_forward_graph", "trace_forward"
+        ),
+        _for_old_releases("user_defined:UserDefinedClassVariable.var_getattr", "class_attribute"),
+        _for_old_releases(
+            "user_defined:UserDefinedObjectVariable.var_getattr", "guard_method", observes=True
+        ),
+        _for_old_releases(
+            "nn_module:UnspecializedNNModuleVariable.call_function", "guard_forward", observes=True
+        ),
+        _for_old_releases("tensor:TensorVariable._method_register_hook", "register_hook"),
+        _for_old_releases("optimizer:OptimizerVariable._set_capturable", "set_capturable"),
+        _for_old_releases("optimizer:OptimizerVariable.call_method", "call_optimizer"),
         Patch(_CALL_TORCH, "_capture.tracer.streams:call_torch"),
         Patch(
             f"{_VARIABLES}.user_defined:UserDefinedClassVariable.call_function",
@@ -159,9 +206,8 @@ SYMBOLIC_SIZES = Feature(
     "The first new batch size or length compiles again",
     modules=("_capture.tracer.sizes",),
     uses="""
-    torch._dynamo.config: automatic_dynamic_shapes
     torch._dynamo.source: is_from_local_source
-    torch.fx.experimental.symbolic_shapes: DimDynamic.DUCK DimDynamic.DYNAMIC DimDynamic.STATIC
+    torch.fx.experimental.symbolic_shapes: DimDynamic.DUCK DimDynamic.STATIC
     torch.fx.experimental.symbolic_shapes: StatelessSymbolicContext
     """,
     patches=(
@@ -177,7 +223,8 @@ LOGGING = Feature(
     modules=("_capture.tracer.logs",),
     uses="""
     torch._dynamo.config: ignore_logging_functions
-    torch._dynamo.variables: ConstantVariable.create SymNodeVariable TensorVariable TupleVariable
+    torch._dynamo.source: GlobalSource
+    torch._dynamo.variables: TensorVariable TupleVariable
     torch._dynamo.variables.functions: FunctoolsPartialVariable
     torch._dynamo.variables.misc: DebuggingVariable StringFormatVariable
     """,
@@ -198,7 +245,7 @@ LAYER_DROP = Feature(
     "Each test of a random number breaks the graph",
     modules=("_capture.tracer.chances",),
     uses="""
-    torch._dynamo.variables: ConstantVariable.create TensorVariable
+    torch._dynamo.variables: TensorVariable
     """,
     patches=(
         Patch(
@@ -208,14 +255,66 @@ LAYER_DROP = Feature(
     ),
 )
 
+CONDITIONS = Feature(
+    "computing a branch's condition first",
+    "A branch on a tensor's value breaks the graph, and a loop around it runs in Python",
+    modules=("_capture.tracer.conditions",),
+    uses="""
+    torch._dynamo.variables: TensorVariable
+    """,
+    patches=tuple(
+        Patch(
+            f"torch._dynamo.symbolic_convert:{translator}.dispatch_table.{opcode}",
+            "_capture.tracer.conditions:test_truth",
+        )
+        for translator in ("InstructionTranslator", "InliningInstructionTranslator")
+        for opcode in _TRUTH_TESTS
+    ),
+    self_test="branches_in_a_loop",
+)
+
+COUNTERS = Feature(
+    "making a counter on a module symbolic",
+    "Each new value compiles again",
+    patches=(Patch(f"{_BUILDER}:VariableBuilder._wrap", "_capture.tracer.integers:wrap_value"),),
+)
+
+LEAVES = Feature(
+    "tracing requires_grad_",
+    "It may break the graph",
+    modules=("_capture.tracer.leaves",),
+    uses="""
+    torch: _C._are_functorch_transforms_active
+    torch._dynamo.exc: UnspecializeRestartAnalysis
+    torch._dynamo.source: GlobalSource
+    torch._dynamo.variables: TensorVariable
+    torch.nn: Module._call_impl
+    torch.nn.modules.module: _has_any_global_hook
+    """,
+    patches=(
+        Patch(_CALL_TENSOR, "_capture.tracer.leaves:call_method"),
+        Patch(_CALL_MODULE, "_capture.tracer.leaves:call_module"),
+        Patch(
+            "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
+            "_capture.tracer.leaves:check_escapes",
+            observes=True,
+        ),
+    ),
+)
+
+TO_LIST = Feature(
+    "tracing tolist",
+    "Unsigned counts break the graph, and a masked list leaves its frame to eager",
+    modules=("_capture.tracer.to_list",),
+    patches=(Patch(_CALL_TENSOR, "_capture.tracer.to_list:call_method"),),
+)
+
 OPTIMIZERS = Feature(
     "its own tracing of optimizers",
     "Their steps are traced as torch writes them, with graph breaks",
     modules=("_capture.tracer.optimizers",),
     uses="""
-    torch._dynamo.pgo: FrameStateSizeEntry.make_scalar process_automatic_dynamic
     torch._dynamo.source: GradSource
-    torch._dynamo.variables: VariableTracker.build
     torch._dynamo.variables.optimizer: OptimizerVariable
     """,
     patches=(
@@ -253,19 +352,10 @@ DERIVATIVES = Feature(
     uses="""
     torch._dynamo.exc: UnspecializeRestartAnalysis
     torch._dynamo.guards: GuardBuilder.NONE_MATCH
-    torch._dynamo.variables: ConstantVariable.create TensorVariable
+    torch._dynamo.variables: TensorVariable
     """,
     patches=(
         Patch(_CALL_TORCH, "_capture.tracer.derivatives:call_torch"),
-        Patch(
-            f"{_VARIABLES}.tensor:TensorVariable.call_method",
-            "_capture.tracer.derivatives:call_method",
-        ),
-        Patch(
-            "torch._dynamo.output_graph:OutputGraph.compile_and_call_fx_graph",
-            "_capture.tracer.derivatives:check_outputs",
-            observes=True,
-        ),
         Patch(
             f"{_VARIABLES}.ctx_manager:DualLevelContextManager.enter",
             "_capture.tracer.derivatives:enter_forward_mode",
@@ -317,16 +407,14 @@ LAYER_REUSE = Feature(
     uses="""
     torch: _C._functorch.peek_interpreter_stack
     torch._dynamo.exc: UnspecializeRestartAnalysis
-    torch._dynamo.guards: GuardBuilder.CONSTANT_MATCH GuardBuilder.ID_MATCH _get_closure_vars
-    torch._dynamo.guards: make_dupe_guard
+    torch._dynamo.guards: GuardBuilder.ID_MATCH make_dupe_guard
     torch._dynamo.source: DictGetItemSource GenericAttrSource NNModuleSource TypeSource
-    torch._dynamo.variables: CellVariable ConstDictVariable ConstantVariable.create
-    torch._dynamo.variables: FunctoolsPartialVariable ListVariable NestedUserFunctionVariable
-    torch._dynamo.variables: SymNodeVariable TensorVariable TupleVariable UserDefinedClassVariable
-    torch._dynamo.variables: UserDefinedObjectVariable UserMethodVariable
+    torch._dynamo.variables: CellVariable ConstDictVariable FunctoolsPartialVariable ListVariable
+    torch._dynamo.variables: NestedUserFunctionVariable TensorVariable TupleVariable
+    torch._dynamo.variables: UserDefinedClassVariable UserDefinedObjectVariable UserMethodVariable
     torch._dynamo.variables.base: AttributeMutationExisting ValueMutationExisting ValueMutationNew
     torch._dynamo.variables.base: VariableTracker.visit
-    torch._dynamo.variables.builder: SourcelessBuilder.create VariableBuilder wrap_fx_proxy
+    torch._dynamo.variables.builder: SourcelessBuilder.create VariableBuilder
     torch._dynamo.variables.lazy: LazyCache LazyVariableTracker
     torch._dynamo.variables.torch_function: TensorWithTFOverrideVariable
     torch._guards: ChainedSource Guard Source
@@ -482,6 +570,10 @@ FEATURES = (
     SYMBOLIC_SIZES,
     LOGGING,
     LAYER_DROP,
+    CONDITIONS,
+    COUNTERS,
+    LEAVES,
+    TO_LIST,
     OPTIMIZERS,
     TOPK_COUNTS,
     LIBRARIES,

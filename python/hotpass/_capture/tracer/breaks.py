@@ -8,7 +8,7 @@ every call of a module's method that it was in, and the others stop at the first
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from torch._dynamo.exc import Unsupported, unimplemented
 from torch._dynamo.variables import UnspecializedNNModuleVariable, VariableTracker
@@ -31,6 +31,11 @@ def noted_in(calls: set[Any]) -> Iterator[None]:
         yield
     finally:
         _notes.calls = outer
+
+
+def break_graph(what: str, why: str) -> NoReturn:
+    """Has Python run the instruction that is being traced. The report shows both texts."""
+    unimplemented(gb_type=what, context="", explanation=why, hints=[])
 
 
 def log_graph_break(

@@ -4,7 +4,7 @@
 of forward, and is differentiated with the rest.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -51,41 +51,6 @@ def _guard_leaves(tx: Any) -> None:
             value = example(variable.as_proxy().node)
             if value.requires_grad and value.grad_fn is None:
                 install_guard(AttrSource(source, "grad_fn").make_guard(GuardBuilder.NONE_MATCH))
-
-
-def call_method(
-    original: Callable[..., Any], tensor: Any, tx: Any, name: str, args: Any, kwargs: Any
-) -> Any:
-    """Traces `requires_grad_()` on a tensor that the graph has made."""
-    if name != "requires_grad_" or not tx.output.is_root_tracer():
-        return original(tensor, tx, name, args, kwargs)
-    value = example(tensor.as_proxy().node)
-    flags = [x.is_python_constant() and x.as_python_constant() for x in (*args, *kwargs.values())]
-    if flags not in ([], [True]) or value.requires_grad or not value.is_floating_point():
-        return original(tensor, tx, name, args, kwargs)
-    inputs = map(example, tx.output.graph.find_nodes(op="placeholder"))
-    if any(value is x for x in inputs) or hasattr(tx.speculation_log, "hotpass_leaf_escapes"):
-        _break_graph("requires_grad_", "Code outside the graph can see the tensor.")
-    tx.output.create_proxy("call_method", name, (tensor.as_proxy(),), {})
-    value.requires_grad_()
-    tensor.requires_grad = True
-    vars(tx.output).setdefault("hotpass_leaves", []).append(value)
-    return tensor
-
-
-def check_outputs(output: Any, tx: Any, returned: Sequence[Any], *_: Any) -> None:
-    """Is told what a graph returns. A leaf that the graph has made must stay inside it.
-
-    If no input needs a gradient there is no backward, so no output can need one either.
-    """
-    leaves = getattr(output, "hotpass_leaves", ())
-    if not leaves:
-        return
-    values = [example(x.as_proxy().node) for x in returned if isinstance(x, TensorVariable)]
-    inputs = [example(node) for node in output.graph.find_nodes(op="placeholder") if node.users]
-    has_backward = any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
-    if any(x.requires_grad and (x.is_leaf or not has_backward) for x in values):
-        _restart(tx, "hotpass_leaf_escapes")
 
 
 def enter_forward_mode(manager: Any, tx: Any, *_: Any) -> None:

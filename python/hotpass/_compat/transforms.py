@@ -1,0 +1,30 @@
+"""Leaves the `torch.func` transforms that a failed trace was in the middle of."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch._C import _functorch
+from torch.autograd import forward_ad
+
+
+@contextlib.contextmanager
+def unwound_on_failure() -> Iterator[None]:
+    """A graph enters and leaves a transform in separate nodes, with no `finally` between them."""
+    depth, level = _functorch.get_dynamic_layer_stack_depth(), forward_ad._current_level
+    tangents, in_place = (
+        torch._C._is_fwd_grad_enabled(),
+        _functorch.get_inplace_requires_grad_allowed(),
+    )
+    refusal = torch._C._autograd._saved_tensors_hooks_get_disabled_error_message()
+    try:
+        yield
+    except BaseException:
+        _functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        while forward_ad._current_level > level:
+            forward_ad.exit_dual_level()
+        torch._C._set_fwd_grad_enabled(tangents)
+        _functorch.set_inplace_requires_grad_allowed(in_place)
+        if refusal is None:
+            torch._C._autograd._saved_tensors_hooks_enable()
+        raise
