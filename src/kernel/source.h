@@ -10,6 +10,7 @@ struct KernelSpec {
     DType dtype;
     bool is_written = false;
     bool is_on_host = false; ///< One number in the CPU's memory, passed to a GPU by value.
+    bool is_shared = false;  ///< A tile in a block's shared memory, which is no real parameter.
   };
   std::string name;
   Kernel kernel;

@@ -142,7 +142,21 @@ ColumnState column_state(const Kernel& kernel, const Tiling& t) {
   return state;
 }
 
+Tiling transposing_tiling(const Kernel& kernel) {
+  constexpr int kSide = 64; // 128 bytes of 16-bit floats.
+  int columns =
+      static_cast<int>(std::min<int64_t>(kernel.columns.constant().value_or(kSide), kSide));
+  int rows = std::min(
+      static_cast<int>(std::bit_floor(static_cast<unsigned>(kTileElements / columns))), kBlock);
+  return {.across = kBlock,
+          .loops = false,
+          .grid_across = max(ceil_div(kernel.columns, columns), 1),
+          .grid_down = between(1, ceil_div(kernel.rows, rows), kTallestGrid),
+          .tile = TileShape{rows, columns}};
+}
+
 Tiling cuda_tiling(const Kernel& kernel, const Target& target, bool may_split) {
+  if (!transposed_loads(kernel).empty()) return transposing_tiling(kernel);
   Tiling t{.lanes = cuda_lanes(kernel, target)};
   Expr chunks = ceil_div(kernel.columns, t.lanes);
   if (!kernel.is_rowwise()) {
@@ -223,6 +237,19 @@ Tiling cpu_tiling(const Kernel& kernel, const Target& target, bool may_split) {
 }
 
 } // namespace
+
+Tiling walk_of_tile(const Kernel& kernel, int width) {
+  int lanes = 8;
+  for (; lanes > 1; lanes /= 2) {
+    std::vector<Operation> accesses = element_accesses(kernel, lanes);
+    auto is_wide = [&](const Operation& access) {
+      return access.access == Access::aligned && lanes * size_of(access.dtype) <= 16;
+    };
+    if (width % lanes == 0 && std::ranges::any_of(accesses, is_wide)) break;
+  }
+  return {
+      .lanes = lanes, .across = width / lanes, .down = kBlock / (width / lanes), .loops = false};
+}
 
 bool splits_rows(Expr rows, Expr columns, const Target& target) {
   return columns.hint() > (target.cuda ? 2 : 4) * kLongestResidentRow &&

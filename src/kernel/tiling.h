@@ -1,7 +1,7 @@
 #pragma once
 
 #include "ir/target.h"
-#include "kernel/kernel.h"
+#include "kernel/transpose.h"
 
 namespace hotpass {
 
@@ -23,12 +23,17 @@ struct Tiling {
   Expr grid_down = 1;
   /// The reductions that span several blocks, and so must be split.
   std::optional<Code> split;
+  /// If set, a flat block covers one such tile at a time, which passes through shared memory.
+  std::optional<TileShape> tile;
 
   Expr parts() const { return split == Code::reduce_row ? grid_across : grid_down; }
 };
 
 /// With `may_split` false, each reduction stays within one block.
 Tiling choose_tiling(const Kernel& kernel, const Target& target, bool may_split = true);
+
+/// How such a block walks a tile in which the rows of `kernel` have `width` elements.
+Tiling walk_of_tile(const Kernel& kernel, int width);
 
 /// The longest row whose kernel may reduce both rows and columns: the sums for all its columns must
 /// fit in one block.

@@ -22,6 +22,20 @@ def broadcast_and_transpose(new):
     return lambda x, y, b: (x + y.t()).sigmoid() * b, [new(37, 24), new(24, 37), new(24)]
 
 
+def transposes_through_shared_memory(new):
+    """Ragged tiles both ways, nine taps to a row, and a padded piece."""
+
+    def f(image, filters, matrix):
+        last = torch.channels_last
+        return (
+            image.contiguous(memory_format=last),
+            filters.to(BF16, memory_format=last),
+            F.pad(matrix.t(), (0, 3)).exp().contiguous(),
+        )
+
+    return f, [new(3, 72, 8, 11, dtype=BF16), new(30, 72, 3, 3), new(131, 133)]
+
+
 def residual_layer_norm(new):
     def f(x, residual, weight, bias):
         h = x + residual
@@ -134,6 +148,7 @@ def small_integers_and_bools(new):
 PROGRAMS = [
     ragged_pointwise,
     broadcast_and_transpose,
+    transposes_through_shared_memory,
     residual_layer_norm,
     wide_rms_norm,
     narrow_norm_with_a_tail,

@@ -6,40 +6,39 @@
 #include <ranges>
 #include <utility>
 
+#include "cuda/codegen/entry.h"
 #include "cuda/codegen/expressions.h"
 #include "kernel/schedule.h"
 
 namespace hotpass::cuda {
 namespace {
 
-constexpr std::string_view kPrelude =
-#include "cuda/codegen/prelude.cuh.inc"
-    ;
-
 const char* combiner(Math math) {
   return math == Math::add ? "Add" : math == Math::mul ? "Mul" : math == Math::min ? "Min" : "Max";
 }
 
-std::string quoted(std::string_view text) {
-  std::string result = "\"";
-  for (char c : text) result += c == '"' || c == '\\' || c == '?' || c < ' ' || c > '~' ? '_' : c;
-  return result + '"';
-}
-
+/// Prints the body of one kernel. Its sizes and aligned parameters are added to `source`.
 class Generator {
 public:
-  Generator(const KernelSpec& spec, bool general)
+  Generator(const KernelSpec& spec, bool general, CodeWriter& out, KernelSource& source)
       : spec_(spec), tiling_(spec.tiling), general_(general),
         kernel_(lower(spec.kernel, tiling_.lanes, general ? DType::i64 : DType::i32)),
-        schedule_(make_schedule(kernel_, !tiling_.loops)) {}
+        schedule_(make_schedule(kernel_, !tiling_.loops)), source_(source), out_(out),
+        first_size_(source.sizes.size()) {
+    source.sizes.insert(source.sizes.end(), kernel_.sizes.begin(), kernel_.sizes.end());
+  }
 
-  KernelSource run() {
-    out_.line("constexpr int kAcross = ", tiling_.across, ", kDown = ", tiling_.down,
-              ", kUnroll = ", tiling_.unroll, ", kLanes = ", tiling_.lanes, ';');
-    out_.line("#define kName ", quoted(spec_.name));
-    out_.text += kPrelude;
-    out_.line("\nusing Index = ", kernel_.index_type, ";\n");
-    open_function();
+  std::string rows() const { return name(kernel_.rows); }
+
+  /// The grid covers the whole domain.
+  void write_grid() {
+    declare_sizes();
+    declare_exchanges();
+    if (!tiling_.loops) {
+      out_.line("if (chunks == 0) return;");
+      out_.line("const Index first = Index(blockIdx.x) * (kAcross * kUnroll);");
+      choose_chunks();
+    }
     for_each(Code::reduce_column, [&](Id id, const Operation& op) {
       declare(id);
       out_.line("EACH(k, kUnroll) EACH(l, kLanes) ", name(id), " = ", start_of(op), ';');
@@ -57,10 +56,23 @@ public:
     if (exchanges()) out_.line("turn ^= 1;");
     out_.close();
     write_epilogue();
+  }
+
+  /// A flat block covers `height` rows from row `top`, and `kAcross` chunks from column `left`.
+  void write_tile(std::string_view top, int height, std::string_view left) {
+    out_.open();
+    declare_tiling(out_, tiling_);
+    declare_sizes();
+    out_.line("const Index first = ", left, " / kLanes;");
+    choose_chunks("threadIdx.x % kAcross");
+    out_.open("EACH(pass, (", height, " + kDown - 1) / kDown)");
+    out_.line("const Index y = threadIdx.x / kAcross, below = pass * kDown + y;");
+    out_.line("const bool row_live = y < kDown && below < ", height, " && ", top,
+              " + below < rows;");
+    out_.line("const Index row = minimum<Index>(", top, " + below, rows - 1);");
+    for (const Schedule::Phase& phase : schedule_.phases) write_phase(phase);
     out_.close();
-    source_.text = std::move(out_.text);
-    source_.sizes = kernel_.sizes;
-    return std::move(source_);
+    out_.close();
   }
 
 private:
@@ -90,7 +102,7 @@ private:
     const Operation& op = at(id);
     switch (op.code) {
     case Code::constant: return literal(op.number, op.dtype);
-    case Code::size: return str('s', op.buffer);
+    case Code::size: return str('s', first_size_ + op.buffer);
     case Code::row: return "row";
     case Code::chunk: return "chunk[k]";
     case Code::lane: return "Index(l)";
@@ -119,46 +131,26 @@ private:
                                                     : "row_live && live[k]";
   }
 
-  void open_function() {
-    std::vector<std::string> parameters;
-    for (const KernelSpec::Parameter& p : spec_.parameters) {
-      parameters.push_back(str(p.is_written ? "" : "const ", p.dtype,
-                               p.is_on_host ? " p" : "* __restrict__ p", parameters.size()));
-    }
-    std::vector<std::string> members;
-    if (spec_.batch > 0) {
-      out_.line("struct Batch { struct { alignas(8) ", join(parameters, "; alignas(8) "),
-                "; } members[", spec_.batch, "]; };");
-      members = std::exchange(parameters, {"const Batch batch"});
-    }
-    for (size_t k = 0; k < kernel_.sizes.size(); ++k) parameters.push_back(str("Index s", k));
-    std::string resident = tiling_.blocks_per_processor > 0 && !general_
-                               ? str(", ", tiling_.blocks_per_processor)
-                               : "";
-    out_.line("extern \"C\" __global__ void __launch_bounds__(kAcross * kDown", resident, ')');
-    out_.open(spec_.name, '(', join(parameters), ')');
-    for (size_t k = 0; k < members.size(); ++k)
-      out_.line(members[k], " = batch.members[blockIdx.z].p", k, ';');
+  void declare_sizes() {
     out_.line("const Index rows = ", name(kernel_.rows), ", columns = ", name(kernel_.columns),
               ';');
     out_.line("const Index chunks = (columns + kLanes - 1) / kLanes;");
+  }
+
+  void declare_exchanges() {
     for (Id id = 0; id < std::ssize(kernel_.code); ++id) {
       bool reduces = at(id).code == Code::reduce_row || at(id).code == Code::sum_exp;
       if (at(id).code == Code::scan || (reduces && exchanges()))
         out_.line("__shared__ Exchange<", at(id).dtype, "> exchange", id, ';');
     }
     if (exchanges()) out_.line("int turn = 0;");
-    if (tiling_.loops) return;
-    out_.line("if (chunks == 0) return;");
-    out_.line("const Index first = Index(blockIdx.x) * (kAcross * kUnroll);");
-    choose_chunks();
   }
 
-  void choose_chunks() {
+  void choose_chunks(std::string_view thread = "threadIdx.x") {
     out_.line("bool live[kUnroll];");
     out_.line("Index chunk[kUnroll]", kernel_.has_tail ? ", width[kUnroll];" : ";");
     enter(each_chunk);
-    out_.line("const Index mine = first + k * kAcross + threadIdx.x;");
+    out_.line("const Index mine = first + k * kAcross + ", thread, ';');
     out_.line("live[k] = mine < chunks;");
     out_.line("chunk[k] = minimum<Index>(mine, chunks - 1);");
     if (kernel_.has_tail) out_.line("width[k] = columns - chunk[k] * kLanes;");
@@ -358,7 +350,9 @@ private:
   }
 
   bool is_wide(const Operation& op) {
-    if (op.access != Access::aligned || general_ || tiling_.lanes == 1) return false;
+    if (op.access != Access::aligned || general_ || tiling_.lanes == 1 ||
+        spec_.parameters[op.buffer].is_shared)
+      return false;
     Id guard = op.code == Code::load ? op.operands[1] : kNone;
     if (guard != kNone && guard != assumed_ && at(guard).by_lane) return false;
     if (std::find(source_.aligned.begin(), source_.aligned.end(), op.buffer) ==
@@ -452,19 +446,61 @@ private:
   bool general_;
   LoweredKernel kernel_;
   Schedule schedule_;
-  KernelSource source_;
-  CodeWriter out_;
+  KernelSource& source_;
+  CodeWriter& out_;
+  size_t first_size_;
   int depth_ = once;
   int sweeps_ = 0;
   Id assumed_ = kNone; ///< A condition that is known to hold where the code is being written.
 };
 
+/// Each block stages a tile, and then computes it. See kernel/transpose.h.
+void write_transposing(const KernelSpec& spec, bool general, CodeWriter& out,
+                       KernelSource& source) {
+  TileShape shape = *spec.tiling.tile;
+  size_t first_tile = spec.parameters.size();
+  StagedKernel staged = stage_transposed_loads(spec.kernel, shape, static_cast<int>(first_tile));
+  KernelSpec staging = spec;
+  for (const StagedKernel::Tile& tile : staged.tiles)
+    staging.parameters.push_back({.dtype = tile.dtype, .is_shared = true});
+  KernelSpec main = staging;
+  staging.kernel = std::move(staged.staging);
+  staging.tiling = walk_of_tile(staging.kernel, shape.rows);
+  main.kernel = std::move(staged.main);
+  main.tiling = walk_of_tile(main.kernel, shape.columns);
+  Generator first(staging, general, out, source);
+  Generator second(main, general, out, source);
+
+  open_kernel(out, spec, source.sizes.size(), general);
+  for (size_t k = 0; k < staged.tiles.size(); ++k)
+    out.line("__shared__ ", staged.tiles[k].dtype, " p", first_tile + k, '[',
+             staged.tiles[k].elements, "];");
+  out.line("const Index left = Index(blockIdx.x) * ", shape.columns, ';');
+  out.line("if (left >= ", first.rows(), ") return;");
+  out.open("for (Index top = Index(blockIdx.y) * ", shape.rows, "; top < ", second.rows(),
+           "; top += gridDim.y * ", shape.rows, ')');
+  first.write_tile("left", shape.columns, "top");
+  out.line("__syncthreads();");
+  second.write_tile("top", shape.rows, "left");
+  out.line("__syncthreads();");
+  out.close();
+}
+
 } // namespace
 
-std::string_view prelude() { return kPrelude; }
-
 KernelSource generate(const KernelSpec& spec, bool general) {
-  return Generator(spec, general).run();
+  CodeWriter out;
+  KernelSource source;
+  if (spec.tiling.tile) {
+    write_transposing(spec, general, out, source);
+  } else {
+    Generator generator(spec, general, out, source);
+    open_kernel(out, spec, source.sizes.size(), general);
+    generator.write_grid();
+  }
+  out.close();
+  source.text = std::move(out.text);
+  return source;
 }
 
 } // namespace hotpass::cuda
