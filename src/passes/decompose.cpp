@@ -158,6 +158,7 @@ private:
     const Rule* rule = operators().find(node.name);
     if (rule == nullptr || !node.origin->refusal.empty()) return node.origin->refusal;
     if (binds) return "the size of its result depends on data";
+    if (node.marks.random && node.marks.effect) return "it must draw the numbers that eager would";
     if (!node.inplace.empty()) return "it writes into an argument";
     // A buffer has one dtype, so the rule makes a copy. That is only right if no one can tell.
     if (node.name == "aten.view.dtype" && exposed_[&node.results[0]])

@@ -10,6 +10,7 @@ from torch._C import _autograd
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from hotpass._runtime import draws
 from hotpass._runtime.executable import Executable, Randomness
 
 _LARGEST_SEED = 2**63 - 2  # as in `Decomposer::random_stream`
@@ -35,16 +36,16 @@ class RngReplay:
 
     @contextlib.contextmanager
     def repeated(self) -> Iterator[None]:
-        """RngReplay the same again, and leaves the generators as it found them."""
+        """Draws the same again, and leaves the generators as it found them."""
         present = self._states()
         try:
             self._rewind(self._first)
             # The graph was traced under this dispatcher, which decides how dropout is spelled.
             spelling = enable_python_dispatcher() if self._streams else contextlib.nullcontext()
-            with spelling, _CompiledDropout(makes_masks=self._streams > 0) as dropout:
+            with spelling, _CompiledDraws(has_streams=self._streams > 0) as compiled:
                 yield
             # The core gives no stream to a mask that nothing uses, so later ones would be shifted.
-            if dropout.streams != self._streams:
+            if compiled.streams != self._streams:
                 raise Unrepeatable
             if not all(map(torch.equal, self._states(), self._last)):
                 raise Unrepeatable
@@ -59,14 +60,14 @@ class RngReplay:
             generator.set_state(state)
 
 
-class _CompiledDropout(TorchDispatchMode):
-    """Makes masks as the core does: from one seed for each device, and a stream for each call."""
+class _CompiledDraws(TorchDispatchMode):
+    """Draws as the core does: from one seed for each device, and a stream for each call."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, *, makes_masks: bool) -> None:
+    def __init__(self, *, has_streams: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._makes_masks = makes_masks  # if not, the call has left its dropout to torch
+        self._has_streams = has_streams  # if not, the call has left its draws to torch
         self._seeds: dict[torch.device, torch.Tensor] = {}
         self.streams = 0
 
@@ -77,13 +78,9 @@ class _CompiledDropout(TorchDispatchMode):
             raise Unrepeatable
         if op is torch.ops.aten._cudnn_rnn.default and args[11] > 0 and args[12]:
             raise Unrepeatable  # cuDNN has a generator of its own for dropout
-        is_dropout = op is torch.ops.aten.native_dropout.default and args[2] is not False
-        if not (is_dropout and self._makes_masks):
-            return op(*args, **kwargs)
-        x, kept = args[0], 1 - args[1]
         with no_python_dispatcher():
-            mask = self._uniform(x) < kept
-        return x * mask * (1 / kept if kept else 0), mask
+            drawn = draws.draw(op, args, kwargs, self._uniform) if self._has_streams else None
+        return op(*args, **kwargs) if drawn is None else drawn
 
     def _uniform(self, x: torch.Tensor) -> torch.Tensor:
         if x.device not in self._seeds:

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from conformance.compare import assert_matches, calls_left_to_torch, observe
+from hotpass._runtime import draws
 
 ENTRIES = {entry.full_name: entry for entry in database.op_db}
 VARIANTS = {
@@ -147,13 +148,13 @@ def _attempt(entry, samples, backend, dynamic):
     return None
 
 
-class _Dropout(TorchDispatchMode):
-    """Notices dropout, which Hotpass draws from a stream of its own."""
+class _Draws(TorchDispatchMode):
+    """Notices what Hotpass draws from a stream of its own."""
 
     drawn = False
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.drawn |= operator.overloadpacket.__name__ in ("bernoulli_", "native_dropout")
+        self.drawn |= draws.has_rule(operator)
         self.drawn |= "attention" in operator.__name__ and any(
             isinstance(arg, float) and arg > 0 for arg in args
         )
@@ -163,11 +164,9 @@ class _Dropout(TorchDispatchMode):
 def _is_determined(entry, samples):
     if "empty" in entry.name or entry.name.startswith("resize"):
         return False
-    if "dropout" not in entry.name and "attention" not in entry.name:
-        return True
-    with _Dropout() as dropout:
+    with _Draws() as watcher:
         observe(_applying(entry), samples)
-    return not dropout.drawn
+    return not watcher.drawn
 
 
 def _describe(sample):
