@@ -1,5 +1,7 @@
 // Operators that put a tensor together from regions of others.
 
+#include <utility>
+
 #include "ops/indexing.h"
 #include "ops/slices.h"
 #include "ops/table.h"
@@ -8,7 +10,7 @@
 namespace hotpass {
 namespace {
 
-/// A generated kernel tests every piece for every element, so many pieces are better copied.
+/// A generated kernel tests every piece for every element, so it takes only a few.
 constexpr size_t kMostPieces = 32;
 
 /// Joins single numbers in groups, and then the groups. Torch would need a tensor for each number.
@@ -23,6 +25,21 @@ Tensor join_numbers(std::vector<Tensor> pieces, int axis) {
   return concatenate(pieces, axis);
 }
 
+/// Each group of pieces is one kernel, which writes its slice of the result in place.
+Tensor join_in_groups(const Call& c, const std::vector<Tensor>& pieces, int axis) {
+  Tensor result = c.zeros();
+  Expr start = 0;
+  for (auto piece = pieces.begin(); piece != pieces.end();) {
+    auto end = piece + std::min<ptrdiff_t>(kMostPieces / 2, pieces.end() - piece);
+    Tensor group = concatenate({std::exchange(piece, end), end}, axis);
+    Shape map = coordinates(group.sizes());
+    map[axis] = map[axis] + std::exchange(start, start + group.size(axis));
+    result =
+        result.with(c.decomposer.scatter(Math::second, result.value(), group.value(), map, {}, {}));
+  }
+  return result;
+}
+
 Tensor join_pieces(const Call& c, bool stacked) {
   int axis = c.axis(1, c.out().rank());
   std::vector<Tensor> pieces;
@@ -32,7 +49,7 @@ Tensor join_pieces(const Call& c, bool stacked) {
   }
   if (pieces.size() <= kMostPieces) return pieces.empty() ? c.zeros() : concatenate(pieces, axis);
   if (std::ranges::any_of(pieces, [](Tensor piece) { return piece.numel() != 1; }))
-    refuse("it has many pieces");
+    return join_in_groups(c, pieces, axis);
   return join_numbers(std::move(pieces), axis);
 }
 

@@ -77,6 +77,19 @@ Tensor power(const Call& c) {
   return real ? apply(Math::pow, {x, c(1)}) : integer_power(x, c(1));
 }
 
+/// Complex multiplication. The last axis has the real and the imaginary part, and arguments 2 and
+/// 3 say which factors are conjugated.
+Tensor multiply_pairs(const Call& c) {
+  auto parts = [&](size_t k) {
+    Tensor x = c(k);
+    Tensor imaginary = x.slice(x.rank() - 1, 1, 1);
+    return std::pair(x.slice(x.rank() - 1, 0, 1), c.flag(k + 2) ? -imaginary : imaginary);
+  };
+  auto [p, q] = parts(0);
+  auto [r, s] = parts(1);
+  return concatenate({p * r - q * s, p * s + q * r}, c.out().rank() - 1);
+}
+
 double largest_finite(DType dtype) {
   if (is_half(dtype)) return dtype == DType::f16 ? 0x1.ffcp15 : 0x1.fep127;
   return dtype == DType::f32 ? FLT_MAX : DBL_MAX;
@@ -188,6 +201,10 @@ void add_arithmetic(OperatorTable& t) {
     return where(rounded_up(remainder, b), remainder + b, remainder);
   });
   t.add("pow", power);
+  t.add("prims.fma", [](const Call& c) {
+    return is_float(c.compute()) ? apply(Math::fma, {c(0), c(1), c(2)}) : c(0) * c(1) + c(2);
+  });
+  t.add("hotpass.multiply_pairs", multiply_pairs);
   t.add("addcmul", [](const Call& c) { return c(0) + c(3) * c(1) * c(2); });
   t.add("addcdiv", [](const Call& c) { return c(0) + c(3) * c(1) / c(2); });
   t.add("lerp", [](const Call& c) {

@@ -57,6 +57,8 @@ void add_reductions(OperatorTable& table);
 void add_normalization(OperatorTable& table);
 void add_image_norms(OperatorTable& table);
 void add_convolution(OperatorTable& table);
+void add_resizing(OperatorTable& table);
+void add_random(OperatorTable& table);
 void add_losses(OperatorTable& table);
 void add_lists(OperatorTable& table);
 void add_optimizers(OperatorTable& table);

@@ -107,6 +107,12 @@ bool reads_more_than_it_holds(const Value& value, const InlineCost& inlined) {
   return bytes > 1.4 * elements * size_of(value.type.dtype);
 }
 
+/// Whether storing it would move more bytes than all that it is computed from.
+bool is_widened(const Value& value, const InlineCost& inlined) {
+  return inlined.reads.size() == 1 &&
+         size_of(inlined.reads[0]->type.dtype) < size_of(value.type.dtype);
+}
+
 /// The node that stands for the kernel of `node`. Reductions of one domain over the same axes will
 /// share one.
 const Node* kernel_of(const Node& node, std::vector<const Node*>& reductions) {
@@ -172,10 +178,11 @@ PerValue<bool> choose_stored(const Graph& graph, const NodeSet* only) {
         refers_to_operands(node->op) ? InlineCost() : cost_of(*node, stored, formulas);
     for (const Value& value : node->results) {
       bool is_free = node->operands.empty() || is_view_like(*node) || node->op == Op::upload;
-      bool is_costly = inlined.cost > kCostOfKernel || inlined.reads.size() > kMostReads ||
-                       inlined.divisions > kMostDivisions ||
-                       (shared[&value] && inlined.cost > kCostToRepeat) ||
-                       (inlined.cost > kCostToBroadcast && is_broadcast(value, users));
+      bool is_costly =
+          inlined.cost > kCostOfKernel || inlined.reads.size() > kMostReads ||
+          inlined.divisions > kMostDivisions ||
+          (shared[&value] && inlined.cost > kCostToRepeat * (is_widened(value, inlined) ? 2 : 1)) ||
+          (inlined.cost > kCostToBroadcast && is_broadcast(value, users));
       stored[&value] = must || (is_costly && !is_free);
       if (!stored[&value] && !is_free && shared[&value] &&
           reads_more_than_it_holds(value, inlined)) {

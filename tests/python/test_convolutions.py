@@ -97,3 +97,41 @@ def test_statistics_take_one_pass_and_survive_a_large_mean(name, device, dumped)
     error = hotpass.compile(NORMS[name])(x) - NORMS[name](x.double())
     assert error.abs().max() < 2 * 3e4 * torch.finfo().eps  # which rounding the mean costs
     assert len(re.findall(r"load #1 ", dumped("forward-plan"))) <= 2
+
+
+RESIZES = {
+    "nearest x 2": {"scale_factor": 2},
+    "nearest": {"size": (11, 4)},
+    "exact x 1.7": {"scale_factor": 1.7, "mode": "nearest-exact"},
+    "bilinear x 4": {"scale_factor": (4, 1), "mode": "bilinear"},
+    "bilinear": {"scale_factor": (2.3, 0.6), "mode": "bilinear"},
+    "aligned": {"size": (13, 1), "mode": "bilinear", "align_corners": True},
+}
+
+
+@pytest.mark.parametrize("name", RESIZES)
+def test_gradient_of_upsampling_is_a_gather(name, device, dumped):
+    x = Maker(device)(2, 3, 5, 7)
+    assert assert_like_eager(lambda x: F.interpolate(x, **RESIZES[name]), x) == set()
+    assert "scatter" not in dumped("backward")
+
+
+def test_later_image_sizes_compile_nothing(device):
+    net = torch.nn.Sequential(
+        torch.nn.Conv2d(3, 8, 7, 2, 3),
+        torch.nn.BatchNorm2d(8),
+        torch.nn.ReLU(),
+        torch.nn.MaxPool2d(3, 2, 1),
+        torch.nn.Conv2d(8, 8, 1, 2),
+        torch.nn.GroupNorm(2, 8),
+        torch.nn.Upsample(scale_factor=2),
+        torch.nn.Conv2d(8, 4, 3, padding=1),
+        torch.nn.AdaptiveAvgPool2d(1),
+    ).to(device)
+    compiled, counts = hotpass.compile(lambda x: net(x)), []
+    for sizes in ((32, 32), (40, 48), (57, 33), (64, 64), (36, 70)):
+        x = torch.randn(2, 3, *sizes, device=device, requires_grad=True)
+        got, want = (torch.autograd.grad(f(x).square().sum(), x) for f in (compiled, net))
+        torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-5)
+        counts.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+    assert counts[-1] == counts[1]

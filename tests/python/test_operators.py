@@ -216,3 +216,24 @@ def test_unique_gives_the_types_of_eager(unique, shape, dim, device):
 
     x = torch.randint(2, shape, device=device).float()
     torch.testing.assert_close(hotpass.compile(f, fullgraph=True)(x), f(x), check_stride=True)
+
+
+def test_complex_multiplication_as_rotary_embeddings_use_it(device):
+    def rotate(x, turns):
+        pairs = torch.view_as_complex(x.reshape(*x.shape[:-1], -1, 2))
+        return torch.view_as_real(pairs * turns.view(1, 5, 1, 4)).flatten(3)
+
+    x = torch.randn(2, 5, 3, 8, device=device, requires_grad=True)
+    turns = torch.randn(5, 4, device=device, dtype=torch.complex64)
+    assert assert_like_eager(rotate, x, turns) == {"aten.view_as_real.default"}
+
+
+def test_stack_of_many_pieces(device):
+    x = torch.randn(3, 5, device=device, requires_grad=True)
+    assert_generated(lambda x: torch.stack([x * k for k in range(37)], 1), x)
+
+
+def test_fused_multiply_add(device):
+    from torch._inductor.inductor_prims import fma
+
+    assert_generated(fma, *torch.randn(3, 7, device=device))

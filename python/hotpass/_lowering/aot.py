@@ -29,6 +29,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from hotpass._lowering import eager_rng
 from hotpass._lowering.aot_wrapper import adapt_function, has_subclasses, subclass_backward
+from hotpass._lowering.complex_pairs import multiply_as_pairs
 from hotpass._lowering.core import Traced, shape_env
 from hotpass._lowering.importer import is_tangent
 from hotpass._lowering.importer.examples import has_tensor_type
@@ -165,6 +166,7 @@ class _Handover:
         check_effects(traced)
         if self._keeps_draws:
             eager_rng.rewrite_draws(traced.graph)
+        multiply_as_pairs(traced.graph)
         self.traced, self.compiled = traced, self._compile(traced)
 
     def partition(

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, sta
 from torch.nn import functional
 
 from hotpass._compat.nodes import example, version
+from hotpass._lowering import resizing
 from hotpass._lowering.importer.calls import attribute
 from hotpass._runtime.overlaps import memory_of
 
@@ -34,16 +35,8 @@ def one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
 
 
 def check_resizes(graph: GraphModule) -> None:
-    """`interpolate` is traced without eager's refusal of an image that has no pixel."""
-    _retarget(graph, _calls(graph, functional.interpolate), interpolate)
-
-
-def interpolate(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    result: torch.Tensor = functional.interpolate(input, *args, **kwargs)
-    if "area" not in (*args, kwargs.get("mode")):  # which is pooling
-        for size in (*input.shape[2:], *result.shape[2:]):
-            torch._check(size > 0, lambda: "Input and output sizes should be greater than 0")
-    return result
+    """`interpolate` is traced without its checks, and with a slow gradient."""
+    _retarget(graph, _calls(graph, functional.interpolate), resizing.interpolate)
 
 
 def keep_between_windows(graph: GraphModule) -> None:

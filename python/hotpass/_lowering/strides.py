@@ -12,6 +12,8 @@ import torch
 from torch import _prims_common as common
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from hotpass._lowering.resizing import GRADIENTS
+
 aten = torch.ops.aten
 
 # From the sizes of a result and the operator's arguments, the strides of that result.
@@ -77,8 +79,10 @@ def eager_strides(fake_mode: Any) -> Iterator[None]:
     dispatch = fake_mode.dispatch
 
     def corrected(operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = dispatch(operator, types, args, kwargs)
         packet = getattr(operator, "overloadpacket", None)
+        if packet in GRADIENTS and not kwargs:  # most of which take no symbolic sizes
+            return args[0].new_empty_strided(args[2], _same_format(args[2], args[0]))
+        result = dispatch(operator, types, args, kwargs)
         if packet in _SCATTERS and _is_broadcast(result):  # as its base is, in torch 2.11
             return torch.empty_like(result)
         if packet not in _ON_CPU or "out" in (kwargs or ()):

@@ -1,0 +1,110 @@
+// The gradients of nearest and linear upsampling. Each input pixel sums over the few output pixels
+// that may have read it, one axis at a time, so they need no atomics and can fuse.
+
+#include <bit>
+
+#include "ops/table.h"
+
+namespace hotpass {
+namespace {
+
+enum class Sampling : uint8_t { nearest, nearest_exact, linear, linear_aligned };
+
+/// One axis of a resized image.
+struct Resize {
+  Sampling sampling;
+  Expr input, output;
+  std::optional<double> factor; ///< As the user gave it. The output size is rounded from it.
+
+  bool is_linear() const { return sampling >= Sampling::linear; }
+  bool is_aligned() const { return sampling == Sampling::linear_aligned; }
+
+  /// The factor, if it is a power of two. Float arithmetic on positions is then exact.
+  std::optional<int64_t> exact_factor() const {
+    int64_t k = (output / input).constant().value_or(0);
+    bool is_exact = k > 0 && std::has_single_bit(static_cast<uint64_t>(k)) && output == k * input &&
+                    factor.value_or(k) == static_cast<double>(k) && !is_aligned();
+    return is_exact ? std::optional(k) : std::nullopt;
+  }
+
+  /// The first of the output positions that may read input position `i`, and their number.
+  std::pair<Expr, Expr> readers(Expr i) const {
+    Expr outputs = is_aligned() ? output - 1 : output;
+    Expr inputs = is_aligned() ? input - 1 : input;
+    int64_t margin = exact_factor() ? 0 : factor ? 3 : 1; // For rounding.
+    int64_t halves_before = is_aligned() ? 2 : is_linear() ? 1 : 0;
+    if (auto k = exact_factor()) std::tie(outputs, inputs) = std::pair<Expr, Expr>(*k, 1);
+    return {(2 * i - halves_before) * outputs / (2 * inputs) - margin,
+            ceil_div((is_linear() ? 2 : 1) * outputs, inputs) + 2 * margin};
+  }
+
+  /// How much of input position `i` goes into output position `o`, by forward's own arithmetic.
+  Tensor weight(Tensor i, Tensor o) const {
+    Tensor last = i.number(input - 1);
+    Tensor scale = is_aligned() ? last / i.number(max(output - 1, 1))
+                   : factor     ? i.number(1 / *factor)
+                                : i.number(input) / i.number(output);
+    if (!is_linear()) {
+      Tensor source = (sampling == Sampling::nearest ? o : o + 0.5) * scale;
+      return eq(minimum(apply(Math::floor, {source}), last), i).to(i.dtype());
+    }
+    Tensor source = is_aligned() ? scale * o : scale * (o + 0.5) - 0.5;
+    return maximum(1 - abs(clamp(source, 0, last) - i), 0);
+  }
+};
+
+Tensor sum_over_readers(Tensor gradient, int axis, const Resize& resize) {
+  Shape sizes = gradient.sizes();
+  sizes[axis] = resize.input;
+  Shape result = sizes;
+  Shape map = coordinates(sizes);
+  Expr i = map[axis];
+  auto [first, count] = resize.readers(i);
+  sizes.push_back(count);
+  map[axis] = first + coordinates(sizes).back();
+  Tensor terms = gradient.view(sizes, map, within(map[axis], resize.output));
+  if (resize.is_linear() || !resize.exact_factor()) {
+    Tensor weight = resize.weight(terms.formula(i).to(terms.dtype()),
+                                  terms.formula(map[axis]).to(terms.dtype()));
+    terms = where(weight > 0, terms * weight, 0);
+  }
+  return terms.sum({gradient.rank()}).reshape(result);
+}
+
+/// The factors of the axes are the last arguments.
+Tensor resize_backward(const Call& c, int axes, Sampling sampling) {
+  Tensor gradient = c(0);
+  if (!is_float(c.out().dtype) || gradient.rank() != axes + 2)
+    refuse("it is not over images of floats");
+  for (int axis = gradient.rank() - 1; axis >= 2; --axis) {
+    size_t k = c.node.arguments.size() + axis - gradient.rank();
+    Resize resize{sampling, c.out().sizes[axis], gradient.size(axis)};
+    c.expect_sizes({resize.output}, {c[1].shape().at(axis - 2)});
+    if (c.has(k) && c.number(k) > 0 && !resize.is_aligned()) resize.factor = c.number(k);
+    auto input = static_cast<double>(resize.input.hint());
+    if (resize.factor && static_cast<int64_t>(input * *resize.factor) != resize.output.hint())
+      refuse("its factor does not give its size");
+    if (!proves_nonneg(resize.input - (resize.is_aligned() ? 2 : 1)))
+      refuse("its input may be one pixel");
+    gradient = sum_over_readers(gradient, axis, resize);
+  }
+  return gradient;
+}
+
+} // namespace
+
+void add_resizing(OperatorTable& t) {
+  for (auto [axes, linear] : {std::pair{1, "linear"}, {2, "bilinear"}, {3, "trilinear"}}) {
+    auto add = [&, axes = axes](std::string_view name, Sampling sampling) {
+      t.add(str(name, axes, "d_backward.default"), [=](const Call& c) {
+        bool aligns = sampling == Sampling::linear && c.flag(3);
+        return resize_backward(c, axes, aligns ? Sampling::linear_aligned : sampling);
+      });
+    };
+    add("upsample_nearest", Sampling::nearest);
+    add("_upsample_nearest_exact", Sampling::nearest_exact);
+    add(str("upsample_", linear), Sampling::linear);
+  }
+}
+
+} // namespace hotpass
