@@ -40,6 +40,7 @@ Plan make_plan(const Graph& graph, const Options& options) {
   fuse(plan, options);
   tile(plan, options);
   if (options.uses(Optimization::horizontal_fusion)) fuse_horizontally(plan, options);
+  overlap_collectives(plan);
   return plan;
 }
 

@@ -99,7 +99,10 @@ void tile(Plan& plan, const Options& options);
 /// launch. An optimizer has one of each kind for every parameter, and a model for every layer.
 void fuse_horizontally(Plan& plan, const Options& options);
 
-/// All seven, in that order.
+/// Moves independent statements between the start of each collective and its wait.
+void overlap_collectives(Plan& plan);
+
+/// All eight, in that order.
 Plan make_plan(const Graph& graph, const Options& options);
 
 std::string to_string(const Plan& plan);

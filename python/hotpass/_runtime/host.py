@@ -39,7 +39,8 @@ class Host:
 
     def schema(self, name: str) -> str:
         # An operator from elsewhere may be written in Python, and would run twice if it raised.
-        if not name.startswith("aten."):
+        # So would a collective's wait, which reports a failure only the first time.
+        if not name.startswith(("aten.", "_c10d_functional.")) or ".wait_" in name:
             return ""
         return str(_operator(name)._schema) if _is_dispatched(_operator(name)) else ""
 
