@@ -1,6 +1,7 @@
 """Compiled modules under torch's own kinds of parallelism, on Gloo."""
 
 import functools
+import warnings
 
 import pytest
 import torch
@@ -22,7 +23,8 @@ from ranks.training import (
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -75,6 +77,27 @@ def trains_when_wrapped(name):
 @pytest.mark.parametrize("name", WRAPPING_NAMES)
 def test_two_ranks_with_different_lengths_match_one_process(pool, name):
     pool.run(2, trains_when_wrapped, name)
+
+
+def trains_under_fsdp1(use_orig_params):
+    torch._dynamo.reset()
+    net = FullyShardedDataParallel(
+        compile_layers(seeded(Net).requires_grad_()),
+        auto_wrap_policy=ModuleWrapPolicy([Layer]),
+        device_id=torch.device("cpu"),
+        use_orig_params=use_orig_params,
+    )
+    with counting_graphs() as graphs:
+        train(net, parts=2)
+    expected = train(seeded(Net).requires_grad_(), alone=dist.get_world_size(), parts=2)
+    with FullyShardedDataParallel.summon_full_params(net):
+        torch.testing.assert_close(list(net.parameters()), expected)
+    assert graphs
+
+
+@pytest.mark.parametrize("use_orig_params", [True, pytest.param(False, marks=long)])
+def test_fsdp1_matches_one_process(pool, use_orig_params):
+    pool.run(2, trains_under_fsdp1, use_orig_params)
 
 
 EVENTS = []
@@ -190,17 +213,33 @@ def test_a_restart_traces_one_graph_and_skips_aot_autograd(pool):
     pool.run(2, restarts_from_the_cache)
 
 
-def splits_tensors():
+def splits_tensors(checkpoints=False):
     def same_data(net, ids, rank):
         return net(batch(ids.shape[1] - 3 * rank, 0, 0))
 
-    make = functools.partial(Net, hidden=96, layers=1)
+    make = functools.partial(Net, hidden=96, layers=1, checkpoints=checkpoints)
     net = seeded(make)
     for layer in net.layers:
         parallelize_module(layer, mesh(), {"up": ColwiseParallel(), "down": RowwiseParallel()})
     optimizer = torch.optim.AdamW(net.parameters(), lr=0.01, weight_decay=0.1, foreach=False)
     found = train(hotpass.compile(net, fullgraph=True), loss=same_data, optimizer=optimizer)
     torch.testing.assert_close(found, train(seeded(make), alone=1, loss=same_data))
+
+
+def falls_back_alone():
+    """The other rank's compiled code must call the collectives that this one's eager code does."""
+    torch._dynamo.reset()
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if dist.get_rank() == 1:
+            patch.setenv("HOTPASS_STRICT", "0")
+            patch.setattr("hotpass._runtime.executable.Executable.prepare", lambda self: 1 / 0)
+        splits_tensors(checkpoints=True)
+    return any(issubclass(warning.category, hotpass.FallbackWarning) for warning in caught)
+
+
+def test_a_tensor_parallel_rank_falls_back_alone(pool):
+    assert pool.run(2, falls_back_alone) == [False, True]
 
 
 def calls_collectives():

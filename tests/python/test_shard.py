@@ -29,6 +29,7 @@ from ranks.training import (
 )
 from torch import nn
 from torch.distributed.checkpoint import state_dict as states
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
@@ -581,20 +582,21 @@ LOST_PEER = r"(?i)connection|socket|broken pipe|timed out|timeout"
 
 
 def loses_a_rank(folder, how):
-    rank = dist.get_rank()
-    store = dist.FileStore(f"{folder}/store", 3)
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    store = dist.FileStore(f"{folder}/store", ranks)
 
     def meet(place):  # So that the short timeout measures the lost rank, not a busy machine.
         store.set(f"{place} {rank}", "")
-        store.wait([f"{place} {other}" for other in range(3)], timedelta(seconds=TIMEOUT))
+        store.wait([f"{place} {other}" for other in range(ranks)], timedelta(seconds=TIMEOUT))
 
     with torch.compiler.set_stance("force_eager"):
         hotpass.shard(seeded(Net), stage=3)(batch(0, 0, rank)).backward()  # Imports what it needs.
         meet("warm")
         dist.destroy_process_group()
         timeout = timedelta(seconds=3)
-        dist.init_process_group("gloo", store=store, timeout=timeout, rank=rank, world_size=3)
-        loss = hotpass.shard(seeded(Net), stage=3)(batch(0, 0, rank))
+        dist.init_process_group("gloo", store=store, timeout=timeout, rank=rank, world_size=ranks)
+        mesh = init_device_mesh("cpu", (2, 2)) if ranks == 4 else None
+        loss = hotpass.shard(seeded(Net), stage=3, mesh=mesh)(batch(0, 0, rank))
         meet("forward")
         if rank == 2:
             return os._exit(1) if how == "dies" else None
@@ -602,7 +604,9 @@ def loses_a_rank(folder, how):
             loss.backward()
 
 
-@pytest.mark.parametrize("how", ["stalls", "dies"])
-def test_the_others_fail_when_a_rank_is_lost(pool, tmp_path, how):
-    pool.run(3, loses_a_rank, tmp_path, how, may_die=2)
+@pytest.mark.parametrize(
+    ("ranks", "how"), [(3, "stalls"), (3, "dies"), pytest.param(4, "dies", marks=long)]
+)
+def test_the_others_fail_when_a_rank_is_lost(pool, tmp_path, ranks, how):
+    pool.run(ranks, loses_a_rank, tmp_path, how, may_die=2)
     pool.stop()

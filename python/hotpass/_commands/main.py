@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from hotpass._commands import CommandError, doctor, opt, run
+from hotpass._commands import CommandError, doctor, opt, ranks, run
 from hotpass._support import disk_cache
 from hotpass._version import __version__
 
@@ -24,7 +24,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"hotpass {__version__}")
     commands = parser.add_subparsers(title="commands", required=True)
     parser.set_defaults(expected=[OSError])  # the errors that need no traceback
-    for command in (doctor, run, opt):
+    for command in (doctor, run, ranks, opt):
         command.add_parser(commands)
 
     cache = commands.add_parser("cache", help="manage the compiled code kept on disk")

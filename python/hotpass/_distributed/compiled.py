@@ -15,8 +15,9 @@ from hotpass._distributed.planning import Candidate
 from hotpass._distributed.sharding import PeersRunEagerly, Sharding, active, write_error
 from hotpass._distributed.watchers import unwatched
 from hotpass._distributed.weights import Weight
-from hotpass._lowering.core import Traced
+from hotpass._lowering.core import Traced, shape_env
 from hotpass._lowering.importer.function import is_tangent
+from hotpass._ops.expected_sizes import expected_sizes
 from hotpass._runtime.budget import GraphBudget
 from hotpass._runtime.compiled import Compiled
 from hotpass._runtime.executable import Executable
@@ -65,6 +66,7 @@ class ShardedInputs:
         planner, weights = self._planner, self._weights
         executable.recompute_from_weights([i for i, weight in enumerate(weights) if weight])
         if self._budget is not None and planner.shows_model(weights):
+            self._budget.sizes |= expected_sizes(shape_env(), self._budget.sizes)
             usage = planner.usage(weights, self._trained[self._tokens :], self._budget.sizes)
             planner.fit(executable, usage)
 

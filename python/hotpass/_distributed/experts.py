@@ -15,6 +15,7 @@ from torch._C._distributed_c10d import _resolve_process_group
 
 from hotpass import moe
 from hotpass._distributed.mesh import Mesh
+from hotpass._ops.expected_sizes import expect_size
 from hotpass._ops.routing import Routing, compute_dtype
 
 
@@ -130,6 +131,11 @@ def _all_to_all(
     return result
 
 
+def _fake_all_to_all(x: Tensor, sent: Tensor, received: Tensor, rows: int, *unused: Any) -> Tensor:
+    expect_size(rows, like=x.size(0))  # if the routing is balanced
+    return x.new_empty(rows, x.size(1))
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, sent, received, _, ctx.group, ctx.scale = inputs
     ctx.rows = x.size(0)
@@ -154,11 +160,7 @@ _ops = torch.ops.hotpass_c10d
 torch.library.register_fake(
     _ops.exchange_counts.default, lambda counts, group: counts.new_empty(counts.shape), lib=_library
 )
-torch.library.register_fake(
-    _ops.all_to_all.default,
-    lambda x, sent, received, rows, *rest: x.new_empty(rows, x.size(1)),
-    lib=_library,
-)
+torch.library.register_fake(_ops.all_to_all.default, _fake_all_to_all, lib=_library)
 torch.library.register_autograd(
     _ops.all_to_all.default, _all_to_all_backward, setup_context=_save, lib=_library
 )

@@ -29,7 +29,7 @@ def connect(group: Group, timeout: timedelta) -> Vote:
     if group.count == 1 or not group.is_real:
         return lambda values: list(map(int, values))
     store = dist.PrefixStore("hotpass-votes", group.process_group.get_group_store())
-    through_store = StoreVote(store, group.rank, group.count, timeout)
+    through_store = StoreVote(store, group.count, timeout)
     routes = group.all_gather_object(_route_to(store))
     try:
         gloo = GlooVote(store, group.rank, group.count, timeout, _address(routes, group.rank))
@@ -67,8 +67,8 @@ class GlooVote:
 class StoreVote:
     """Each rank appends its values to one key. The last to do so publishes the result."""
 
-    def __init__(self, store: Any, rank: int, count: int, timeout: timedelta) -> None:
-        self._store, self._rank, self._count, self._timeout = store, rank, count, timeout
+    def __init__(self, store: Any, count: int, timeout: timedelta) -> None:
+        self._store, self._count, self._timeout = store, count, timeout
         self._numbers = itertools.count()
 
     def __call__(self, values: Sequence[int]) -> list[int]:

@@ -6,6 +6,7 @@ import sympy
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_unbacked_symbols
 
 from hotpass._lowering.claims import Order
+from hotpass._ops.expected_sizes import expected_sizes
 
 
 @dataclass
@@ -34,6 +35,8 @@ class Module:
         if has_free_unbacked_symbols(symbol):
             # Its range in torch includes facts that the graph has yet to check.
             facts = " min 0" if is_size else ""
+            if expected := expected_sizes(self.shape_env, {}).get(name):
+                facts += f" hint {expected}"
         else:
             lower = self.shape_env.var_to_range[symbol].lower
             facts = f" min {lower}" if lower.is_Integer else ""
