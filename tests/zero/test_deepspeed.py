@@ -63,3 +63,25 @@ def trains(stage, by_backend):
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_with_different_lengths_match_one_process(pool, ranks, stage, by_backend):
     assert pool.run(ranks, trains, stage, by_backend) == [1, 2, 1][:ranks]
+
+
+def error_at_stage_3():
+    os.environ.update(LOCAL_RANK=str(dist.get_rank()), DS_ACCELERATOR="cpu")
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__.clear()
+    net = hotpass.compile(Net(hidden=16, layers=2).float(), fullgraph=True)
+    config = {
+        "train_micro_batch_size_per_gpu": 2,
+        "zero_optimization": {"stage": 3},
+        "zero_allow_untested_optimizer": True,
+    }
+    engine, *_ = deepspeed.initialize(model=net, optimizer=momentum(net), config=config)
+    with pytest.raises(hotpass.CompileError) as error:
+        engine(batch(0, 0, 0))
+    return str(error.value)
+
+
+def test_error_at_stage_3_names_the_ways_that_work(pool):
+    for message in pool.run(2, error_at_stage_3):
+        assert "stage 1 or 2, or hotpass.shard" in message

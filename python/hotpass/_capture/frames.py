@@ -13,6 +13,7 @@ from torch._dynamo import config, exc
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils._pytree import tree_leaves
 
 from hotpass._capture import self_tests, tracer
 from hotpass._capture.entry import Entry
@@ -20,6 +21,7 @@ from hotpass._capture.graphs import compile_graph
 from hotpass._capture.recompiles import RecompileWatch
 from hotpass._capture.records import describe_break
 from hotpass._capture.settings import compiling, dynamo_settings
+from hotpass._capture.sharded_models import remedy_for
 from hotpass._capture.tracer import breaks, forks
 from hotpass._compat.frames import never_a_frame
 from hotpass._lowering.corrections import RankDependsOnData
@@ -28,7 +30,7 @@ from hotpass._runtime.budget import within_budget
 from hotpass._support import history
 from hotpass._support.errors import CompileError, fall_back
 from hotpass._support.lines import line_of_error
-from hotpass._support.location import Line
+from hotpass._support.location import Line, is_editable, outside_torch
 
 _NEEDS_SIZES = (GuardOnDataDependentSymNode, RankDependsOnData)
 
@@ -46,16 +48,15 @@ def capture(
     """A function that does what `target` does, compiled. Its code object is added to `codes`."""
     if isinstance(target, types.FunctionType) and target in _compiled:
         target = vars(target)["__wrapped__"]
-    watch, own_history = RecompileWatch(), record_in or history.History()
+    own_history = record_in or history.History()
     context: Any = torch._dynamo.optimize(
         _backend(settings),
         nopython=settings.fullgraph,
         dynamic=settings.dynamic,
-        guard_fail_fn=watch.note_failure,
     )
     if not hasattr(context, "callback"):  # Dynamo is turned off
         return lambda *args, **kwargs: target(*args, **kwargs)
-    frames = context.callback = _FrameCompiler(context.callback, settings, watch)
+    frames = context.callback = _FrameCompiler(context.callback, settings, target)
     entry = Entry(target)
     optimized = context(entry.function)
     if codes is not None and entry.shared_code is not None:
@@ -78,13 +79,13 @@ def capture(
             frames.forgive()
             raise
         else:
-            frames.report()
+            frames.report(args, kwargs, result)
             return result
         finally:
             history.active.reset(outer)
         if not _is_graph_break(error):
             target(*args, **kwargs)  # if the call is at fault, eager says best what is wrong
-        raise _fullgraph_error(error, target)
+        raise _fullgraph_error(error, target, own_history.remedy)
 
     _compiled.add(compiled)
     compiled._hotpass_history = own_history  # type: ignore[attr-defined]
@@ -120,6 +121,7 @@ class _Skipped(threading.local):
 
     def __init__(self) -> None:
         self.codes: list[types.CodeType] = []
+        self.graph_calls = 0  # in the process, before the first of those frames ran
         self.failures: list[tuple[Line, Exception]] = []
         self.calls: set[Any] = set()  # those with a graph break in them
 
@@ -131,15 +133,17 @@ class _FrameCompiler:
     frame has run in eager; if that raises, the user sees eager's error and nothing is remembered.
     """
 
-    def __init__(self, callback: Any, settings: Settings, watch: RecompileWatch) -> None:
+    def __init__(self, callback: Any, settings: Settings, target: Any) -> None:
         self._torchdynamo_orig_backend = callback  # Dynamo follows this name to the backend
         self._settings = settings
-        self._watch = watch
+        self._target = target
+        self._watch = RecompileWatch()
         self._skipped = _Skipped()
 
     def __call__(self, frame: Any, *args: Any) -> ConvertFrameReturn:
         start = Line(frame.f_code.co_filename, frame.f_code.co_firstlineno)
         self_tests.run_pending()
+        history.current().remedy = history.current().remedy or remedy_for(frame, self._target)
         try:
             with compile_lock, compiling(), breaks.noted_in(self._skipped.calls):
                 with forks.hiding_lost_gpus():
@@ -158,6 +162,8 @@ class _FrameCompiler:
             cause = RuntimeError("it has been compiled too many times")
             self._skipped.failures.append((self._watch.last_line or start, cause))
         elif action == FrameAction.SKIP:
+            if not self._skipped.codes:
+                self._skipped.graph_calls = _graph_calls()
             self._skipped.codes.append(frame.f_code)
         return result
 
@@ -177,15 +183,31 @@ class _FrameCompiler:
             return convert(*args)
 
     @never_a_frame
-    def report(self) -> None:
+    def report(self, args: Any, kwargs: Any, result: Any) -> None:
         """Ends a call that succeeded."""
         if self._skipped.codes or self._skipped.failures or self._skipped.calls:
+            self._expect_compiled_code((args, kwargs), result)
             self._end_call(succeeded=True)
 
     @never_a_frame
     def forgive(self) -> None:
         """Ends a call that raised."""
         self._end_call(succeeded=False)
+
+    @torch.compiler.disable
+    def _expect_compiled_code(self, inputs: Any, result: Any) -> None:
+        """Adds a failure if a module has computed a tensor, and has never run a graph."""
+        skipped, module = self._skipped, getattr(self._target, "__self__", None)
+        if not skipped.codes or skipped.failures or not isinstance(module, torch.nn.Module):
+            return
+        own, given = history.current(), set(map(id, tree_leaves(inputs)))
+        computes = any(torch.is_tensor(x) and id(x) not in given for x in tree_leaves(result))
+        has_run = own.graphs or _graph_calls() > skipped.graph_calls
+        if computes and not has_run and not any(n.kind == "fallback" for n in own.notes):
+            why = next((f": {note.reason}" for note in own.notes if note.kind == "break"), "")
+            cause = RuntimeError(f"no part of {type(module).__name__} runs compiled{why}")
+            code = skipped.codes[0]
+            skipped.failures.append((Line(code.co_filename, code.co_firstlineno), cause))
 
     @torch.compiler.disable
     def _end_call(self, succeeded: bool) -> None:
@@ -201,14 +223,25 @@ class _FrameCompiler:
                 set_code_exec_strategy(code, default)
 
 
+def _graph_calls() -> int:
+    return sum(graph.calls for graph in list(history.everything.graphs))
+
+
 def _is_graph_break(error: Exception) -> bool:
     return isinstance(error, exc.Unsupported) and "exception" not in str(error).partition("\n")[0]
 
 
-def _fullgraph_error(error: Exception, target: Callable[..., Any]) -> CompileError:
-    where = line_of_error(error) or str(getattr(target, "__qualname__", target))
+def _fullgraph_error(error: Exception, target: Callable[..., Any], remedy: str) -> CompileError:
+    line = line_of_error(error)
+    where = outside_torch(line) if line else getattr(target, "__qualname__", target)
+    if remedy:
+        return CompileError(f"The code at {where} does not fit in one graph. {remedy}")
+    remedy = "Drop fullgraph=True to let that part run eagerly"
+    if line is None or is_editable(line.file):
+        remedy = (
+            "Move it out of the compiled function, write it with tensor operations (torch.where, "
+            "torch.cond), or drop fullgraph=True to let that part run eagerly"
+        )
     return CompileError(
-        f"The code at {where} does not fit in one graph: {describe_break(error)}\n"
-        "Move it out of the compiled function, write it with tensor operations (torch.where, "
-        "torch.cond), or drop fullgraph=True to let that part run eagerly."
+        f"The code at {where} does not fit in one graph: {describe_break(error)}\n{remedy}."
     )

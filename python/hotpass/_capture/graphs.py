@@ -51,6 +51,7 @@ def compile_graph(
             pipeline.rewrite(
                 graph, inputs, order, check_ranks=corrections.RankDependsOnData in retry_on
             )
+            record.has_budget = budget is not None
             if check:
                 run = compile_checked(graph, inputs, order, record)
             else:

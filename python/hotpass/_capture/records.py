@@ -17,14 +17,21 @@ from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from hotpass._capture.entry import STAND_IN
-from hotpass._capture.recompiles import explain_failure
+from hotpass._capture.recompiles import Failure
+from hotpass._compat.modes import Modes
 from hotpass._support import history
 from hotpass._support.errors import summarize
 from hotpass._support.lines import innermost, line_of_error, line_of_graph
-from hotpass._support.location import Line
+from hotpass._support.location import Line, is_editable
 
 # Stands for a break that an earlier trace has met, and that has its note already.
 KNOWN_BREAK = "A call with a graph break in it"
+# Dynamo's names for the breaks that a program asks for.
+_DELIBERATE = (
+    "Call to `torch._dynamo.graph_break()`",
+    "Skip calling `torch.compiler.disable()`d function",
+    "Skip inlining `torch.compiler.disable()`d function",
+)
 
 
 class _Frame:
@@ -42,17 +49,19 @@ def _frame() -> _Frame:
     return _frame_that_began(get_metrics_context()._start_time_ns)
 
 
-def note(kind: history.Kind, line: Line | None, reason: str) -> None:
+def note(kind: history.Kind, line: Line | None, reason: str, cause: history.Cause) -> None:
     """Makes a note on the frame that is being traced. With no `line`, on the line that is."""
     line = line or _traced_line()
     if line is not None:
-        _frame().notes.append(history.note(kind, line, reason))
+        _frame().notes.append(history.note(kind, line, reason, cause))
 
 
-def layer_tally(output: Any, name: str) -> history.LayerTally:
+def layer_tally(output: Any, kind: type) -> history.LayerTally:
     """Counts the calls to layers of one class at the line that is being traced."""
     line = _traced_line() or Line("<unknown>", 0)
-    return _tallies(output).setdefault((name, line), history.LayerTally(name, line))
+    file = getattr(getattr(getattr(kind, "forward", None), "__code__", None), "co_filename", "")
+    tally = history.LayerTally(kind.__name__, line, is_editable(file))
+    return _tallies(output).setdefault((kind.__name__, line), tally)
 
 
 def _tallies(output: Any) -> dict[tuple[str, Line], history.LayerTally]:
@@ -69,8 +78,10 @@ def _traced_line() -> Line | None:
 
 
 def note_break(error: BaseException) -> None:
-    if getattr(error, "gb_type", None) != KNOWN_BREAK:
-        note("break", line_of_error(error), describe_break(error))
+    kind, stack = getattr(error, "gb_type", None), getattr(error, "real_stack", None)
+    if kind != KNOWN_BREAK:
+        is_avoidable = bool(stack and is_editable(stack[-1].filename)) and kind not in _DELIBERATE
+        note("break", line_of_error(error), describe_break(error), "code" if is_avoidable else "")
 
 
 def describe_break(error: BaseException) -> str:
@@ -108,11 +119,15 @@ def recording(graph: GraphModule) -> Iterator[history.GraphRecord]:
     rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else None
     record = history.GraphRecord(_function_name(), line_of_graph(graph), frame.notes, rank)
     if failure := get_metrics_context()._metrics.get("recompile_reason"):
-        note("recompile", *explain_failure(str(failure), record.line))
+        failed = Failure.of(str(failure), record.line)
+        note("recompile", failed.line, failed.reason, failed.cause)
+    record.has_autocast = any(enabled for enabled, _ in Modes.current().autocast)
     record.layers = list(_tallies(InstructionTranslator.current_tx().output).values())
     for tally in record.layers:
         if tally.were_traced_one_by_one:
-            note("layers", tally.line, f"{tally.name}: {tally.reasons.most_common(1)[0][0]}")
+            reason = tally.obstacle or tally.reasons.most_common(1)[0][0]
+            cause: history.Cause = "code" if tally.obstacle and tally.is_editable else ""
+            note("layers", tally.line, f"each of {tally.calls} {tally.name}, since {reason}", cause)
     start = time.time()
     record.seconds["dynamo"] = start - frame.counted_until
     yield record

@@ -5,6 +5,7 @@ import re
 _SPELLINGS = (
     (r"\b[LG]\['(\w+)'\]", r"\1"),
     (r"\b__import_(\w+)", lambda found: found[1].replace("_dot_", ".")),
+    (r"\btarget\.__self__", "self"),  # in the function that calls a module of torch's own
     (r"\.__dict__\['(\w+)'\]", r".\1"),
     (r"\._modules\['(\d+)'\]", r"[\1]"),
     (r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1"),

@@ -470,6 +470,17 @@ KNOWN_BREAKS = Feature(
     ),
 )
 
+RECOMPILE_CAUSES = Feature(
+    "finding the cause of a recompile",
+    "Repeated compiles give no warning, and the report may name another guard",
+    patches=(
+        Patch(
+            "torch._dynamo.convert_frame:get_and_maybe_log_recompilation_reasons",
+            "_capture.recompiles:nearest_first",
+        ),
+    ),
+)
+
 TRACE_CACHE = Feature(
     "the trace cache",
     "A restart takes as long as a first start",
@@ -532,7 +543,9 @@ REPORT = Feature(
     "Calling it raises",
     modules=("_report",),
     uses="""
+    torch: _C.DispatchKey.CompositeExplicitAutograd
     torch._dynamo.eval_frame: OptimizedModule
+    torch._subclasses.fake_tensor: FakeTensorMode
     """,
     on_demand=True,
 )
@@ -579,6 +592,7 @@ FEATURES = (
     LIBRARIES,
     LAYER_REUSE,
     KNOWN_BREAKS,
+    RECOMPILE_CAUSES,
     TRACE_CACHE,
     MEMOS,
     OPTION_NAMES,

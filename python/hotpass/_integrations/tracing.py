@@ -1,6 +1,10 @@
 """What the table of patches routes to the libraries' integrations."""
 
+from hotpass._capture import sharded_models
+from hotpass._integrations import deepspeed
 from hotpass._integrations.transformers import experts, problem_type, recorders
+
+sharded_models.REMEDIES.append(deepspeed.remedy)
 
 prepare_call = recorders.call_function
 replace_function = experts.call_function

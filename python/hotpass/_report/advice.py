@@ -1,4 +1,7 @@
-"""The changes that would help most. Each rule gives sentences; the greatest gains come first."""
+"""The changes that would help most. Each rule gives sentences; the greatest gains come first.
+
+A rule speaks only if the user can do what it says: none asks for a change inside a library.
+"""
 
 import collections
 import itertools
@@ -7,7 +10,9 @@ from collections.abc import Iterator
 import torch
 
 from hotpass._report import wording
-from hotpass._report.facts import Facts
+from hotpass._report.facts import Facts, Note
+from hotpass._support.history import remedy_for_recompiles
+from hotpass._support.location import is_editable
 
 _MOST = 2
 _NOTABLE_SHARE = 0.1
@@ -18,33 +23,44 @@ _LIBRARY_WORK = ("convolution", "attention", "mm", "linalg", "fft")
 
 
 def advise(facts: Facts) -> list[str]:
-    rules = (_fallbacks, _recompiles, _exposure, _precision, _breaks, _slow_calls, _memory, _layers)
+    # Under another library's hooks, those are the cause of the breaks and recompiles.
+    tracing = (_sharding,) if facts.remedies else (_fallbacks, _recompiles)
+    later = (_slow_calls, _memory) if facts.remedies else (_breaks, _slow_calls, _memory, _layers)
+    rules = (*tracing, _exposure, _precision, *later)
     return list(itertools.islice((line for rule in rules for line in rule(facts)), _MOST))
 
 
-def _lines(facts: Facts, kind: str) -> list[str]:
-    return [wording.place(note.line) for note in facts.notes if note.kind == kind and note.line]
+def _avoidable(facts: Facts, kind: str) -> list[Note]:
+    """The first note of a kind that the user's own code has caused."""
+    notes = [note for note in facts.notes if (note.kind, note.cause) == (kind, "code")]
+    return [note for note in notes if kind == "layers" or is_editable(note.line)][:1]
+
+
+def _sharding(facts: Facts) -> Iterator[str]:
+    yield from facts.remedies
 
 
 def _fallbacks(facts: Facts) -> Iterator[str]:
-    for line in _lines(facts, "fallback")[:1]:
-        yield f"The code at {line} runs eagerly. Move what fails there into a function of its own."
+    for note in _avoidable(facts, "fallback"):
+        yield (
+            f"The function around {wording.place(note.line)} runs eagerly. Move that line into a "
+            "function under torch.compiler.disable, and the rest is compiled."
+        )
 
 
 def _recompiles(facts: Facts) -> Iterator[str]:
-    for line, count in collections.Counter(_lines(facts, "recompile")).most_common(1):
-        if count >= _OFTEN:
-            yield (
-                f"A value read at {line} has caused {count} more compiles. Pass it as a tensor, or "
-                "keep it fixed."
-            )
+    causes = ((note.line, note.cause) for note in facts.notes if note.kind == "recompile")
+    for (line, cause), count in collections.Counter(causes).most_common():
+        if count >= _OFTEN and (remedy := remedy_for_recompiles(cause, line)):
+            yield f"A {cause} used{wording.at(line)} has caused {count} more compiles. {remedy}"
+            return
 
 
 def _exposure(facts: Facts) -> Iterator[str]:
     overlap = facts.overlap
     if overlap is None or overlap.exposed_seconds < 2 * _NOTABLE_SHARE * overlap.seconds:
         return
-    gathers_again = any(("gather" in dict(sharding.backward)) for sharding in facts.shardings)
+    gathers_again = any(s.budget_bytes and "gather" in dict(s.backward) for s in facts.shardings)
     yield (
         f"Nothing is computed for {wording.percent(overlap.exposed_seconds, overlap.seconds)} of "
         "the profile, while collectives run. Give each rank a larger batch"
@@ -57,7 +73,9 @@ def _precision(facts: Facts) -> Iterator[str]:
         (action.seconds or 0) * graph.calls
         for graph in facts.graphs
         for action in graph.actions
-        if action.name.startswith("matmul f32") and _has_tensor_cores(action.device)
+        if not graph.autocast
+        and action.name.startswith("matmul f32")
+        and _has_tensor_cores(action.device)
     )
     if seconds > 3 * _NOTABLE_SHARE * facts.seconds:
         yield (
@@ -71,10 +89,10 @@ def _has_tensor_cores(device: str) -> bool:
 
 
 def _breaks(facts: Facts) -> Iterator[str]:
-    for line in _lines(facts, "break")[:1]:
+    for note in _avoidable(facts, "break"):
         yield (
-            f"Nothing fuses across the graph break at {line}. Write that line with tensor "
-            "operations, or move it out of the compiled code."
+            f"Nothing fuses across the graph break at {wording.place(note.line)}. Write that line "
+            "with tensor operations, or move it out of the compiled code."
         )
 
 
@@ -86,17 +104,18 @@ def _slow_calls(facts: Facts) -> Iterator[str]:
             if is_left and not any(work in action.name for work in _LIBRARY_WORK):
                 spent[action.name, "".join(action.lines[:1])] += (action.seconds or 0) * graph.calls
     for (name, line), seconds in sorted(spent.items(), key=lambda item: -item[1])[:1]:
-        if seconds > _NOTABLE_SHARE * facts.seconds:
-            is_operator = "." in name  # unlike `cond`, which no executor can take
+        ways = ["write it with operators that fuse"] * is_editable(line)
+        ways += ["give it a kernel with hotpass.executor"] * ("." in name)  # unlike `cond`
+        if ways and seconds > _NOTABLE_SHARE * facts.seconds:
             yield (
-                f"{wording.operator(name)}{wording.at(line)} is left to ATen "
-                f"and takes {wording.percent(seconds, facts.seconds)} of the time. Write it with "
-                f"operators that fuse{', or give it a kernel with hotpass.executor' * is_operator}."
+                f"{wording.operator(name)}{wording.at(line)} is left to ATen and takes "
+                f"{wording.percent(seconds, facts.seconds)} of the time. "
+                f"{', or '.join(ways).capitalize()}."
             )
 
 
 def _memory(facts: Facts) -> Iterator[str]:
-    if facts.largest is None:
+    if facts.largest is None or facts.largest.budgeted or facts.largest.sharded:
         return
     memory = facts.largest.memory
     saved = memory.timeline["saved"][memory.peak_action]
@@ -108,8 +127,5 @@ def _memory(facts: Facts) -> Iterator[str]:
 
 
 def _layers(facts: Facts) -> Iterator[str]:
-    for line in _lines(facts, "layers")[:1]:
-        yield (
-            f"The start would be quicker if the layers called at {line} were traced once. For that "
-            "they must leave Python state and their inputs as they were."
-        )
+    for note in _avoidable(facts, "layers"):
+        yield f"Dynamo has traced {note.reason}. Without that, the start would be quicker."

@@ -3,7 +3,6 @@
 import collections
 import itertools
 import linecache
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,17 +10,14 @@ from typing import Any
 import torch
 
 from hotpass._report.overlap import Overlap
+from hotpass._report.scratch import scratch_bytes
 from hotpass._runtime.executable import Executable
-from hotpass._support.history import HEADINGS, GraphRecord, History, Kind, ShardingRecord
+from hotpass._support.history import HEADINGS, Cause, GraphRecord, History, Kind, ShardingRecord
+from hotpass._support.location import is_internal
 from hotpass._version import __version__
 
 PHASES = ("dynamo", "autograd", "passes", "kernels")
 ROLES = ("input", "output", "gradient", "saved", "temporary")
-_NOT_THE_USERS = (
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    os.path.join(os.path.dirname(torch.__file__), "_dynamo", ""),
-    "<unknown>",
-)
 _COLLECTIVES = ("c10d.", "_c10d_functional", "_dtensor.")
 _EXECUTORS = {"kernel": "fusion", "product": "matmul", "attention": "attention", "check": ""}
 
@@ -64,12 +60,25 @@ class Memory:
 
 
 @dataclass(frozen=True)
+class Layers:
+    """The layers of one class that a graph calls, outside the layers that were not traced."""
+
+    name: str
+    calls: int
+    traced: int
+    reasons: dict[str, int]  # why some were traced, beyond the first two of a kind
+
+
+@dataclass(frozen=True)
 class Graph:
     function: str
     line: str
     calls: int
     from_cache: bool
     sharded: bool  # then `memory` has no inputs and no gradients
+    budgeted: bool
+    autocast: bool
+    layers: list[Layers]
     compile_seconds: dict[str, float]
     actions: list[Action]
     memory: Memory
@@ -85,6 +94,7 @@ class Note:
     kind: Kind
     line: str
     reason: str
+    cause: Cause
 
 
 @dataclass(frozen=True)
@@ -125,6 +135,7 @@ class Facts:
     graphs: list[Graph]
     shardings: list[Sharding]
     overlap: Overlap | None
+    remedies: list[str]  # for models that another library has sharded
     source: dict[str, str]  # the text of each line that is named
 
     def actions(self) -> Iterator[Action]:
@@ -145,7 +156,7 @@ def gather(histories: Sequence[History], overlap: Overlap | None) -> Facts:
     owners: list[History | GraphRecord] = [*histories, *records]
     made = dict.fromkeys(note for owner in owners for note in list(owner.notes))
     notes = [
-        Note(n.kind, _users(str(n.line)), n.reason)
+        Note(n.kind, _users(str(n.line)), n.reason, n.cause)
         for kind in HEADINGS
         for n in made
         if n.kind == kind
@@ -163,6 +174,7 @@ def gather(histories: Sequence[History], overlap: Overlap | None) -> Facts:
             _sharding(record) for history in histories for record in list(history.shardings)
         ],
         overlap=overlap,
+        remedies=list(dict.fromkeys(history.remedy for history in histories if history.remedy)),
         source={line: _source(line) for line in sorted(lines)},
     )
 
@@ -171,6 +183,7 @@ def _graph(record: GraphRecord, executable: Executable) -> Graph:
     plan = executable.describe()
     left_out = ("input", "gradient") if record.is_sharded else ()  # they are never there whole
     lifetimes = [life for life in plan["lifetimes"] if life["role"] not in left_out]
+    lifetimes += _scratch(plan["actions"])
     seconds = {**record.seconds, **executable.seconds}
     return Graph(
         function=record.function,
@@ -178,11 +191,33 @@ def _graph(record: GraphRecord, executable: Executable) -> Graph:
         calls=record.calls,
         from_cache=record.is_from_cache,
         sharded=record.is_sharded,
+        budgeted=record.has_budget,
+        autocast=record.has_autocast,
+        layers=_layers(record),
         compile_seconds={phase: seconds.get(phase, 0.0) for phase in PHASES},
         actions=[_action(action) for action in plan["actions"]],
         memory=_memory(lifetimes, len(plan["actions"])),
         code=plan["code"],
     )
+
+
+def _layers(record: GraphRecord) -> list[Layers]:
+    found = []
+    for name in dict.fromkeys(tally.name for tally in record.layers):
+        tallies = [tally for tally in record.layers if tally.name == name and tally.calls > 1]
+        reasons = sum((tally.reasons for tally in tallies), collections.Counter[str]())
+        calls, traced = sum(t.calls for t in tallies), sum(t.traced for t in tallies)
+        found += [Layers(name, calls, traced, dict(reasons.most_common()))] * bool(tallies)
+    return sorted(found, key=lambda layers: -layers.calls)
+
+
+def _scratch(actions: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """A lifetime for what each reference implementation holds while it runs."""
+    for index, action in enumerate(actions):
+        if size := scratch_bytes(action.get("callee")):
+            origin = action["name"], "".join(line for _, line in action["origins"][:1])
+            during = {"begin": index, "end": index + 1, "device": action["device"]}
+            yield {"role": "temporary", "origin": origin, "bytes": size, **during}
 
 
 def _sharding(record: ShardingRecord) -> Sharding:
@@ -212,6 +247,8 @@ def _action(raw: dict[str, Any]) -> Action:
         executor = ""
     elif name.startswith(_COLLECTIVES):
         kind = "wait" if "wait_tensor" in name else "collective"
+    elif "callee" in raw:
+        operators = [name]
     elif kind == "call" and "attention" in name and name not in operators:  # a pass chose it
         executor = "attention"
     elif kind == "call":
@@ -273,8 +310,7 @@ def _shares(graphs: Sequence[Graph]) -> dict[str, Share]:
 
 
 def _users(line: str) -> str:
-    """A model that is all torch's own code has only a compiler's line, which says nothing."""
-    return "" if line.startswith(_NOT_THE_USERS) else line
+    return "" if is_internal(line) else line
 
 
 def _source(line: str) -> str:

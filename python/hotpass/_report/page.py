@@ -14,7 +14,7 @@ from hotpass._report.facts import Action, Facts, Graph, Sharding
 from hotpass._report.overlap import Overlap
 from hotpass._support.history import HEADINGS
 
-_SENTENCES = ("sharded", "rank_peak", "traffic", "hidden")
+_SENTENCES = ("sharded", "rank_peak", "traffic", "hidden", "traced")
 
 
 def render(facts: Facts, advice: Sequence[str], bandwidth: Mapping[str, float | None]) -> str:

@@ -11,6 +11,7 @@ from hotpass._support.history import HEADINGS
 _WIDTH = 100
 _MOST_GRAPHS = 4
 _MOST_MODELS = 2
+_MOST_STACKS = 2
 _MOST_NOTES = 4
 _UNITS = {"fusion": "kernel", "matmul": "GEMM"}
 
@@ -42,6 +43,9 @@ def _summary(facts: Facts) -> Iterator[str]:
         largest = sorted(roles.items(), key=lambda item: -item[1])[:3]
         parts = ", ".join(f"{role} {size(held)}" for role, held in largest if held)
         yield f"Planned peak: {size(memory.peak_bytes)} on {memory.device} ({parts})"
+    slowest = max(facts.graphs, key=lambda g: g.compile_seconds["dynamo"], default=None)
+    for layers in slowest.layers[:_MOST_STACKS] if slowest else ():
+        yield wording.traced(layers)
     if facts.overlap is not None:
         yield wording.hidden(facts.overlap)
 
@@ -77,7 +81,7 @@ def _notes(facts: Facts) -> Iterator[str]:
     firsts = {note.kind: note for note in reversed(facts.notes)}.values()
     shown = sorted(facts.notes, key=lambda note: note not in firsts)[:_MOST_NOTES]
     for note in filter(shown.__contains__, facts.notes):
-        yield f"{HEADINGS[note.kind]}{at(note.line)}: {facts.source[note.line]}"
+        yield f"{HEADINGS[note.kind]}{at(note.line)}: {facts.source[note.line]}".rstrip()
         yield f"    {note.reason}"
     if (rest := len(facts.notes) - len(shown)) > 0:
         yield f"And {rest} more, which save_html and to_json list."

@@ -2,7 +2,7 @@
 
 import os
 
-from hotpass._report.facts import Sharding
+from hotpass._report.facts import Layers, Sharding
 from hotpass._report.overlap import Overlap
 
 
@@ -40,6 +40,11 @@ def operator(name: str) -> str:
     """`aten.mul.Tensor` is `mul`, and `mine.scale.default` is `mine.scale`."""
     parts = name.split(".")
     return parts[1] if parts[0] in ("aten", "hotpass") and parts[1:] else ".".join(parts[:2])
+
+
+def traced(layers: Layers) -> str:
+    whys = (f"{count} since {reason}" for reason, count in layers.reasons.items())
+    return "; ".join([f"Traced {layers.traced} of {layers.calls} {layers.name}", *whys])
 
 
 def sharded(sharding: Sharding) -> str:

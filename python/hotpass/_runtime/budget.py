@@ -14,6 +14,7 @@ from hotpass._budget import Budget, format_bytes
 from hotpass._runtime.executable import Executable
 from hotpass._support.errors import BudgetError, BudgetWarning, warn_once
 from hotpass._support.lines import line_of_graph
+from hotpass._support.location import outside_torch
 
 Largest = list[tuple[torch.Tensor, tuple[int, ...]]]  # inputs, each with its largest shape
 
@@ -72,7 +73,7 @@ class GraphBudget:
 
     def __init__(self, budget: Budget, graph: GraphModule, inputs: Sequence[Any]) -> None:
         self._total = budget.bytes
-        self._line = line_of_graph(graph)
+        self._line = outside_torch(line_of_graph(graph))
         self.sizes = largest_sizes(graph, inputs, _call.largest or [])
         self.takes_largest = _takes_largest(graph, inputs, _call.largest or [])
         self._device = max((x.device.index for x in inputs if _is_on_gpu(x)), default=-1)

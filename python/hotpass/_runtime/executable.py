@@ -111,6 +111,7 @@ class Executable:
         for action in step["actions"]:
             if action["name"].startswith("python."):
                 callee = self._host.objects[int(action["name"].removeprefix("python."))]
+                action["callee"] = callee
                 action["executor"] = getattr(callee, "executor", None)
                 function = getattr(callee, "function", callee)
                 action["name"] = action["executor"] or getattr(function, "__name__", "python")

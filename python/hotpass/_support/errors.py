@@ -4,7 +4,7 @@ import os
 import warnings
 
 from hotpass._support import history
-from hotpass._support.location import Line
+from hotpass._support.location import Line, outside_torch
 
 
 class CompileError(RuntimeError):
@@ -56,12 +56,17 @@ def fall_back(line: Line, cause: BaseException, graph: str = "") -> None:
     Dynamo had captured by then.
     """
     from hotpass._support import reproducer  # which loads the core
+    from hotpass._support.lines import line_of_error  # which imports torch
 
+    # Only a failure of the tracer comes with the line that is at fault.
+    is_located = line_of_error(cause) == line
+    line, remedy = outside_torch(line), history.current().remedy
     problem = f"Hotpass could not compile the code at {line} ({summarize(cause)})"
     saved = f". {reproducer.save(cause, graph)}" if cause.__traceback__ else ""
+    saved += f". {remedy}" if remedy else ""
     if is_strict():
         raise CompileError(f"{problem}, and HOTPASS_STRICT is set{saved}") from cause
-    history.note("fallback", line, summarize(cause))
+    history.note("fallback", line, summarize(cause), "code" if is_located else "")
     warn_once(FallbackWarning, line, f"{problem}, so it runs eagerly{saved}")
 
 

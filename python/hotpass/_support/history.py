@@ -2,6 +2,7 @@
 
 import collections
 import logging
+import os
 import weakref
 from collections.abc import Callable, MutableMapping
 from contextvars import ContextVar
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from hotpass._compat.contexts import running_context
-from hotpass._support.location import Line
+from hotpass._support.location import Line, internal_folders, is_editable
 
 if TYPE_CHECKING:
     from hotpass._core import Schedule
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("hotpass")
 
 Kind = Literal["fallback", "recompile", "break", "layers"]
+# What lies behind a note. "code" is a line that could be written otherwise.
+Cause = Literal["code", "shape", "value", "mode", ""]
 HEADINGS: dict[Kind, str] = {
     "fallback": "Runs eagerly",
     "recompile": "Compiled again",
@@ -31,6 +34,7 @@ class Note(NamedTuple):
     kind: Kind
     line: Line
     reason: str
+    cause: Cause
 
 
 @dataclass
@@ -39,10 +43,13 @@ class LayerTally:
 
     name: str
     line: Line
+    is_editable: bool  # whether the class is the user's own
     calls: int = 0
     traced: int = 0
     # Why a layer was traced, unless as the first of its kind or to confirm the first.
     reasons: collections.Counter[str] = field(default_factory=collections.Counter)
+
+    obstacle: str = ""  # the latest of those reasons that lies in the layer's own code
 
     def count_reused(self) -> None:
         self.calls += 1
@@ -70,6 +77,8 @@ class GraphRecord:
     layers: list[LayerTally] = field(default_factory=list)
     is_from_cache: bool = False
     is_sharded: bool = False
+    has_budget: bool = False
+    has_autocast: bool = False
     executable: Any = None  # the runtime's `Executable`, once there is one
     calls: int = 0
 
@@ -103,6 +112,7 @@ class History:
         self.graphs: MutableMapping[GraphRecord, None] = weakref.WeakKeyDictionary()
         self.shardings: MutableMapping[ShardingRecord, None] = weakref.WeakKeyDictionary()
         self.notes: dict[Note, None] = {}
+        self.remedy = ""  # for a model that another library has sharded
 
     def keep_graphs(self) -> None:
         """From now on, holds on to graphs whose model is gone."""
@@ -127,8 +137,19 @@ def current() -> History:
     return everything if context is None else of_context(context)
 
 
-def note(kind: Kind, line: Line, reason: str) -> Note:
-    made = Note(kind, line, reason)
+def remedy_for_recompiles(cause: Cause, file: str) -> str:
+    """What the user can do about a guard in `file` that keeps failing, if anything."""
+    if cause == "shape":
+        return "Pad the inputs to a few fixed sizes."
+    if cause == "value" and is_editable(file):
+        return "Compute what depends on that value outside the compiled code, and pass in a tensor."
+    return ""
+
+
+def note(kind: Kind, line: Line, reason: str, cause: Cause = "") -> Note:
+    for folder in internal_folders():
+        reason = reason.replace(folder, os.path.basename(folder[:-1]) + os.sep)
+    made = Note(kind, line, reason, cause)
     if made not in everything.notes:
         log.info("%s at %s: %s", HEADINGS[kind], line, reason)
     current().notes[made] = everything.notes[made] = None

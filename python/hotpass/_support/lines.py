@@ -1,27 +1,21 @@
 """Finds the user's source line behind a graph node or an exception."""
 
 import functools
-import os
 import re
 from collections.abc import Iterable
 
-import torch
 from torch.fx import GraphModule, Node
 
-from hotpass._support.location import Line
+from hotpass._support.location import Line, is_internal
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
-_OWN_FOLDERS = (
-    os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-)
 _UNKNOWN = Line("<unknown>", 0)
 
 
 def innermost(lines: Iterable[Line]) -> Line | None:
     """The last line of a call stack that is outside torch and Hotpass, or else its last line."""
     stack = list(lines)
-    users = [line for line in stack if not line.file.startswith(_OWN_FOLDERS)]
+    users = [line for line in stack if not is_internal(line.file)]
     return (users or stack)[-1] if stack else None
 
 
@@ -38,7 +32,10 @@ def line_of_graph(graph: GraphModule) -> Line:
 
 def line_of_error(error: BaseException) -> Line | None:
     """The line that Dynamo was tracing when it raised `error`."""
-    stack = getattr(error, "real_stack", None) or ()
+    # An internal error of Dynamo's has the stack only on the one that it wraps.
+    stack = (
+        getattr(error, "real_stack", None) or getattr(error.__context__, "real_stack", None) or ()
+    )
     return innermost(Line(frame.filename, frame.lineno) for frame in stack)
 
 

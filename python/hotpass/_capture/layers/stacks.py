@@ -72,7 +72,7 @@ def call_torch(original: Callable[..., Any], function: Any, tx: Any, args: Any, 
 def _call_layer(call: LayerCall, run: Callable[[], Any]) -> Any:
     stacks: dict[str, _Stack] = vars(call.tx.output).setdefault("hotpass_stacks", {})
     stack = stacks.setdefault(call.container.name, _Stack())
-    tally = records.layer_tally(call.tx.output, type(call.module).__name__)
+    tally = records.layer_tally(call.tx.output, type(call.module))
 
     candidates: list[tuple[Prototype, Binding]] = []
     reason = ""
@@ -90,8 +90,12 @@ def _call_layer(call: LayerCall, run: Callable[[], Any]) -> Any:
         tally.count_traced(reason)
         return run()
 
+    known = len(stack.prototypes)
     result, obstacle = _trace(call, stack, candidates, run)
-    tally.count_traced(obstacle or ("" if candidates else reason))
+    if candidates:
+        reason = "it gives another graph" if len(stack.prototypes) > known else ""
+    tally.count_traced(obstacle or reason)
+    tally.obstacle = obstacle or tally.obstacle
     return result
 
 
@@ -113,4 +117,4 @@ def _trace(
         if prototype.confirm(binding, traced):
             return prototype.replace(binding, trace), ""
     stack.prototypes.append(traced)
-    return traced.replace(traced.binding, trace), "it gives another graph" if candidates else ""
+    return traced.replace(traced.binding, trace), ""

@@ -4,12 +4,13 @@ The core calls each with the node's run-time operands, in order, and expects a f
 """
 
 import operator
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch._higher_order_ops import auto_functionalize, triton_kernel_wrap
+from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
@@ -24,19 +25,47 @@ class _Operand:
     is_bool: bool  # the core passes conditions as integers
 
 
+class TensorType(NamedTuple):
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    def empty(self) -> torch.Tensor:
+        return torch.empty_strided(self.sizes, self.strides, dtype=self.dtype, device=self.device)
+
+
+def _type_of(operand: Any) -> Any:
+    if not isinstance(operand, torch.Tensor):
+        return operand
+    is_dense = operand.layout == torch.strided and not operand.is_nested
+    return (
+        TensorType(operand.shape, operand.stride(), operand.dtype, operand.device)
+        if is_dense
+        else None
+    )
+
+
 @dataclass(frozen=True)
 class _Call:
     function: Callable[..., Any]
     arguments: Any  # (args, kwargs), with an _Operand wherever a value goes
+    # For the report, the types of the operands that a higher-order operator had last.
+    latest: list[Any] = field(default_factory=list, compare=False)
 
     def __call__(self, *operands: Any) -> list[Any]:
+        if isinstance(self.function, HigherOrderOperator):
+            self.latest[:] = map(_type_of, operands)
+        args, kwargs = self.bind(operands)
+        return list(leaves(self.function(*args, **kwargs)))
+
+    def bind(self, operands: Sequence[Any]) -> Any:
         def fill(leaf: Any) -> Any:
             if not isinstance(leaf, _Operand):
                 return leaf
             return bool(operands[leaf.index]) if leaf.is_bool else operands[leaf.index]
 
-        args, kwargs = map_aggregate(self.arguments, fill)
-        return list(leaves(self.function(*args, **kwargs)))
+        return map_aggregate(self.arguments, fill)
 
 
 @dataclass(frozen=True)
