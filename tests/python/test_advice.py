@@ -265,7 +265,7 @@ def test_one_odd_layer_is_named_and_is_no_reason_for_a_note():
 
 
 def test_no_path_inside_torch_or_hotpass(tmp_path):
-    net = nn.Sequential(nn.Conv1d(2, 2, 1), nn.Tanh())
+    net = nn.Sequential(nn.Conv1d(2, 2, 1), hotpass.compile(nn.Tanh()))
     net[0].register_forward_hook(torch.compiler.disable(lambda *args: None))
     hotpass.compile(net)
     for training in (True, False):
