@@ -122,6 +122,7 @@ def test_later_image_sizes_compile_nothing(device):
         torch.nn.BatchNorm2d(8),
         torch.nn.ReLU(),
         torch.nn.MaxPool2d(3, 2, 1),
+        torch.nn.AvgPool2d(2, 2, ceil_mode=True, count_include_pad=False),
         torch.nn.Conv2d(8, 8, 1, 2),
         torch.nn.GroupNorm(2, 8),
         torch.nn.Upsample(scale_factor=2),
@@ -129,8 +130,8 @@ def test_later_image_sizes_compile_nothing(device):
         torch.nn.AdaptiveAvgPool2d(1),
     ).to(device)
     compiled, counts = hotpass.compile(lambda x: net(x)), []
-    for sizes in ((32, 32), (40, 48), (57, 33), (64, 64), (36, 70)):
-        x = torch.randn(2, 3, *sizes, device=device, requires_grad=True)
+    for sizes in ((32, 32), (40, 32), (57, 33), (64, 64), (136, 170)):
+        x = torch.randn(1, 3, *sizes, device=device, requires_grad=True)
         got, want = (torch.autograd.grad(f(x).square().sum(), x) for f in (compiled, net))
         torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-5)
         counts.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])

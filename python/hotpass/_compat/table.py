@@ -217,6 +217,26 @@ SYMBOLIC_SIZES = Feature(
     ),
 )
 
+IMAGE_SIZES = Feature(
+    "one trace for all image sizes",
+    "Some new heights and widths compile again",
+    modules=("_capture.tracer.images",),
+    uses="""
+    torch._guards: TracingContext.try_get
+    torch.fx.experimental.symbolic_shapes: DimDynamic.STATIC
+    """,
+    patches=(
+        Patch(
+            "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
+            "_capture.tracer.images:note_convolutions",
+            observes=True,
+        ),
+        Patch(f"{_BUILDER}:_automatic_dynamic", "_capture.tracer.images:vary_together"),
+        Patch("torch._C:_select_conv_backend", "_capture.tracer.images:without_guards"),
+        Patch("torch._meta_registrations:div_rtn", "_capture.tracer.images:floor_divide"),
+    ),
+)
+
 LOGGING = Feature(
     "logging from a graph",
     "A call of print or of a logger breaks the graph",
@@ -581,6 +601,7 @@ FEATURES = (
     DERIVATIVES,
     RECURRENT,
     SYMBOLIC_SIZES,
+    IMAGE_SIZES,
     LOGGING,
     LAYER_DROP,
     CONDITIONS,
