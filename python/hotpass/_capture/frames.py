@@ -121,7 +121,7 @@ class _Skipped(threading.local):
 
     def __init__(self) -> None:
         self.codes: list[types.CodeType] = []
-        self.graph_calls = 0  # in the process, before the first of those frames ran
+        self.graph_calls: int | None = None  # in the process, when it met its first new frame
         self.failures: list[tuple[Line, Exception]] = []
         self.calls: set[Any] = set()  # those with a graph break in them
 
@@ -143,6 +143,8 @@ class _FrameCompiler:
     def __call__(self, frame: Any, *args: Any) -> ConvertFrameReturn:
         start = Line(frame.f_code.co_filename, frame.f_code.co_firstlineno)
         self_tests.run_pending()
+        if self._skipped.graph_calls is None:
+            self._skipped.graph_calls = _graph_calls()
         history.current().remedy = history.current().remedy or remedy_for(frame, self._target)
         try:
             with compile_lock, compiling(), breaks.noted_in(self._skipped.calls):
@@ -162,8 +164,6 @@ class _FrameCompiler:
             cause = RuntimeError("it has been compiled too many times")
             self._skipped.failures.append((self._watch.last_line or start, cause))
         elif action == FrameAction.SKIP:
-            if not self._skipped.codes:
-                self._skipped.graph_calls = _graph_calls()
             self._skipped.codes.append(frame.f_code)
         return result
 
@@ -202,7 +202,7 @@ class _FrameCompiler:
             return
         own, given = history.current(), set(map(id, tree_leaves(inputs)))
         computes = any(torch.is_tensor(x) and id(x) not in given for x in tree_leaves(result))
-        has_run = own.graphs or _graph_calls() > skipped.graph_calls
+        has_run = own.graphs or _graph_calls() != skipped.graph_calls
         if computes and not has_run and not any(n.kind == "fallback" for n in own.notes):
             why = next((f": {note.reason}" for note in own.notes if note.kind == "break"), "")
             cause = RuntimeError(f"no part of {type(module).__name__} runs compiled{why}")
@@ -213,7 +213,7 @@ class _FrameCompiler:
     def _end_call(self, succeeded: bool) -> None:
         codes, failures = self._skipped.codes, self._skipped.failures
         self._skipped.codes, self._skipped.failures = [], []
-        self._skipped.calls = set()
+        self._skipped.calls, self._skipped.graph_calls = set(), None
         if succeeded:
             for line, error in failures:
                 fall_back(line, error)
