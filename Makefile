@@ -25,7 +25,7 @@ IN_SHARDS := seq 0 $$(($(SHARDS) - 1)) | \
 
 .PHONY: demo test test-core test-python test-sanitized test-wheel test-git test-opinfo \
         test-architectures test-random test-trainers test-zero test-ranks lint format wheel compiler googletest \
-        test-browser chromium codegen-diff
+        test-oldest test-browser chromium codegen-diff
 
 demo: $(VENV)/.hotpass
 	@$(BIN)/python examples/demo.py
@@ -70,6 +70,13 @@ test-sanitized: $(VENV)/.group-build | googletest
 
 test-wheel: wheel
 	scripts/check-install dist/hotpass-*.whl
+
+# The same check, in minutes less: the wheel is packed from the objects of the editable build.
+test-oldest: $(VENV)/.hotpass
+	rm -rf $(BUILD)/oldest
+	$(IN_VENV) $(BIN)/python -m build --wheel --no-isolation --skip-dependency-check \
+	    --outdir $(BUILD)/oldest -Cbuild-dir=$(BUILD)/editable -Cbuild.targets=_core
+	scripts/check-install $(BUILD)/oldest/hotpass-*.whl
 
 test-git: | compiler
 	scripts/check-install "hotpass @ git+file://$(CURDIR)"

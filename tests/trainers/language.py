@@ -2,8 +2,11 @@
 
 import torch
 import torch._dynamo
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import WhitespaceSplit
 from torch.nn.utils.rnn import pad_sequence
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 VOCABULARY = 101
 
@@ -50,3 +53,15 @@ def loader(count, seed):
 def graphs():
     """How many graphs Dynamo has compiled in this test."""
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def new_tokenizer():
+    """Each word is a number, and is its own id."""
+    names = ["[0]", "[1]", *map(str, range(2, VOCABULARY))]
+    words = Tokenizer(WordLevel({name: i for i, name in enumerate(names)}, unk_token="2"))
+    words.pre_tokenizer = WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[0]", eos_token="[1]")
+
+
+def texts(count, seed):
+    return [" ".join(map(str, row["input_ids"].tolist())) for row in sentences(count, seed)]

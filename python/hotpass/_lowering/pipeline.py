@@ -17,6 +17,7 @@ from hotpass._lowering.layer_functions import layer_graphs_in, opaque_layers
 from hotpass._lowering.output_uses import find_output_uses
 from hotpass._lowering.trace_cache import Trace, TraceCache
 from hotpass._ops.attention import substitute_attention
+from hotpass._runtime.activation_share import ActivationShare
 from hotpass._runtime.autograd_node import CompiledGraph, Layout
 from hotpass._runtime.budget import GraphBudget
 from hotpass._runtime.compiled import Compiled
@@ -60,7 +61,8 @@ def lower(
         TraceCache(graph, enabled=order is None and TRACE_CACHE.is_on),
         sharding.weights_among(inputs, budget),
     )
-    buckets, fitting = sharded or GradientBuckets(inputs), sharded or budget
+    buckets = sharded or GradientBuckets(inputs)
+    fitting = sharded or budget or ActivationShare.configured(graph, inputs)
     record.is_sharded = sharded is not None
 
     def built(trace: Trace) -> Compiled:
