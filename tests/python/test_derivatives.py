@@ -186,6 +186,20 @@ def test_jagged_batches(pools, device):
     assert graphs() <= 2
 
 
+@pytest.mark.parametrize("used", range(2))
+def test_gradient_of_a_jagged_input_from_one_of_two_outputs(used):
+    def gradient(function):
+        x = torch.nested.nested_tensor(rows, layout=torch.jagged, requires_grad=True)
+        function(x)[used].values().sum().backward()
+        return x.grad.values()
+
+    def function(x):
+        return x.sin(), x.cos()
+
+    rows = [torch.randn(3, 8), torch.randn(5, 8)]
+    torch.testing.assert_close(gradient(hotpass.compile(function)), gradient(function))
+
+
 def test_jagged_tensor_that_is_made_in_the_graph():
     net = nn.Linear(8, 8)
 

@@ -28,7 +28,11 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from hotpass._lowering import eager_rng
-from hotpass._lowering.aot_wrapper import adapt_function, has_subclasses, subclass_backward
+from hotpass._lowering.aot_wrapper import (
+    WithSubclasses,
+    adapt_function,
+    has_subclasses,
+)
 from hotpass._lowering.complex_pairs import multiply_as_pairs
 from hotpass._lowering.core import Traced, shape_env
 from hotpass._lowering.importer import is_tangent
@@ -175,6 +179,8 @@ class _Handover:
         self._take(Traced(joint.graph, num_fwd_outputs))
         if has_objects(joint.graph):
             self.compiled = SavingObjects(self.compiled)
+        if has_subclasses(self.traced):
+            self.compiled = WithSubclasses(self.compiled, self.traced)
         return _forward_stub(self.traced, self.compiled), _backward_stub(self.traced)
 
     def inference(self, graph: GraphModule, inputs: Any) -> Any:
@@ -189,8 +195,6 @@ class _Handover:
         return _boxed(_with_storages_cut(self.compiled.forward, self.traced))
 
     def backward(self, stub: GraphModule, inputs: Any) -> Any:
-        if has_subclasses(self.traced):
-            return _boxed(subclass_backward(self.compiled, self.traced))
         return _boxed(self.compiled.backward)
 
 

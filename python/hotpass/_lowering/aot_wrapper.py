@@ -22,6 +22,7 @@ from hotpass._lowering.importer import is_tangent
 from hotpass._runtime.compiled import Compiled
 from hotpass._runtime.intermediates import OutputUses
 from hotpass._runtime.recomputation import hooks_saved_tensors, must_save_as_eager
+from hotpass._runtime.saved_objects import SavedContext
 
 _ABSENT = "hotpass_absent"
 
@@ -57,27 +58,65 @@ def has_subclasses(traced: Traced) -> bool:
     return any(isinstance(origin, inner) for origin in (*inputs, *outputs))
 
 
-def subclass_backward(compiled: Compiled, traced: Traced) -> Callable[[list[Any]], list[Any]]:
-    """The backward of a graph with subclasses, which AOTAutograd takes apart and rebuilds.
+class WithSubclasses:
+    """A compiled graph whose tangents and gradients AOTAutograd takes apart and rebuilds.
 
     It passes one None for all the inner tensors of an absent tangent, and needs a tensor for each
-    inner tensor of a gradient.
+    inner tensor of a gradient. Those that only give a structure, as a jagged tensor's offsets do,
+    must be the input's very own.
     """
-    tangents = filter(is_tangent, traced.graph.find_nodes(op="placeholder"))
-    widths = [len(list(inner)) for _, inner in itertools.groupby(tangents, _outer_tensor)]
-    examples = [getattr(node, "meta", {}).get("val") for node in traced.gradients]
-    kinds = [(x.ndim, x.dtype, x.device) if torch.is_tensor(x) else None for x in examples]
 
-    def backward(args: list[Any]) -> list[Any]:
-        position = compiled.saved_sizes + compiled.saved_tensors
-        for width in widths:
+    def __init__(self, compiled: Compiled, traced: Traced) -> None:
+        self._compiled = compiled
+        self.saved_tensors = compiled.saved_tensors
+        self.saved_sizes = compiled.saved_sizes + 1
+        inputs = traced.graph.find_nodes(op="placeholder")
+        inner = itertools.groupby(filter(is_tangent, inputs), _outer_tensor)
+        self._widths = [len(list(tangents)) for _, tangents in inner]
+        examples = [getattr(node, "meta", {}).get("val") for node in traced.gradients]
+        self._kinds = [
+            (x.ndim, x.dtype, x.device) if torch.is_tensor(x) else None for x in examples
+        ]
+        self._structures = _find_structures(traced)
+
+    def forward(self, args: list[Any]) -> list[Any]:
+        context = SavedContext()
+        context.value = {gradient: args[i] for gradient, i in self._structures.items()}
+        return [*self._compiled.forward(args), context]
+
+    def backward(self, args: list[Any]) -> list[Any]:
+        structures = args.pop(self.saved_sizes - 1).value
+        position = self._compiled.saved_sizes + self.saved_tensors
+        for width in self._widths:
             if args[position] is None:
                 args[position : position + 1] = [None] * width
             position += width
-        pairs = zip(compiled.backward(args), kinds, strict=True)
-        return [_placeholder(*kind) if x is None and kind else x for x, kind in pairs]
+        pairs = zip(self._compiled.backward(args), self._kinds, strict=True)
+        results = [_placeholder(*kind) if x is None and kind else x for x, kind in pairs]
+        return [structures.get(i, x) for i, x in enumerate(results)]
 
-    return backward
+
+def _find_structures(traced: Traced) -> dict[int, int]:
+    """For each inner tensor of a gradient that holds no values, the position of the input's."""
+    inputs = [node for node in traced.graph.find_nodes(op="placeholder") if not is_tangent(node)]
+    positions = {
+        (origin.base, origin.attr): i
+        for i, node in enumerate(inputs)
+        if isinstance(origin := node.meta.get("desc"), SubclassGetAttrAOTInput)
+        and isinstance(value := node.meta.get("val"), torch.Tensor)
+        and ((not value.is_floating_point() and not value.is_complex()) or _is_empty(value))
+    }
+    origins = traced.graph.output_node().meta["desc"][traced.returns :]
+    return {
+        i: positions[key]
+        for i, origin in enumerate(origins)
+        if isinstance(origin, SubclassGetAttrAOTOutput)
+        and (key := (getattr(origin.base, "grad_of", None), origin.attr)) in positions
+    }
+
+
+def _is_empty(tensor: torch.Tensor) -> bool:
+    return any(isinstance(size, int) and size == 0 for size in tensor.shape)
 
 
 def _outer_tensor(tangent: Node) -> object:
