@@ -66,6 +66,18 @@ def test_gradient_penalty_through_repeated_layers(device):
     assert_trains_alike(loss, critic, [randn(2, 5, 4, device=device)], fullgraph=True)
 
 
+def test_gradient_penalty_through_a_convolution_and_a_group_norm(device):
+    critic = nn.Sequential(nn.Conv2d(2, 4, 3), nn.GroupNorm(2, 4), nn.Tanh(), nn.AvgPool2d(2))
+
+    def loss(images):
+        images = images.detach().requires_grad_()
+        (slope,) = torch.autograd.grad(critic(images).sum(), images, create_graph=True)
+        return slope.square().sum()
+
+    batches = [[randn(3, 2, 6, 6, device=device)]]
+    assert_trains_alike(loss, critic.to(device, torch.float64), batches, fullgraph=True)
+
+
 def test_second_derivative_by_an_input_through_attention():
     net = nn.MultiheadAttention(4, 2, batch_first=True).double()
 

@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.exc import RestartAnalysis, TensorifyScalarRestartAnalysis
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import GraphModule
 
 from hotpass._budget import Budget
@@ -63,11 +64,22 @@ def compile_graph(
     except passed_on:
         raise
     except Exception as error:
+        if corrections.takes_gradients(graph):
+            _retry_with_fixed_sizes()
         fall_back(line_of_graph(graph), error, graph.print_readable(print_output=False))
         run = graph
     for part in parts:
         corrections.drop_checkpoints(part)
     return with_logs(graph.forward if run is graph else run)
+
+
+def _retry_with_fixed_sizes() -> None:
+    """Some of torch's formulas for second derivatives cannot take symbolic sizes."""
+    log: Any = InstructionTranslator.current_tx().speculation_log
+    if not hasattr(log, "hotpass_fixed_sizes"):
+        log.hotpass_fixed_sizes = True  # for `tracer/derivatives.py`
+        log.clear()
+        raise TensorifyScalarRestartAnalysis  # the one restart that Dynamo takes from a backend
 
 
 def _needs_feature_that_is_off(parts: Sequence[GraphModule]) -> bool:

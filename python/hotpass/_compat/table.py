@@ -41,7 +41,7 @@ COMPILER = Feature(
     modules=("_capture.frames",),
     uses="""
     torch: _C.DispatchKey.CompositeImplicitAutograd _C.TensorBase _C._DisableAutocast
-    torch: _C._DisablePythonDispatcher _C._VariableFunctionsClass
+    torch: _C._DisablePythonDispatcher _C._VariableFunctions
     torch: _C._aoti.alloc_tensors_by_stealing_from_void_ptrs
     torch: _C._aoti.unsafe_alloc_void_ptrs_from_tensors
     torch: _C._autograd._get_current_graph_task_keep_graph _C._autograd._saved_tensors_hooks_enable
@@ -63,7 +63,7 @@ COMPILER = Feature(
     torch._dynamo.config: patch reorderable_logging_functions
     torch._dynamo.convert_frame: ConvertFrame compile_lock._is_owned
     torch._dynamo.exc: BackendCompilerFailed InternalTorchDynamoError RestartAnalysis
-    torch._dynamo.exc: TorchRuntimeError Unsupported unimplemented
+    torch._dynamo.exc: TensorifyScalarRestartAnalysis TorchRuntimeError Unsupported unimplemented
     torch._dynamo.external_utils: __file__
     torch._dynamo.guards: GuardBuilder.CONSTANT_MATCH GuardBuilder.SEQUENCE_LENGTH _get_closure_vars
     torch._dynamo.guards: install_guard

@@ -59,7 +59,7 @@ def _operators() -> Iterator[tuple[str, Any]]:
             if callable(value) and not _is_import(value):
                 yield name, value
     # These two also hold much that computes nothing, such as `load`, which libraries do replace.
-    natives, methods = vars(torch._C._VariableFunctionsClass), vars(torch._C.TensorBase)
+    natives, methods = vars(type(torch._C._VariableFunctions)), vars(torch._C.TensorBase)
     for name, value in vars(torch).items():
         if name in natives or name in torch.functional.__all__:
             yield from [] if name.startswith("__") else [(name, value)]

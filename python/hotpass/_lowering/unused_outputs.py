@@ -5,6 +5,8 @@ that no tangent reaches. The two differ where a node gives something that ignore
 zeros that `floor` sends back, or a counter that a custom backward updates.
 """
 
+from collections.abc import Collection
+
 import torch
 from torch.fx import Node
 
@@ -21,7 +23,7 @@ _EFFECTS = (aten.copy_.default, torch.ops.higher_order.with_effects)
 
 def find_zero_gradients(traced: Traced) -> tuple[ZeroGradient, ...]:
     """The gradients that some tangent reaches as zeros only."""
-    reach, flow = _reach(traced, set()), _reach(traced, _READ_ONLY_TYPES)
+    reach, flow = _reach(traced, ()), _reach(traced, _READ_ONLY_TYPES)
     count = sum(map(is_tangent, traced.graph.find_nodes(op="placeholder")))
     return tuple(
         ZeroGradient(i, tuple(k for k in range(count) if reach[node] >> k & 1))
@@ -40,7 +42,7 @@ def check_effects(traced: Traced) -> None:
             raise NotImplementedError("its backward has a side effect, and it has several outputs")
 
 
-def _reach(traced: Traced, stops: set[object]) -> dict[Node, int]:
+def _reach(traced: Traced, stops: Collection[object]) -> dict[Node, int]:
     """For each node, as bits, the tangents that lead to it without passing one of `stops`."""
     tangents = filter(is_tangent, traced.graph.find_nodes(op="placeholder"))
     reach = {node: 1 << k for k, node in enumerate(tangents)}

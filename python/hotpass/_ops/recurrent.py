@@ -171,7 +171,7 @@ def _result_dtypes(kind: str, tensors: Any, batch_sizes: Any, autocast: Any) -> 
         is_packed=batch_sizes is not None,
         projects=bool(tensors[1].size(2) != tensors[count].size(2)),
         autocast=autocast,
-        libraries=(torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled),
+        libraries=(torch.backends.cudnn.enabled, bool(torch.backends.mkldnn.enabled)),
     )
     with _disable_current_modes(), no_python_dispatcher(), torch.no_grad():
         return _probe_dtypes(kernel)

@@ -60,7 +60,7 @@ def _grad(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def _find(target: Any) -> tuple[Any, Any] | None:
     """The node of a compiled graph that `target` is such an output of, and which one."""
     if isinstance(target, GradientEdge):
-        nodes = [target.node]
+        nodes: list[Any] = [target.node]
     else:
         nodes = [getattr(x, "grad_fn", None) for x in (target, getattr(target, "_base", None))]
     for node in nodes:

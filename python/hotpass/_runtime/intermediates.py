@@ -27,8 +27,8 @@ class _Output(NamedTuple):
     """An output that other outputs are computed from."""
 
     position: int  # among the graph's outputs
-    slot: int | None  # among the node's, that its outside gradient arrives at
-    is_view: bool  # if so the slot is its base's, or None for a view of an input
+    slot: int  # among the node's, that its outside gradient arrives at
+    is_view: bool  # if so the slot is its base's, or -1 for a view of an input
     dependents: tuple[int, ...]  # the slots of the outputs that are computed from it
 
 
@@ -55,7 +55,9 @@ class OutputUses:
         for i in owners:
             dependents = tuple(slots[k] for k in self._dependents[i] if k in slots)
             if dependents and (i in slots or i in views):  # the others are inputs
-                used.setdefault(id(outputs[i]), _Output(i, slots.get(i), i in views, dependents))
+                used.setdefault(
+                    id(outputs[i]), _Output(i, slots.get(i, -1), i in views, dependents)
+                )
         return list(used.values()), sorted(set(slots.values()))
 
 
@@ -81,12 +83,12 @@ class Intermediates:
 
     @torch.compiler.disable
     def take_hooks(self, tensor: torch.Tensor) -> None:
-        output, node = self.find(tensor), tensor.grad_fn
-        if output is not None:
+        node: Any = tensor.grad_fn
+        if (output := self.find(tensor)) is not None:
             self.hooks[output] = tensor._backward_hooks  # type: ignore[assignment]
         else:
             tensor._backward_hooks = _Hooks()
-            type(node)._register_hook_dict(node, tensor)  # type: ignore[union-attr]
+            type(node)._register_hook_dict(node, tensor)
 
     def find(self, target: torch.Tensor | GradientEdge) -> _Output | None:
         for output, tensor in zip(self._used, self._tensors, strict=True):
@@ -106,7 +108,7 @@ class Intermediates:
         if not (retained or self.hooks or self.asked or torch.is_grad_enabled()):
             return None
         work = _Backward(self, tangents)
-        outside = {o: None if o.is_view else tangents[o.slot] for o in retained}
+        outside: dict[_Output, Any] = {o: None if o.is_view else tangents[o.slot] for o in retained}
         gradients = work.run([*retained, *self.asked], to_inputs)
         for output, tensor in retained.items():  # autograd has added the outside part
             if (total := work.totals.get(output)) is not None:
@@ -159,7 +161,11 @@ class _Backward:
     def _offer_to_hooks(self, output: _Output, incomplete: list[_Output]) -> None:
         """Calls the hooks until one reads its gradient. FSDP's, for one, never do."""
         hooks = self._hooks.get(output)
-        if output.is_view and hooks and (output.slot is None or self._has_tangent(output)):
+        if (
+            output.is_view
+            and hooks
+            and (output.slot < 0 or self._tangents[output.slot] is not None)
+        ):
             # Autograd calls them with the outside part, and that cannot be joined to the rest.
             while hooks:
                 call_with_deferred(hooks.popleft(), _refuse_view)
@@ -169,9 +175,6 @@ class _Backward:
             if (total := call_with_deferred(hooks.popleft(), compute)) is not None:
                 self._eager_pass()
                 self.totals[output] = _apply(hooks, total)
-
-    def _has_tangent(self, output: _Output) -> bool:
-        return output.slot is not None and self._tangents[output.slot] is not None
 
     def _gradient_of(self, output: _Output, others: Mapping[int, Hook]) -> torch.Tensor:
         eager = self._eager_pass()

@@ -94,7 +94,7 @@ def _packed_forward(layer: Any, input: PackedSequence, hx: Any = None) -> Any:
     widths = [layer.proj_size or layer.hidden_size, layer.hidden_size]
     is_lstm = layer.mode == "LSTM"
     if hx is None:
-        batch = batch_sizes[0].item() if order is None else order.size(0)
+        batch: Any = batch_sizes[0].item() if order is None else order.size(0)
         zeros = [rows.new_zeros(count, batch, width) for width in widths]
         hx = zeros if is_lstm else zeros[0]
     else:
