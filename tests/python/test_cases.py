@@ -5,7 +5,7 @@ import inspect
 
 import pytest
 import torch
-from cases import cases, habits, python
+from cases import cases, habits, python, silent, tracing
 
 import hotpass
 
@@ -78,3 +78,23 @@ def test_habit(program, device):
 @each_program(python)
 def test_python_semantics(program, entry_point, device):
     assert_matches_eager(program, ENTRY_POINTS[entry_point], device)
+
+
+# These pass their limit of recompiles, or hold code that has to run eagerly.
+PARTLY_EAGER = (
+    "recomputation_past_the_recompile_limit_keeps_its_dropout",
+    "write_through_as_strided_reaches_the_flat_buffer",
+)
+
+
+@pytest.mark.parametrize("entry_point", ENTRY_POINTS)
+@each_program(silent)
+def test_no_silent_difference(program, entry_point, device, monkeypatch):
+    if program.__name__ in PARTLY_EAGER:
+        monkeypatch.delenv("HOTPASS_STRICT")
+    assert_matches_eager(program, ENTRY_POINTS[entry_point], device)
+
+
+@each_program(tracing)
+def test_tracing(program, device):
+    assert_matches_eager(program, hotpass.compile, device)

@@ -143,3 +143,82 @@ def test_new_leaf_that_is_returned_gets_its_gradient():
         loss.backward()
         gradients.append(embeddings.grad)
     torch.testing.assert_close(*gradients)
+
+
+def test_size_in_a_message_stays_symbolic(capsys):
+    def function(x):
+        print(f"got {len(x):03d} rows")
+        return x * 2, f"{len(x) + 1} is next"
+
+    compiled = hotpass.compile(function, fullgraph=True)
+    assert [compiled(torch.ones(n))[1] for n in (2, 3)] == ["3 is next", "4 is next"]
+    assert (capsys.readouterr().out, graphs()) == ("got 002 rows\ngot 003 rows\n", 1)
+
+
+@torch.library.custom_op("test_one_graph::count", mutates_args=())
+def count(ids: torch.Tensor, size: int) -> torch.Tensor:
+    return ids.bincount(minlength=size).to(torch.uint32)
+
+
+count.register_fake(lambda ids, size: ids.new_empty(size, dtype=torch.uint32))
+
+
+class SortedExperts(nn.Module):
+    """Sorts the tokens by expert, and runs each expert on its share, as many libraries do."""
+
+    def __init__(self, count):
+        super().__init__()
+        self.router, self.weight = nn.Linear(8, 4), nn.Parameter(torch.randn(4, 8, 8))
+        self.count = count
+
+    def forward(self, x):
+        gates, ids = self.router(x).softmax(-1).topk(2)
+        with torch.no_grad():
+            in_order, order = ids.flatten().sort()
+            counts = self.count(in_order, 4)
+        shares = x[order // 2].split(counts.tolist())
+        y = torch.cat([share @ self.weight[e].T for e, share in enumerate(shares)])
+        y = torch.zeros_like(x).index_add(0, order // 2, y * gates.flatten()[order, None])
+        return y.square().mean() + (counts.float() * self.router.bias).mean()
+
+
+COUNTS = {
+    "custom": lambda ids, size: count(ids, size),
+    "method": lambda ids, size: ids.bincount(minlength=size),
+}
+
+
+@pytest.mark.parametrize("count", COUNTS.values(), ids=COUNTS)
+def test_experts_that_split_by_their_counts_are_one_graph(count, device):
+    eager = SortedExperts(count).to(device)
+    compiled = hotpass.compile(copy.deepcopy(eager), fullgraph=True)
+    for tokens in (12, 2, 30):
+        x = torch.randn(tokens, 8, device=device)
+        torch.testing.assert_close(
+            *(torch.autograd.grad(m(x), list(m.parameters())) for m in (compiled, eager))
+        )
+    assert graphs() == 1
+
+
+def test_activation_memory_budget_trades_saved_tensors_for_recomputing():
+    def saved_at(share):
+        torch._dynamo.reset()
+        sizes, x = [], torch.ones(256, 8)
+        net = nn.Sequential(
+            *(nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 8)) for _ in range(4))
+        )
+        hooks = torch.autograd.graph.saved_tensors_hooks(
+            lambda t: sizes.append(t.numel()) or t, lambda t: t
+        )
+        with torch._functorch.config.patch(activation_memory_budget=share), hooks:
+            hotpass.compile(lambda x: net(x).sum())(x).backward()
+        return sum(sizes)
+
+    assert saved_at(0.0) < saved_at(0.6) < saved_at(1.0)
+
+
+def test_squeeze_of_a_size_from_data_raises_where_the_graph_may_not_break():
+    compiled = hotpass.compile(lambda x: x[x > 0].squeeze() * 2, fullgraph=True)
+    assert compiled(torch.tensor([1, 2, 0])).tolist() == [2, 4]
+    with pytest.raises(RuntimeError, match="squeeze of a size"):
+        compiled(torch.tensor([1, 0, 0]))

@@ -21,13 +21,24 @@ _CALL_TENSOR = f"{_VARIABLES}.tensor:TensorVariable.call_method"
 _CALL_TORCH = f"{_VARIABLES}.torch:TorchInGraphFunctionVariable.call_function"
 _SIDE_EFFECTS = "torch._dynamo.side_effects:SideEffects"
 _TRANSLATOR = "torch._dynamo.symbolic_convert:InstructionTranslatorBase"
-_TRUTH_TESTS = [
-    code for name, code in dis.opmap.items() if re.search("_IF_TRUE|_IF_FALSE|UNARY_NOT", name)
-]
 _SIZE_OPERATORS = (
     *("add", "sub", "mul", "int_floordiv", "mod", "sym_min", "sym_max"),
     *("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_"),
 )
+
+
+def _on_instructions(names: str, extension: str, *, observes: bool = False) -> tuple[Patch, ...]:
+    """Patches the tracing of each bytecode instruction whose name has a match for `names`."""
+    return tuple(
+        Patch(
+            f"torch._dynamo.symbolic_convert:{translator}.dispatch_table.{opcode}",
+            extension,
+            observes=observes,
+        )
+        for translator in ("InstructionTranslator", "InliningInstructionTranslator")
+        for name, opcode in dis.opmap.items()
+        if re.search(names, name)
+    )
 
 
 def _for_old_releases(target: str, correction: str, *, observes: bool = False) -> Patch:
@@ -282,15 +293,23 @@ CONDITIONS = Feature(
     uses="""
     torch._dynamo.variables: TensorVariable
     """,
-    patches=tuple(
-        Patch(
-            f"torch._dynamo.symbolic_convert:{translator}.dispatch_table.{opcode}",
-            "_capture.tracer.conditions:test_truth",
-        )
-        for translator in ("InstructionTranslator", "InliningInstructionTranslator")
-        for opcode in _TRUTH_TESTS
+    patches=_on_instructions(
+        "_IF_TRUE|_IF_FALSE|UNARY_NOT", "_capture.tracer.conditions:test_truth"
     ),
     self_test="branches_in_a_loop",
+)
+
+MESSAGES = Feature(
+    "symbolic sizes in messages",
+    "A size in an f-string compiles again for each value",
+    modules=("_capture.tracer.messages",),
+    uses="""
+    torch._dynamo.variables.lazy: LazySymNodeFormatString
+    torch._dynamo.variables.misc: StringFormatVariable
+    """,
+    patches=_on_instructions(
+        "BUILD_STRING", "_capture.tracer.messages:build_string", observes=True
+    ),
 )
 
 COUNTERS = Feature(
@@ -362,7 +381,10 @@ TOPK_COUNTS = Feature(
     "counting a router's choices in the graph",
     "bincount waits for the GPU",
     modules=("_capture.tracer.topk_counts",),
-    patches=(Patch(_CALL_TORCH, "_capture.tracer.topk_counts:call_torch", Scope.SHORTCUT),),
+    patches=(
+        Patch(_CALL_TORCH, "_capture.tracer.topk_counts:call_torch", Scope.SHORTCUT),
+        Patch(_CALL_TENSOR, "_capture.tracer.topk_counts:call_method", Scope.SHORTCUT),
+    ),
 )
 
 DERIVATIVES = Feature(
@@ -605,6 +627,7 @@ FEATURES = (
     LOGGING,
     LAYER_DROP,
     CONDITIONS,
+    MESSAGES,
     COUNTERS,
     LEAVES,
     TO_LIST,

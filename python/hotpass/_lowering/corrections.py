@@ -88,15 +88,32 @@ def _lies_in(view: torch.Tensor, x: torch.Tensor) -> bool:
 def check_ranks(graph: GraphModule) -> None:
     """`squeeze` is traced as if a size that depends on data were never 1."""
     for node in _calls(graph, "squeeze", "squeeze_", torch.squeeze):
-        if any(map(_may_be_one, _squeezed_sizes(node))):
+        if any(_may_be_one(size) for _, size in _squeezed_sizes(node)):
             raise RankDependsOnData
 
 
-def _squeezed_sizes(node: Node) -> list[Any]:
+def refuse_rank_from_data(graph: GraphModule) -> None:
+    """Where the frame cannot be traced again, the graph raises if such a size is 1."""
+    nodes = _calls(graph, "squeeze", "squeeze_", torch.squeeze)
+    axes = [(n, axis) for n in nodes for axis, size in _squeezed_sizes(n) if _may_be_one(size)]
+    for node, axis in axes:
+        with graph.graph.inserting_before(node):
+            graph.graph.call_function(_assert_not_one, (node.all_input_nodes[0], axis))
+    if axes:
+        graph.recompile()
+
+
+def _assert_not_one(tensor: torch.Tensor, axis: int) -> None:
+    problem = "squeeze of a size that depends on data needs a graph break when that size is 1"
+    torch.ops.aten._assert_scalar.default(tensor.size(axis) != 1, problem)
+
+
+def _squeezed_sizes(node: Node) -> list[tuple[int, Any]]:
+    """Each with its axis."""
     sizes = node.all_input_nodes[0].meta["example_value"].shape
     axes: Any = node.args[1:] or node.kwargs.get("dim")
     named = [axis for axis in torch.utils._pytree.tree_leaves(axes) if isinstance(axis, int)]
-    return [sizes[axis] for axis in named] if named and sizes else list(sizes)
+    return [(axis, sizes[axis]) for axis in named] if named and sizes else list(enumerate(sizes))
 
 
 def _may_be_one(size: Any) -> bool:

@@ -42,6 +42,8 @@ def rewrite(graph: GraphModule, inputs: Sequence[Any], order: Order, *, check_ra
         corrections.keep_between_windows(part)
         if check_ranks:
             corrections.check_ranks(part)
+        else:
+            corrections.refuse_rank_from_data(part)
         corrections.differentiate_backwards(part)
         # Our attention has no second derivative.
         if (order is None or "attention" in order) and not corrections.takes_gradients(graph):
