@@ -343,7 +343,7 @@ def test_hooks_before_and_after_a_stack_leave_its_layers_reused(traced, texts):
 def test_stacks_inside_layers(traced):
     eager, net = twins(stack(lambda: stack(depth=3), depth=4))
     assert_same_step(net, eager, batch())
-    assert len(traced) == 6
+    assert len(traced) == 4
     other_shift(net[3][2])
     other_shift(eager[3][2])
     assert_same_step(net, eager, batch())

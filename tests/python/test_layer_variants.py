@@ -205,6 +205,26 @@ def test_stacks_inside_stages_that_differ(texts):
     assert texts[0].count("call_forward") == 7
 
 
+def test_layers_in_several_containers_share_one_trace(traced, texts):
+    class Stage(nn.Module):
+        def __init__(self, depth):
+            super().__init__()
+            self.layers, self.depth = nn.ModuleList(normalised() for _ in range(depth)), depth
+
+        def forward(self, x):
+            for layer in self.layers:
+                x = layer(x)
+            return x / self.depth
+
+    eager, net = twins(nn.Sequential(Layer(), *map(Stage, (1, 3, 2, 2, 2))).double())
+    for _ in range(2):
+        assert_same_step(net, eager, batch(6).double())
+        torch.testing.assert_close(list(net.buffers()), list(eager.buffers()))
+        for model in (net, eager):  # in a layer that was not traced, of a stage that was not
+            model[5].layers[1][0].shift = 2
+    assert traced[:6] == ["1", "0", "2", "0", "3", "4"]
+
+
 def test_restart_with_floats_and_buffers_uses_the_trace_cache():
     def make(last):
         torch.manual_seed(0)

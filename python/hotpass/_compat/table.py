@@ -543,6 +543,7 @@ MEMOS = Feature(
     modules=("_lowering.memo",),
     uses="""
     torch: _C._get_cudnn_enabled _C._get_mkldnn_enabled
+    torch._logging._internal: log_state.artifact_names trace_log.handlers
     torch._subclasses.fake_tensor: in_kernel_invocation_manager
     torch.fx.experimental.proxy_tensor: get_proxy_mode
     torch.fx.experimental.sym_node: SymNode.__new__
@@ -557,6 +558,11 @@ MEMOS = Feature(
             "torch.fx.experimental.sym_node:SymNode.wrap_int",
             "_lowering.memo.sizes:wrap_int",
             Scope.TEMPORARY,
+        ),
+        Patch("torch._dynamo.symbolic_convert:get_funcname", "_lowering.memo.logs:only_if_logging"),
+        Patch(
+            "torch._functorch._aot_autograd.graph_compile:_log_joint_graph",
+            "_lowering.memo.logs:only_if_logging",
         ),
         *(
             Patch(

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,8 @@ from hotpass._lowering.layer_graph import (
 )
 from hotpass._runtime.autograd_node import Layout
 from hotpass._runtime.overlaps import storage_of
+
+Call = tuple[Any, list[Any]]  # a callee, and the node of each of its arguments
 
 
 @dataclass(frozen=True)
@@ -63,16 +65,16 @@ def opaque_layers(graph: GraphModule, module: Module) -> Iterator[None]:
 
     It still traces through the others, as if they had never been set apart.
     """
-    calls = list(_calls_in(graph, {}))
-    counts = collections.Counter(callee for callee, _ in calls if isinstance(callee, LayerGraph))
-    repeated = [layer for layer, count in counts.items() if count > 1]
+    calls, repeated = _top_level_calls(graph)
+    # A call from one of their bodies may be traced too, and its buffers are not among `calls`.
+    nested = {inner for layer in repeated for inner in _layers_inside(layer)}
     functions = [_lower(layer, f"layer{i}", module) for i, layer in enumerate(repeated)]
     private = _private_inputs(graph, calls) if any(f and f.written for f in functions) else set()
     try:
         for layer, function in zip(repeated, functions, strict=True):
             written = function.written if function else []
             buffers = {args[i] for callee, args in calls if callee is layer for i in written}
-            if function is not None and buffers <= private:
+            if function is not None and buffers <= private and not (written and layer in nested):
                 layer.opaque = _Caller(layer, function, module)
         yield
     finally:
@@ -81,25 +83,46 @@ def opaque_layers(graph: GraphModule, module: Module) -> Iterator[None]:
             layer.opaque = None
 
 
-def _calls_in(graph: GraphModule, given: dict[Node, Any]) -> Iterator[tuple[Any, list[Any]]]:
-    """Each callee with its arguments, going into the layer graphs that are called only once.
+def _top_level_calls(graph: GraphModule) -> tuple[list[Call], list[LayerGraph]]:
+    """The calls that AOTAutograd will meet, and the layer graphs among them that are repeated.
 
-    `given` has the outer graph's node for each input of `graph`.
+    It goes into each layer graph that is called only once, and so meets the layers inside it.
     """
-    counts = layer_graphs_in(graph)
+    calls, entered = list(_calls_in(graph, {})), set[LayerGraph]()
+    while True:
+        counts = collections.Counter(c for c, _ in calls if isinstance(c, LayerGraph))
+        nested = {
+            inner for layer in counts if counts[layer] == 1 for inner in _layers_inside(layer)
+        }
+        single = {c for c in counts if (counts[c] == 1 and c not in nested) or c in entered}
+        if not single:
+            return calls, list(counts)
+        entered |= single
+        calls = [inner for call in calls for inner in _enter(call, single)]
+
+
+def _enter(call: Call, layers: set[LayerGraph]) -> Iterable[Call]:
+    callee, args = call
+    if not (isinstance(callee, LayerGraph) and callee in layers):
+        return [call]
+    inputs = callee.body.graph.find_nodes(op="placeholder")
+    return _calls_in(callee.body, dict(zip(inputs, args, strict=True)))
+
+
+def _calls_in(graph: GraphModule, given: dict[Node, Any]) -> Iterator[Call]:
+    """`given` has the outer graph's node for each input of `graph`."""
     for node in graph.graph.nodes:
-        if not isinstance(node.target, LayerGraph):
-            yield node.target, [given.get(n, n) for n in node.all_input_nodes]
-            continue
-        args = [given.get(arg, arg) if isinstance(arg, Node) else None for arg in node.args]
-        if counts[node.target] > 1:
-            yield node.target, args
-        else:
-            inputs = node.target.body.graph.find_nodes(op="placeholder")
-            yield from _calls_in(node.target.body, dict(zip(inputs, args, strict=True)))
+        args = node.args if isinstance(node.target, LayerGraph) else node.all_input_nodes
+        yield node.target, [given.get(x, x) if isinstance(x, Node) else None for x in args]
 
 
-def _private_inputs(graph: GraphModule, calls: list[tuple[Any, list[Any]]]) -> set[Node]:
+def _layers_inside(layer: LayerGraph) -> Iterator[LayerGraph]:
+    for inner in layer_graphs_in(layer.body):
+        yield inner
+        yield from _layers_inside(inner)
+
+
+def _private_inputs(graph: GraphModule, calls: list[Call]) -> set[Node]:
     """The inputs whose memory only one argument of one call reaches, so no write can be seen."""
     uses = collections.Counter(arg for _, args in calls for arg in args)
     inputs = {n: inner_tensors(example(n)) for n in graph.graph.find_nodes(op="placeholder")}

@@ -1,4 +1,4 @@
-"""Recognises a call to a layer: one of several modules of one class that lie side by side."""
+"""Recognises a call to a layer: an entry of a container, among several modules of its class."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -119,9 +119,22 @@ def _locate(tx: Any, module: Any) -> LayerCall | None:
     modules: Any = place.base
     entries = _modules_at(tx, modules)
     siblings = [entry for entry in entries.values() if type(entry) is type(layer)]
-    if entries.get(place.index) is not layer or len(siblings) < 2:
+    if entries.get(place.index) is not layer:
+        return None
+    if len(siblings) < 2 and not (len(entries) == 1 and _recurs(tx, module.source, type(layer))):
         return None
     return LayerCall(tx, layer, module.source, modules.base, place.index, siblings)
+
+
+def _recurs(tx: Any, source: Any, kind: type) -> bool:
+    """Whether the outermost module on the way to `source` has several modules of that class."""
+    outermost = source
+    while hasattr(source, "base"):
+        if getattr(source, "member", None) == "_modules":
+            outermost = source
+        source = source.base
+    children = (child for child in _modules_at(tx, outermost).values() if child is not None)
+    return sum(type(m) is kind for child in children for m in child.modules()) > 1
 
 
 def _modules_at(tx: Any, source: Source) -> Mapping[str, Any]:

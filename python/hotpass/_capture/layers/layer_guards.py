@@ -54,22 +54,26 @@ class LayerGuards:
     The floats at `inputs` go into the layer graph, so a guard on their type leaves them free.
     """
 
-    def __init__(
-        self, module: Any, root: Source, guards: list[Guard], inputs: Collection[Source]
-    ) -> None:
+    def __init__(self, module: Any, root: Source, output: Any, inputs: Collection[Source]) -> None:
         reader = self._reader = _ReaderWriter(module, root)
-        for guard in guards:
+        for guard in _guards_on(root, output):
             if guard.originating_source not in inputs or guard.create_fn_name() != "TYPE_MATCH":
                 reader.add(guard)
-        self.read: Callable[[Any], Snapshot] = reader.function()
+        # Dynamo has no guards on the layers inside this one that it did not trace.
+        self._inner = [
+            (reader.slot(source), guards)
+            for source, guards in _untraced_layers(output)
+            if root.name in source.name
+        ]
         # Dynamo's own guards compare these.
         self._tensors = {source: reader.slot(source) for source in reader.tensors}
+        self._read: Callable[[Any], Snapshot] = reader.function()
 
     def snapshot(self, module: Any) -> Snapshot:
-        """Also covers the layers inside `module` that were not traced, and so have no guards."""
-        parts = [self.read(module)]
-        for slot, inner in self._reader.nested:
-            parts += inner.snapshots(parts[0].visited[slot])
+        own = self._read(module)
+        if not self._inner:
+            return own
+        parts = [own, *(guards.snapshot(own.visited[slot]) for slot, guards in self._inner)]
         return Snapshot(*(tuple(itertools.chain(*field)) for field in zip(*parts, strict=True)))
 
     def compare(self, module: Any, traced: Snapshot) -> Snapshot:
@@ -88,6 +92,27 @@ class LayerGuards:
     def tensors_of(self, snapshot: Snapshot) -> list[tuple[Any, Source]]:
         """The tensors in a snapshot, each with the source of the traced layer's counterpart."""
         return [(snapshot.visited[slot], source) for source, slot in self._tensors.items()]
+
+
+def _guards_on(root: Source, output: Any) -> list[Guard]:
+    """The guards that read from under `root`, other than those that compare layers."""
+    name = root.name
+    return [
+        guard
+        for guard in output.guards
+        if (name in guard.name or _is_alias_of(name, guard))
+        and not isinstance(getattr(guard.create_fn, "__self__", None), MatchingLayersGuard)
+    ]
+
+
+def _is_alias_of(name: str, guard: Guard) -> bool:
+    other = getattr(guard.create_fn, "keywords", {}).get("source_b")
+    return other is not None and name in other.name
+
+
+def _untraced_layers(output: Any) -> list[tuple[Source, LayerGuards]]:
+    layers: list[tuple[Source, LayerGuards]] = vars(output).setdefault("hotpass_untraced", [])
+    return layers
 
 
 def snapshots_match(first: Snapshot, second: Snapshot) -> bool:
@@ -120,27 +145,28 @@ def guard_alias(builder: Any, value: object) -> None:
 
 
 class MatchingLayersGuard:
-    """A guard that the modules under `keys` in a container still match the first of them."""
+    """A guard that the layers which were not traced still match the one that was."""
 
-    def __init__(self, guards: LayerGuards, container: Source, first: str) -> None:
-        self.keys = [first]
+    def __init__(self, guards: LayerGuards, traced: Source) -> None:
         self._guards = guards
-        install_guard(container.make_guard(self.install))
+        self._names = {traced.name: None}
+        install_guard(traced.make_guard(self.install))
+
+    def add(self, output: Any, layer: Source) -> None:
+        self._names[layer.name] = None
+        _untraced_layers(output).append((layer, self._guards))
 
     def install(self, builder: Any, guard: Guard) -> None:
-        description = f"the layers {', '.join(self.keys)} of {guard.name} match"
+        description = f"the layers that share the trace of {guard.name} still match it"
         # At the root, since Dynamo may skip the guards on a module whose dicts it finds unchanged.
         scope = {**_get_closure_vars(), "___layers_match": self.check}
         builder.add_python_lambda_leaf_guard_to_root(
-            [f"___layers_match({guard.name})"], [description], closure_vars=scope
+            [f"___layers_match({', '.join(self._names)})"], [description], closure_vars=scope
         )
 
-    def snapshots(self, container: Any) -> list[Snapshot]:
-        return [self._guards.snapshot(container._modules[key]) for key in self.keys]
-
-    def check(self, container: Any) -> bool:
+    def check(self, *layers: Any) -> bool:
         try:
-            first, *others = [self._guards.read(container._modules[key]) for key in self.keys]
+            first, *others = map(self._guards.snapshot, layers)
             return all(snapshots_match(first, other) for other in others)
         except Exception:  # something that was read is no longer there
             return False
@@ -151,7 +177,6 @@ class _ReaderWriter:
 
     def __init__(self, module: Any, root: Source) -> None:
         self.tensors: dict[Source, None] = {}
-        self.nested: list[tuple[int, MatchingLayersGuard]] = []  # with its container's slot
         self._root = root
         self._scope: dict[str, Any] = {
             **_get_closure_vars(),
@@ -196,11 +221,11 @@ class _ReaderWriter:
         return next((self.path(code) for code, same in (*values, *objects) if not same), "")
 
     def add(self, guard: Guard) -> None:
-        """Reads what `guard` tests, if that is in the module."""
+        """Reads what `guard` tests in the module."""
         source, kind = guard.originating_source, guard.create_fn_name()
         details = getattr(guard.create_fn, "keywords", {})
         sources = [s for s in (source, details.get("source_b")) if s and self._root.name in s.name]
-        if not sources or kind in _BY_SPEC:
+        if kind in _BY_SPEC:
             return
         if (instance := self._instance_behind(sources[0])) is not None:
             self._typed.add(self._variable(instance))
@@ -209,9 +234,9 @@ class _ReaderWriter:
         elif kind == "HASATTR" and "attr" not in details and isinstance(source, AttrSource):
             self._add_presence(self._variable(source.base), source.member)
         else:
-            self._add_test(sources[0], kind, guard.create_fn, details)
+            self._add_test(sources[0], kind, details)
 
-    def _add_test(self, source: Source, kind: str, test: Any, details: dict[str, Any]) -> None:
+    def _add_test(self, source: Source, kind: str, details: dict[str, Any]) -> None:
         name = self._variable(source)
         value = self._example[name]
         if isinstance(value, types.FunctionType):  # Dynamo may leave its defaults unguarded
@@ -227,9 +252,6 @@ class _ReaderWriter:
             self._values[f"{details['attr']!r} in {self._fields(name)}"] = None
         elif kind in _BY_CODE:
             self._objects[f"getattr({name}, '__code__', {name})"] = None
-        elif isinstance(inner := getattr(test, "__self__", None), MatchingLayersGuard):
-            self._values[f"{self._constant(inner.check)}({name})"] = None
-            self.nested.append((self.slot(source), inner))
         elif kind in _BY_TYPE | _BY_VALUE | _BY_KEYS:
             self._typed.add(name)
             # A number that is guarded by its type alone is symbolic, and may be guarded there.

@@ -31,6 +31,8 @@ from hotpass._compat.nodes import example
 from hotpass._lowering.graph_tokens import same_tokens, tokens
 from hotpass._lowering.layer_graph import TensorSpec, same_sizes, spec_of
 
+_STATE_HAS_CHANGED = "Python state that it can see has changed since an earlier layer"
+
 
 class Binding(NamedTuple):
     """What one call gives a prototype's layer graph."""
@@ -113,7 +115,7 @@ class Prototype:
         trace.collect_stores()
         call, span, replayed = trace.call, trace.span, trace.replayed
         self.trace, self._context = trace, call.context()
-        arguments = Arguments.of(trace.given, opaque=trace.shared.lists)
+        arguments = Arguments.of(trace.given, opaque=trace.shared.variables())
         nodes = arguments.nodes
         values = variables.TupleVariable([trace.result, *trace.stores.values])
         sums = span.accumulations(nodes, trace.effects.reach([values]))
@@ -128,8 +130,9 @@ class Prototype:
         span.check(outputs)
         trace.floats.pin_unless_in(span.floats())
         try:
-            guards = list(call.tx.output.guards)
-            self._guards = LayerGuards(call.module, call.source, guards, trace.floats.sources)
+            self._guards = LayerGuards(
+                call.module, call.source, call.tx.output, trace.floats.sources
+            )
             self._snapshot = self._guards.snapshot(call.module)
         except Exception as error:
             raise NotReusable("it reads something that other layers may not have") from error
@@ -148,14 +151,20 @@ class Prototype:
         """Raises `NotReusable` if anything tells `call` from the traced one."""
         trace = self.trace
         given = [*call.arguments, *shared.values(call.tx.output)]
-        arguments = Arguments.of(given, opaque=shared.lists)
-        if shared is not trace.shared or self._sees_writes(call, trace.replayed):
-            raise NotReusable("Python state that it can see has changed since the layer before")
+        arguments = Arguments.of(given, opaque=shared.variables())
+        if shared is not trace.shared:
+            raise NotReusable(_STATE_HAS_CHANGED)
         if call.context() != self._context:
             raise NotReusable("it is called in another way, or under other modes")
         if arguments.pattern != self.binding.arguments.pattern:
             raise NotReusable("its arguments differ in something other than tensors")
+        if not all(map(self._fits, self._specs, arguments.nodes)):
+            raise NotReusable("its inputs differ in shape, layout or need of a gradient")
+        if any(isinstance(node, Node) and node._erased for node in self._inputs):
+            raise NotReusable("the traced layer used a tensor that is now inside another")
         snapshot = self._guards.compare(call.module, self._snapshot)
+        if self._sees_writes(call, trace.replayed):
+            raise NotReusable(_STATE_HAS_CHANGED)
         if not unguarded_state.agree(snapshot, self._snapshot):
             raise NotReusable("it differs in which attributes it has, or in which parts are tied")
         self._check_identities(call, snapshot)
@@ -165,7 +174,7 @@ class Prototype:
         operands = self._operands(call, arguments, snapshot)
         fits = all(map(self._fits, self._specs, operands))
         if not fits or _repeats(operands) != _repeats(self.binding.operands):
-            raise NotReusable("its tensors differ in shape, type or need of a gradient")
+            raise NotReusable("its weights differ in shape, type or need of a gradient")
         return Binding(arguments, operands, floats)
 
     def is_confirmed_for(self, binding: Binding) -> bool:
@@ -201,9 +210,10 @@ class Prototype:
     def reuse(self, call: LayerCall, binding: Binding) -> Any:
         """Calls the layer graph for a layer that is not traced. Returns the call's result."""
         if self._guard is None:
-            self._guard = MatchingLayersGuard(self._guards, call.container, self.trace.call.key)
-        if call.key not in self._guard.keys:
-            self._guard.keys.append(call.key)
+            self._guard = MatchingLayersGuard(self._guards, self.trace.call.source)
+        self._guard.add(call.tx.output, call.source)
+        for outer in active_traces(call.tx.output):
+            outer.references.absorb(self.trace.references)
         self.trace.floats.guard(call)
         replayed = self._replay_effects(call, binding)
         return self._emit(call, binding, replayed, replayed.erase)

@@ -80,6 +80,13 @@ class References:
         self._variables.clear()
         self._translators.clear()
 
+    def absorb(self, inner: "References") -> None:
+        """Adds those of a layer inside this one, whose code did not have to be traced again."""
+        self._held.update(inner._held)
+        self._given |= inner._given
+        self._numbers |= inner._numbers
+        self._strings += set(inner._strings).difference(self._strings)
+
     def include(self, address: int) -> bool:
         """Whether the code could reach the object with that id."""
         return address in self._given or any(address in held for held in self._held.values())

@@ -17,12 +17,14 @@ from hotpass._capture.layers.shared_state import SharedState
 from hotpass._capture.layers.values import NotReusable
 
 _MOST_PROTOTYPES = 8  # in one stack; with more, its layers are not worth comparing
+_MOST_FOREIGN = 16  # the latest prototypes of other stacks that a layer is compared with
+_NOTHING_SHARED = SharedState()
 
 
 @dataclass
 class _Stack:
     prototypes: list[Prototype] = field(default_factory=list)
-    shared: SharedState = field(default_factory=SharedState)
+    shared: SharedState = _NOTHING_SHARED
 
 
 def call_module(original: Callable[..., Any], module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
@@ -76,11 +78,11 @@ def _call_layer(call: LayerCall, run: Callable[[], Any]) -> Any:
 
     candidates: list[tuple[Prototype, Binding]] = []
     reason = ""
-    for prototype in stack.prototypes:
+    for prototype in (*stack.prototypes, *_foreign_prototypes(call, stack, stacks)):
         try:
             binding = prototype.bind(call, stack.shared)
         except NotReusable as difference:
-            reason = str(difference)
+            reason = str(difference) if prototype in stack.prototypes else reason
             continue
         if prototype.is_confirmed_for(binding):
             tally.count_reused()
@@ -97,6 +99,12 @@ def _call_layer(call: LayerCall, run: Callable[[], Any]) -> Any:
     tally.count_traced(obstacle or reason)
     tally.obstacle = obstacle or tally.obstacle
     return result
+
+
+def _foreign_prototypes(call: LayerCall, own: _Stack, stacks: dict[str, _Stack]) -> list[Prototype]:
+    """Those of the layer's class in other containers, such as the other half of a U-Net."""
+    others = (p for stack in stacks.values() if stack is not own for p in stack.prototypes)
+    return [p for p in others if type(p.trace.call.module) is type(call.module)][-_MOST_FOREIGN:]
 
 
 def _trace(

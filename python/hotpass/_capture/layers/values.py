@@ -21,11 +21,11 @@ class Arguments:
     operands: list[Any] = field(default_factory=list)  # each one once
     pattern: list[Any] = field(default_factory=list)
     objects: list[Any] = field(default_factory=list)  # those that `pattern` knows by their ids
-    lists: list[Any] = field(default_factory=list)  # those that `pattern` knows by their items
+    containers: list[Any] = field(default_factory=list)  # those that `pattern` knows by their items
 
     @staticmethod
     def of(values: Sequence[Any], opaque: Sequence[Any] = ()) -> "Arguments":
-        """The lists in `opaque` count as objects."""
+        """The containers in `opaque` count as objects."""
         arguments = Arguments()
         for value in values:
             arguments._add(value, opaque)
@@ -46,8 +46,14 @@ class Arguments:
             self.pattern.append((type(value), self.nodes.index(value.proxy.node)))
         elif type(value) in _SEQUENCES and not _is_among(value, opaque):
             self.pattern.append((type(value), len(value.items)))
-            self.lists.append(value)
+            self.containers.append(value)
             for item in value.items:
+                self._add(item, opaque)
+        elif _is_new_dict(value) and not _is_among(value, opaque):
+            self.pattern.append((dict, len(value.items)))
+            self.containers.append(value)
+            for key, item in value.items.items():
+                self._add(key.vt, opaque)
                 self._add(item, opaque)
         elif issubclass(type(value), variables.ConstantVariable):
             self.pattern.append(("constant", repr(value.value)))
@@ -71,7 +77,7 @@ def take_apart(
 ) -> Any:
     """`result`, with each tensor replaced by its index in `nodes`, which grows as needed."""
     given = arguments or Arguments()
-    known_lists = [*given.lists]  # a copy of one of these would not be the same list
+    known_lists = [*given.containers]  # a copy of one of these would not be the same list
 
     def take(value: Any) -> Any:
         value = value.unwrap()
@@ -89,6 +95,10 @@ def take_apart(
         raise NotReusable("it returns or stores something other than tensors and constants")
 
     return take(result)
+
+
+def _is_new_dict(value: Any) -> bool:
+    return type(value) is variables.ConstDictVariable and value.source is None
 
 
 def _is_among(variable: Any, variables: Sequence[Any]) -> bool:
