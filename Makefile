@@ -53,7 +53,8 @@ test-random: $(VENV)/.hotpass $(VENV)/.group-test
 
 test-ranks: $(VENV)/.hotpass $(VENV)/.group-test
 	HOTPASS_TEST_LONG=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest --quiet \
-	    tests/python/test_distributed.py tests/python/test_shard.py $(PYTEST_ARGS)
+	    tests/python/test_distributed.py tests/python/test_shard*.py \
+	    tests/python/test_votes.py tests/python/test_ranks_command.py $(PYTEST_ARGS)
 
 test-browser: | chromium
 test-browser test-trainers test-zero: test-%: $(VENV)/.hotpass $(VENV)/.group-%

@@ -135,6 +135,16 @@ def hooks_weights(shard):
     return [torch.tensor(len(calls)), *gradients(model)]
 
 
+def hooks_a_weight_in_forward(shard):
+    def hook(module, args):
+        module.weight.register_hook(lambda gradient: gradient * 2)
+
+    model = Small()
+    model.head.register_forward_pre_hook(hook)
+    loss(shard(model)).backward()
+    return gradients(model)
+
+
 def names_the_inputs_of_backward(shard):
     model = shard(Small())
     decay = model.head.weight.square().sum()
@@ -213,6 +223,7 @@ HABITS = [
     freezes_between_forward_and_backward,
     steps_in_backward,
     hooks_weights,
+    hooks_a_weight_in_forward,
     names_the_inputs_of_backward,
     asks_for_gradients,
     writes_weights_between_forwards,
@@ -265,6 +276,11 @@ def refuses_what_would_be_lost():
         loss(model)
     with pytest.raises(ValueError, match=r"converted to torch\.float64"):
         loss(hotpass.shard(Small(), stage=1).double())
+
+    model = Small()
+    model.head.register_forward_hook(lambda *args, kept=model.scale: args[2] * kept)
+    with pytest.raises(RuntimeError, match="uses scale as it was before"):
+        loss(hotpass.shard(model, stage=1)).backward()
 
     def clamp(head):
         head.weight.data.clamp_(-0.1, 0.1)

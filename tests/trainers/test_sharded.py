@@ -7,14 +7,13 @@ import datasets
 import lightning
 import peft
 import pytest
-import tokenizers
 import torch
 import torch.distributed as dist
 import transformers
 import trl
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
-from language import VOCABULARY, collate, loader, new_model, sentences
+from language import collate, loader, new_model, new_tokenizer, sentences, texts
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from ranks.pool import pool, preload  # noqa: F401
@@ -147,25 +146,14 @@ def test_ranks_generate_different_lengths_and_save_a_plain_model(pool, tmp_path)
 # --- TRL ---
 
 
-def tokenizer():
-    words = tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, unk_token="2")
-    made = tokenizers.Tokenizer(words)
-    made.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=made, pad_token="0", eos_token="1")
-
-
-def texts(seed):
-    return [" ".join(map(str, row["input_ids"].tolist())) + " " for row in sentences(48, seed)]
-
-
 def run_sft(folder, stage, resume=None):
     """The trainer adds the adapters, after `hotpass.shard`."""
     as_under_torchrun()
     trainer = trl.SFTTrainer(
         model_at(stage),
         arguments(folder, trl.SFTConfig),
-        train_dataset=datasets.Dataset.from_dict({"text": texts(1)}),
-        processing_class=tokenizer(),
+        train_dataset=datasets.Dataset.from_dict({"text": texts(48, 1)}),
+        processing_class=new_tokenizer(),
         peft_config=peft.LoraConfig(**LORA, modules_to_save=["input_layernorm"]),
     )
     return outcome(trainer, resume)
@@ -175,12 +163,13 @@ def run_dpo(folder, stage, resume=None):
     """The model is its own reference, with its adapters turned off."""
     as_under_torchrun()
     model = peft.get_peft_model(model_at(None), peft.LoraConfig(**LORA))
-    pairs = {"prompt": texts(1), "chosen": texts(2), "rejected": texts(3)}
+    pairs = {"prompt": [f"{text} " for text in texts(48, 1)]}
+    pairs |= {"chosen": texts(48, 2), "rejected": texts(48, 3)}
     trainer = trl.DPOTrainer(
         hotpass.shard(model, stage=stage) if stage else model,
         args=arguments(folder, trl.DPOConfig, gradient_checkpointing=False),
         train_dataset=datasets.Dataset.from_dict(pairs),
-        processing_class=tokenizer(),
+        processing_class=new_tokenizer(),
     )
     return outcome(trainer, resume)
 

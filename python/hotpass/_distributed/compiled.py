@@ -122,6 +122,8 @@ class _ShardedExecutable:
         # `autograd.grad` and `backward(inputs=...)` add to no gradient that they do not name.
         if not torch.autograd._is_checkpoint_valid():
             trained = [weight if weight in sharding.wanted else None for weight in trained]
+        # A hook that forward has put on a weight needs the gradient to pass through autograd.
+        trained = [None if w is None or w.unsharded._backward_hooks else w for w in trained]
         return self._run(call, runner, args, weights, trained)
 
     def _candidate(self, call: _Call, weights: list[Weight | None]) -> Candidate:

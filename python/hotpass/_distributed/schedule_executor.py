@@ -9,15 +9,14 @@ reduced. The ranks vote at the end of each pass, and make up for that together.
 """
 
 import contextlib
-import enum
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
-from torch._C import _DisableAutocast, _DisableTorchDispatch
 
 from hotpass import _core
 from hotpass._distributed.buckets import Bucket
+from hotpass._distributed.entries import Entry, Phase, is_in_backward, unobserved
 from hotpass._distributed.gradients import Gradients, has_hooks
 from hotpass._distributed.lockstep import Move, vote_on_move
 from hotpass._distributed.mesh import Mesh
@@ -25,35 +24,6 @@ from hotpass._distributed.offload import Offload
 from hotpass._distributed.planning import Candidate, Planner
 from hotpass._distributed.weights import Weight
 from hotpass._runtime.overlaps import storage_of
-
-
-class Entry(str, enum.Enum):
-    """The kinds of entry in src/sharding/schedule.h, by the names that the report gives them."""
-
-    ALL_GATHER = "gather"
-    WAIT_ALL_GATHER = "use"
-    RELEASE = "release"
-    REDUCE_SCATTER = "reduce"
-    WAIT_REDUCE_SCATTER = "settle"
-    OFFLOAD = "evict"
-    WAIT_OFFLOAD = "vacate"
-    RELOAD = "restore"
-
-
-class Phase(enum.Enum):
-    IDLE = enum.auto()
-    FORWARD = enum.auto()
-    BACKWARD = enum.auto()
-
-
-def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-@contextlib.contextmanager
-def _unobserved() -> Iterator[None]:
-    with torch.no_grad(), _DisableAutocast(), _DisableTorchDispatch():
-        yield
 
 
 class ScheduleExecutor:
@@ -121,13 +91,13 @@ class ScheduleExecutor:
     def plan(self, candidate: Candidate | None) -> None:
         """Comes before a forward's first collective, unless there is a schedule."""
         if self.in_lockstep:  # which brings along the ranks that are at a collective
-            with _unobserved():
+            with unobserved():
                 vote_on_move(self.mesh.vote, 0, False, None)
         self._plan(candidate)
 
     def _plan(self, candidate: Candidate | None) -> None:
         try:
-            with _unobserved():
+            with unobserved():
                 schedule = self.planner.agree(candidate, trains=self.trains)
         except BaseException:
             self.phase = Phase.IDLE
@@ -154,7 +124,7 @@ class ScheduleExecutor:
             self._drop_all()
         if self.zero_stage < 3 and not self.is_current:
             self.is_current = True
-            with _unobserved():
+            with unobserved():
                 for weight in self.weights:
                     weight.watch_for_writes()
 
@@ -245,7 +215,7 @@ class ScheduleExecutor:
 
     def _any(self, *flags: bool) -> list[bool]:
         """Whether each flag is set on any rank."""
-        with _unobserved():
+        with unobserved():
             return list(map(bool, self.mesh.vote(flags)))
 
     def _repeat(self) -> None:
@@ -259,7 +229,7 @@ class ScheduleExecutor:
 
     def _reload_state(self) -> None:
         if self.offload is not None:
-            with _unobserved():
+            with unobserved():
                 self.offload.reload_all()
 
     # --- Gradients outside the schedule ---
@@ -308,7 +278,7 @@ class ScheduleExecutor:
         self._reduce_now(*result)
 
     def _reduce_now(self, buckets: list[int], used: set[Weight]) -> None:
-        with _unobserved():
+        with unobserved():
             for bucket in buckets:
                 self._perform(Entry.REDUCE_SCATTER, bucket)
                 self._perform(Entry.WAIT_REDUCE_SCATTER, bucket)
@@ -361,7 +331,7 @@ class ScheduleExecutor:
         self.unhold(buckets)
 
     def deliver(self, gradients: Iterable[tuple[Weight, torch.Tensor | None]]) -> None:
-        with _unobserved():
+        with unobserved():
             for weight, gradient in gradients:
                 self._arrived.add(weight)
                 if gradient is not None and weight.shard.requires_grad:
@@ -422,7 +392,7 @@ class ScheduleExecutor:
         self, need: int | None, *, at_collective: bool = False, program: int | None = None
     ) -> Move:
         """Takes one move in lockstep. A need beyond the last entry repeats the pass."""
-        with _unobserved():
+        with unobserved():
             move = vote_on_move(self.mesh.vote, need, at_collective, program)
         if move.position is not None and self.schedule is None:
             self._plan(None)
@@ -434,7 +404,7 @@ class ScheduleExecutor:
 
     def _run(self, position: int) -> None:
         if self._cursor < position:
-            with _unobserved():
+            with unobserved():
                 while self._cursor < position:
                     self._cursor += 1
                     self._perform(*self._entries[self._cursor - 1])

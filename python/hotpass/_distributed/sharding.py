@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from hotpass._distributed.entries import Phase, is_in_backward
 from hotpass._distributed.layers import Structure
 from hotpass._distributed.mesh import Mesh
 from hotpass._distributed.planning import Options, Planner
-from hotpass._distributed.schedule_executor import Phase, ScheduleExecutor, is_in_backward
+from hotpass._distributed.schedule_executor import ScheduleExecutor
 from hotpass._distributed.weights import Weight
 from hotpass._runtime.overlaps import storage_of
 
@@ -172,7 +173,16 @@ class Sharding:
     def _end_backward(self) -> None:
         self._show(unsharded=False)
         self.executor.end_backward()
+        self._refuse_originals()
         self.executor.accumulate_held_back()
+
+    def _refuse_originals(self) -> None:
+        for weight in self.weights:
+            if (original := weight.original()) is not None and original.grad is not None:
+                raise RuntimeError(
+                    f"The loss uses {weight.name} as it was before hotpass.shard, through a "
+                    "reference that was kept in a list or a closure. Read it from its module."
+                )
 
     def abandon_backward(self) -> None:
         """After an exception, leaves the shards in the modules and the gradients in reach."""

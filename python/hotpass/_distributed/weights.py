@@ -85,6 +85,7 @@ class Weight:
             local = local_part(value.grad, self._mesh.device_mesh, self.layout.unsharded)
             self.add_gradient(local.detach().to(self._mesh.device))
             self.publish_gradient()
+        value.grad = None
 
     # --- The shard ---
 
@@ -158,6 +159,7 @@ class Weight:
         self._storage.resize_(0)
 
     def add_gradient(self, gradient: torch.Tensor, *, must_own: bool = False) -> None:
+        gradient = gradient.to_dense() if gradient.is_sparse else gradient
         if self.gradient is None:
             self.gradient, self._owns_gradient = gradient, False
             if must_own:
