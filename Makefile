@@ -24,7 +24,7 @@ IN_SHARDS := seq 0 $$(($(SHARDS) - 1)) | \
     xargs -P $(JOBS) -I {} env GTEST_TOTAL_SHARDS=$(SHARDS) GTEST_SHARD_INDEX={}
 
 .PHONY: demo test test-core test-python test-sanitized test-wheel test-git test-opinfo \
-        test-architectures test-random test-trainers test-zero test-ranks lint format wheel compiler googletest \
+        test-architectures test-images test-random test-trainers test-zero test-ranks lint format wheel compiler googletest \
         test-oldest test-browser chromium codegen-diff
 
 demo: $(VENV)/.hotpass
@@ -47,6 +47,9 @@ test-python: $(VENV)/.hotpass $(VENV)/.group-test
 
 test-opinfo test-architectures: test-%: $(VENV)/.hotpass $(VENV)/.group-test
 	PYTHONPATH=tests/python $(BIN)/python -m conformance $* --device $(DEVICE) --jobs $(JOBS) $(ARGS)
+
+test-images: $(VENV)/.hotpass $(VENV)/.group-trainers
+	PYTHONPATH=tests/python $(BIN)/python -m conformance images --device $(DEVICE) --jobs $(JOBS) $(ARGS)
 
 test-random: $(VENV)/.hotpass $(VENV)/.group-test
 	PYTHONPATH=tests/python $(BIN)/python -m random_programs $(ARGS)

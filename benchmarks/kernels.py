@@ -41,6 +41,40 @@ def gelu(x: torch.Tensor) -> Tensors:
     return (F.gelu(x),)
 
 
+def batch_norm_relu(x: torch.Tensor, w: torch.Tensor, b: torch.Tensor) -> Tensors:
+    return (F.batch_norm(x, None, None, w, b, True).relu(),)
+
+
+def residual_batch_norm(
+    x: torch.Tensor, h: torch.Tensor, w: torch.Tensor, b: torch.Tensor
+) -> Tensors:
+    return ((F.batch_norm(x, None, None, w, b, True) + h).relu(),)
+
+
+def group_norm_silu(x: torch.Tensor, w: torch.Tensor, b: torch.Tensor) -> Tensors:
+    return (F.silu(F.group_norm(x, 32, w, b)),)
+
+
+def max_pool(x: torch.Tensor) -> Tensors:
+    return (F.max_pool2d(x, 3, 2, 1),)
+
+
+def average_pool(x: torch.Tensor) -> Tensors:
+    return (F.avg_pool2d(x, 2),)
+
+
+def upsample_nearest(x: torch.Tensor) -> Tensors:
+    return (F.interpolate(x, scale_factor=2),)
+
+
+def upsample_bilinear(x: torch.Tensor) -> Tensors:
+    return (F.interpolate(x, scale_factor=2, mode="bilinear"),)
+
+
+def transpose(x: torch.Tensor) -> Tensors:
+    return (x.contiguous(),)
+
+
 def kernel_seconds(work: Callable[[], object]) -> float:
     """The time that the GPU is busy for one call."""
     work()
@@ -55,8 +89,12 @@ def new(*sizes: int, trained: bool = True) -> torch.Tensor:
     return torch.randn(sizes, device="cuda", dtype=torch.bfloat16, requires_grad=trained)
 
 
+def image(*sizes: int) -> torch.Tensor:
+    return new(*sizes, trained=False).contiguous(memory_format=torch.channels_last).requires_grad_()
+
+
 def report(
-    function: Callable[..., Tensors], inputs: Tensors, passes: tuple[int, int], limit: float
+    function: Callable[..., Tensors], inputs: Tensors, passes: tuple[float, float], limit: float
 ) -> None:
     """`passes` counts the tensors of the first input's size that forward and backward move."""
     compiled = hotpass.compile(function, dynamic=False)
@@ -92,6 +130,16 @@ def main() -> None:
     report(rotary, [new(2, 4096, 40, 128), *angles], (2, 2), limit)
     report(swiglu, [new(8192, 13824), new(8192, 13824)], (3, 5), limit)
     report(gelu, [new(16384, 3072)], (2, 3), limit)
+    # A norm's statistics must be known before it is applied, so each direction reads twice.
+    sizes, affine = (128, 256, 56, 56), [new(256), new(256)]
+    report(batch_norm_relu, [image(*sizes), *affine], (3, 5), limit)
+    report(residual_batch_norm, [image(*sizes), image(*sizes), *affine], (4, 7), limit)
+    report(group_norm_silu, [image(16, 256, 128, 128), *affine], (3, 5), limit)
+    report(max_pool, [image(128, 64, 112, 112)], (1.375, 1.375), limit)  # a byte for each window
+    report(average_pool, [image(*sizes)], (1.25, 1.25), limit)
+    for upsample in (upsample_nearest, upsample_bilinear):
+        report(upsample, [image(16, 256, 64, 64)], (5, 5), limit)
+    report(transpose, [image(*sizes)], (2, 2), limit)
 
 
 if __name__ == "__main__":

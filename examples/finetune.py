@@ -5,12 +5,12 @@ The text is Python's own reference manual. Needs transformers, which downloads t
 
 import argparse
 import copy
-import sys
 from collections.abc import Iterator
 from pydoc_data.topics import topics
 
 import torch
 import transformers
+from curves import compare_curves
 
 import hotpass
 
@@ -51,16 +51,7 @@ def main() -> None:
     model.to(options.device).eval()  # Turns dropout off: Hotpass draws other random numbers.
     eager = train(copy.deepcopy(model), batches)
     compiled = train(hotpass.compile(model), batches)
-
-    print(f"{'step':>4}{'eager':>10}{'hotpass':>10}{'gap':>10}")
-    gaps = []
-    for step, (wanted, got) in enumerate(zip(eager, compiled, strict=True), start=1):
-        gaps.append(abs(got - wanted))
-        print(f"{step:4}{wanted:10.4f}{got:10.4f}{gaps[-1]:10.1e}", flush=True)
-    largest = torch.tensor(gaps).max().item()  # Unlike Python's max, this keeps a NaN.
-    print(f"The largest gap is {largest:.1e}.")
-    if not largest <= options.tolerance:
-        sys.exit(f"The curves part by more than {options.tolerance}.")
+    compare_curves(eager, compiled, options.tolerance)
 
 
 if __name__ == "__main__":

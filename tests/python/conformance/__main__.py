@@ -13,7 +13,7 @@ from conformance import workers
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m conformance", description=__doc__)
-    parser.add_argument("suite", choices=["opinfo", "architectures"])
+    parser.add_argument("suite", choices=["opinfo", "architectures", "images"])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes to use")
     parser.add_argument("--only", default="", help="a regular expression for the names of checks")

@@ -131,11 +131,15 @@ def names(device):
 
 
 def check(name, device, samples, seed=0):
-    """Describes the outcome as `opinfo.check` does."""
+    return outcome(lambda: assert_trains_like_eager(name, device, seed))
+
+
+def outcome(assertion):
+    """Describes it as `opinfo.check` does."""
     failures = []
     with calls_left_to_torch() as calls:
         try:
-            assert_trains_like_eager(name, device, seed)
+            assertion()
         except Exception:
             failures.append(traceback.format_exc()[-2000:])
     return {"passed": 1 - len(failures), "excused": 0, "failures": failures, "calls": sorted(calls)}
