@@ -20,6 +20,9 @@ struct Convolution {
 
   static Convolution of(const Node& node);
   int rank() const { return static_cast<int>(input.size()); }
+  Expr multiply_adds() const {
+    return product(output) * product({weight.begin() + 1, weight.end()});
+  }
   bool is_depthwise() const { return groups != 1 && groups == input[1]; }
 };
 

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "ir/convolution.h"
 #include "ir/rewriter.h"
 #include "partition/checkpoints.h"
 #include "partition/segments.h"
@@ -34,6 +35,8 @@ int64_t heavy_work(const Node& node) {
     multiply_adds = node.type().numel() * node.value(0)->type.sizes.back();
   } else if (node.op == Op::attention || node.name.starts_with("aten._scaled_dot_product")) {
     multiply_adds = 2 * node.value(0)->type.numel() * node.value(1)->type.sizes.end()[-2];
+  } else if (is_convolution(node.op)) {
+    multiply_adds = Convolution::of(node).multiply_adds();
   } else if (node.name == "aten.convolution.default") {
     // Each element on the side of the weight's first axis meets one whole filter.
     const Shape& weight = node.value(1)->type.sizes;

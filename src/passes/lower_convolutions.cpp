@@ -1,6 +1,6 @@
-// ATen picks cuDNN's or oneDNN's algorithm by the user's settings, and gives its result in the
-// memory format of its operands. So each operand is placed in the layout of the node's result. Two
-// gradients of one convolution share a call:
+// Each operand is placed in the layout of the node's result. On a GPU, a 2-d channels-last node
+// then stays, for cuDNN. The others become calls to ATen, which answers in the memory format of its
+// operands. Two gradients of one convolution share such a call:
 //
 //     dx = convolution_input_gradient(g, w)     =>    dx, dw = aten.convolution_backward(g, x, w)
 //     dw = convolution_weight_gradient(g, x)
@@ -36,6 +36,18 @@ class ConvolutionLowering {
 public:
   ConvolutionLowering(Rewriter& out, const Node& node)
       : out_(out), node_(node), convolution_(Convolution::of(node)), order_(memory_format(node)) {}
+
+  bool is_for_cudnn(const Options& options) const {
+    const Type& type = node_.type();
+    return options.target(type.device).cuda && type.dtype != DType::f64 &&
+           order_ == channels_last(4);
+  }
+
+  void keep() {
+    std::vector<Value*> operands = out_.operands_of(node_);
+    for (Value*& operand : operands) operand = placed(operand);
+    out_.replace(node_, out_.copy(node_, operands));
+  }
 
   void forward(bool is_transposed) {
     const Convolution& c = convolution_;
@@ -117,14 +129,16 @@ private:
 
 } // namespace
 
-Graph lower_convolutions(const Graph& graph) {
+Graph lower_convolutions(const Graph& graph, const Options& options) {
   auto users = users_of(graph);
   Hoisting hoisting(graph);
   return rewrite(graph, [&](Rewriter& out, const Node& node) {
     if (!is_convolution(node.op)) return false;
     if (out[&node.results[0]] != nullptr) return true;
     ConvolutionLowering lowering(out, node);
-    if (node.op == Op::convolution) {
+    if (lowering.is_for_cudnn(options)) {
+      lowering.keep();
+    } else if (node.op == Op::convolution) {
       lowering.forward(false);
     } else if (node.op == Op::convolution_weight_gradient) {
       lowering.backward(nullptr, node);

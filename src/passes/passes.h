@@ -32,8 +32,8 @@ Graph choose_layouts(const Graph& graph);
 /// Makes GEMMs of the 16-bit convolutions whose windows do not overlap, on a GPU.
 Graph convolutions_to_matmuls(const Graph& graph, const Options& options);
 
-/// Places the operands of the other convolutions, and hands those to ATen.
-Graph lower_convolutions(const Graph& graph);
+/// Places the operands of the other convolutions, and hands each to cuDNN or to ATen.
+Graph lower_convolutions(const Graph& graph, const Options& options);
 
 /// Orders the rows that a GPU adds into a large table by their destination.
 Graph sort_scatters(const Graph& graph, const Options& options);

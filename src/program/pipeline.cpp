@@ -26,7 +26,7 @@ constexpr Pass kPasses[] = {
     {"inline-convolutions", inline_convolutions},
     {"choose-layouts", plain<choose_layouts>},
     {"convolutions-to-matmuls", convolutions_to_matmuls},
-    {"lower-convolutions", plain<lower_convolutions>, true},
+    {"lower-convolutions", lower_convolutions, true},
     {kTemplatePasses, nullptr},
     {"merge-products", plain<merge_products>},
     {"widen-products", plain<widen_products>},

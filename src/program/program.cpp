@@ -3,6 +3,7 @@
 
 #include "program/program.h"
 
+#include "ir/convolution.h"
 #include "ops/table.h"
 #include "program/fused_kernels.h"
 #include "templates/template.h"
@@ -221,18 +222,41 @@ private:
     action.summary.flops = instance.flops;
   }
 
-  void link_matmul(const Statement& statement, Action& action) {
+  LibraryCall library_call(const Statement& statement) {
     const Node& node = *statement.node;
-    HOTPASS_CHECK(node.operands.size() <= 3, "no kernel can gather the rows of this grouped GEMM");
     LibraryCall call{.node = &node, .results = views(results_of(statement))};
     for (const Argument& argument : node.arguments) {
       const auto* operand = argument.get<Argument::Operand>();
       call.arguments.push_back(operand != nullptr ? view(statement.operands[operand->index])
                                                   : View{});
     }
+    return call;
+  }
+
+  void link_convolution(const Statement& statement, Action& action) {
+    const Node& node = *statement.node;
+    Convolution convolution = Convolution::of(node);
+    auto is_placed = [](const Value* v) {
+      return same_layout(v->type, dense(v->type, channels_last(4)));
+    };
+    HOTPASS_CHECK(convolution.rank() == 4 && std::ranges::all_of(node.operands, is_placed) &&
+                      is_placed(node.results.data()),
+                  "cuDNN takes a convolution only in two dimensions and channels-last");
+    expect_bound(node);
+    action.work = library_call(statement);
+    action.only_queues = true;
+    action.summary.kind = WorkKind::matmul;
+    action.summary.name = str(node.op, ' ', node.type().dtype);
+    action.summary.shapes = {convolution.input, convolution.weight};
+    action.summary.flops = 2 * convolution.multiply_adds();
+  }
+
+  void link_matmul(const Statement& statement, Action& action) {
+    const Node& node = *statement.node;
+    HOTPASS_CHECK(node.operands.size() <= 3, "no kernel can gather the rows of this grouped GEMM");
     const Type& a = node.value(0)->type;
     const Type& b = node.value(1)->type;
-    action.work = std::move(call);
+    action.work = library_call(statement);
     action.only_queues = node.op == Op::matmul && is_half(a.dtype); // Others go through ATen.
     action.summary.kind = WorkKind::matmul;
     action.summary.name = str("matmul ", a.dtype);
@@ -279,6 +303,9 @@ private:
     switch (node.op) {
     case Op::matmul:
     case Op::grouped_matmul: link_matmul(statement, action); break;
+    case Op::convolution:
+    case Op::convolution_input_gradient:
+    case Op::convolution_weight_gradient: link_convolution(statement, action); break;
     case Op::call: link_call(statement, action); break;
     case Op::check: link_check(node, action); break;
     default: fail("a ", node.op, " node cannot run");

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "ir/convolution.h"
 #include "runtime/runner.h"
 
 namespace hotpass::runtime {
@@ -101,6 +102,11 @@ SegmentReplayer::Key SegmentReplayer::key_of(Frame& frame) const {
     if (const auto* call = std::get_if<LibraryCall>(&action.work)) {
       std::ranges::for_each(call->arguments, add);
       std::ranges::for_each(call->results, add);
+      if (!is_convolution(call->node->op)) continue;
+      key.push_back(frame.cudnn_settings());
+      for_each_leaf(call->node->arguments, [&](const Argument& setting) {
+        if (const auto* e = setting.get<Expr>()) key.push_back(frame.evaluate(*e));
+      });
       continue;
     }
     for (const Launch::Operand& operand : std::get<Launch>(action.work).operands) {

@@ -161,6 +161,11 @@ int64_t Frame::choose(Device device, const std::string& question, const Race& ra
   return choices_[key] = winner;
 }
 
+int64_t Frame::cudnn_settings() {
+  if (!cudnn_settings_) cudnn_settings_ = std::get<int64_t>(call("runtime.cudnn_settings", {})[0]);
+  return *cudnn_settings_;
+}
+
 Tensor Frame::empty(const View& view) const {
   return empty(view.dtype, view.device, view.rank, sizes(view.sizes), sizes(view.strides));
 }

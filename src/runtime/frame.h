@@ -53,6 +53,8 @@ public:
   Argument list(SizeSlot first, int count) const;
   /// A `Choose` for one device, whose record is the cache on disk.
   int64_t choose(Device device, const std::string& question, const Race& race);
+  /// `torch.backends.cudnn` as a number, as it was when this run first asked.
+  int64_t cudnn_settings();
 
   /// Makes `device` current until `leave`, and gives torch's current stream on it.
   cuda::Stream use(Device device);
@@ -100,6 +102,7 @@ private:
   std::vector<Slot> slots_; ///< One for each buffer, and a last one for scratch memory.
   std::vector<RestridedInput> restrided_inputs_;
   std::map<std::pair<int, std::string>, int64_t> choices_; ///< Those that this run has asked for.
+  std::optional<int64_t> cudnn_settings_;
   Slabs slabs_;
   size_t scratch_bytes_ = 0;
   Device scratch_device_;

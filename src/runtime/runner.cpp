@@ -4,8 +4,10 @@
 #include <cstring>
 #include <utility>
 
+#include "ir/convolution.h"
 #include "passes/passes.h"
 #include "program/stops.h"
+#include "runtime/convolution.h"
 #include "runtime/matmul.h"
 
 namespace hotpass::runtime {
@@ -38,6 +40,7 @@ void Runner::perform(Frame& frame, const Action& action, cuda::Tuning tuning) {
   if (std::holds_alternative<Launch>(action.work)) {
     DeviceQueue(routines_, frame, action).run();
   } else if (const auto* library = std::get_if<LibraryCall>(&action.work)) {
+    if (is_convolution(library->node->op)) return convolve(frame, *library);
     multiply(frame, *library, may_tune_ ? tuning : cuda::Tuning::never);
   } else if (const auto* call = std::get_if<TorchCall>(&action.work)) {
     perform(frame, *call);

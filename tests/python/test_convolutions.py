@@ -136,3 +136,45 @@ def test_later_image_sizes_compile_nothing(device):
         torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-5)
         counts.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
     assert counts[-1] == counts[1]
+
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def kernels_of(work):
+    with torch.profiler.profile() as profile:
+        work()
+        torch.cuda.synchronize()
+    return " ".join(event.name for event in profile.events())
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BF16], ids=str)
+@pytest.mark.parametrize(("groups", "benchmark"), [(1, False), (1, True), (4, True), (16, False)])
+def test_cudnn_is_called_without_aten(dtype, groups, benchmark):
+    def f(x, weight):
+        return F.conv2d(x, weight, None, (2, 1), (1, 2), (1, 2), groups)
+
+    x, weight = (Maker("cuda")(*s, dtype=dtype) for s in ((4, 16, 9, 12), (32, 16 // groups, 3, 3)))
+    inputs, compiled = [x, torch.nn.Parameter(weight)], hotpass.compile(f)
+    with torch.backends.cudnn.flags(enabled=True, benchmark=benchmark, allow_tf32=False):
+        assert_like_eager(f, *inputs)
+        compiled(*inputs).sum().backward()
+        assert "aten::conv" not in kernels_of(lambda: compiled(*inputs).sum().backward())
+
+
+@needs_gpu
+def test_cudnn_follows_the_settings_of_each_step():
+    net = torch.nn.Sequential(*(torch.nn.Conv2d(64, 64, 3, padding=1) for _ in range(6))).cuda()
+    x = torch.randn(8, 64, 16, 16, device="cuda")
+    truth, compiled = net.double()(x.double()), hotpass.compile(lambda x: net(x))
+    net.float()
+
+    def error(**flags):
+        with torch.backends.cudnn.flags(**{"enabled": True, "allow_tf32": False, **flags}):
+            errors = [(compiled(x) - truth).norm() / truth.norm() for _ in range(8)]  # some replay
+        return max(errors)
+
+    if torch.cuda.get_device_capability() >= (8, 0):
+        assert 5e-6 < error(allow_tf32=True) < 1e-2
+    assert max(error(), error(deterministic=True), error(enabled=False)) < 5e-6
