@@ -31,7 +31,6 @@ _NOISY_LOGGERS = (
     "torch._dynamo",
     "torch._guards",
     "torch._subclasses.fake_tensor",
-    "torch.fx._symbolic_trace",
     "torch.fx.experimental.recording",
     "torch.fx.experimental.symbolic_shapes",
 )
