@@ -77,6 +77,51 @@ def test_other_optimizers_are_traced_as_they_stand(make_optimizer):
     assert_trains_as_eager(make_optimizer, layers=1)
 
 
+class Lion(torch.optim.Optimizer):
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr, "momentum": 0.9})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for p in group["params"]:
+                if not self.state[p]:
+                    self.state[p]["mean"] = torch.zeros_like(p)
+                mean = self.state[p]["mean"]
+                p.add_(p.grad.lerp(mean, group["momentum"]).tanh(), alpha=-group["lr"])
+                mean.lerp_(p.grad, 0.01)
+
+
+@pytest.mark.parametrize(
+    ("kind", "compiles"),  # some make their state in the first step, which is then another graph
+    [(AdamW, 1), (SGD, 2), (torch.optim.Adafactor, 1), (torch.optim.RMSprop, 1), (Lion, 2)],
+)
+def test_update_with_zero_grad_and_a_cycling_schedule_has_no_break(kind, compiles, device):
+    def train(compile):
+        torch.manual_seed(0)
+        model = nn.Linear(6, 4, device=device, dtype=torch.float64)
+        optimizer = kind(model.parameters(), lr=0.1)
+        cycles = kind is not torch.optim.Adafactor
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 20, cycle_momentum=cycles)
+
+        def update():
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        update = compile(update, fullgraph=True)
+        for _ in range(12):
+            model(torch.randn(3, 6, device=device, dtype=torch.float64)).sin().sum().backward()
+            update()
+            schedule.step()
+            assert all(p.grad is None for p in model.parameters())
+        return list(model.parameters()), optimizer.state_dict()["state"]
+
+    want = train(lambda function, fullgraph: function)
+    torch.testing.assert_close(train(hotpass.compile), want, check_device=False)
+    assert graphs() == compiles
+
+
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
 def test_parameter_that_is_listed_twice_takes_two_steps():
     assert_trains_as_eager(lambda model: AdamW([model[0].weight] * 2, lr=0.1), layers=1)
@@ -160,3 +205,29 @@ def test_gradients_cut_from_one_buffer_have_fixed_sizes_and_may_move(monkeypatch
     monkeypatch.setattr(aot, "lower", lower)
     torch.testing.assert_close(weights_after(hotpass.compile), weights_after(lambda f: f))
     assert (graphs(), symbols) == (1, [])
+
+
+@pytest.mark.parametrize("clears_first", [False, True])
+def test_whole_step_breaks_only_at_backward(clears_first, device):
+    def train(compile):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(6, 4), nn.Tanh(), nn.Linear(4, 2)).to(device)
+        optimizer = AdamW(model.parameters(), lr=0.01)
+
+        @compile
+        def step(x):
+            loss = model(x).square().mean()
+            if clears_first:
+                optimizer.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            if not clears_first:
+                optimizer.zero_grad()
+            return loss.detach()
+
+        losses = [step(torch.randn(3 + n, 6, device=device)) for n in range(4)]
+        return losses, list(model.parameters()), [p.grad for p in model.parameters()]
+
+    torch.testing.assert_close(train(hotpass.compile), train(lambda function: function))
+    assert graphs() == 2

@@ -355,6 +355,7 @@ OPTIMIZERS = Feature(
     uses="""
     torch._dynamo.source: GradSource
     torch._dynamo.variables.optimizer: OptimizerVariable
+    torch.optim.optimizer: _use_grad_for_differentiable
     """,
     patches=(
         Patch(_CALL_FUNCTION, "_capture.tracer.optimizers:call_function", Scope.SHORTCUT),

@@ -63,11 +63,6 @@ def step(optimizer: Any) -> None:
             torch._foreach_copy_(parameters + means + squares + steps, new)
 
 
-def scheduled_step(optimizer: Any) -> None:
-    """Dynamo traces this in place of a scheduler's wrapper."""
-    type(optimizer).step(optimizer)
-
-
 def _number(value: float | Tensor) -> Tensor:
     if isinstance(value, Tensor):
         return value.reshape(())

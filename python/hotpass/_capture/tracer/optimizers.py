@@ -1,4 +1,4 @@
-"""Traces optimizers: `hotpass._ops.adam` for a stock Adam, and the guards on any step."""
+"""Traces the step of any optimizer with no graph break, and a stock Adam as `_ops/adam.py`."""
 
 import functools
 import inspect
@@ -7,25 +7,33 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo.guards import install_guard
+from torch._dynamo.guards import _get_closure_vars, install_guard
 from torch._dynamo.pgo import FrameStateSizeEntry, process_automatic_dynamic
 from torch._dynamo.source import AttrSource, GradSource
 from torch._dynamo.variables import UserFunctionVariable, VariableTracker
 from torch._dynamo.variables.optimizer import OptimizerVariable
+from torch.optim.optimizer import _use_grad_for_differentiable
 
 from hotpass._ops import adam
 
-_STEP = inspect.unwrap(torch.optim.Adam.step)
+_ADAM_STEP = inspect.unwrap(torch.optim.Adam.step)
+_IN_GRAD_MODE = _use_grad_for_differentiable(_ADAM_STEP).__code__
+_SETTING = re.compile(r"(.*\.param_groups\[\d+\])(\['lr'\]|\['momentum'\]|\['betas'\]\[0\])")
 
 
 def call_function(
     original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any
 ) -> Any:
     """Takes over below the wrapper that runs the optimizer's hooks, so those still run."""
-    if getattr(getattr(function, "fn", None), "__wrapped__", None) is _STEP:
-        given = [*function.self_args(), *args, *kwargs.values()]
-        if given and _is_stock(given[0]) and _are_none(given[1:]):
+    given = [*function.self_args(), *args, *kwargs.values()]
+    if function.get_code() is _IN_GRAD_MODE and given and _is_plain_step(given[0], given[1:]):
+        step = function.fn.__wrapped__
+        if step is _ADAM_STEP and adam.is_stock(given[0].value):
             return _inline(tx, adam.step, given[0])
+        source = function.source and AttrSource(function.source, "__wrapped__")
+        return _inline(tx, _step_in_grad_mode, VariableTracker.build(tx, step, source), given[0])
+    if _is_zero_grad(function) and _drops_known_gradients(tx, given):
+        return _inline(tx, _drop_gradients, given[0])
     return original(function, tx, args, kwargs)
 
 
@@ -38,17 +46,56 @@ def call_skipped(
         owner = inspect.getclosurevars(wrapper).nonlocals.get("opt_ref", lambda: None)()
         if source.member == "step" and wrapper.__wrapped__ is getattr(type(owner), "step", None):
             optimizer = VariableTracker.build(tx, owner, source.base)
-            if _is_stock(optimizer) and _are_none([*args, *kwargs.values()]):
+            if _is_plain_step(optimizer, [*args, *kwargs.values()]):
                 owner._opt_called = True  # all that the wrapper adds, and it stays so
-                return _inline(tx, adam.scheduled_step, optimizer)
+                return _inline(tx, _unscheduled_step, optimizer)
     return original(function, tx, args, kwargs)
 
 
+def _step_in_grad_mode(step: Callable[..., Any], optimizer: Any) -> Any:
+    """Torch's own wrapper does this between two graph breaks."""
+    with torch.set_grad_enabled(optimizer.defaults["differentiable"]):
+        return step(optimizer)
+
+
+def _unscheduled_step(optimizer: Any) -> Any:
+    return type(optimizer).step(optimizer)
+
+
+def _is_zero_grad(function: Any) -> bool:
+    return getattr(function, "fn", None) is torch.optim.Optimizer.zero_grad
+
+
+def _drops_known_gradients(tx: Any, given: list[Any]) -> bool:
+    """Whether `zero_grad` only drops gradients of the graph's inputs. If not, eager is faster."""
+    optimizer, *flags = (x.realize() for x in given)
+    if not isinstance(optimizer, OptimizerVariable):
+        return False
+    known = tx.output.side_effects
+    return all(x.is_python_constant() and x.as_python_constant() is True for x in flags) and all(
+        p in known for group in optimizer.value.param_groups for p in group["params"]
+    )
+
+
+def _drop_gradients(optimizer: Any) -> None:
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
 def expect_change(builder: Any, value: float) -> None:
-    """Has Dynamo believe that it has seen another learning rate, and so make it an input."""
-    if re.search(r"\.param_groups\[\d+\]\['lr'\]$", name := builder.source.name):
+    """Has Dynamo believe that it has seen a scheduled setting change, and so make it an input."""
+    name = builder.source.name
+    if (found := _SETTING.fullmatch(name)) and ("lr" in found[2] or _cycles(builder, found[1])):
         other: Any = value + 1
         process_automatic_dynamic(builder.tx, name, FrameStateSizeEntry.make_scalar(other))
+
+
+def _cycles(builder: Any, group: str) -> bool:
+    """Whether one of torch's schedulers changes the momentum of this group."""
+    output = builder.tx.output
+    scope = {**_get_closure_vars(), "L": output.local_scope, "G": output.global_scope}
+    return "max_momentum" in eval(group, scope)  # a source's name is the code that guards run
 
 
 def guard_duplicate(original: Callable[..., Any], source: Any, known_as: Any) -> Any:
@@ -78,14 +125,12 @@ def _expect_same(builder: Any, guard: Any, other: Any) -> None:
     builder.add_python_lambda_leaf_guard_to_root([test], [test])
 
 
-def _is_stock(variable: Any) -> bool:
-    variable = variable.realize()
-    return isinstance(variable, OptimizerVariable) and adam.is_stock(variable.value)
+def _is_plain_step(optimizer: Any, arguments: list[Any]) -> bool:
+    """Whether a step has no closure, which would run a backward pass in the middle of it."""
+    return isinstance(optimizer.realize(), OptimizerVariable) and all(
+        x.is_python_constant() and x.as_python_constant() is None for x in arguments
+    )
 
 
-def _are_none(variables: list[Any]) -> bool:
-    return all(x.is_python_constant() and x.as_python_constant() is None for x in variables)
-
-
-def _inline(tx: Any, function: Any, optimizer: Any) -> Any:
-    return UserFunctionVariable(function).call_function(tx, [optimizer], {})
+def _inline(tx: Any, function: Any, *args: Any) -> Any:
+    return UserFunctionVariable(function).call_function(tx, list(args), {})
