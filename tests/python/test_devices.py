@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from frontend import graphs, through_backend
 from torch import nn
+from torch.compiler import disable
 
 import hotpass
 from hotpass._lowering import precompile
@@ -30,6 +31,29 @@ def test_wait_for_a_stream_breaks_the_graph(compile, device, dumped):
     torch.testing.assert_close(compile(function)(x), function(x))
     assert graphs() == 2
     assert "streams." not in dumped("input")
+
+
+@both_entry_points
+def test_block_for_a_stream_is_entered_around_its_work(compile, monkeypatch):
+    inside = torch.zeros(())
+    monkeypatch.setattr(torch.cuda.StreamContext, "__enter__", disable(lambda _: inside.fill_(1)))
+    monkeypatch.setattr(torch.cuda.StreamContext, "__exit__", disable(lambda *_: inside.zero_()))
+
+    def function(x, stream):
+        before = x + inside
+        with torch.cuda.stream(stream):
+            during = x + inside
+        return torch.stack([before, during, x + inside])
+
+    assert compile(function)(torch.zeros(()), torch.Stream("cpu")).tolist() == [0, 1, 0]
+
+
+def test_block_for_no_stream_keeps_one_graph():
+    def function(x):
+        with torch.cuda.stream(None):
+            return x.sin() + 1
+
+    assert hotpass.compile(function, fullgraph=True)(torch.zeros(())) == 1
 
 
 def fetch_and_wait_for_an_event(x):

@@ -90,6 +90,7 @@ COMPILER = Feature(
     torch._dynamo.variables: UnspecializedNNModuleVariable UserFunctionVariable
     torch._dynamo.variables: VariableTracker.build user_defined
     torch._dynamo.variables.builder: wrap_fx_proxy
+    torch._dynamo.variables.ctx_manager: NullContextVariable
     torch._functorch._aot_autograd: graph_compile
     torch._functorch._aot_autograd.descriptors: PlainAOTInput SubclassGetAttrAOTInput
     torch._functorch._aot_autograd.descriptors: SubclassGetAttrAOTOutput SyntheticBaseAOTInput

@@ -10,12 +10,13 @@ from typing import Any, NoReturn
 
 import torch
 from torch._dynamo.exc import unimplemented
+from torch._dynamo.variables.ctx_manager import NullContextVariable
 from torch.fx import Proxy
 
 from hotpass._compat.nodes import example
 
 _TYPES = (torch.Stream, torch.Event)
-_NAMES = ("current_stream", "default_stream", "set_stream", "stream", "synchronize")
+_NAMES = ("current_stream", "default_stream", "set_device", "set_stream", "stream", "synchronize")
 _FUNCTIONS = frozenset(
     getattr(module, name)
     for module in (torch.cuda, torch.accelerator)
@@ -24,10 +25,12 @@ _FUNCTIONS = frozenset(
 )
 
 
-def call_torch(original: Callable[..., Any], function: Any, *args: Any) -> Any:
+def call_torch(original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    if function.value is torch.cuda.stream and args and args[0].python_type() is type(None):
+        return NullContextVariable()
     if function.value in _FUNCTIONS:
         _break_graph(function.value.__name__)
-    return original(function, *args)
+    return original(function, tx, args, kwargs)
 
 
 def call_class(original: Callable[..., Any], kind: Any, *args: Any) -> Any:

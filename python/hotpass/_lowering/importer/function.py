@@ -123,7 +123,7 @@ class _FunctionWriter:
         """Writes a call that yields `value`, and returns the names of its results."""
         if isinstance(target, OpOverload):
             op = operators.describe(target)
-            operands = op.bind(args, node.kwargs)
+            operands = [_with_index(x, value) for x in op.bind(args, node.kwargs)]
             self._body.offsets.follow(node, operands, aliases="aliases" in op.marks)
             callee, offers = self._offer(node, target, args, value)
             call = self._spell(node, callee, operands, (*op.marks, *marks, *offers))
@@ -241,6 +241,12 @@ class _FunctionWriter:
         if isinstance(example, _NUMBERS) and not is_ragged(example):
             return self._body.constant(example)
         return _nested(self._names[value])
+
+
+def _with_index(operand: Any, result: Any) -> Any:
+    """Plain "cuda" is the GPU that was current at the call, which a `with` block may change."""
+    is_open = isinstance(operand, torch.device) and operand == torch.device("cuda")
+    return result.device if is_open and getattr(result, "is_cuda", False) else operand
 
 
 def _is_arithmetic(target: Any, value: Any) -> bool:
