@@ -12,7 +12,10 @@ from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo import config, exc
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import (
+    GuardOnDataDependentSymNode,
+    PendingUnbackedSymbolNotFound,
+)
 from torch.utils._pytree import tree_leaves
 
 from hotpass._capture import self_tests, tracer
@@ -176,7 +179,8 @@ class _FrameCompiler:
             if not isinstance(error.inner_exception, _NEEDS_SIZES):
                 raise
         except exc.InternalTorchDynamoError as error:
-            if self._settings.fullgraph or "Unbacked" not in str(error).partition(":")[0]:
+            has_lost_size = isinstance(error.__context__, PendingUnbackedSymbolNotFound)
+            if self._settings.fullgraph or not has_lost_size:
                 raise
         # Tracing has tripped over a size that depends on data. After a graph break, it is known.
         with dynamo_settings(trace_data=False):
@@ -228,7 +232,9 @@ def _graph_calls() -> int:
 
 
 def _is_graph_break(error: Exception) -> bool:
-    return isinstance(error, exc.Unsupported) and "exception" not in str(error).partition("\n")[0]
+    """As opposed to a crash of the tracer, or an exception that the program raises."""
+    is_raised = isinstance(error.__cause__ or error.__context__, exc.ObservedException)
+    return isinstance(error, exc.Unsupported) and not is_raised
 
 
 def _fullgraph_error(error: Exception, target: Callable[..., Any], remedy: str) -> CompileError:

@@ -29,7 +29,7 @@ class _Family:
 
 
 def compile_module(module: nn.Module, settings: Settings) -> None:
-    own = vars(module).get("forward")
+    own: Any = vars(module).get("forward")
     override = own._override if _is_forward_of(own, module) else own
     vars(module)["forward"] = CompiledForward(module, settings, override)
 

@@ -87,7 +87,7 @@ def _backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., An
 
 def _compile(function: types.FunctionType) -> Any:
     function.__code__ = function.__code__.replace()  # Dynamo keeps what it compiles on the code
-    return torch.compile(function, backend=_backend, fullgraph=True)
+    return torch.compile(function, backend=_backend)
 
 
 @contextlib.contextmanager
@@ -95,6 +95,7 @@ def _leaving_no_trace() -> Iterator[None]:
     """Keeps the programs out of the user's report and out of Dynamo's statistics."""
     _thread.is_testing = True
     everything, history.everything = history.everything, history.History()
+    active = history.active.set(history.History())  # as under `hotpass.compile`: failures raise
     counted = copy.deepcopy(counters)
     counters.clear()
     try:
@@ -104,6 +105,7 @@ def _leaving_no_trace() -> Iterator[None]:
         counters.clear()
         counters.update(counted)
         history.everything = everything
+        history.active.reset(active)
         del _thread.is_testing
 
 
@@ -176,6 +178,32 @@ def branches_in_a_loop(compile: Compile) -> list[Any]:
 
     compiled = compile(function)
     return [compiled(x) for x in (_values(4), _values(4).abs(), _values(4))]
+
+
+def counters_on_modules(compile: Compile) -> list[Any]:
+    layer, results = _Layer(0, lambda layer: None), []
+    step = compile(lambda x: layer(x))
+    for shift in (2, 3, 4):
+        layer.shift = shift
+        results.append(step(_values(4)))
+    return results
+
+
+def new_leaves(compile: Compile) -> list[Any]:
+    """One that stays inside the graph, and one that is returned and asked for its gradient."""
+    scale = _Scale(1)
+    inside = compile(lambda x: scale(x.sin().requires_grad_()).sum())
+    returned = compile(lambda x: (leaf := x.sin().requires_grad_(), scale(leaf).sum()))
+    leaf, loss = returned(_values(4))
+    (loss + inside(_values(4))).backward()
+    return [leaf.grad, scale.weight.grad]
+
+
+def counts_of_choices(compile: Compile) -> list[Any]:
+    def count(scores: Tensor) -> Tensor:
+        return torch.bincount(scores.topk(2).indices.flatten(), minlength=4)
+
+    return [compile(count)(_values(5, 4))]
 
 
 def adam_steps(compile: Compile) -> list[Any]:

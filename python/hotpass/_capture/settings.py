@@ -23,7 +23,7 @@ _EXACT_GUARDS = {
     "use_numpy_random_stream": True,  # or torch draws instead, and `np.random.seed` has no effect
 }
 _DYNAMO = {
-    "fake_tensor_cache_enabled": False,  # with each block traced once, it costs more than it saves
+    "fake_tensor_cache_enabled": False,  # with each layer traced once, it costs more than it saves
     "recompile_limit": 32,  # libraries share one wrapper function among many kinds of layer
     "suppress_errors": False,
 }

@@ -6,7 +6,6 @@ import ctypes
 import functools
 import os
 import platform
-import re
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -209,11 +208,10 @@ def _gpu(index: int) -> str:
     found = f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB"
     try:
         toolchain(index)
-    except (RuntimeError, ValueError) as error:  # its message ends with the remedy
-        finding, _, remedy = str(error).partition("; ")
-        raise _Problem(
-            f"{found}: {finding}", re.sub("^.", lambda m: m[0].upper(), remedy)
-        ) from None
+    except ValueError as error:
+        raise _Problem(f"{found}: {error}", "Correct HOTPASS_CUDA_TARGET, or unset it.") from None
+    except RuntimeError as error:
+        raise _Problem(f"{found}: {error}", "Install a build of torch for this GPU.") from None
     return f"{found}; {_run_kernel(f'cuda:{index}')}"
 
 

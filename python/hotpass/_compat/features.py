@@ -88,7 +88,7 @@ class Feature:
         """Warns, unless the feature was off already."""
         if self.is_on:
             self.problem = problem
-            warnings.warn(self.describe_problem(), CompatibilityWarning, stacklevel=2)
+            warnings.warn_explicit(self.describe_problem(), CompatibilityWarning, "hotpass", 0)
 
     def describe_problem(self) -> str:
         import torch

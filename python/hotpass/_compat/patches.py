@@ -20,6 +20,7 @@ OUR_FRAME = (*CHECKED_FRAME, Scope.SHORTCUT)
 
 class _Frame(threading.local):
     scopes: Scopes = OTHER_FRAME
+    calls: dict[Function, Function] | None = None  # what each wrapper does in this frame
 
 
 _frame = _Frame()
@@ -28,11 +29,12 @@ _frame = _Frame()
 @contextlib.contextmanager
 def compiling_frame(scopes: Scopes) -> Iterator[None]:
     """Says which patches act in the frame that this thread compiles."""
-    outer, _frame.scopes = _frame.scopes, scopes
+    outer = _frame.scopes, _frame.calls
+    _frame.scopes, _frame.calls = scopes, {}
     try:
         yield
     finally:
-        _frame.scopes = outer
+        _frame.scopes, _frame.calls = outer
 
 
 class _Site:
@@ -44,21 +46,27 @@ class _Site:
         self._wrapper: Function | None = None
 
     def wrap(self) -> None:
-        original = resolve(self._target)
+        original: Function = resolve(self._target)
         chains: dict[tuple[bool, ...], Function] = {}
 
         @functools.wraps(original)
         @never_a_frame  # some are called from compiled code
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            acting = tuple(
-                feature.problem is None and patch.scope in _frame.scopes
-                for feature, patch in self.patches
-            )
+            calls = _frame.calls
+            if calls is None:
+                return choose()(*args, **kwargs)
+            return (calls.get(wrapper) or calls.setdefault(wrapper, choose()))(*args, **kwargs)
+
+        @never_a_frame
+        def choose() -> Function:
+            acting: tuple[bool, ...] = ()
+            for feature, patch in self.patches:
+                acting += (feature.problem is None and patch.scope in _frame.scopes,)
             if self._wrapper is not wrapper or not any(acting):
-                return original(*args, **kwargs)
+                return original
             if acting not in chains:
                 chains[acting] = self._chain(original, acting)
-            return chains[acting](*args, **kwargs)
+            return chains[acting]
 
         self._wrapper = wrapper
         _assign(self._target, wrapper)

@@ -317,6 +317,7 @@ COUNTERS = Feature(
     "making a counter on a module symbolic",
     "Each new value compiles again",
     patches=(Patch(f"{_BUILDER}:VariableBuilder._wrap", "_capture.tracer.integers:wrap_value"),),
+    self_test="counters_on_modules",
 )
 
 LEAVES = Feature(
@@ -340,6 +341,7 @@ LEAVES = Feature(
             observes=True,
         ),
     ),
+    self_test="new_leaves",
 )
 
 TO_LIST = Feature(
@@ -387,6 +389,7 @@ TOPK_COUNTS = Feature(
         Patch(_CALL_TORCH, "_capture.tracer.topk_counts:call_torch", Scope.SHORTCUT),
         Patch(_CALL_TENSOR, "_capture.tracer.topk_counts:call_method", Scope.SHORTCUT),
     ),
+    self_test="counts_of_choices",
 )
 
 DERIVATIVES = Feature(
