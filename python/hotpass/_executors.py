@@ -13,7 +13,7 @@ LAST: BuiltIn = "aten"
 
 
 class Executor:
-    """A function of the user's that stands in for an operator. It can still be called as it was."""
+    """A function of the user's that replaces an operator. It can still be called as it was."""
 
     def __init__(self, claim: Claim) -> None:
         functools.update_wrapper(self, claim.kernel, updated=())

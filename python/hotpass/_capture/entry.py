@@ -16,7 +16,7 @@ from torch._dynamo import trace_rules
 
 from hotpass._compat.frames import never_a_frame
 
-STAND_IN = "compiled_call"  # the name of a function that calls what Dynamo would not start from
+CALLER_NAME = "compiled_call"  # of a wrapper around what Dynamo would not start from
 
 _copies: weakref.WeakValueDictionary[object, types.CodeType] = weakref.WeakValueDictionary()
 
@@ -83,5 +83,5 @@ def _calling(target: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         return target(*args, **kwargs)
 
-    call.__code__ = call.__code__.replace(co_name=STAND_IN)  # a code object of its own
+    call.__code__ = call.__code__.replace(co_name=CALLER_NAME)  # a code object of its own
     return call

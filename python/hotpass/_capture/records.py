@@ -16,7 +16,7 @@ from torch._dynamo.utils import get_metrics_context
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
-from hotpass._capture.entry import STAND_IN
+from hotpass._capture.entry import CALLER_NAME
 from hotpass._capture.recompiles import Failure
 from hotpass._compat.modes import Modes
 from hotpass._support import history
@@ -109,7 +109,7 @@ def _wrapped_target(code: types.CodeType, variables: Mapping[str, object]) -> ob
     """Dynamo does not start from torch's own code, so it and entry.py call that from a wrapper."""
     if code.co_filename == external_utils.__file__:
         return variables.get("fn")
-    return variables.get("target") if code.co_name == STAND_IN else None
+    return variables.get("target") if code.co_name == CALLER_NAME else None
 
 
 @contextlib.contextmanager

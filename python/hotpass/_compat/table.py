@@ -196,12 +196,12 @@ COMPILER = Feature(
 FOREACH = Feature(
     "compiling in-place _foreach calls",
     "Graphs with such calls run eagerly",
-    modules=("_capture.tracer.lists",),
+    modules=("_capture.tracer.foreach",),
     uses="""
     torch._dynamo.variables: ListVariable TensorVariable
     torch._dynamo.variables.lists: BaseListVariable
     """,
-    patches=(Patch(_CALL_TORCH, "_capture.tracer.lists:call_torch"),),
+    patches=(Patch(_CALL_TORCH, "_capture.tracer.foreach:call_torch"),),
     eager_calls=r"_foreach_\w+_(\.\w+)?",
 )
 
@@ -275,14 +275,14 @@ LOGGING = Feature(
 LAYER_DROP = Feature(
     "deciding LayerDrop while tracing",
     "Each test of a random number breaks the graph",
-    modules=("_capture.tracer.chances",),
+    modules=("_capture.tracer.layer_drop",),
     uses="""
     torch._dynamo.variables: TensorVariable
     """,
     patches=(
         Patch(
             "torch._dynamo.symbolic_convert:compare_op_handlers.<",
-            "_capture.tracer.chances:compare_less",
+            "_capture.tracer.layer_drop:compare_less",
         ),
     ),
 )

@@ -61,17 +61,17 @@ def _is_loggable(value: Any) -> bool:
 
 
 def _defer(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
-    relay, args = _relay_from(tx), [_snapshot(tx, arg) for arg in args]
-    _mark_point(tx, functools.partial(relay, function.value), args, kwargs)
-    source = GlobalSource(tx.output.install_global_by_id("__hotpass_log", relay))
-    call: Any = DebuggingVariable(relay, source=source)
+    caller, args = _caller_at_line(tx), [_snapshot(tx, arg) for arg in args]
+    _mark_point(tx, functools.partial(caller, function.value), args, kwargs)
+    source = GlobalSource(tx.output.install_global_by_id("__hotpass_log", caller))
+    call: Any = DebuggingVariable(caller, source=source)
     if kwargs:
         call = FunctoolsPartialVariable(call, [], dict(kwargs))
     tx.output.root_tx.debug_locals.append((call, [function, *args]))
     return variables.ConstantVariable.create(None)
 
 
-def _relay_from(tx: Any) -> Callable[..., None]:
+def _caller_at_line(tx: Any) -> Callable[..., None]:
     """Calls a function from the line that is being traced, as far as a log record can tell."""
     template = lambda function, /, *args, **kwargs: function(*args, **kwargs)  # noqa: E731
     code = template.__code__.replace(
