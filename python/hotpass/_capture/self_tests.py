@@ -20,6 +20,7 @@ from torch._dynamo.utils import counters
 
 from hotpass._capture import tracer
 from hotpass._capture.graphs import compile_graph
+from hotpass._capture.settings import quiet_logs
 from hotpass._compat.features import Feature
 from hotpass._compat.table import COMPILER, FEATURES, is_tested
 from hotpass._compat.threads import register_fake_device
@@ -99,7 +100,7 @@ def _leaving_no_trace() -> Iterator[None]:
     counted = copy.deepcopy(counters)
     counters.clear()
     try:
-        with torch.compiler.set_stance("default"), torch.device("cpu"):
+        with quiet_logs(), torch.compiler.set_stance("default"), torch.device("cpu"):
             yield
     finally:
         counters.clear()

@@ -61,14 +61,14 @@ def dynamo_settings(*, trace_data: bool) -> contextlib.AbstractContextManager[No
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
     """Shows progress in place of torch's logs and warnings, and pauses the garbage collector."""
-    with _quiet_logs(), no_collection(), warnings.catch_warnings(), progress():
+    with quiet_logs(), no_collection(), warnings.catch_warnings(), progress():
         warnings.filterwarnings("ignore", module=r"torch\.(_dynamo|autograd)\.")
         with patches.applied(MEMOS):
             yield
 
 
 @contextlib.contextmanager
-def _quiet_logs() -> Iterator[None]:
+def quiet_logs() -> Iterator[None]:
     loggers = map(logging.getLogger, _NOISY_LOGGERS)
     unasked = {log: log.level for log in loggers if log.getEffectiveLevel() == logging.WARNING}
     try:

@@ -73,8 +73,9 @@ COMPILER = Feature(
     torch._dynamo.config: assume_static_by_default automatic_dynamic_shapes capture_scalar_outputs
     torch._dynamo.config: patch reorderable_logging_functions
     torch._dynamo.convert_frame: ConvertFrame compile_lock._is_owned
-    torch._dynamo.exc: BackendCompilerFailed InternalTorchDynamoError RestartAnalysis
-    torch._dynamo.exc: TensorifyScalarRestartAnalysis TorchRuntimeError Unsupported unimplemented
+    torch._dynamo.exc: BackendCompilerFailed InternalTorchDynamoError ObservedException
+    torch._dynamo.exc: RestartAnalysis TensorifyScalarRestartAnalysis TorchRuntimeError Unsupported
+    torch._dynamo.exc: unimplemented
     torch._dynamo.external_utils: __file__
     torch._dynamo.guards: GuardBuilder.CONSTANT_MATCH GuardBuilder.SEQUENCE_LENGTH _get_closure_vars
     torch._dynamo.guards: install_guard
@@ -117,9 +118,9 @@ COMPILER = Feature(
     torch.cuda: _is_in_bad_fork
     torch.fx._lazy_graph_module: _LazyGraphModule
     torch.fx.experimental.sym_node: SymNode
-    torch.fx.experimental.symbolic_shapes: DimDynamic.DYNAMIC GuardOnDataDependentSymNode ShapeEnv
-    torch.fx.experimental.symbolic_shapes: free_symbols has_free_unbacked_symbols
-    torch.fx.experimental.symbolic_shapes: statically_known_true
+    torch.fx.experimental.symbolic_shapes: DimDynamic.DYNAMIC GuardOnDataDependentSymNode
+    torch.fx.experimental.symbolic_shapes: PendingUnbackedSymbolNotFound ShapeEnv free_symbols
+    torch.fx.experimental.symbolic_shapes: has_free_unbacked_symbols statically_known_true
     torch.library: _impls
     torch.nn.parallel: DistributedDataParallel._get_active_ddp_module
     torch.utils._python_dispatch: TorchDispatchMode _disable_current_modes
