@@ -217,6 +217,14 @@ def test_patched_operator_is_neither_stored_nor_served(traces, monkeypatch):
     assert len(traces) == 5
 
 
+def test_operator_that_is_patched_after_compiling_is_used(monkeypatch):
+    layer, x = torch.nn.MultiheadAttention(8, 2), leaf(5, 8)
+    compiled = hotpass.compile(lambda x: layer(x, x, x, need_weights=False)[0])
+    compiled(x)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda q, *_, **__: q)
+    torch.testing.assert_close(compiled(x), layer(x, x, x, need_weights=False)[0])
+
+
 def test_patch_that_computes_nothing_leaves_the_cache_on(traces, monkeypatch):
     for _ in range(2):
         restart_with(lambda x: x.sin(), leaf(3))

@@ -40,7 +40,7 @@ from hotpass._lowering.importer.examples import has_tensor_type
 from hotpass._lowering.importer.operators import CALL_FORWARD
 from hotpass._lowering.output_uses import find_output_uses
 from hotpass._lowering.strides import eager_strides
-from hotpass._lowering.unused_outputs import check_effects, find_zero_gradients
+from hotpass._lowering.unused_outputs import backward_effects, check_effects, find_zero_gradients
 from hotpass._runtime.autograd_node import Layout, View
 from hotpass._runtime.compiled import Compiled
 from hotpass._runtime.eager_rerun import rereads_writes
@@ -328,6 +328,7 @@ def _layout(traced: Traced, metadata: Any, input_count: int) -> Layout | None:
         written=_written(traced, metadata, input_count),
         rereads=rereads_writes(traced.graph, traced.outputs[: traced.returns])
         or any(call.kwargs["rereads"] for call in _layer_calls(traced)),
+        writes_in_backward=bool(backward_effects(traced)),
         zero_gradients=find_zero_gradients(traced),
     )
 

@@ -26,6 +26,26 @@ def guard_current_device(parts: Iterable[GraphModule]) -> None:
         guard_on(f"the current GPU is {device}", lambda: torch.cuda.current_device() == device)
 
 
+def guard_functionals(parts: Iterable[GraphModule]) -> None:
+    """Dynamo does not look into `torch.nn.functional`, whose functions call each other by name."""
+    namespace = vars(torch.nn.functional)
+    callees = {node.target for part in parts for node in part.graph.nodes}
+    pending = [f for f in callees if getattr(f, "__globals__", None) is namespace]
+    called: dict[str, object] = {}
+    while pending:
+        function: Any = pending.pop()
+        for name in set(function.__code__.co_names) - {function.__name__, *called}:
+            value = namespace.get(name)
+            if callable(value) and not isinstance(value, type) and "torch_function" not in name:
+                called[name] = value
+                pending += [value] if getattr(value, "__globals__", None) is namespace else []
+    if public := {name: value for name, value in called.items() if not name.startswith("_")}:
+        guard_on(
+            f"torch.nn.functional has the same {', '.join(sorted(public))}",
+            lambda: all(namespace.get(name) is value for name, value in public.items()),
+        )
+
+
 def _names_current_device(graph: GraphModule) -> bool:
     return any(
         node.target == "cuda" or any(map(_is_any_gpu, tree_leaves((node.args, node.kwargs))))

@@ -10,7 +10,7 @@ from hotpass._compat.table import TRACE_CACHE
 from hotpass._lowering import aot, corrections, eager_rng, precompile, sharding
 from hotpass._lowering.claims import Order
 from hotpass._lowering.core import Traced, build, compile_main, shape_env
-from hotpass._lowering.guards import guard_current_device
+from hotpass._lowering.guards import guard_current_device, guard_functionals
 from hotpass._lowering.importer import Module
 from hotpass._lowering.importer.calls import attribute
 from hotpass._lowering.layer_functions import layer_graphs_in, opaque_layers
@@ -33,6 +33,7 @@ def rewrite(graph: GraphModule, inputs: Sequence[Any], order: Order, *, check_ra
     """Makes the changes that must come before AOTAutograd, in place."""
     parts = parts_of(graph)
     guard_current_device(parts)
+    guard_functionals(parts)
     corrections.check_strided_views(graph)
     eager_rng.choose_variant(parts, inputs)
     for part in parts:

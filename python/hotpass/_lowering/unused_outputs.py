@@ -32,11 +32,14 @@ def find_zero_gradients(traced: Traced) -> tuple[ZeroGradient, ...]:
     )
 
 
+def backward_effects(traced: Traced) -> list[Node]:
+    return [node for node in traced.graph.nodes if node.target in _EFFECTS and is_backward(node)]
+
+
 def check_effects(traced: Traced) -> None:
     """Refuses a graph whose backward has an effect that may belong to an unused output."""
-    nodes = traced.graph.nodes
-    effects = [node for node in nodes if node.target in _EFFECTS and is_backward(node)]
-    if effects and sum(map(is_tangent, nodes)) > 1:
+    effects = backward_effects(traced)
+    if effects and sum(map(is_tangent, traced.graph.nodes)) > 1:
         flow = _reach(traced, _READ_ONLY_TYPES)
         if not all(flow[node] for node in effects):
             raise NotImplementedError("its backward has a side effect, and it has several outputs")

@@ -60,6 +60,7 @@ class Layout:
     mutated: tuple[int, ...]  # those of them whose version shows it
     unreached: tuple[int, ...]  # the inputs that require a gradient and get none
     rereads: bool  # whether the outputs depend on what a written input held before
+    writes_in_backward: bool  # a rerun would write into its copies of the inputs
     zero_gradients: tuple[ZeroGradient, ...]
 
 
@@ -102,7 +103,7 @@ class CompiledGraph:
 
     def prepare_rerun(self, args: Sequence[Any]) -> Rerun | None:
         # Hooks on saved tensors are there to free memory, which holding the inputs would undo.
-        if not self.repeatable or hooks_saved_tensors():
+        if not self.repeatable or self.layout.writes_in_backward or hooks_saved_tensors():
             return None
         is_random_on_gpu = self.randomness is not None and max(self.randomness.devices) >= 0
         if is_random_on_gpu and torch.cuda.is_current_stream_capturing():

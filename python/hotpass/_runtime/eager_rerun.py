@@ -19,8 +19,8 @@ aten = torch.ops.aten
 
 CANNOT_REPEAT = (
     "cannot repeat this call: it has dropout inside an attention kernel, ran under saved-tensor "
-    "hooks, takes sharded weights or tensor subclasses, or has had an input overwritten. Run this "
-    "pass under torch.compiler.set_stance('force_eager')."
+    "hooks, takes sharded weights or tensor subclasses, writes in its backward, or has had an "
+    "input overwritten. Run this pass under torch.compiler.set_stance('force_eager')."
 )
 
 
