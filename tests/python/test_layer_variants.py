@@ -2,11 +2,13 @@
 
 import functools
 import math
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from frontend import assert_same_step, graphs, step, twins
+from ranks.pool import pool  # noqa: F401
 from test_layer_guards import trace_only
 from test_layer_reuse import WIDTH, Layer, Loop, batch, stack
 from torch import nn
@@ -14,6 +16,7 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils.checkpoint import checkpoint
 
 import hotpass
+from hotpass._lowering import core
 
 FIRST_TWO = ["0", "1"]
 
@@ -440,6 +443,61 @@ def test_quantised_weights(traced, texts):
     got, want = (torch.autograd.grad(f(x).square().sum(), x) for f in (compiled, net))
     torch.testing.assert_close(got, want)
     assert (traced, texts[0].count("call_forward")) == (["0", "1", "4"], 5)
+
+
+@pytest.mark.parametrize("passes_dtensors", [False, True])
+def test_tensor_parallel_layers(pool, passes_dtensors):  # noqa: F811
+    for traced, opaque_calls in pool.run(2, trains_tensor_parallel, passes_dtensors):
+        assert traced <= 3 <= opaque_calls  # of 4, of which the first may get another input
+
+
+def trains_tensor_parallel(passes_dtensors):
+    from torch.distributed import tensor as dt
+    from torch.distributed.tensor import parallel
+
+    def sharded():
+        torch.manual_seed(0)
+        net = stack(
+            lambda: nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 8), nn.Linear(8, WIDTH)), 4
+        )
+        for layer in net:
+            plan = {
+                "0": parallel.SequenceParallel(sequence_dim=0),
+                "1": parallel.ColwiseParallel(input_layouts=dt.Shard(0)),
+                "2": parallel.RowwiseParallel(
+                    output_layouts=dt.Shard(0), use_local_output=not passes_dtensors
+                ),
+            }
+            parallel.parallelize_module(layer, mesh, plan)
+        return net
+
+    def results(net, compile):
+        def function(x):
+            y = net(x * 1)
+            return (y.to_local() if passes_dtensors else y).square().sum()
+
+        torch.manual_seed(mesh.get_rank())
+        compiled, x = compile(function), batch(4)
+        compiled(dt.DTensor.from_local(x, mesh, [dt.Shard(0)]) if passes_dtensors else x).backward()
+        gradients = [weight.grad for weight in net.parameters()]
+        return (
+            compiled,
+            [g.placements for g in gradients],
+            [x.grad, *(g.to_local() for g in gradients)],
+        )
+
+    torch._dynamo.reset()
+    mesh = torch.distributed.init_device_mesh("cpu", (2,))
+    seen, executable = [], core.Executable
+    with mock.patch.object(
+        core, "Executable", lambda text, *rest: seen.append(text) or executable(text, *rest)
+    ):
+        compiled, placements, values = results(sharded(), hotpass.compile)
+    _, eager_placements, eager_values = results(sharded(), lambda function: function)
+    assert placements == eager_placements
+    torch.testing.assert_close(values, eager_values)
+    (graph,) = hotpass.explain(compiled)._facts.graphs
+    return graph.layers[0].traced, seen[0].count("call_forward")
 
 
 def test_block_mask(traced):

@@ -117,6 +117,7 @@ COMPILER = Feature(
     torch.autograd.forward_ad: _current_level
     torch.cuda: _is_in_bad_fork
     torch.fx._lazy_graph_module: _LazyGraphModule
+    torch.fx.experimental.proxy_tensor: disable_proxy_modes_tracing
     torch.fx.experimental.sym_node: SymNode
     torch.fx.experimental.symbolic_shapes: DimDynamic.DYNAMIC GuardOnDataDependentSymNode
     torch.fx.experimental.symbolic_shapes: PendingUnbackedSymbolNotFound ShapeEnv free_symbols

@@ -1,6 +1,7 @@
 """Spells out a Dynamo graph, so that two graphs can be compared whatever their nodes are named."""
 
 import itertools
+import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -51,4 +52,15 @@ def _same_token(first: Any, second: Any) -> bool:
         return True
     if isinstance(first, LayerGraph) and isinstance(second, LayerGraph):  # from a nested stack
         return same_tokens(tokens(first.body), tokens(second.body))
-    return isinstance(first, (str, torch.device)) and first == second
+    if isinstance(first, types.FunctionType) and isinstance(second, types.FunctionType):
+        return first.__code__ is second.__code__ and _same_closure(first, second)
+    is_value = type(first) is type(second) and not isinstance(first, torch.Tensor)
+    return is_value and (first == second) is True
+
+
+def _same_closure(first: types.FunctionType, second: types.FunctionType) -> bool:
+    """Dynamo makes a function for each of DTensor's calls, which holds the placements."""
+    try:
+        return (first.__closure__, first.__defaults__) == (second.__closure__, second.__defaults__)
+    except Exception:  # it holds a tensor
+        return False

@@ -27,6 +27,7 @@ from hotpass._lowering.layer_graph import (
     is_plain,
     same_sizes,
 )
+from hotpass._lowering.layer_subclasses import Boundary
 from hotpass._runtime.autograd_node import Layout
 from hotpass._runtime.overlaps import storage_of
 
@@ -40,7 +41,8 @@ class Function:
     name: str
     text: str
     floats: FloatInputs
-    outputs: list[TensorSpec]
+    boundary: Boundary
+    outputs: list[TensorSpec]  # these and all that follow are of the plain tensors
     written: list[int]  # the inputs that it writes into, which AOTAutograd does not see
     rereads: bool  # whether its outputs depend on what those held before
     tangents: dict[int, TensorSpec]  # by the output that each belongs to
@@ -143,9 +145,8 @@ class _Caller:
 
     def __call__(self, *args: Any) -> Sequence[torch.Tensor]:
         count = len(self._layer.inputs)
-        tensors = [tensor for arg in args for tensor in inner_tensors(arg)]
-        sizes = [arg for arg in args[:count] if not isinstance(arg, torch.Tensor)]
-        return tuple(_OpaqueCall.apply(self._name_for(args[count:]), *tensors, *sizes))
+        function = functools.partial(_OpaqueCall.apply, self._name_for(args[count:]))
+        return self._function.boundary.call(function, args[:count])
 
     def _name_for(self, floats: Sequence[float]) -> str:
         function, key = self._function, repr(floats)
@@ -158,29 +159,31 @@ class _Caller:
 
 
 def _lower(layer: LayerGraph, name: str, module: Module) -> Function | None:
-    specs = [spec for spec in layer.inputs if isinstance(spec, TensorSpec)]
-    if (
-        layer.flags != backend_flags()
-        or not _binds_its_symbols(layer)
-        or any(spec.subclass and spec.requires_grad for spec in specs)
-        or any(spec.subclass for spec in layer.outputs)
-    ):
+    if layer.flags != backend_flags() or not _binds_its_symbols(layer):
         return None
     count = len(layer.body.graph.find_nodes(op="placeholder")) - len(layer.inputs)
-    traced, layout = _trace(layer, markers(count))
-    if layout is None or layout.views or layout.hidden:
-        return None
-    if layout.written and any(spec.subclass for spec in specs):
+    boundary = Boundary(layer)
+    try:
+        traced, layout = _trace(layer, boundary, markers(count))
+    except Exception:
+        if not boundary.has_subclasses:
+            raise
+        return None  # AOTAutograd knows more ways to take a subclass apart
+    if (
+        layout is None
+        or layout.views
+        or layout.hidden
+        or (layout.written and boundary.has_subclasses)
+    ):
         return None
     values = [node and node.meta["val"] for node in traced.outputs]
     results, gradients = values[: layout.outputs], values[layout.outputs :]
+    outputs = [part for spec in layer.outputs for part in spec.plain_parts()]
     floats = FloatInputs(traced.graph, count)
     if not (
         floats.are_understood
         and all(value is None or is_plain(value) for value in values)
-        and all(
-            same_sizes(r.stride(), s.strides) for r, s in zip(results, layer.outputs, strict=True)
-        )
+        and all(same_sizes(r.stride(), s.strides) for r, s in zip(results, outputs, strict=True))
     ):
         return None
     fresh_symbols = module.fresh_symbols
@@ -192,7 +195,8 @@ def _lower(layer: LayerGraph, name: str, module: Module) -> Function | None:
         name=name,
         text=text,
         floats=floats,
-        outputs=layer.outputs,
+        boundary=boundary,
+        outputs=outputs,
         written=list(layout.written),
         rereads=layout.rereads,
         tangents={i: TensorSpec.of(node.meta["val"]) for i, node in tangents.items()},
@@ -201,25 +205,15 @@ def _lower(layer: LayerGraph, name: str, module: Module) -> Function | None:
     )
 
 
-def _trace(layer: LayerGraph, floats: list[float]) -> tuple[Traced, Layout | None]:
+def _trace(
+    layer: LayerGraph, boundary: Boundary, floats: list[float]
+) -> tuple[Traced, Layout | None]:
     """Traces the layer graph as a function of plain tensors and sizes."""
-    specs = layer.inputs
-    inputs: list[Any] = []
     with TracingContext.get().fake_mode:  # type: ignore[union-attr]
-        for spec in specs:
-            if isinstance(spec, TensorSpec):
-                inputs += (
-                    x.requires_grad_(spec.requires_grad) for x in inner_tensors(spec.empty())
-                )
-            else:
-                inputs.append(spec)
+        inputs = boundary.examples()
 
     def call(*flat: Any) -> Sequence[torch.Tensor]:
-        take = functools.partial(next, iter(flat))
-        args = [
-            s.assemble(lambda _: take()) if isinstance(s, TensorSpec) else take() for s in specs
-        ]
-        return layer(*args, *floats)
+        return boundary.run_body(lambda *args: layer(*args, *floats), flat)
 
     graph = Graph()
     placeholders = tuple(graph.placeholder(f"input_{i}") for i in range(len(inputs)))
@@ -232,10 +226,9 @@ def _trace(layer: LayerGraph, floats: list[float]) -> tuple[Traced, Layout | Non
 
 def _binds_its_symbols(layer: LayerGraph) -> bool:
     """Whether each symbol in the layer graph's inputs stands alone in one of them."""
-    specs = layer.inputs
-    sizes = [
-        n for s in specs for n in ((*s.sizes, *s.strides) if isinstance(s, TensorSpec) else [s])
-    ]
+    specs = [p for s in layer.inputs if isinstance(s, TensorSpec) for p in s.plain_parts()]
+    sizes = [size for spec in specs for size in (*spec.sizes, *spec.strides)]
+    sizes += [size for size in layer.inputs if isinstance(size, torch.SymInt)]
     alone = {size.node.expr for size in sizes if isinstance(size, torch.SymInt)}
     return all(symbol in alone for symbol in free_symbols(sizes))
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed.device_mesh
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import GraphModule
@@ -51,6 +52,13 @@ class TensorSpec:
             lambda s: torch.empty_strided(s.sizes, s.strides, dtype=s.dtype, device=s.device)
         )
 
+    def plain_parts(self) -> list["TensorSpec"]:
+        """Those of its `inner_tensors`."""
+        if self.subclass is None:
+            return [self]
+        specs = (spec for spec in self.subclass.parts.values() if isinstance(spec, TensorSpec))
+        return [part for spec in specs for part in spec.plain_parts()]
+
     def assemble(self, make: Callable[["TensorSpec"], torch.Tensor]) -> torch.Tensor:
         """Such a tensor, of the plain ones that `make` gives, in the order of `inner_tensors`."""
         if self.subclass is None:
@@ -84,10 +92,19 @@ def _same_subclass(first: Subclass | None, second: Subclass | None) -> bool:
     pairs = zip(first.parts.values(), second.parts.values(), strict=True)
     try:
         return bool(first.context == second.context) and all(
-            a._is_like(b) if isinstance(a, TensorSpec) else a is b for a, b in pairs
+            a._is_like(b) if isinstance(a, TensorSpec) else _real(a) == _real(b) for a, b in pairs
         )
     except Exception:  # a context may hold anything
         return False
+
+
+def _real(value: Any) -> Any:
+    return getattr(value, "real_obj", value)
+
+
+def is_mesh(value: Any) -> bool:
+    """Newer releases of torch make a graph input of a device mesh. It never changes."""
+    return isinstance(_real(value), torch.distributed.device_mesh.DeviceMesh)
 
 
 def inner_tensors(value: Any) -> list[Any]:
@@ -130,8 +147,8 @@ def _expression(size: Any) -> Any:
 class LayerGraph:
     """The callee of the one node that stands for a module's call in the outer graph.
 
-    Its inputs are tensors, then sizes, then the floats in which the layers differ. Its outputs are
-    new tensors.
+    Its inputs are tensors, then sizes and device meshes, then the floats in which the layers
+    differ. Its outputs are new tensors.
     """
 
     __name__ = "layer"
@@ -145,7 +162,7 @@ class LayerGraph:
         reads_storage: bool,
     ) -> None:
         self.body = body
-        self.inputs: list[TensorSpec | torch.SymInt] = inputs  # without the floats
+        self.inputs: list[Any] = inputs  # without the floats
         self.outputs = outputs
         self.written = written  # the inputs whose versions it raises
         self.reads_storage = reads_storage
@@ -172,4 +189,6 @@ def _example_result(spec: TensorSpec) -> torch.Tensor:
     if not spec.requires_grad:
         return spec.empty()
     with torch.enable_grad():  # a leaf could not be written into
+        if spec.subclass is not None:  # whose `empty` may be such a leaf
+            return spec.empty().requires_grad_().clone()
         return spec.empty().copy_(spec.empty().requires_grad_())

@@ -23,6 +23,7 @@ import torch
 from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard, make_dupe_guard
 from torch._dynamo.source import AttrSource, GenericAttrSource, TypeSource
 from torch._guards import ChainedSource, Guard, Source
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from hotpass._capture.layers.values import NotReusable
 from hotpass._capture.source_names import readable
@@ -259,7 +260,7 @@ class _ReaderWriter:
                 self._values[name] = None
             elif isinstance(value, Mapping):  # Dynamo records apart whether their order matters
                 self._values[f"tuple({name})"] = None
-            elif kind == "TENSOR_MATCH":
+            elif kind == "TENSOR_MATCH" or is_traceable_wrapper_subclass(value):
                 self.tensors[source] = None
         else:
             self._objects[name] = None

@@ -19,6 +19,7 @@ from hotpass._lowering.layer_graph import (
     TensorSpec,
     has_offset,
     inner_tensors,
+    is_mesh,
     is_plain,
     spec_of,
 )
@@ -130,6 +131,8 @@ class Span:
         if not any(map(spec_of, values)):
             raise NotReusable("it takes no tensor")
         for node, value in zip(self.inputs, values, strict=True):
+            if is_mesh(value):
+                continue
             if not (spec_of(value) or isinstance(value, torch.SymInt)):
                 raise NotReusable("it takes something other than dense tensors and sizes")
             if has_free_unbacked_symbols(value):
