@@ -2,6 +2,7 @@
 
 #include <numbers>
 
+#include "ops/image_norms.h"
 #include "ops/table.h"
 
 namespace hotpass {
@@ -45,16 +46,9 @@ Tensor gelu_backward(const Call& c) {
 /// ReLU's gradient is given ReLU's result. Behind a norm that is one more tensor to read, since the
 /// norm's own gradient reads the norm's input, from which the sign follows.
 Tensor threshold_backward(const Call& c) {
-  Tensor x = c(1);
   auto relu = c.producer(1, "aten.relu.default");
-  if (relu && is_constant(c(2).value(), 0)) {
-    for (const char* norm :
-         {"aten._native_batch_norm_legit_functional.default",
-          "aten._native_batch_norm_legit.no_stats",
-          "aten._batch_norm_with_update_functional.default", "aten.native_group_norm.default"}) {
-      if (relu->producer(0, norm)) x = relu->as(0, c.compute());
-    }
-  }
+  bool follows_norm = relu && is_constant(c(2).value(), 0) && norm_behind(*relu, 0);
+  Tensor x = follows_norm ? relu->as(0, c.compute()) : c(1);
   return where(x <= c(2), 0, c(0));
 }
 

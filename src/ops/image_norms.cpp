@@ -2,6 +2,8 @@
 // direction reads its tensors twice: once for all its sums, and once to apply a few stored numbers
 // for each channel.
 
+#include "ops/image_norms.h"
+
 #include "ops/table.h"
 
 namespace hotpass {
@@ -79,6 +81,19 @@ Statistics statistics_of(const Call& c, const Population& population) {
   return {mean.to(x.dtype()).stored(), variance.to(x.dtype())};
 }
 
+/// The reciprocal deviation. Epsilon is the last argument of every norm.
+Tensor rstd_of(const Call& c, Tensor variance) {
+  return rsqrt(variance + c.wide(c.node.arguments.size() - 1)).stored();
+}
+
+/// The norm that gave the mean and the reciprocal deviation that are arguments `k` and `k + 1`.
+/// Backward takes them from there, before any rounding to 16 bits, and shares forward's buffers.
+std::optional<Call> forward_of(const Call& c, size_t k) {
+  std::optional<Call> forward = norm_behind(c, k);
+  std::optional<Call> other = norm_behind(c, k + 1);
+  return forward && other && &forward->node == &other->node ? forward : std::nullopt;
+}
+
 /// `rstd * weight`.
 Tensor scale_of(Tensor rstd, Tensor weight) { return weight ? (rstd * weight).stored() : rstd; }
 
@@ -123,7 +138,7 @@ Results batch_norm(const Call& c, bool is_training, bool tracks) {
                momentum * (used.variance * (count / (count - 1))) +
                    (1 - momentum) * running.variance};
   }
-  Tensor rstd = rsqrt(used.variance + c.wide(last)).stored();
+  Tensor rstd = rstd_of(c, used.variance);
   Results results{normalize(c, used.mean, rstd), used.mean, rstd, running.mean, running.variance};
   results.resize(c.node.results.size());
   return results;
@@ -135,9 +150,14 @@ Results batch_norm_backward(const Call& c) {
   Tensor mean = per_channel(c, is_training ? 5 : 3);
   Tensor rstd = per_channel(c, is_training ? 6 : 4);
   if (!mean || !rstd) refuse("it has no statistics to normalize by");
+  Population population = Population::of_batch(c.tensor(0));
+  if (auto forward = is_training ? forward_of(c, 5) : std::nullopt) {
+    Statistics statistics = statistics_of(*forward, Population::of_batch(forward->tensor(0)));
+    mean = statistics.mean;
+    rstd = rstd_of(*forward, statistics.variance);
+  }
   if (!is_training) rstd = rsqrt(rstd + epsilon).stored();
-  return gradients(c, Population::of_batch(c.tensor(0)), mean, rstd, per_channel(c, 2),
-                   is_training);
+  return gradients(c, population, mean, rstd, per_channel(c, 2), is_training);
 }
 
 /// `k` is the position of the arguments N, C, HxW and group.
@@ -151,7 +171,7 @@ Population groups_of(const Call& c, size_t k) {
 /// The mean and the reciprocal deviation of a call of group norm, for each sample and channel.
 std::pair<Tensor, Tensor> group_statistics(const Call& c) {
   auto [mean, variance] = statistics_of(c, groups_of(c, 3));
-  return {mean, rsqrt(variance + c.wide(7)).stored()};
+  return {mean, rstd_of(c, variance)};
 }
 
 Results group_norm(const Call& c) {
@@ -163,16 +183,23 @@ Results group_norm(const Call& c) {
 
 Results group_norm_backward(const Call& c) {
   Population population = groups_of(c, 5);
-  auto forward = c.producer(2, "aten.native_group_norm.default");
-  auto other = c.producer(3, "aten.native_group_norm.default");
+  auto forward = forward_of(c, 2);
   auto given = [&](size_t k) { return population.for_each_channel(c.wide(k)); };
-  auto [mean, rstd] = forward && other && &forward->node == &other->node
-                          ? group_statistics(*forward)
-                          : std::pair(given(2), given(3));
+  auto [mean, rstd] = forward ? group_statistics(*forward) : std::pair(given(2), given(3));
   return gradients(c, population, mean, rstd, per_channel(c, 4), true);
 }
 
 } // namespace
+
+std::optional<Call> norm_behind(const Call& c, size_t k) {
+  for (const char* name :
+       {"aten._native_batch_norm_legit_functional.default",
+        "aten._native_batch_norm_legit.no_stats", "aten._batch_norm_with_update_functional.default",
+        "aten.native_group_norm.default"}) {
+    if (auto norm = c.producer(k, name)) return norm;
+  }
+  return std::nullopt;
+}
 
 void add_image_norms(OperatorTable& t) {
   t.add("native_group_norm", group_norm);
