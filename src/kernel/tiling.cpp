@@ -11,7 +11,7 @@ namespace {
 constexpr int kWarp = 32;
 constexpr int kBlock = 256;
 constexpr int kLargestBlock = 1024;
-constexpr int kMostColumnRegisters = 80;
+constexpr int kMostKeptRegisters = 80, kMostLoadedRegisters = 24;
 constexpr int64_t kTallestGrid = 65535;
 
 /// The power of two at or above `n`, kept within the limits.
@@ -120,26 +120,46 @@ void tile_elements(Tiling& t, const Kernel& kernel, Expr chunks, bool may_split)
   t.grid_across = max(ceil_div(chunks, t.across * t.unroll), 1);
 }
 
-/// How many numbers a thread that walks down its columns keeps in registers all the way.
-struct ColumnState {
-  int loads = 0;     ///< Such as a channel's mean and scale.
-  int registers = 0; ///< For those and for its sums.
+/// The registers of a thread that walks down its columns.
+struct ColumnWalk {
+  int coefficients = 0; ///< Loads that are the same for each row, such as a channel's mean.
+  int kept = 0;         ///< For those and for its sums.
+  int loaded = 0;       ///< For the loads of one row.
 };
 
-ColumnState column_state(const Kernel& kernel, const Tiling& t) {
-  ColumnState state;
-  if (kernel.rows == 1 || kernel.is_rowwise()) return state;
+ColumnWalk column_walk(const Kernel& kernel, const Tiling& t) {
+  ColumnWalk walk;
+  if (kernel.rows == 1 || kernel.is_rowwise()) return walk;
   LoweredKernel lowered = lower(kernel, t.lanes, DType::i64);
   for (const Schedule::Phase& phase : make_schedule(lowered, true).phases) {
     for (Id id : phase.sweep) {
       const Operation& op = lowered.code[id];
-      bool is_load = op.code == Code::load && !op.by_row;
-      state.loads += is_load ? 1 : 0;
-      if (is_load || op.code == Code::reduce_column)
-        state.registers += t.unroll * t.lanes * (size_of(op.dtype) == 8 ? 2 : 1);
+      auto words = [&](int bytes) { return t.unroll * std::max(t.lanes * bytes / 4, 1); };
+      if (op.code == Code::load && op.by_row) {
+        walk.loaded += words(size_of(op.dtype));
+      } else if (op.code == Code::load || op.code == Code::reduce_column) {
+        walk.coefficients += op.code == Code::load ? 1 : 0;
+        walk.kept += words(std::max(size_of(op.dtype), 4));
+      }
     }
   }
-  return state;
+  return walk;
+}
+
+/// Each column's sums and coefficients stay in registers, so the grid is one wave of blocks, each
+/// of which takes many rows. Where that leaves room for fewer threads, each loads more rows at
+/// once.
+void plan_wave(Tiling& t, const Kernel& kernel, const ColumnWalk& walk, bool is_alone) {
+  int registers = walk.kept + walk.loaded;
+  int threads = kernel.is_rowwise()          ? 768
+                : is_alone || registers > 40 ? 512
+                : registers > 32             ? 768
+                                             : 1024;
+  t.blocks_per_processor = std::max(threads / (t.across * t.down), 1);
+  if (walk.loaded == 0 || t.unroll != 1) return;
+  // The bytes that a processor must have in flight to keep its share of the memory busy.
+  int wanted = (is_alone ? 64 : threads == 1024 ? 32 : 48) << 10;
+  t.depth = power_of_two(divide_up(wanted, 4 * walk.loaded * threads), 1, 4);
 }
 
 Tiling transposing_tiling(const Kernel& kernel) {
@@ -171,26 +191,22 @@ Tiling cuda_tiling(const Kernel& kernel, const Target& target, bool may_split) {
   } else {
     tile_rows(t, kernel, chunks, false);
   }
-  ColumnState state = column_state(kernel, t);
-  bool keeps_loads = state.loads >= 2 && state.registers <= kMostColumnRegisters &&
-                     kernel.rows.hint() >= 8 * t.down;
-  if (!kernel.has(Code::reduce_column) && !keeps_loads) {
+  ColumnWalk walk = column_walk(kernel, t);
+  bool sums = kernel.has(Code::reduce_column);
+  bool keeps_coefficients = walk.coefficients >= 2 && walk.kept <= kMostKeptRegisters &&
+                            walk.loaded <= kMostLoadedRegisters && kernel.rows.hint() >= 8 * t.down;
+  if (!sums && !keeps_coefficients) {
     t.grid_down = between(1, ceil_div(kernel.rows, t.down), kTallestGrid);
     return t;
   }
-  // Each column's sums and coefficients stay in registers, so the grid is one wave of blocks, each
-  // of which takes many rows. Fewer threads have more registers each.
-  int threads = kernel.is_rowwise()     ? 768
-                : state.registers <= 24 ? 1024
-                : state.registers <= 32 ? 768
-                                        : 512;
-  t.blocks_per_processor = std::max(threads / (t.across * t.down), 1);
+  plan_wave(t, kernel, walk, !may_split);
   int64_t wave = int64_t{target.processors} * t.blocks_per_processor / t.grid_across.hint();
-  if (!kernel.has(Code::reduce_column)) {
-    t.grid_down = between(1, ceil_div(kernel.rows, t.down), wave);
+  int fewest_rows = !sums ? t.depth : kernel.is_rowwise() ? 2 : 8;
+  Expr parts = between(1, ceil_div(kernel.rows, t.down * fewest_rows), wave);
+  if (!sums) {
+    t.grid_down = parts;
     return t;
   }
-  Expr parts = between(1, ceil_div(kernel.rows, t.down * (kernel.is_rowwise() ? 2 : 8)), wave);
   if (may_split && parts != 1) {
     t.split = Code::reduce_column;
     t.grid_down = parts;

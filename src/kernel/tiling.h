@@ -15,6 +15,8 @@ struct Tiling {
   int unroll = 1;
   int across = 1;
   int down = 1;
+  int depth =
+      1; ///< The rows that a thread loads before it computes any. If above 1, `unroll` is 1.
   /// Whether a thread loops along the row. If not, its chunks stay in registers from one reduction
   /// to the next.
   bool loops = true;

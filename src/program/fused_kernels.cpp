@@ -141,7 +141,7 @@ Instance FusedKernels::instantiate(const Statement& statement) {
   const Tiling& t = spec.tiling;
   // The device's number is left out, so that all GPUs of a node share one entry of the cache.
   std::string identity = str(spec.kernel, statement.device.is_cuda() ? Device{0} : Device{},
-                             join(std::array{t.lanes, t.unroll, t.across, t.down}), ' ',
+                             join(std::array{t.lanes, t.unroll, t.across, t.down, t.depth}), ' ',
                              t.grid_across, ' ', t.grid_down, spec.batch > 0 ? " batch " : "",
                              join(spec.parameters, " ", [](auto& p) { return p.is_on_host; }));
   auto [entry, is_new] = known_.try_emplace({statement.device.cuda, identity});

@@ -36,6 +36,16 @@ def transposes_through_shared_memory(new):
     return f, [new(3, 72, 8, 11, dtype=BF16), new(30, 72, 3, 3), new(131, 133)]
 
 
+def batch_norm_down_ragged_columns(new):
+    """Each thread loads several rows at once, and the last ones are past the end."""
+
+    def f(x, narrow, weight, bias):
+        y = F.batch_norm(x.permute(0, 3, 1, 2), None, None, weight, bias, True).relu()
+        return y, F.batch_norm(narrow, None, None, training=True)
+
+    return f, [new(3, 13, 17, 64, dtype=BF16), new(1101, 11), new(64), new(64)]
+
+
 def residual_layer_norm(new):
     def f(x, residual, weight, bias):
         h = x + residual
@@ -149,6 +159,7 @@ PROGRAMS = [
     ragged_pointwise,
     broadcast_and_transpose,
     transposes_through_shared_memory,
+    batch_norm_down_ragged_columns,
     residual_layer_norm,
     wide_rms_norm,
     narrow_norm_with_a_tail,

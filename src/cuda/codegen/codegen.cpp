@@ -17,12 +17,18 @@ const char* combiner(Math math) {
   return math == Math::add ? "Add" : math == Math::mul ? "Mul" : math == Math::min ? "Min" : "Max";
 }
 
+LoweredKernel lower_for(const KernelSpec& spec, bool general) {
+  LoweredKernel kernel = lower(spec.kernel, spec.tiling.lanes, general ? DType::i64 : DType::i32);
+  // A thread with several rows holds their values as it would those of several chunks.
+  for (Operation& op : kernel.code) op.by_column |= op.by_row && spec.tiling.depth > 1;
+  return kernel;
+}
+
 /// Prints the body of one kernel. Its sizes and aligned parameters are added to `source`.
 class Generator {
 public:
   Generator(const KernelSpec& spec, bool general, CodeWriter& out, KernelSource& source)
-      : spec_(spec), tiling_(spec.tiling), general_(general),
-        kernel_(lower(spec.kernel, tiling_.lanes, general ? DType::i64 : DType::i32)),
+      : spec_(spec), tiling_(spec.tiling), general_(general), kernel_(lower_for(spec, general)),
         schedule_(make_schedule(kernel_, !tiling_.loops)), source_(source), out_(out),
         first_size_(source.sizes.size()) {
     source.sizes.insert(source.sizes.end(), kernel_.sizes.begin(), kernel_.sizes.end());
@@ -43,16 +49,16 @@ public:
       declare(id);
       out_.line("EACH(k, kUnroll) EACH(l, kLanes) ", name(id), " = ", start_of(op), ';');
     });
-    // The fewer threads a processor runs, the more rows each must have in flight.
-    if (int threads = tiling_.blocks_per_processor * tiling_.across * tiling_.down;
-        threads > 0 && !spec_.kernel.is_rowwise())
-      out_.line("#pragma unroll ", threads > 768 ? 2 : 4);
-    out_.open("for (Index top = Index(blockIdx.y) * kDown; top < rows; top += gridDim.y * kDown)");
-    out_.line("const bool row_live = top + Index(threadIdx.y) < rows;");
-    out_.line("const Index row = minimum<Index>(top + threadIdx.y, rows - 1);");
+    if (spec_.kernel.has(Code::reduce_column) && !spec_.kernel.is_rowwise() && tiling_.depth == 1)
+      out_.line("#pragma unroll 2");
+    std::string rows = tiling_.depth == 1 ? "kDown" : str("(kDown * ", tiling_.depth, ')');
+    out_.open("for (Index top = Index(blockIdx.y) * ", rows, "; top < rows; top += gridDim.y * ",
+              rows, ')');
+    tiling_.depth == 1 ? choose_row() : choose_rows();
     // NVRTC would else work out each lane's conditions ahead of this loop, and hold them all.
     if (has_two_versions()) out_.line("EACH(k, kUnroll) forget(chunk[k]);");
     for (const Schedule::Phase& phase : schedule_.phases) write_phase(phase);
+    if (tiling_.depth > 1) out_.close();
     if (exchanges()) out_.line("turn ^= 1;");
     out_.close();
     write_epilogue();
@@ -103,7 +109,8 @@ private:
     switch (op.code) {
     case Code::constant: return literal(op.number, op.dtype);
     case Code::size: return str('s', first_size_ + op.buffer);
-    case Code::row: return "row";
+    case Code::row: return tiling_.depth == 1 ? "row" : "row[k]";
+    case Code::reduce_column: return str('v', id, tiling_.depth == 1 ? "[k][l]" : "[0][l]");
     case Code::chunk: return "chunk[k]";
     case Code::lane: return "Index(l)";
     case Code::part:
@@ -144,6 +151,36 @@ private:
         out_.line("__shared__ Exchange<", at(id).dtype, "> exchange", id, ';');
     }
     if (exchanges()) out_.line("int turn = 0;");
+  }
+
+  /// Column sums start at the last row, which the kernel before has most likely left in the L2
+  /// cache. They in turn leave the first rows there, for the kernel that applies them.
+  std::string row_at(std::string_view turn) const {
+    bool ascends = tiling_.split != Code::reduce_column || spec_.kernel.is_rowwise();
+    return ascends ? str("minimum<Index>(", turn, ", rows - 1)")
+                   : str("maximum<Index>(rows - 1 - Index(", turn, "), 0)");
+  }
+
+  void choose_row() {
+    out_.line("const bool row_live = top + Index(threadIdx.y) < rows;");
+    out_.line("const Index row = ", row_at("top + threadIdx.y"), ';');
+  }
+
+  /// Opens a scope in which k runs over rows of the thread's one chunk.
+  void choose_rows() {
+    out_.line("const bool row_live = live[0];");
+    out_.line("const Index own_chunk = chunk[0];");
+    out_.open();
+    out_.line("constexpr int kUnroll = ", tiling_.depth, ';');
+    out_.line("bool live[kUnroll];");
+    out_.line("Index row[kUnroll], chunk[kUnroll]", kernel_.has_tail ? ", width[kUnroll];" : ";");
+    enter(each_chunk);
+    out_.line("const Index turn = top + k * kDown + threadIdx.y;");
+    out_.line("live[k] = turn < rows;");
+    out_.line("row[k] = ", row_at("turn"), ';');
+    out_.line("chunk[k] = own_chunk;");
+    if (kernel_.has_tail) out_.line("width[k] = columns - own_chunk * kLanes;");
+    enter(once);
   }
 
   void choose_chunks(std::string_view thread = "threadIdx.x") {
@@ -268,7 +305,7 @@ private:
     for (Id id : ids) {
       Code code = at(id).code;
       bool is_named = code == Code::store || code == Code::reduce_column || code == Code::chunk ||
-                      code == Code::lane;
+                      code == Code::row || code == Code::lane;
       if (at(id).by_column && !is_named) declare(id);
     }
     Id guard = lane_guard(ids);
