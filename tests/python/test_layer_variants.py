@@ -45,7 +45,6 @@ def drop_path(x, rate, training=True):
 UNDERSTOOD = {
     "arithmetic": lambda layer, x: (layer.rate * x + x / (1 + layer.rate**2)).sub(layer.rate),
     "subtrahend": lambda layer, x: torch.mul(layer.rate - x, other=layer.rate),
-    "drop path": lambda layer, x: x + drop_path(x.sin(), layer.rate),
     "checkpointed": lambda layer, x: checkpoint(
         lambda y: y.sin() * layer.rate, x, use_reentrant=False
     ),
@@ -53,14 +52,11 @@ UNDERSTOOD = {
 
 
 @pytest.mark.parametrize("use", UNDERSTOOD)
-def test_layers_that_differ_in_a_float(use, traced, texts):
-    eager, net = twins(with_rates(UNDERSTOOD[use]))
-    x, results = batch(16), []
-    for model in (net, eager):
-        torch.manual_seed(1)
-        results.append(step(model, x))
-    if use != "drop path":
-        torch.testing.assert_close(*results)
+def test_layers_that_differ_in_a_float(use, traced, texts, device):
+    eager, net = twins(with_rates(UNDERSTOOD[use]).to(device))
+    x = torch.randn(16, WIDTH, device=device, requires_grad=True)
+    for _ in range(1 if device == "cpu" else 6):  # by then a GPU replays a CUDA graph
+        assert_same_step(net, eager, x)
     assert traced == FIRST_TWO
     assert texts[0].count("call_forward") == 5
 
@@ -127,6 +123,19 @@ def test_floats_that_keep_changing_stop_recompiling():
     assert graphs() == 2
 
 
+def test_float_keeps_its_precision_beside_bfloat16(device):
+    class Scaling(nn.Sequential):
+        def forward(self, x):
+            return self[0](x) * self.rate
+
+    layers = nn.ModuleList(Scaling(nn.Identity()) for _ in range(4))
+    for index, layer in enumerate(layers):
+        layer.rate = 1.0019 + index / 7
+    x = torch.randn(512, device=device, dtype=torch.bfloat16)
+    outputs = hotpass.compile(lambda x: [layer(x) for layer in layers])(x)
+    torch.testing.assert_close(outputs, [layer(x) for layer in layers], atol=0, rtol=0)
+
+
 def test_layers_share_kernels_whatever_their_floats():
     def kernels(rates):
         net = hotpass.compile(with_rates(lambda layer, x: x * layer.rate, rates))
@@ -186,12 +195,14 @@ def normalised():
 
 
 @pytest.mark.parametrize("kind", [normalised, Averaging, Reassigning])
-def test_layers_that_update_buffers(kind, traced, texts):
-    eager, net = twins(stack(kind).double())
-    for _ in range(2):
-        assert_same_step(net, eager, batch(6).double())
-        torch.testing.assert_close(list(net.buffers()), list(eager.buffers()))
+def test_layers_that_update_buffers(kind, traced, texts, device):
+    eager, net = twins(stack(kind).to(device, torch.double))
+    for _ in range(2 if device == "cpu" else 6):
+        assert_same_step(net, eager, x := batch(6).to(device, torch.double))
     assert (traced, texts[0].count("call_forward")) == (FIRST_TWO, 5)
+    with torch.no_grad():
+        torch.testing.assert_close(net(x), eager(x))
+    torch.testing.assert_close(list(net.buffers()), list(eager.buffers()))
 
 
 def test_layers_whose_outputs_are_unused_still_update_their_buffers():

@@ -25,7 +25,7 @@ def remedy_for(frame: Any, target: Any) -> str:
     """What to do, if a frame of the compiled function `target` can reach such a module."""
     compiled = getattr(target, "__self__", None)  # whose own hooks are outside its `forward`
     named = (frame.f_globals.get(name) for name in frame.f_code.co_names)
-    roots = [
+    roots: list[Any] = [
         x for x in (compiled, *frame.f_locals.values(), *named) if issubclass(type(x), nn.Module)
     ]
     parts = (part for root in roots if "_modules" in vars(root) for part in root.modules())

@@ -41,8 +41,8 @@ class FloatInputs:
         self._at_launch = [all(map(_is_arithmetic, u)) and scores.isdisjoint(u) for u in users]
         dropouts = [[node for node in u if "dropout" in str(node.target)] for u in users]
         self._is_rate = list(map(bool, dropouts))
-        # Whether ATen has derived nothing from a rate but the scale that `fill_in` knows of.
-        self.are_understood = all(
+        # Whether each marker is still there, and a dropout's scale is the one that `fill_in` knows.
+        self.are_understood = all(users) and all(
             _takes(reader, _dropout_scale(marker))
             for marker, nodes in zip(self._markers, dropouts, strict=True)
             for node in nodes

@@ -85,7 +85,8 @@ def _unbind(tx: Any, function: Any, signature: list[Any]) -> list[Any]:
         return [*_unbind(tx, function.func, signature), *function.args, *function.keywords.values()]
     if type(function) is variables.NestedUserFunctionVariable and function.kwdefaults is None:
         stored = tx.output.side_effects.store_attr_mutations
-        cells = function.closure.items if function.closure else []
+        closure: Any = function.closure
+        cells = closure.items if closure else []
         if all("cell_contents" in stored.get(cell, ()) for cell in cells):
             signature += [id(function.get_code()), id(function.get_globals())]
             defaults = function.defaults.unpack_var_sequence(tx) if function.defaults else []

@@ -69,7 +69,9 @@ class Span:
                 type(variable) is variables.TensorVariable
                 and variable.proxy.node in self._accumulations
             ):
-                variable.proxy = torch.fx.Proxy(variable.proxy.node.args[0], variable.proxy.tracer)
+                variable.proxy = torch.fx.Proxy(
+                    variable.proxy.node.all_input_nodes[0], variable.proxy.tracer
+                )
         return self._accumulations
 
     def close(self, leaving_out: Iterable[Node]) -> None:

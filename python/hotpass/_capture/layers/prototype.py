@@ -124,7 +124,9 @@ class Prototype:
         replayed.divide(nodes)
         self._exported = [place_in(nodes, node) for node in replayed.exported]
         # In-place sums into arguments stay in the outer graph, after the call.
-        self._sums = [(n.op, n.target, [place_in(nodes, x) for x in n.args]) for n in sums]
+        self._sums = [
+            (n.op, n.target, [place_in(nodes, x) for x in n.all_input_nodes]) for n in sums
+        ]
         span.close(leaving_out=replayed.outside)
         outputs = nodes[len(arguments.operands) :]
         span.check(outputs)

@@ -65,7 +65,7 @@ class References:
                 yield from (fields[name] for name in ("value", "fn") if name in fields)
                 yield behind.get(id(variable)) if variable.is_realized() else variable.peek_value()
 
-        functions = [getattr(tx, "funcvar", None) for tx in self._translators.values()]
+        functions: list[Any] = [getattr(tx, "funcvar", None) for tx in self._translators.values()]
         seen = (v for v in (*self._variables.values(), *functions) if _is_variable(v))
         for x in real(variable.unwrap() for variable in seen if variable.is_realized()):
             self._add(x)
