@@ -75,7 +75,8 @@ def test_forward_that_is_installed_later_is_compiled():
 def test_wrapper_around_a_compiled_forward_joins_its_graph():
     model = hotpass.compile(Head(), fullgraph=True)
     inner = model.forward
-    model.forward = functools.wraps(inner)(lambda x: (inner(x)[0] + 5, inner(x)[1]))
+    middle = functools.wraps(inner)(lambda x: inner(x))
+    model.forward = functools.wraps(middle)(lambda x: (middle(x)[0] + 5, middle(x)[1]))
     assert gives(model(X), 7) and graphs() == 1
     assert len(json.loads(hotpass.explain(model).to_json())["graphs"]) == 1
 
@@ -85,6 +86,18 @@ def test_other_instances_of_the_class_stay_eager():
     other = copy.copy(Head())
     other.forward = installed = types.MethodType(shifted, other)
     assert other.forward is installed and gives(other(X), 3, compiled=False)
+
+
+def test_subclass_still_reaches_the_setattr_of_its_mixin():
+    class Doubling(nn.Module):
+        def __setattr__(self, name, value):
+            super().__setattr__(name, value * 2 if name == "temperature" else value)
+
+    class Both(Head, Doubling):
+        pass
+
+    hotpass.compile(Head())
+    assert Both().temperature == 2
 
 
 @pytest.mark.parametrize("target", ["module", "method", "caller"])

@@ -45,7 +45,7 @@ class CompiledForward:
         family: _Family | None = None,
     ) -> None:
         _follow_instances(type(module))
-        self.__self__ = module
+        self._module = module
         self._settings, self._override, self._family = settings, override, family or _Family()
         self._source: Any = None  # the function that `_compiled` was made from
         self._compiled: Any = None
@@ -59,7 +59,7 @@ class CompiledForward:
         if torch.compiler.is_dynamo_compiling():  # as a part of something larger
             if self._override is not None:
                 return self._override(*args, **kwargs)
-            return type(self.__self__).forward(self.__self__, *args, **kwargs)
+            return type(self._module).forward(self._module, *args, **kwargs)
         eager = self._eager()
         if eager != self._source:
             self._compiled, self._source = self._capture(eager), eager
@@ -69,7 +69,7 @@ class CompiledForward:
     def _eager(self) -> Any:
         if self._override is not None:
             return self._override
-        return type(self.__self__).forward.__get__(self.__self__)
+        return type(self._module).forward.__get__(self._module)
 
     @never_a_frame
     def _capture(self, eager: Any) -> Any:
@@ -78,6 +78,11 @@ class CompiledForward:
         from hotpass._capture.frames import capture
 
         return capture(eager, self._settings, self._family.history, self._family.codes)
+
+    @property
+    def __self__(self) -> nn.Module:
+        """Not in `__dict__`, or `functools.wraps` would copy it to a function, and fool Dynamo."""
+        return self._module
 
     @property
     def _hotpass_history(self) -> History:
@@ -112,11 +117,22 @@ def _follow_instances(cls: Any) -> None:
         ("__setstate__", _copying),
         ("_replicate_for_data_parallel", _replicating),
     ):
-        original = getattr(cls, name, None)
-        if original is not None and not hasattr(original, "_hotpass_follows"):
-            method = functools.wraps(original)(never_a_frame(extension(original)))
+        present = getattr(cls, name, None)
+        if present is not None and not hasattr(present, "_hotpass_follows"):
+            original = present if name in vars(cls) else _inherited(cls, name)
+            method = functools.wraps(present)(never_a_frame(extension(original)))
             vars(method)["_hotpass_follows"] = True
             setattr(cls, name, method)
+
+
+def _inherited(cls: Any, name: str) -> Callable[..., Any]:
+    """Looks the method up on each call, since a subclass may put a mixin behind `cls`."""
+
+    @never_a_frame
+    def method(self: nn.Module, *args: Any) -> Any:
+        return getattr(super(cls, self), name)(*args)
+
+    return method
 
 
 def _setting(original: Callable[..., None]) -> Callable[..., None]:
