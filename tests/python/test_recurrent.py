@@ -38,6 +38,7 @@ def test_any_length_is_one_graph(kind, device):
     layer = LAYERS[kind]().to(device, torch.float64)
 
     def function(x):
+        layer.flatten_parameters()
         out, state = layer(x.sin())
         return out, layer(x, state)
 

@@ -40,7 +40,8 @@ def call_torch(original: Callable[..., Any], function: Any, tx: Any, args: Any, 
     named = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
     named["retain_graph"] = ConstantVariable.create(True)  # the graph's own backward comes later
     positional = [named.pop(name) for name in _PARAMETERS[:2] if name in named]
-    with config.patch(trace_autograd_ops=True):
+    # For a GPU the engine would run the fake backward on another thread.
+    with config.patch(trace_autograd_ops=True), torch.autograd.set_multithreading_enabled(False):
         return original(function, tx, positional, named)
 
 

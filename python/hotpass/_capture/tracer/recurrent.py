@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 from torch._dynamo import config
-from torch._dynamo.variables import UserFunctionVariable
+from torch._dynamo.exc import unimplemented
+from torch._dynamo.variables import ConstantVariable, UserFunctionVariable
 from torch.nn.utils import rnn
 from torch.nn.utils.rnn import PackedSequence
 
 from hotpass._capture.tracer.calls import add_call
 from hotpass._ops import recurrent
+from hotpass._runtime.overlaps import storage_of
 
 _KERNELS = {getattr(torch, name): name for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 _FORWARDS = tuple(kind.forward.__code__ for kind in (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN))
@@ -43,6 +45,8 @@ def call_function(
         return add_call(tx, function.get_function(), args, kwargs)
     if code is _PAD.__code__ and config.capture_dynamic_output_shape_ops:  # in torch 2.11
         return UserFunctionVariable(_pad).call_function(tx, args, kwargs)  # type: ignore[arg-type]
+    if code is torch.nn.RNNBase.flatten_parameters.__code__:
+        return _flatten(given[0].realize().value)
     is_forward = any(code is forward for forward in _FORWARDS)
     if is_forward and len(given) > 1 and given[1].python_type() is PackedSequence:
         return UserFunctionVariable(_packed_forward).call_function(tx, given, kwargs)  # type: ignore[arg-type]
@@ -56,6 +60,19 @@ def call_skipped(
         version = UserFunctionVariable(_pack if function.value is _PACK else _pad)  # type: ignore[arg-type]
         return version.call_function(tx, args, kwargs)
     return original(function, tx, args, kwargs)
+
+
+def _flatten(layer: torch.nn.RNNBase) -> Any:
+    """It only moves the weights into one buffer for cuDNN, where they usually are already."""
+    weights = [x for x in layer._flat_weights if x is not None and x.is_cuda]
+    if len(set(map(storage_of, weights))) > 1:
+        unimplemented(
+            gb_type="Call of flatten_parameters",
+            context=type(layer).__name__,
+            explanation="It has to move the weights.",
+            hints=[],
+        )
+    return ConstantVariable.create(None)
 
 
 def _pack(
