@@ -205,6 +205,12 @@ def test_layers_that_update_buffers(kind, traced, texts, device):
     torch.testing.assert_close(list(net.buffers()), list(eager.buffers()))
 
 
+def test_frozen_layers_update_their_buffers():
+    eager, net = twins(nn.Sequential(stack(normalised).requires_grad_(False), Layer()).double())
+    assert_same_step(net, eager, batch(6).detach().double())
+    torch.testing.assert_close(list(net.buffers()), list(eager.buffers()))
+
+
 def test_layers_whose_outputs_are_unused_still_update_their_buffers():
     eager, net = twins(Loop(normalised, lambda model, index, layer, x: (layer(x), x * 2)[1]))
     assert_same_step(net, eager, batch(6))

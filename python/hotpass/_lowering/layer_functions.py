@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from hotpass._compat.modes import backend_flags
-from hotpass._compat.nodes import example
+from hotpass._compat.nodes import example, is_backward
 from hotpass._lowering import aot
 from hotpass._lowering.core import Traced
 from hotpass._lowering.importer import Module, is_tangent, write_function
@@ -176,6 +176,11 @@ def _lower(layer: LayerGraph, name: str, module: Module) -> Function | None:
         or (layout.written and boundary.has_subclasses)
     ):
         return None
+    for write in traced.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        if traced.returns is None:  # torch tags it as backward, which this function lacks
+            write.meta.pop("partitioner_tag", None)
+        elif is_backward(write):
+            return None
     values = [node and node.meta["val"] for node in traced.outputs]
     results, gradients = values[: layout.outputs], values[layout.outputs :]
     outputs = [part for spec in layer.outputs for part in spec.plain_parts()]
