@@ -8,6 +8,7 @@ import argparse
 import copy
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import timm
 import torch
@@ -30,9 +31,12 @@ def stripes(count: int, side: int, device: str) -> Batch:
     return images.to(device), labels.to(device)
 
 
-def train(model: torch.nn.Module, batches: Sequence[Batch]) -> Iterator[float]:
+def train(model: Any, batches: Sequence[Batch]) -> Iterator[float]:
     """Takes one step for each batch, and yields its loss."""
-    optimizer = torch.optim.SGD(model.parameters(), lr=2e-3, momentum=0.9)
+    head = list(model.get_classifier().parameters())  # which is new, and so learns faster
+    body = [p for p in model.parameters() if all(p is not other for other in head)]
+    groups = [{"params": body, "lr": 1e-4}, {"params": head, "lr": 1e-2}]
+    optimizer = torch.optim.SGD(groups, momentum=0.9)
     for images, labels in batches:
         loss = F.cross_entropy(model(images), labels)
         loss.backward()
@@ -44,7 +48,7 @@ def train(model: torch.nn.Module, batches: Sequence[Batch]) -> Iterator[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="resnet18.a1_in1k", help="a name that timm knows")
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--side", type=int, default=64)
     parser.add_argument("--tolerance", type=float, default=0.02, help="the largest gap allowed")

@@ -39,7 +39,7 @@ def test_core_aten_has_rules_but_for_those_that_the_manual_names():
     manual = (Path(__file__).parents[2] / "docs/operators.md").read_text()
     listed = manual.partition("operators without a rule are")[2].partition("Beyond the core")[0]
     left = {name.split(".")[1] for name in coverage.without_rule(coverage.core_operators())}
-    assert left - {"convolution", "convolution_backward"} <= set(re.findall(r"`(\w+)`", listed))
+    assert left <= set(re.findall(r"`(\w+)`", listed))
 
 
 POOLS = {
