@@ -63,19 +63,19 @@ def test_backend_takes_executors_and_no_stale_trace():
 
 
 def test_kernel_after_a_built_in_gets_what_that_refuses():
-    @hotpass.executor(aten.cat)
-    def join(pieces, dim=0):
-        calls.append(len(pieces))
-        return torch.cat(pieces, dim)
+    @hotpass.executor(aten.nextafter)
+    def nudge(x, towards):
+        calls.append(x.dtype)
+        return torch.nextafter(x, towards)
 
     def function(x):
-        return torch.cat([x, -x], 1), torch.cat([x] * 40)
+        return x.nextafter(-x), x.bfloat16().nextafter(-x.bfloat16())
 
     x = torch.randn(2, 3)
     torch.testing.assert_close(
-        hotpass.compile(function, executors=["fusion", join])(x), function(x)
+        hotpass.compile(function, executors=["fusion", nudge])(x), function(x)
     )
-    assert calls == [40]
+    assert calls == [torch.bfloat16]
 
 
 @pytest.mark.parametrize("off", ["attention", "matmul", "fusion"])

@@ -86,7 +86,7 @@ def test_buffer_and_copy_go_by_the_line_that_made_their_value():
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda x: torch.cat([x] * 40), "it has many pieces"),
+        (lambda x: x.half().nextafter(-x.half()), "its steps are those of the 16-bit format"),
         (lambda x: (x @ x).sin(), "that one is not generated code"),
         (lambda x: x.cumsum(1).view(32, 128).sum(1), "they run over different rows and columns"),
         (lambda x: x.cumsum(1).flip(0) + 1, "it needs elements that other threads"),
