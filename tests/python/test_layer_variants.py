@@ -136,9 +136,10 @@ def test_float_keeps_its_precision_beside_bfloat16(device):
     torch.testing.assert_close(outputs, [layer(x) for layer in layers], atol=0, rtol=0)
 
 
-def test_layers_share_kernels_whatever_their_floats():
+@pytest.mark.parametrize("use", [torch.mul, drop_path])
+def test_layers_share_kernels_whatever_their_floats(use):
     def kernels(rates):
-        net = hotpass.compile(with_rates(lambda layer, x: x * layer.rate, rates))
+        net = hotpass.compile(with_rates(lambda layer, x: use(x, layer.rate), rates))
         step(net, batch())
         return len(hotpass.explain(net)._facts.graphs[0].code)
 

@@ -77,7 +77,8 @@ def resnet():
 
 def vit():
     sizes = {"img_size": 32, "embed_dim": 8, "depth": 6, "num_heads": 2, "num_classes": 5}
-    return timm.models.VisionTransformer(drop_path_rate=0.3, **sizes)
+    # A rate for each layer, too small to drop anything, since the random streams differ.
+    return timm.models.VisionTransformer(drop_path_rate=1e-9, **sizes)
 
 
 @pytest.mark.parametrize(("make", "layers"), [(resnet, (2, 4)), (vit, (3, 6))])

@@ -1,8 +1,8 @@
 """Gives each call of a layer function the floats in which its layer differs from the others.
 
 ATen takes a float by value, so the function is traced with a recognisable marker for each, and the
-markers are replaced in its text. Where only arithmetic uses a float, it becomes a value that the
-kernels get at launch, so that all layers share their code.
+markers are replaced in its text. Where its operators fuse as well without a constant, a float
+becomes a value that the kernels get at launch, so that all layers share their code.
 """
 
 import math
@@ -17,7 +17,7 @@ from hotpass._lowering.importer import Module
 
 aten = torch.ops.aten
 
-_ARITHMETIC = (aten.add, aten.sub, aten.rsub, aten.mul, aten.div)
+_TAKE_VALUES = (aten.add, aten.sub, aten.rsub, aten.mul, aten.div, aten.bernoulli)
 _NUMBER = re.compile(r"(?<=, )\d\.\d{9,}(?=[,)])")
 
 
@@ -38,7 +38,7 @@ class FloatInputs:
         users = [[n for n in graph.nodes if _takes(n, marker)] for marker in self._markers]
         scores = _before_softmax(graph) if count else set()
         # Written attention is only recognised with constant factors.
-        self._at_launch = [all(map(_is_arithmetic, u)) and scores.isdisjoint(u) for u in users]
+        self._at_launch = [all(map(_takes_values, u)) and scores.isdisjoint(u) for u in users]
         dropouts = [[node for node in u if "dropout" in str(node.target)] for u in users]
         self._is_rate = list(map(bool, dropouts))
         # Whether each marker is still there, and a dropout's scale is the one that `fill_in` knows.
@@ -70,8 +70,8 @@ def _takes(node: Node, number: float) -> bool:
     return any(type(x) is float and x == number for x in (*node.args, *node.kwargs.values()))
 
 
-def _is_arithmetic(node: Node) -> bool:
-    return getattr(node.target, "overloadpacket", None) in _ARITHMETIC
+def _takes_values(node: Node) -> bool:
+    return getattr(node.target, "overloadpacket", None) in _TAKE_VALUES
 
 
 def _readers_of_mask(dropout: Node) -> list[Node]:
