@@ -431,6 +431,7 @@ def is_explained():
     report = hotpass.explain(net, profile=profile)
     facts = json.loads(report.to_json())
     (graph,), (sharding,), overlap = facts["graphs"], facts["shardings"], facts["overlap"]
+    assert "one by one" not in str(report)
     assert graph["sharded"] and not any(graph["memory"]["timeline"]["gradient"])
     assert sharding["peak_bytes"] == executor_of(net).schedule.peak_bytes
     assert sharding["resident_bytes"] < max(sharding["timeline"]) <= sharding["peak_bytes"]

@@ -145,6 +145,21 @@ def hooks_a_weight_in_forward(shard):
     return gradients(model)
 
 
+class Scored(Small):
+    def forward(self, x):
+        y = super().forward(x)
+        return y.square().mean(), y
+
+
+def returns_an_intermediate(shard):
+    model, calls = shard(Scored()), []
+    for _ in range(2):
+        value, y = model(torch.randn(4, 7))
+        y.register_hook(lambda gradient: calls.append(1))
+        value.backward()
+    return [torch.tensor(len(calls)), *gradients(model)]
+
+
 def names_the_inputs_of_backward(shard):
     model = shard(Small())
     decay = model.head.weight.square().sum()
@@ -223,6 +238,7 @@ HABITS = [
     freezes_between_forward_and_backward,
     steps_in_backward,
     hooks_weights,
+    returns_an_intermediate,
     hooks_a_weight_in_forward,
     names_the_inputs_of_backward,
     asks_for_gradients,

@@ -52,7 +52,7 @@ COMPILER = Feature(
     modules=("_capture.frames",),
     uses="""
     torch: _C.DispatchKey.CompositeImplicitAutograd _C.TensorBase _C._DisableAutocast
-    torch: _C._DisablePythonDispatcher _C._VariableFunctions
+    torch: _C._DisablePythonDispatcher _C._DisableTorchDispatch _C._VariableFunctions
     torch: _C._aoti.alloc_tensors_by_stealing_from_void_ptrs
     torch: _C._aoti.unsafe_alloc_void_ptrs_from_tensors
     torch: _C._autograd._get_current_graph_task_keep_graph _C._autograd._saved_tensors_hooks_enable
@@ -610,9 +610,8 @@ SHARDING = Feature(
     "Calling it raises",
     modules=("_distributed", "_distributed.api", "_integrations.sharding"),
     uses="""
-    torch: _C.DisableTorchFunctionSubclass _C._DisableTorchDispatch
-    torch: _C._distributed_c10d._resolve_process_group _C._is_cow_tensor _chunk_cat _foreach_add_
-    torch: _lazy_clone
+    torch: _C.DisableTorchFunctionSubclass _C._distributed_c10d._resolve_process_group
+    torch: _C._is_cow_tensor _chunk_cat _foreach_add_ _lazy_clone
     torch._functorch._aot_autograd.descriptors: ForwardTokenAOTInput
     torch._guards: detect_fake_mode
     torch.autograd: _is_checkpoint_valid

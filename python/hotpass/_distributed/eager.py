@@ -34,21 +34,20 @@ def wrap_modules(sharding: Sharding, model: nn.Module, sites: Sequence[Site]) ->
     for name, module in model.named_modules():
         if module is not model and (module in held or module in pinned):
             scope = _Scope(sharding, name, held.get(module, []), pinned.get(module, []))
-            module._compiled_call_impl = types.MethodType(_calling_in(scope), module)
+            vars(module)["_hotpass_scope"] = scope
+            module._compiled_call_impl = types.MethodType(_call_in_scope, module)
 
 
-def _calling_in(scope: "_Scope") -> Callable[..., Any]:
-    @never_a_frame
-    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return module._call_impl(*args, **kwargs)
-        leave = scope.enter()
-        try:
-            return module._call_impl(*args, **kwargs)
-        finally:
-            leave()
-
-    return call
+@never_a_frame
+def _call_in_scope(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """One function for all modules, or layer reuse would take each layer to differ."""
+    if torch.compiler.is_dynamo_compiling():
+        return module._call_impl(*args, **kwargs)
+    leave = module._hotpass_scope.enter()
+    try:
+        return module._call_impl(*args, **kwargs)
+    finally:
+        leave()
 
 
 class _Scope:
@@ -56,6 +55,9 @@ class _Scope:
         self, sharding: Sharding, name: str, held: list[Weight], pinned: list[Weight]
     ) -> None:
         self._sharding, self._name, self._held, self._pinned = sharding, name, held, pinned
+
+    def __deepcopy__(self, memo: object) -> "_Scope":
+        return self
 
     @torch.compiler.disable
     def enter(self) -> Callable[[], None]:

@@ -113,7 +113,7 @@ class ShardedForward(CompiledForward):
                 each.shardings[self._record] = None
         for output in pytree.tree_leaves(outputs):
             if isinstance(output, torch.Tensor) and output.grad_fn is not None:
-                output.register_hook(sharding.expect_backward)
+                output.grad_fn.register_prehook(sharding.expect_backward)
         return outputs
 
     def _run_eagerly(self, args: Any, kwargs: Any) -> Any:

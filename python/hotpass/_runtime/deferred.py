@@ -18,7 +18,8 @@ def call_with_deferred(
         values.append(compute())
         return values[0]
 
-    argument = _Deferred()
+    with torch._C._DisableTorchDispatch():  # a mode would make a plain tensor of it
+        argument = _Deferred()
     vars(argument)["compute"] = computed
     result = hook(argument)
     result, kept = None if result is argument else result, weakref.ref(argument)

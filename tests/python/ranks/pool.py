@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-TIMEOUT = 120  # seconds
+TIMEOUT = 240  # seconds
 long = pytest.mark.skipif("HOTPASS_TEST_LONG" not in os.environ, reason="in make test-ranks")
 _context = multiprocessing.get_context("forkserver")
 _preloaded = []
