@@ -8,7 +8,9 @@
 
 #include "cuda/codegen/entry.h"
 #include "cuda/codegen/expressions.h"
+#include "cuda/codegen/threads.h"
 #include "kernel/schedule.h"
+#include "support/integers.h"
 
 namespace hotpass::cuda {
 namespace {
@@ -43,24 +45,18 @@ public:
     if (!tiling_.loops) {
       out_.line("if (chunks == 0) return;");
       out_.line("const Index first = Index(blockIdx.x) * (kAcross * kUnroll);");
-      choose_chunks();
+      choose_chunks(out_, kernel_.has_tail);
     }
     for_each(Code::reduce_column, [&](Id id, const Operation& op) {
       declare(id);
       out_.line("EACH(k, kUnroll) EACH(l, kLanes) ", name(id), " = ", start_of(op), ';');
     });
-    if (spec_.kernel.has(Code::reduce_column) && !spec_.kernel.is_rowwise() && tiling_.depth == 1)
-      out_.line("#pragma unroll 2");
-    std::string rows = tiling_.depth == 1 ? "kDown" : str("(kDown * ", tiling_.depth, ')');
-    out_.open("for (Index top = Index(blockIdx.y) * ", rows, "; top < rows; top += gridDim.y * ",
-              rows, ')');
-    tiling_.depth == 1 ? choose_row() : choose_rows();
+    open_rows(out_, spec_, kernel_.has_tail);
     // NVRTC would else work out each lane's conditions ahead of this loop, and hold them all.
     if (has_two_versions()) out_.line("EACH(k, kUnroll) forget(chunk[k]);");
     for (const Schedule::Phase& phase : schedule_.phases) write_phase(phase);
-    if (tiling_.depth > 1) out_.close();
     if (exchanges()) out_.line("turn ^= 1;");
-    out_.close();
+    close_rows(out_, tiling_);
     write_epilogue();
   }
 
@@ -70,14 +66,10 @@ public:
     declare_tiling(out_, tiling_);
     declare_sizes();
     out_.line("const Index first = ", left, " / kLanes;");
-    choose_chunks("threadIdx.x % kAcross");
-    out_.open("EACH(pass, (", height, " + kDown - 1) / kDown)");
-    out_.line("const Index y = threadIdx.x / kAcross, below = pass * kDown + y;");
-    out_.line("const bool row_live = y < kDown && below < ", height, " && ", top,
-              " + below < rows;");
-    out_.line("const Index row = minimum<Index>(", top, " + below, rows - 1);");
+    choose_chunks(out_, kernel_.has_tail, "threadIdx.x % kAcross");
+    open_tile_rows(out_, tiling_, kernel_.has_tail, top, height);
     for (const Schedule::Phase& phase : schedule_.phases) write_phase(phase);
-    out_.close();
+    close_rows(out_, tiling_);
     out_.close();
   }
 
@@ -153,47 +145,6 @@ private:
     if (exchanges()) out_.line("int turn = 0;");
   }
 
-  /// Column sums start at the last row, which the kernel before has most likely left in the L2
-  /// cache. They in turn leave the first rows there, for the kernel that applies them.
-  std::string row_at(std::string_view turn) const {
-    bool ascends = tiling_.split != Code::reduce_column || spec_.kernel.is_rowwise();
-    return ascends ? str("minimum<Index>(", turn, ", rows - 1)")
-                   : str("maximum<Index>(rows - 1 - Index(", turn, "), 0)");
-  }
-
-  void choose_row() {
-    out_.line("const bool row_live = top + Index(threadIdx.y) < rows;");
-    out_.line("const Index row = ", row_at("top + threadIdx.y"), ';');
-  }
-
-  /// Opens a scope in which k runs over rows of the thread's one chunk.
-  void choose_rows() {
-    out_.line("const bool row_live = live[0];");
-    out_.line("const Index own_chunk = chunk[0];");
-    out_.open();
-    out_.line("constexpr int kUnroll = ", tiling_.depth, ';');
-    out_.line("bool live[kUnroll];");
-    out_.line("Index row[kUnroll], chunk[kUnroll]", kernel_.has_tail ? ", width[kUnroll];" : ";");
-    enter(each_chunk);
-    out_.line("const Index turn = top + k * kDown + threadIdx.y;");
-    out_.line("live[k] = turn < rows;");
-    out_.line("row[k] = ", row_at("turn"), ';');
-    out_.line("chunk[k] = own_chunk;");
-    if (kernel_.has_tail) out_.line("width[k] = columns - own_chunk * kLanes;");
-    enter(once);
-  }
-
-  void choose_chunks(std::string_view thread = "threadIdx.x") {
-    out_.line("bool live[kUnroll];");
-    out_.line("Index chunk[kUnroll]", kernel_.has_tail ? ", width[kUnroll];" : ";");
-    enter(each_chunk);
-    out_.line("const Index mine = first + k * kAcross + ", thread, ';');
-    out_.line("live[k] = mine < chunks;");
-    out_.line("chunk[k] = minimum<Index>(mine, chunks - 1);");
-    if (kernel_.has_tail) out_.line("width[k] = columns - chunk[k] * kLanes;");
-    enter(once);
-  }
-
   void write_phase(const Schedule::Phase& phase) {
     std::vector<Id> setup = phase.setup;
     std::vector<Id> sweep = phase.sweep;
@@ -214,7 +165,7 @@ private:
     if (tiling_.loops && !phase.sweep.empty()) {
       out_.open("for (Index first = Index(blockIdx.x) * (kAcross * kUnroll); first < chunks; "
                 "first += gridDim.x * (kAcross * kUnroll))");
-      choose_chunks();
+      choose_chunks(out_, kernel_.has_tail);
     }
     write_all(sweep);
     if (tiling_.loops && !phase.sweep.empty()) out_.close();
@@ -503,6 +454,8 @@ void write_transposing(const KernelSpec& spec, bool general, CodeWriter& out,
   KernelSpec main = staging;
   staging.kernel = std::move(staged.staging);
   staging.tiling = walk_of_tile(staging.kernel, shape.rows);
+  staging.tiling.depth =
+      static_cast<int>(divide_up(shape.columns, staging.tiling.down)); // All at once.
   main.kernel = std::move(staged.main);
   main.tiling = walk_of_tile(main.kernel, shape.columns);
   Generator first(staging, general, out, source);
