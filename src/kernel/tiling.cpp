@@ -101,9 +101,10 @@ void tile_elements(Tiling& t, const Kernel& kernel, Expr chunks, bool may_split)
   if (looks_up && kernel.rows != 1 && chunks.hint() >= 8 * kBlock &&
       !kernel.has(Code::reduce_column))
     t.unroll = 4;
-  bool chases =
-      kernel.scatters() && std::ranges::count(kernel.code, Code::require, &Instruction::code) > 2;
-  if (chases && kernel.rows != 1 && chunks.hint() >= kWarp) t.unroll = 4;
+  // So does one that follows a chain of indices, while its neighbours still cover 128 bytes.
+  auto indices = std::ranges::count(kernel.code, Code::require, &Instruction::code);
+  if (kernel.scatters() && indices > 2 && kernel.rows != 1)
+    t.unroll = std::max(t.unroll, static_cast<int>(std::clamp<int64_t>(chunks.hint() / 8, 1, 4)));
   int64_t count = divide_up(std::max<int64_t>(chunks.hint(), 1), t.unroll);
   if (kernel.has(Code::reduce_column)) {
     // Narrow blocks, so that there are many, unless rows are long enough for wide ones.

@@ -19,7 +19,7 @@ namespace {
 constexpr int64_t kParts = 256;
 constexpr int64_t kUsualCacheBytes = 40 << 20;
 /// Below these, the sort costs about as much as it saves.
-constexpr int64_t kLeastRowBytes = 128, kLeastBytesAdded = 128 << 20, kLeastAddsPerRow = 3;
+constexpr int64_t kLeastRowBytes = 128, kLeastAddsPerRow = 3;
 
 /// Whether `scatter` adds whole rows, along the first axis of its values, where one index says.
 bool adds_whole_rows(const Node& scatter) {
@@ -39,10 +39,10 @@ bool adds_whole_rows(const Node& scatter) {
 
 bool is_worth_sorting(const Node& scatter, const Target& target) {
   const Type& values = scatter.operands[1]->type;
-  int64_t rows = values.sizes[0].hint();
+  int64_t rows = std::max<int64_t>(values.sizes[0].hint(), 1);
   int64_t cache = target.cache_bytes > 0 ? target.cache_bytes : kUsualCacheBytes;
   return target.cuda && scatter.type().bytes_hint() > cache &&
-         values.bytes_hint() >= kLeastBytesAdded && values.bytes_hint() / rows >= kLeastRowBytes &&
+         values.bytes_hint() / rows >= kLeastRowBytes &&
          rows >= kLeastAddsPerRow * scatter.type().sizes[0].hint();
 }
 

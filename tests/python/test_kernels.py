@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from programs import PROGRAMS, Maker, assert_as_accurate_as_eager
 
 import hotpass
+from hotpass import _core
 from hotpass._runtime import nvrtc
 
 each_program = pytest.mark.parametrize("program", PROGRAMS)
@@ -82,6 +83,21 @@ def dropout_facts(device):
     torch.manual_seed(3)
     assert torch.equal(compiled(x), y)
     return y
+
+
+def test_messages_are_sorted_by_destination(device, request, dumped):
+    nodes = 140_000  # whose table is larger than any L2 cache
+    if device == "cpu":
+        small_cache = _core.Target(cuda=True, capability=90, processors=4, cache_bytes=1024)
+        request.getfixturevalue("emulated_cuda").target, nodes = small_cache, 20
+
+    def pass_messages(x, weights, source, target):
+        return torch.zeros_like(x).index_add(0, target, x[source] * weights)
+
+    new, edges = Maker(device), 4 * nodes + 1
+    ends = new.integers(nodes, edges), new.integers(nodes, edges)
+    assert_as_accurate_as_eager(pass_messages, [new(nodes, 4, 64), new(edges, 4, 1), *ends])
+    assert all("aten.sort" in dumped(f"{half}-plan") for half in ("forward", "backward"))
 
 
 def test_dropout(device):
