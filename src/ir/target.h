@@ -34,6 +34,7 @@ enum class Optimization : uint8_t {
   cross_layer_fusion,  ///< Moving kernels past other layers' work for that.
   cuda_graphs,         ///< Replaying runs of short kernels.
   reservations,        ///< Taking the memory for huge results at the start of forward.
+  attention_libraries, ///< Timing cuDNN and ATen's flash kernel against our attention.
   grouped_gemm_kernel, ///< Our grouped GEMM for Hopper.
 };
 

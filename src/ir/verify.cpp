@@ -126,17 +126,42 @@ void verify_grouped_matmul(const Node& node) {
   for (const Value* operand : node.operands) expect_placed(node, operand);
 }
 
+bool are_heads(const Node& node, std::initializer_list<size_t> positions) {
+  return std::ranges::all_of(positions, [&](size_t k) {
+    return k < node.arguments.size() && node.value(k) && node.value(k)->type.rank() == 4;
+  });
+}
+
 void verify_attention(const Node& node) {
   using A = AttentionArgument;
-  bool is_backward = node.op == Op::attention_backward;
-  bool is_joined = is_backward && node.results.size() == 1;
-  size_t arguments = is_joined ? A::places + 3 : is_backward ? +A::places : +A::count;
-  EXPECT(node.arguments.size() == arguments && node.value(A::q) && node.value(A::k) &&
-             node.value(A::v) && (is_joined || node.results.size() == (is_backward ? 3 : 2)),
-         "has the arguments and results of attention");
-  for (size_t k = A::places; k < arguments; ++k)
-    EXPECT(node.arguments[k].shape().size() == 5,
-           "places a gradient by four strides and an offset");
+  const bool is_backward = node.op == Op::attention_backward;
+  const size_t fixed = is_backward ? +A::backward_count : +A::count;
+  EXPECT(node.arguments.size() == fixed + node.inplace.size() &&
+             are_heads(node, {A::q, A::k, A::v}),
+         "has the arguments of attention");
+  const bool is_joined = is_backward && !node.arguments[A::places].is_none();
+  const size_t results = is_joined ? 1 : is_backward || !node.arguments[A::score_mod].is_none() ? 3 : 2;
+  EXPECT(node.results.size() == results + node.inplace.size(), "has the results of attention");
+  if (!is_joined) return;
+  const auto& places = node.arguments[A::places].as<Argument::List>();
+  EXPECT(places.size() == 3 &&
+             std::ranges::all_of(places, [](const Argument& a) { return a.shape().size() == 5; }),
+         "places each gradient by four strides and an offset");
+}
+
+void verify_dense_attention(const Node& node) {
+  using D = DenseAttentionArgument;
+  using B = DenseAttentionBackwardArgument;
+  const size_t arguments = node.arguments.size(), results = node.results.size();
+  const bool fits =
+      node.op == Op::dense_attention
+          ? arguments == D::count && results == 3 && are_heads(node, {D::q, D::k, D::v}) &&
+                (!node.value(D::modified) || are_heads(node, {D::scores, D::modified}))
+      : node.op == Op::dense_scores_backward
+          ? arguments == 3 && results == 2 && are_heads(node, {0, 1, 2})
+          : arguments == B::count && results == 4 && are_heads(node, {B::gradient}) &&
+                node.value(B::lse) && node.value(B::lse)->node->op == Op::dense_attention;
+  EXPECT(fits, "has the arguments and results of attention");
 }
 
 /// A region is evaluated one element at a time, inside another kernel.
@@ -244,6 +269,9 @@ void verify(const Node& node) {
   case Op::grouped_matmul: return verify_grouped_matmul(node);
   case Op::attention:
   case Op::attention_backward: return verify_attention(node);
+  case Op::dense_attention:
+  case Op::dense_attention_backward:
+  case Op::dense_scores_backward: return verify_dense_attention(node);
   case Op::call:
     for (const Value* operand : node.operands) expect_placed(node, operand);
     return;

@@ -19,7 +19,10 @@ public:
   /// then read or checked, and the result means nothing.
   Id element(const Value* value, const Shape& at, Expr guard = 1);
 
-  /// Likewise, but computed even if the value has a place.
+  /// Says that `id` is the element of `value` at `at`.
+  void bind(const Value* value, const Shape& at, Id id) { known_.emplace(value, Known{at, 1, id}); }
+
+  /// Like `element`, but computed even if the value has a place.
   Id compute(const Node& node, const Shape& at, Expr guard = 1);
 
   /// The coordinates that a gather or a scatter reaches for its element `at`.

@@ -56,7 +56,8 @@ void add_creation(OperatorTable& t) {
 
   t.add("clone _to_copy prims.convert_element_type", [](const Call& c) {
     c.ignore({5}); // non_blocking, which means nothing within one device
-    return c.tensor(0);
+    // Under `vmap`, a Python number is converted before it meets a 0-d tensor.
+    return c.node.value(0) != nullptr ? c.tensor(0) : c.as(0, c.out().dtype);
   });
   t.add("copy", [](const Call& c) {
     c.ignore({2}); // non_blocking

@@ -1,8 +1,7 @@
-// Matmuls and attention, which become library nodes.
+// Matmuls, which become library nodes.
 
 #include "ops/matmul.h"
 
-#include "ir/attention.h"
 #include "ops/table.h"
 
 namespace hotpass {
@@ -47,66 +46,11 @@ Tensor matmul_with_bias(const Call& c) {
   return matmul_of(c, 1, bias);
 }
 
-/// A result of attention, laid out [batch, position, head, feature] like the projections around it.
-Type heads_type(const Value* like) {
-  const Type& type = like->type;
-  return dense({.dtype = type.dtype, .device = type.device, .sizes = type.sizes}, {0, 2, 1, 3});
-}
-
-Results results_of(Builder& builder, Node& node) {
-  Results results;
-  for (Value& value : node.results) results.emplace_back(builder, &value);
-  return results;
-}
-
-Results attention_of(const Call& c) {
-  AttentionInputs inputs{c.tensor(0), c.tensor(1), c.tensor(2), c.has(3) ? c.tensor(3) : Tensor(),
-                         c.number(4), c.flag(5),   c.number(6)};
-  for (const Tensor& x : {inputs.q, inputs.k, inputs.v}) {
-    if (x.rank() != 4) refuse("its operands are not heads");
-  }
-  return results_of(c.decomposer, attention(c.decomposer, inputs, c.node.marks.backward));
-}
-
-Results attention_backward_of(const Call& c) {
-  Node& forward = *c.tensor(6).value()->node;
-  if (forward.op != Op::attention) refuse("its forward is in another graph");
-  return results_of(c.decomposer, attention_backward(c.decomposer, forward, c.tensor(0)));
-}
-
 } // namespace
-
-Node& attention(Decomposer& out, const AttentionInputs& inputs, bool in_backward) {
-  using A = AttentionArgument;
-  Node node{.op = Op::attention};
-  for (const Tensor& x : {inputs.q, inputs.k, inputs.v, inputs.mask})
-    node.arguments.push_back(node.refer(x.value()));
-  node.arguments.insert(node.arguments.end(), {inputs.dropout, inputs.causal, inputs.scale});
-  node.arguments.resize(A::count);
-  Tensor q = inputs.q;
-  if (inputs.dropout > 0) {
-    auto [seed, stream] = out.random_stream(q.device(), in_backward);
-    node.arguments[A::seed] = node.refer(seed);
-    node.arguments[A::stream] = stream;
-  }
-  Type lse{.dtype = DType::f32, .device = q.device(), .sizes = pick(q.sizes(), {0, 1, 2})};
-  return out.add(std::move(node), {heads_type(q.value()), dense(lse)});
-}
-
-Node& attention_backward(Builder& out, Node& forward, Tensor gradient) {
-  Node node{
-      .op = Op::attention_backward, .operands = forward.operands, .arguments = forward.arguments};
-  for (Value* more : {gradient.value(), &forward.results[0], &forward.results[1]})
-    node.arguments.push_back(node.refer(more));
-  return out.add(std::move(node), {heads_type(forward.value(0)), heads_type(forward.value(1)),
-                                   heads_type(forward.value(2))});
-}
 
 void add_matmul(OperatorTable& t) {
   t.add("mm.default bmm.default", [](const Call& c) { return matmul_of(c, 0); });
   t.add("addmm.default", matmul_with_bias);
-  t.add("hotpass.attention", attention_of);
-  t.add("hotpass.attention_backward", attention_backward_of);
 }
 
 } // namespace hotpass

@@ -16,16 +16,4 @@ Type padded(Type type, const Order& order);
 /// `a @ b + bias` in `dtype`. `bias` is a row, a matrix like the result, or null.
 Tensor matmul(Tensor a, Tensor b, Tensor bias, DType dtype);
 
-struct AttentionInputs {
-  Tensor q, k, v; ///< [batch, head, position, feature].
-  Tensor mask;    ///< Or null.
-  double dropout;
-  bool causal;
-  double scale;
-};
-/// Gives the output and the log-sum-exp of each row.
-Node& attention(Decomposer& out, const AttentionInputs& inputs, bool in_backward = false);
-/// Gives the gradients for q, k and v.
-Node& attention_backward(Builder& out, Node& forward, Tensor gradient);
-
 } // namespace hotpass

@@ -2,9 +2,9 @@
 #include <unordered_set>
 
 #include "ops/table.h"
-#include "ops/written_attention.h"
 #include "passes/index_checks.h"
 #include "passes/passes.h"
+#include "templates/attention/written.h"
 
 namespace hotpass {
 namespace {

@@ -11,6 +11,9 @@ namespace {
 
 using A = AttentionArgument;
 
+/// Of q, k and v. Those of captured tensors follow.
+std::span<const Value> gradients_of(const Node& attention) { return {attention.results.data(), 3}; }
+
 /// Whether `value`, wherever `chosen` holds, is the element of a gradient that `attention` would
 /// put at `position`, if it laid out each gradient like the operand that it belongs to.
 bool is_in_place(Value* value, Expr chosen, Expr position, const Node& attention,
@@ -25,7 +28,9 @@ bool is_in_place(Value* value, Expr chosen, Expr position, const Node& attention
   }
   Window window = window_of(value);
   if (window.source->node != &attention || users[window.source].size() != 1) return false;
-  const Type& like = attention.value(window.source - attention.results.data())->type;
+  const auto position_in_results = window.source - attention.results.data();
+  if (position_in_results > A::v) return false;
+  const Type& like = attention.value(position_in_results)->type;
   return chosen * window.valid == chosen && like.offset + dot(window.map, like.strides) == position;
 }
 
@@ -41,7 +46,7 @@ const Node* joint_buffer(const Node& attention, const PerValue<std::vector<Node*
   }
   // With as many elements as the gradients have, none can fall outside it, or on another.
   Expr elements = 0;
-  for (const Value& gradient : attention.results) elements = elements + gradient.type.numel();
+  for (const Value& gradient : gradients_of(attention)) elements = elements + gradient.type.numel();
   const Type& type = value->type;
   bool is_joint = is_dense(type) && type.numel() == elements &&
                   is_in_place(value->node->operands[0], 1,
@@ -56,18 +61,24 @@ Graph join_gradients(const Graph& graph) {
   NodeSet replaced;
   return rewrite(graph, [&](Rewriter& out, const Node& node) {
     if (replaced.contains(&node)) return true;
-    const Node* buffer = node.op == Op::attention_backward && node.results.size() == 3
+    const Node* buffer = node.op == Op::attention_backward && node.arguments[A::places].is_none()
                              ? joint_buffer(node, users)
                              : nullptr;
     if (buffer == nullptr) return false;
     Node joined = node.with(out.operands_of(node));
+    Argument::List places;
     for (size_t k : {A::q, A::k, A::v}) {
       Shape place = node.value(k)->type.strides;
       place.push_back(node.value(k)->type.offset);
-      joined.arguments.emplace_back(place);
+      places.emplace_back(place);
     }
-    out.replace(*buffer, {out.single(std::move(joined), buffer->type())});
-    for (const Value& gradient : node.results) {
+    joined.arguments[A::places] = std::move(places);
+    std::vector<Type> types{buffer->type()};
+    for (size_t k = 3; k < node.results.size(); ++k) types.push_back(node.results[k].type);
+    Node& added = out.add(std::move(joined), std::move(types));
+    out.replace(*buffer, {added.result()});
+    for (size_t k = 3; k < node.results.size(); ++k) out[&node.results[k]] = &added.results[k - 2];
+    for (const Value& gradient : gradients_of(node)) {
       for (const Node* user = users[&gradient][0]; user != buffer;
            user = users[&user->results[0]][0]) {
         replaced.insert(user);

@@ -40,7 +40,7 @@ Graph place_operands(const Graph& graph) {
         operand = out.buffer(operand, node.type());
       } else if (node.op == Op::matmul) {
         operand = k < 2 ? place_matrix(out, operand) : place_dense(out, operand);
-      } else {
+      } else if (k < A::backward_count) {
         bool is_heads = k <= A::v || k == A::gradient || k == A::out;
         operand = is_heads ? place_heads(out, operand) : place_dense(out, operand);
       }

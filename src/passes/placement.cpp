@@ -63,11 +63,12 @@ Value* place_dense(Builder& builder, Value* value) {
 }
 
 Value* place_heads(Builder& builder, Value* value) {
-  auto accepts = [](const Type& type) {
+  const bool is_aligned = value->type.device.is_cuda() || is_half(value->type.dtype);
+  auto accepts = [&](const Type& type) {
     for (int k = 0; k < 3; ++k) {
       if (type.sizes[k] != 1 && type.strides[k] == 0) return false;
     }
-    return type.strides[3] == 1 && (!type.device.is_cuda() || has_aligned_rows(type, 3));
+    return type.strides[3] == 1 && (!is_aligned || has_aligned_rows(type, 3));
   };
   return place(builder, value, accepts, {0, 2, 1, 3});
 }

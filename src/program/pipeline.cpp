@@ -57,6 +57,7 @@ std::vector<Pass> all_passes() {
 /// As `HOTPASS_SKIP` spells them.
 constexpr std::pair<std::string_view, Optimization> kOptimizations[] = {
     {"find-attention", Optimization::written_attention},
+    {"attention-libraries", Optimization::attention_libraries},
     {"batch", Optimization::horizontal_fusion},
     {"batch-layers", Optimization::cross_layer_fusion},
     {"replay", Optimization::cuda_graphs},

@@ -60,6 +60,7 @@ public:
     kernel.call = call;
   }
   void clear_word(void*) override {} // The workspace is where it was.
+  bool is_direct() override { return false; }
 
 private:
   cuda::CudaGraph& graph_;

@@ -1,8 +1,8 @@
 #include "runtime/launches.h"
 
-#include <utility>
-
+#include <cmath>
 #include <cstring>
+#include <utility>
 
 namespace hotpass::runtime {
 namespace {
@@ -103,6 +103,37 @@ cuda::TensorMap DeviceQueue::map_tensor(const cuda::TiledTensor& tensor) {
   cuda::TensorMap plain{};
   std::memcpy(plain.opaque.data(), &tensor, sizeof tensor);
   return plain;
+}
+
+bool DeviceQueue::is_direct() {
+  return action_.device.is_cuda() && !cuda::is_capturing(frame_.use(action_.device));
+}
+
+bool DeviceQueue::call_host(const std::string& name, const std::vector<Argument>& arguments) {
+  std::vector<Item> operands(launch_.operands.size());
+  for (const Argument& argument : arguments) {
+    if (const auto* operand = argument.get<Argument::Operand>())
+      operands[operand->index] = frame_.borrow(launch_.operands[operand->index].view);
+  }
+  return std::get<bool>(frame_.call(name, arguments, operands)[0]);
+}
+
+size_t DeviceQueue::fastest(const std::string& question, size_t count,
+                            const std::function<bool(size_t)>& run) {
+  auto milliseconds = [&](size_t way) {
+    constexpr int kRuns = 4;
+    if (!run(way)) return INFINITY; // The first run may build a plan, so it is not timed.
+    cuda::Event start, end;
+    start.record(frame_.use(action_.device));
+    for (int k = 0; k < kRuns; ++k) run(way);
+    end.record(frame_.use(action_.device));
+    return end.milliseconds_since(start);
+  };
+  return frame_.choose(action_.device, question, [&] {
+    std::vector<float> times;
+    for (size_t way = 0; way < count; ++way) times.push_back(milliseconds(way));
+    return std::ranges::min_element(times) - times.begin();
+  });
 }
 
 } // namespace hotpass::runtime

@@ -36,6 +36,10 @@ public:
   void clear_word(void* word) override;
   cuda::TensorMap map_tensor(const cuda::TiledTensor& tensor) override;
   cpu::ParallelFor parallel_for() const override { return runtime::parallel_for; }
+  bool is_direct() override;
+  bool call_host(const std::string& name, const std::vector<Argument>& arguments) override;
+  size_t fastest(const std::string& question, size_t count,
+                 const std::function<bool(size_t)>& run) override;
 
 private:
   TensorArgument aligned_copy(const View& view);

@@ -4,6 +4,7 @@
 
 #include "cpu/gemm.h"
 #include "cuda/driver/driver.h"
+#include "ir/argument.h"
 #include "kernel/place.h"
 
 namespace hotpass {
@@ -45,6 +46,16 @@ public:
   virtual cuda::TensorMap map_tensor(const cuda::TiledTensor& tensor) = 0;
   /// Runs tasks on the CPU.
   virtual cpu::ParallelFor parallel_for() const = 0;
+
+  /// Whether work runs as it is submitted, and is not being captured. The rest needs that.
+  virtual bool is_direct() = 0;
+  /// Calls a function of the host, in which `Argument::Operand`s are the launch's operands as
+  /// tensors. Gives whether it has done the work.
+  virtual bool call_host(const std::string& name, const std::vector<Argument>& arguments) = 0;
+  /// Which of `count` ways to do the launch's work is the fastest on this GPU. `run` does it one
+  /// way, or gives false. The answer to `question` is kept in the cache.
+  virtual size_t fastest(const std::string& question, size_t count,
+                         const std::function<bool(size_t)>& run) = 0;
 
 protected:
   ~Queue() = default;

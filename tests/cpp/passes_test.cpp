@@ -4,7 +4,7 @@
 #include "ir/attention.h"
 #include "partition/partition.h"
 #include "program/pipeline.h"
-#include "templates/attention/masks.h"
+#include "templates/attention/score_function.h"
 
 namespace hotpass {
 namespace {
@@ -144,21 +144,24 @@ std::string mask_structure(std::string_view statements) {
   Value* mask = graph.nodes().end()[-2]->result();
   Builder builder(graph);
   Expr n = mask->type.sizes[3];
-  auto found = analyze_mask(Tensor(builder, mask), {2, 8, n, n});
-  if (!found) return "unknown";
-  return str(found->causal ? "causal " : "",
-             found->window ? str("window ", *found->window, ' ') : "", found->keys ? "keys " : "",
-             found->documents ? "documents " : "");
+  const Tensor heads(builder, builder.constant(1.0, DType::f32, {2, 8, n, 64}, {}));
+  const ScoreFunction function({heads, heads, heads, Tensor(builder, mask)});
+  const MaskStructure& found = function.mask;
+  return str(found.lookahead ? str("ahead ", *found.lookahead, ' ') : "",
+             found.lookback ? str("back ", *found.lookback, ' ') : "", found.keys ? "keys " : "",
+             found.documents ? "documents " : "", found.rest ? "rest " : "",
+             function.scale ? "" : "modified ", function.is_needed ? "skips " : "");
 }
 
 TEST(Masks, CausalAndWindowed) {
   auto of = [](std::string_view e) { return mask_structure(str("%mask: $B = index((", e, "))")); };
-  EXPECT_EQ(of("nonneg(i2 - i3)"), "causal ");
-  EXPECT_EQ(of("1 - nonneg(i3 - i2 - 1)"), "causal ");
-  EXPECT_EQ(of("nonneg(i2 - i3) * nonneg(i3 - i2 + 127)"), "causal window 128 ");
-  EXPECT_EQ(of("nonneg(i2 - i3 - 1)"), "unknown");
-  EXPECT_EQ(of("nonneg(i2 - i3 + 1)"), "unknown");
-  EXPECT_EQ(of("nonneg(i3 - i2 - 1)"), "unknown");
+  EXPECT_EQ(of("nonneg(i2 - i3)"), "ahead 0 ");
+  EXPECT_EQ(of("1 - nonneg(i3 - i2 - 1)"), "ahead 0 ");
+  EXPECT_EQ(of("nonneg(i2 - i3) * nonneg(i3 - i2 + 127)"), "ahead 0 back 127 ");
+  EXPECT_EQ(of("nonneg(i2 - i3 - 1)"), "ahead -1 ");
+  EXPECT_EQ(of("nonneg(i2 - i3 + 1)"), "ahead 1 ");
+  EXPECT_EQ(of("nonneg(i3 - i2 - 1)"), "back -1 ");
+  EXPECT_EQ(of("nonneg(i2 - i3) * nonneg(2*i3 - i2)"), "ahead 0 rest ");
 }
 
 TEST(Masks, KeyPadding) {
@@ -167,18 +170,19 @@ TEST(Masks, KeyPadding) {
         str("%pad: $B = view(%keys, [(i0), (", position, ")], 1)",
             "%past: $B = index((nonneg(i2 - i3))) %mask: $B = bit_and(%pad, %past)"));
   };
-  EXPECT_EQ(of("i3"), "causal keys ");
-  EXPECT_EQ(of("i2"), "unknown");
+  EXPECT_EQ(of("i3"), "ahead 0 keys ");
+  EXPECT_EQ(of("i2"), "ahead 0 rest ");
 }
 
-TEST(Masks, AdditiveOnlyWithZeroAndInfinity) {
+TEST(Masks, FiniteScoreIsANumberUnlessItCannotBeReached) {
   auto of = [](std::string_view low) {
     return mask_structure(str("%past: $B = index((nonneg(i2 - i3))) %zero: $F = constant(0.0)",
                               "%low: $F = constant(", low,
                               ") %mask: $F = where(%past, %zero, %low)"));
   };
-  EXPECT_EQ(of("-inf"), "causal ");
-  EXPECT_EQ(of("-10.0"), "unknown");
+  EXPECT_EQ(of("-inf"), "ahead 0 ");
+  EXPECT_EQ(of("-3e38"), "ahead 0 ");
+  EXPECT_EQ(of("-10000.0"), "modified ");
 }
 
 TEST(Masks, PackedDocumentsNeedIdsThatNeverFall) {
@@ -188,7 +192,7 @@ TEST(Masks, PackedDocumentsNeedIdsThatNeverFall) {
         %mask: $B = eq(%query, %key))"));
   };
   EXPECT_EQ(of("scan.add(%ones, [1])"), "documents ");
-  EXPECT_EQ(of("neg(%ones)"), "unknown");
+  EXPECT_EQ(of("neg(%ones)"), "rest ");
 }
 
 /// How many heads of keys the Hopper kernel gets, when `statements` make eight, %k, from two.

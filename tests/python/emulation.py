@@ -12,6 +12,7 @@ from hotpass import _core
 from hotpass._runtime import kernels
 
 HEADER = Path(__file__).with_name("emulated_cuda.h")
+TEMPLATE_HEADER = HEADER.with_name("emulated_tensor_cores.h")
 # A wide access at an odd address faults on a GPU, so it must here too.
 FLAGS = ["-std=c++20", "-Og", "-w", "-ffp-contract=off", "-fno-strict-aliasing"]
 FLAGS += ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
@@ -23,25 +24,30 @@ if "libasan" in os.environ.get("LD_PRELOAD", ""):
 class Emulator:
     """Stands in for the CPU's toolchain, and asks for CUDA."""
 
-    target = _core.Target(cuda=True, capability=90, processors=4)
-    identity = " ".join(FLAGS) + HEADER.read_text()
+    identity = " ".join(FLAGS) + HEADER.read_text() + TEMPLATE_HEADER.read_text()
 
-    def __init__(self):
+    def __init__(self, capability=90):
+        self.target = _core.Target(cuda=True, capability=capability, processors=4)
         self.sources = []
 
     def compile(self, source):
         with tempfile.TemporaryDirectory() as folder:
             library = Path(folder, "kernel.so")
+            header, entry = ["-include", HEADER], source.name
+            if source.is_template:
+                is_bfloat16 = "using Element = bf16;" in source.text
+                header = [f"-DEMULATED_BFLOAT16={is_bfloat16:d}", "-include", TEMPLATE_HEADER]
+                entry = f"flash::{entry}"
             subprocess.run(
-                ["g++", *FLAGS, "-include", HEADER, "-x", "c++", "-", "-o", library],
-                input=f"{source.text}\nEMULATE({source.name})\n".encode(),
+                ["g++", *FLAGS, *header, "-x", "c++", "-", "-o", library],
+                input=f"{source.text}\nEMULATE({entry})\n".encode(),
                 env={**os.environ, "LD_PRELOAD": ""},
                 check=True,
             )
             return library.read_bytes()
 
     def load(self, source, image):
-        self.sources.append(source.text)
+        self.sources.append(source)
         # The loader knows a library by its path and its inode, so each stays until the end.
         library = Path(tempfile.mkdtemp(dir=_libraries.name), "kernel.so")
         library.write_bytes(image)

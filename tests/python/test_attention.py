@@ -5,9 +5,11 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from emulation import Emulator
 from programs import Maker, assert_as_accurate_as_eager
 
 import hotpass
+from hotpass._runtime import attention_libraries, host, kernels
 
 
 def positions(q):
@@ -192,6 +194,24 @@ def test_huge_scores_pick_one_key():
     torch.testing.assert_close(got, v[:, :, (q @ k.mT).argmax(-1).flatten()])
 
 
+@pytest.mark.parametrize("capability", [86, 90])
+@pytest.mark.parametrize("width", [64, 256])
+def test_every_pass_drops_the_same_weights(capability, width, monkeypatch):
+    emulator = Emulator(capability)
+    monkeypatch.setattr(kernels, "toolchain", lambda device: emulator)
+    # Emulated kernels take tensors on the CPU, for which the front end leaves dropout to torch.
+    attend = hotpass.compile(lambda *x: torch.ops.hotpass.attention(*x, None, 0.25, False, 0.1)[0])
+    q, k = (Maker("cpu")(1, 1, length, width, dtype=torch.float16) for length in (140, width))
+    v = torch.eye(width).to(q)[None, None].requires_grad_()
+    out = attend(q, k, v)  # with the identity for values, the dropped weights themselves
+    assert abs((out == 0).float().mean() - 0.25) < 0.02
+    want = ((q.double() @ k.double().mT * 0.1).softmax(-1) * (out != 0) / 0.75) @ v.double()
+    tangent = torch.randn_like(out)
+    ours = [out, *torch.autograd.grad(out, (q, k, v), tangent)]
+    exact = [want, *torch.autograd.grad(want, (q, k, v), tangent.double())]
+    assert all((a - b).norm() < 2e-3 * b.norm() for a, b in zip(ours, exact, strict=True))
+
+
 @pytest.mark.parametrize("width", [32, 64])
 def test_dropout_uses_one_mask_in_both_directions(width, device):
     compiled = hotpass.compile(lambda q, v: F.scaled_dot_product_attention(q, q, v, dropout_p=0.5))
@@ -202,3 +222,26 @@ def test_dropout_uses_one_mask_in_both_directions(width, device):
     assert abs((weights != 0).float().mean() - 0.5) < 0.04
     (gradient,) = torch.autograd.grad(weights, v, v.detach())
     assert torch.equal(gradient.mT, weights)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("winner", [1, 2])
+def test_library_that_wins_the_timing_gives_the_same(winner, monkeypatch):
+    took = []
+
+    def attend(*arguments):
+        took.append(attention_libraries.attend(*arguments))
+        return took[-1]
+
+    monkeypatch.setitem(host._RUNTIME, "attend", attend)
+    monkeypatch.setitem(host._RUNTIME, "recall", lambda device, question: winner)
+
+    def f(q, k, v):
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+    compiled, new = hotpass.compile(f), Maker("cuda")
+    for _ in range(4):
+        inputs = [new(2, 2048, count, 256, dtype=torch.bfloat16) for count in (8, 2, 2)]
+        assert_as_accurate_as_eager(f, inputs, compiled)
+    assert took == [True] * 4  # the last two forwards and backwards

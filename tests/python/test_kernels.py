@@ -39,7 +39,7 @@ def test_program_as_cuda(program, emulated_cuda):
     # Each kernel for three cards, and each card for a third of the kernels.
     for number, source in enumerate(emulated_cuda.sources, PROGRAMS.index(program)):
         for compiler, card in compilers()[number % 3 :: 3]:
-            assert compiler.compile(source, card, nvrtc.OPTIONS).startswith(b"\x7fELF")
+            assert nvrtc.compile_with(compiler, source, card).startswith(b"\x7fELF")
 
 
 def test_cuda_kernels_stay_in_bounds():
@@ -116,7 +116,7 @@ def test_cuda_kernel_refuses_a_bad_index(emulated_cuda):
     compiled = hotpass.compile(lambda table, ids: table[ids] + 1)
     with pytest.raises(IndexError):
         compiled(torch.randn(5, 8), torch.tensor([0, 5]))
-    assert "index out of range in aten.index.Tensor at" in emulated_cuda.sources[0]
+    assert "index out of range in aten.index.Tensor at" in emulated_cuda.sources[0].text
 
 
 @pytest.mark.parametrize(

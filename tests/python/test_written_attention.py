@@ -114,8 +114,72 @@ def soft_mask(q, k, v, keys):
     return (q @ k.mT / 8).masked_fill(~causal(q), -2.0).softmax(-1) @ v
 
 
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-0.05, 0.05) + 0.01
+
+
+def derivative_that_is_not_linear(q, k, v, keys):
+    return Clipped.apply(q @ k.mT / 8).masked_fill(~causal(q), -math.inf).softmax(-1) @ v
+
+
+def shared_bias(q, k, v, keys):
+    """Two layers add their gradients of the bias before it is summed over the batch."""
+    bias = (v[0, :, :, :45] + torch.where(keys, 0, -1e30)[:, None, None]).to(q.dtype)
+    return (((q @ k.mT / 8 + bias).softmax(-1) @ v) @ q.mT / 8 + bias).softmax(-1) @ k
+
+
+def bias_by_window(q, k, v, keys):
+    scores = (q @ k.mT / 8 + k[0, :, :, :45]).view(1, 3, 2, 45, 45) + keys[:, None, None] * -100.0
+    return scores.view(3, 2, 45, 45).softmax(-1).to(v.dtype) @ v
+
+
+def narrow_values(q, k, v, keys):
+    return (q @ k.mT / -8).softmax(-1) @ v[..., :16]
+
+
+def scores_returned(q, k, v, keys):
+    scores = q @ k.mT / 8
+    return scores.softmax(-1) @ v, scores
+
+
+def normalized_scores(q, k, v, keys):
+    scores = q @ k.mT
+    return (scores / scores.std(-1, keepdim=True)).softmax(-1) @ v
+
+
+def mixed_heads(q, k, v, keys):
+    scores = q @ k.mT / 8
+    return (scores + scores.flip(1)).softmax(-1) @ v
+
+
 @pytest.mark.parametrize(
-    "function", [weights_returned, own_derivative, learned_bias, down_columns, soft_mask]
+    "function",
+    [
+        own_derivative,
+        derivative_that_is_not_linear,
+        learned_bias,
+        soft_mask,
+        shared_bias,
+        bias_by_window,
+        narrow_values,
+    ],
+)
+def test_any_function_of_one_score_goes_into_the_kernel(function, device, dumped):
+    assert_as_accurate_as_eager(
+        function, inputs(device, BF16 if device == "cuda" else torch.float32)
+    )
+    assert "matmul(" not in dumped("forward")
+    assert ("matmul(" in dumped("backward")) == (function is derivative_that_is_not_linear)
+
+
+@pytest.mark.parametrize(
+    "function", [weights_returned, scores_returned, down_columns, normalized_scores, mixed_heads]
 )
 def test_what_only_looks_like_it_is_left_alone(function, dumped):
     assert_as_accurate_as_eager(function, inputs("cpu"))

@@ -119,6 +119,7 @@ COMPILER = Feature(
     torch.fx._lazy_graph_module: _LazyGraphModule
     torch.fx.experimental.proxy_tensor: disable_proxy_modes_tracing
     torch.fx.experimental.sym_node: SymNode
+    torch.fx.experimental.symbolic_shapes: guard_or_false
     torch.fx.experimental.symbolic_shapes: DimDynamic.DYNAMIC GuardOnDataDependentSymNode
     torch.fx.experimental.symbolic_shapes: PendingUnbackedSymbolNotFound ShapeEnv free_symbols
     torch.fx.experimental.symbolic_shapes: has_free_unbacked_symbols statically_known_true
@@ -628,12 +629,20 @@ SHARDING = Feature(
 )
 
 # Where several patch one function, the earlier wraps the later.
+FLEX_ON_CPU = Feature(
+    "training with flex attention on a CPU",
+    "Torch refuses such a call, as it does in eager",
+    modules=("_capture.tracer.flex",),
+    patches=(Patch(_CALL_FUNCTION, "_capture.tracer.flex:call_function"),),
+)
+
 FEATURES = (
     COMPILER,
     FOREACH,
     UNIQUE,
     DERIVATIVES,
     RECURRENT,
+    FLEX_ON_CPU,
     SYMBOLIC_SIZES,
     IMAGE_SIZES,
     LOGGING,

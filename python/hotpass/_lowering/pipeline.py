@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 
 from hotpass._compat.table import TRACE_CACHE
 from hotpass._lowering import aot, corrections, eager_rng, precompile, sharding
+from hotpass._lowering.attention import substitute_attention
 from hotpass._lowering.claims import Order
 from hotpass._lowering.core import Traced, build, compile_main, shape_env
 from hotpass._lowering.guards import guard_current_device, guard_functionals
@@ -16,7 +17,6 @@ from hotpass._lowering.importer.calls import attribute
 from hotpass._lowering.layer_functions import layer_graphs_in, opaque_layers
 from hotpass._lowering.output_uses import find_output_uses
 from hotpass._lowering.trace_cache import Trace, TraceCache
-from hotpass._ops.attention import substitute_attention
 from hotpass._runtime.activation_share import ActivationShare
 from hotpass._runtime.autograd_node import CompiledGraph, Layout
 from hotpass._runtime.budget import GraphBudget

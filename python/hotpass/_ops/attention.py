@@ -9,30 +9,52 @@ from typing import Any
 
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.fx import GraphModule
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import (
+    guard_or_false,
+    has_free_unbacked_symbols,
+    statically_known_true,
+)
 from torch.nn.functional import scaled_dot_product_attention
 
-_library = torch.library.Library("hotpass", "FRAGMENT")
-_library.define(
+_BACKWARD = (
+    "(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor out, Tensor lse,"
+    " float dropout, bool causal, float scale)"
+)
+library = torch.library.Library("hotpass", "FRAGMENT")
+library.define(
     "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, float dropout, bool causal, float scale)"
     " -> (Tensor, Tensor)"
 )
-_library.define(
-    "attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor out,"
-    " Tensor lse, float dropout, bool causal, float scale) -> (Tensor, Tensor, Tensor)"
-)
+library.define(f"attention_backward{_BACKWARD} -> (Tensor, Tensor, Tensor)")
+library.define(f"biased_attention_backward{_BACKWARD} -> (Tensor, Tensor, Tensor, Tensor)")
+
+Layout = tuple[int, ...]  # axes, from the outermost in memory to the innermost
 
 
-def substitute_attention(graph: GraphModule) -> None:
-    nodes = graph.graph.find_nodes(op="call_function", target=scaled_dot_product_attention)
-    for node in nodes:
-        node.target = attention
-    if nodes:
-        graph.recompile()
+def layout_of(heads: torch.Tensor) -> Layout | None:
+    """Which of the two usual layouts a [batch, head, position, feature] tensor has, if any."""
+    for layout in ((0, 2, 1, 3), (0, 1, 2, 3)):
+        step: Any = 1
+        for axis in reversed(layout):
+            size, stride = heads.size(axis), heads.stride(axis)
+            if not (statically_known_true(size == 1) or statically_known_true(stride == step)):
+                break
+            step = step * size
+        else:
+            return layout
+    return None
+
+
+def laid_out(heads: torch.Tensor, layout: Layout | None) -> torch.Tensor:
+    """What the user may view depends on the layout that eager's kernel gives its result."""
+    if layout is None or layout_of(heads) == layout:
+        return heads
+    return heads.permute(layout).contiguous().permute(layout)  # each is its own inverse
 
 
 def attention(
+    layout: Layout | None,
+    /,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -43,28 +65,27 @@ def attention(
     enable_gqa: bool = False,
 ) -> torch.Tensor:
     """Is `scaled_dot_product_attention`, except while it is traced on inputs that kernels take."""
-    q, k, v = map(_autocast, (query, key, value))
-    mask = None if attn_mask is None else _autocast(attn_mask)
+    q, k, v = map(autocast, (query, key, value))
+    mask = None if attn_mask is None else autocast(attn_mask)
     # Torch's own function would fix a symbolic number at its value too.
     dropout_p, scale = float(dropout_p), None if scale is None else float(scale)
-
-    def by_torch() -> torch.Tensor:
+    if not (_suits_kernels(q, k, v, dropout_p, enable_gqa) and _suits_mask(mask, q, k, is_causal)):
         return scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
-
-    if not (_suits_kernels(q, k, v, dropout_p, enable_gqa) and _suits_mask(mask, q, k, is_causal)):
-        return by_torch()
-    if (group := q.size(1) // k.size(1)) > 1:
-        k, v = (x.unsqueeze(2).expand(-1, -1, group, -1, -1).flatten(1, 2) for x in (k, v))
-    factor = 1 / math.sqrt(q.size(3)) if scale is None else scale
-    out: torch.Tensor = torch.ops.hotpass.attention(q, k, v, mask, dropout_p, is_causal, factor)[0]
-    if group > 1 and not enable_gqa:  # the layout for one broadcast head varies with the release
-        return torch.empty_like(by_torch()).copy_(out)
-    return out
+    k, v = (repeat_heads(x, q.size(1)) for x in (k, v))
+    factor = 1 / math.sqrt(int(q.size(3))) if scale is None else scale
+    out = torch.ops.hotpass.attention(q, k, v, mask, dropout_p, is_causal, factor)[0]
+    return laid_out(out, layout)
 
 
-def _autocast(x: torch.Tensor) -> torch.Tensor:
+def repeat_heads(x: torch.Tensor, heads: int) -> torch.Tensor:
+    """The core finds the repeats again, and lets the kernel share each head."""
+    group = int(heads) // int(x.size(1))
+    return x if group == 1 else x.unsqueeze(2).expand(-1, -1, group, -1, -1).flatten(1, 2)
+
+
+def autocast(x: torch.Tensor) -> torch.Tensor:
     device = x.device.type
     casts = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
     if casts and x.is_floating_point() and x.dtype != torch.float64:
@@ -72,33 +93,50 @@ def _autocast(x: torch.Tensor) -> torch.Tensor:
     return x
 
 
-def _suits_kernels(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float, grouped: bool
-) -> bool:
+def are_traced_heads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
+    """Whether they are plain tensors in a trace, with sizes that fit each other.
+
+    A kernel is built for one width of head, so this fixes the widths and the numbers of heads.
+    """
     for x in (q, k, v):
         if not (type(x) is FunctionalTensor and x.dim() == 4 and x.dtype == q.dtype):
             return False
-        if not (isinstance(x.size(1), int) and isinstance(x.size(3), int)):
+        if has_free_unbacked_symbols(x.shape[1::2]) or not statically_known_true(x.numel() > 0):
             return False
-        if not statically_known_true(x.numel() > 0):
-            return False
-        if x.itemsize == 2 and not statically_known_true(x.stride(3) == 1):
-            return False  # eager has no kernel for that, and works in float32
+    heads, width, key_heads, key_width, *_ = (int(n) for x in (q, k, v) for n in x.shape[1::2])
+    return (
+        (q.is_cuda or q.is_cpu)
+        and q.is_floating_point()
+        and all(guard_or_false(k.size(axis) == v.size(axis)) for axis in range(3))
+        and width == key_width
+        and heads % key_heads == 0
+    )
+
+
+def _has_our_kernel(q: torch.Tensor) -> bool:
+    if not q.is_cuda:
+        return q.dtype != torch.float64
+    return q.itemsize == 2 and torch.cuda.get_device_capability(q.device) >= (8, 0)
+
+
+def _suits_kernels(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float, grouped: bool
+) -> bool:
+    switches: Any = torch.backends.cuda
     if not (
-        all(statically_known_true(a == b) for a, b in zip(k.shape, v.shape, strict=True))
-        and statically_known_true(q.size(0) == k.size(0))
-        and q.size(3) == k.size(3)
-        and (q.size(1) % k.size(1) == 0 if grouped else k.size(1) in (1, q.size(1)))
-        and torch.backends.cuda.flash_sdp_enabled()  # type: ignore[no-untyped-call]
+        are_traced_heads(q, k, v)
+        and guard_or_false(q.size(0) == k.size(0))
+        and (grouped or k.size(1) in (1, q.size(1)))
+        and switches.flash_sdp_enabled()
         and 0 <= dropout < 1
     ):
         return False
+    if q.itemsize == 2 and not all(statically_known_true(x.stride(3) == 1) for x in (q, k, v)):
+        return False  # eager has no kernel for that, and works in float32
     if not q.is_cuda:
-        return q.is_cpu and q.is_floating_point() and dropout == 0
-    dtypes = [torch.float16, torch.float32]
-    if torch.cuda.get_device_capability(q.device) >= (8, 0):
-        dtypes.append(torch.bfloat16)
-    return q.dtype in dtypes and q.size(3) % 8 == 0
+        return dropout == 0 and (_has_our_kernel(q) or q.size(3) == v.size(3))
+    has_library = switches.mem_efficient_sdp_enabled() and q.dtype in (torch.float16, torch.float32)
+    return (_has_our_kernel(q) or has_library) and q.size(3) % 8 == 0 and v.size(3) % 8 == 0
 
 
 def _suits_mask(mask: torch.Tensor | None, q: torch.Tensor, k: torch.Tensor, causal: bool) -> bool:
@@ -106,7 +144,8 @@ def _suits_mask(mask: torch.Tensor | None, q: torch.Tensor, k: torch.Tensor, cau
         return True
     if (
         causal
-        or mask.requires_grad
+        or type(mask) is not FunctionalTensor
+        or (mask.requires_grad and not _has_our_kernel(q))
         or mask.dtype not in (torch.bool, q.dtype)
         or not 2 <= mask.dim() <= 4
     ):
@@ -118,20 +157,34 @@ def _suits_mask(mask: torch.Tensor | None, q: torch.Tensor, k: torch.Tensor, cau
     )
 
 
-def _like_projection(x: torch.Tensor) -> torch.Tensor:
-    batch, heads, length, width = x.shape
-    return x.new_empty(batch, length, heads, width).transpose(1, 2)
+def like_projection(x: torch.Tensor, width: int | None = None) -> torch.Tensor:
+    batch, heads, length, own_width = x.shape
+    return x.new_empty(batch, length, heads, width or own_width).transpose(1, 2)
 
 
-def _forward_shapes(q: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    # Torch's kernels lay the result out as the query is, and what the user may view depends on it.
-    return torch.empty_like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
+def new_result(q: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    return torch.empty_like(q) if q.size(3) == v.size(3) else like_projection(q, v.size(3))
+
+
+def new_floats(like: torch.Tensor, *sizes: int) -> torch.Tensor:
+    """With the first three axes of `like`, in the precision of the softmax."""
+    return like.new_empty(*like.shape[:3], *sizes, dtype=torch.float32)
+
+
+def _forward_shapes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any) -> Any:
+    return new_result(q, v), new_floats(q)
 
 
 def _backward_shapes(
     grad: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any
 ) -> Any:
-    return tuple(map(_like_projection, (q, k, v)))
+    return tuple(map(like_projection, (q, k, v)))
+
+
+def _biased_backward_shapes(
+    grad: torch.Tensor, q: torch.Tensor, k: torch.Tensor, *more: Any
+) -> Any:
+    return *_backward_shapes(grad, q, k, *more), new_floats(q, k.size(2))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
@@ -141,12 +194,19 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.T
 
 
 def _differentiate(ctx: Any, grad: torch.Tensor, _: Any) -> tuple[Any, ...]:
-    gradients = torch.ops.hotpass.attention_backward(grad, *ctx.saved_tensors, *ctx.settings)
-    return (*gradients, None, None, None, None)
+    """Autograd sums the gradient of the scores to the sizes of the mask."""
+    arguments = grad, *ctx.saved_tensors, *ctx.settings
+    if ctx.needs_input_grad[3]:
+        return *torch.ops.hotpass.biased_attention_backward(*arguments), None, None, None
+    return *torch.ops.hotpass.attention_backward(*arguments), None, None, None, None
 
 
-torch.library.register_fake("hotpass::attention", _forward_shapes, lib=_library)
-torch.library.register_fake("hotpass::attention_backward", _backward_shapes, lib=_library)
+for _name, _shapes in (
+    ("attention", _forward_shapes),
+    ("attention_backward", _backward_shapes),
+    ("biased_attention_backward", _biased_backward_shapes),
+):
+    torch.library.register_fake(f"hotpass::{_name}", _shapes, lib=library)
 torch.library.register_autograd(
-    "hotpass::attention", _differentiate, setup_context=_save, lib=_library
+    "hotpass::attention", _differentiate, setup_context=_save, lib=library
 )

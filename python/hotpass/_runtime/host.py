@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from hotpass._ops.experts import multiply_groups
-from hotpass._runtime import autotune, cudnn, generators, kernels
+from hotpass._runtime import attention_libraries, autotune, cudnn, generators, kernels
 from hotpass._support.dtypes import DTYPES
 
 _NAMED: dict[tuple[str, str], object] = {
@@ -100,6 +100,7 @@ def _shared_view(
 
 
 _RUNTIME: dict[str, Callable[..., Any]] = {
+    "attend": attention_libraries.attend,
     "convolve": cudnn.convolve,
     "cudnn_settings": cudnn.settings,
     "generator_state": generators.state,

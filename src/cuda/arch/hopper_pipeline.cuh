@@ -55,23 +55,18 @@ private:
   u32 lap_ = 0;
 };
 
-template <class Shared> DEVICE Shared& shared_memory() {
-  static_assert(sizeof(Shared) <= kSharedBytes);
-  extern __shared__ __align__(1024) char memory[];
-  return *reinterpret_cast<Shared*>(memory);
-}
-
 /// The body of a kernel. `Shared` has the block's shared memory, and `produce` and `consume` are
 /// overloaded on it. The consumers get the registers that the producer leaves.
 template <class Shared, int kProducerRegisters, class Parameters>
 DEVICE void run_block(const Parameters& parameters) {
+  static_assert(sizeof(Shared) <= kSharedBytes);
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
     shared.initialize();
     publish_to_async_units();
   }
   __syncthreads();
-  await_dependent_launch();
+  await_previous_kernel();
   if (consumer_warp() < 0) {
     shrink_registers<kProducerRegisters>();
     produce(parameters, shared);

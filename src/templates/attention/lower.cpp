@@ -1,28 +1,19 @@
-// Chooses who runs each attention: our kernel for Hopper or for the CPU, or one of ATen's.
+// The pass works on a copy of the graph. Its analyses and the executors add their nodes after the
+// copy's end, and say which old values those replace. The result is then put in order by emitting
+// each replacement, with what it needs, where the old value stood.
 
 #include "templates/attention/lower.h"
+
 #include "ir/attention.h"
-#include "ir/rewriter.h"
-#include "ops/matmul.h"
-#include "passes/placement.h"
-#include "templates/attention/masks.h"
+#include "passes/passes.h"
+#include "templates/attention/executors.h"
 
 namespace hotpass {
 namespace {
 
-using A = AttentionArgument;
-
-enum class Executor : uint8_t { ours, flash, efficient, cpu };
-
-/// One attention, forward and backward.
-struct Plan {
-  Executor executor = Executor::cpu;
-  MaskStructure mask;
-  Tensor q, k, v;
-  Value* bias = nullptr; ///< What is left of the mask, for ATen.
-  Expr group = 1;        ///< How many query heads share each head of `k` and `v`.
-  Node* forward = nullptr;
-};
+using D = DenseAttentionArgument;
+using B = DenseAttentionBackwardArgument;
+using Users = PerValue<std::vector<Node*>>;
 
 /// If `x` repeats each head of another tensor, how many times. Else 1.
 Expr repeats_of(Tensor x) {
@@ -45,7 +36,7 @@ Expr repeats_of(Tensor x) {
 }
 
 /// Whether the gradient of repeated heads goes nowhere but into the sum over each group.
-bool is_only_summed(const Value* gradient, const PerValue<std::vector<Node*>>& users, Expr group) {
+bool is_only_summed(const Value* gradient, const Users& users, Expr group) {
   while (users[gradient].size() == 1) {
     const Node& user = *users[gradient][0];
     if (user.op == Op::reduce)
@@ -57,216 +48,207 @@ bool is_only_summed(const Value* gradient, const PerValue<std::vector<Node*>>& u
   return users[gradient].empty();
 }
 
-class AttentionPass {
-public:
-  AttentionPass(const Graph& graph, const Options& options)
-      : options_(options), users_(users_of(graph)) {}
+bool is_dense_node(const Node& node) {
+  return node.op == Op::dense_attention || node.op == Op::dense_attention_backward ||
+         node.op == Op::dense_scores_backward;
+}
 
-  void forward(Rewriter& out, const Node& node) {
-    Plan& plan = plans_[&node] = make_plan(out, node);
-    Node call = describe(out, node, plan);
-    std::vector<Type> types{node.results[0].type};
-    const Type object{.kind = Type::object};
-    const Argument& dropout = node.arguments[A::dropout];
-    const Argument& scale = node.arguments[A::scale];
-    bool causal = plan.mask.causal;
-    auto& arguments = call.arguments;
-    switch (plan.executor) {
-    case Executor::ours: types.push_back(node.results[1].type); break;
-    case Executor::cpu:
-      call.name = "aten._scaled_dot_product_flash_attention_for_cpu.default";
-      arguments.insert(arguments.end(), {dropout, causal, call.refer(plan.bias), scale});
-      types.push_back(object);
-      break;
-    case Executor::efficient:
-      call.name = "aten._scaled_dot_product_efficient_attention.default";
-      arguments.insert(arguments.end(), {call.refer(plan.bias), true, dropout, causal, scale});
-      types.resize(4, object);
-      break;
-    case Executor::flash:
-      call.name = "aten._scaled_dot_product_flash_attention.default";
-      arguments.insert(arguments.end(), {dropout, causal, false, scale});
-      types.resize(9, {.kind = Type::none});
-      types[1] = types[6] = types[7] = object;
-      break;
-    }
-    call.marks.random = plan.executor != Executor::ours && dropout.as<double>() > 0;
-    plan.forward = &out.add(std::move(call), std::move(types));
-    out.replace(node, {&plan.forward->results[0], &plan.forward->results[1]});
+struct Replacements {
+  std::unordered_map<const Value*, Value*> values;
+  /// What the kernels have summed for a value. Their shares of it are gone from the graph.
+  std::multimap<const Value*, Value*> addends;
+};
+
+class AttentionLowering {
+public:
+  AttentionLowering(const Graph& graph, Builder& builder, const Options& options)
+      : out_(builder), options_(options), users_(users_of(graph)) {}
+
+  void visit(Node& node) {
+    out_.continue_from(node);
+    if (node.op == Op::dense_attention) lower(node);
+    if (node.op != Op::dense_scores_backward || replacements.values.contains(node.result())) return;
+    const auto [d_q, d_k] = pull_back_scores(tensor(node, 0), tensor(node, 1), tensor(node, 2));
+    replace(node.results[0], d_q);
+    replace(node.results[1], d_k);
   }
 
-  void backward(Rewriter& out, const Node& node) {
-    const Plan& plan = plans_.at(node.value(A::lse)->node);
-    Node call = describe(out, node, plan);
-    auto saved = [&](size_t k) { return call.refer(&plan.forward->results[k]); };
-    Value* gradient = out[node.value(A::gradient)];
-    std::vector<Type> types;
-    for (const Tensor& x : {plan.q, plan.k, plan.v}) {
-      types.push_back(
-          dense({.dtype = x.dtype(), .device = x.device(), .sizes = x.sizes()}, {0, 2, 1, 3}));
+  Replacements replacements;
+
+private:
+  Tensor tensor(const Node& node, size_t k) const {
+    return node.value(k) != nullptr ? Tensor(out_, node.value(k)) : Tensor();
+  }
+
+  void replace(const Value& old, Tensor by) {
+    if (by) replacements.values[&old] = by.to(old.type.dtype).value();
+  }
+
+  Attention analyze(Node& node) {
+    const auto& arguments = node.arguments;
+    const AttentionInputs inputs{tensor(node, D::q),
+                                 tensor(node, D::k),
+                                 tensor(node, D::v),
+                                 tensor(node, D::mask),
+                                 arguments[D::dropout].as<double>(),
+                                 arguments[D::causal].as<bool>(),
+                                 arguments[D::scale].as<double>(),
+                                 tensor(node, D::scores),
+                                 tensor(node, D::modified),
+                                 tensor(node, D::classes),
+                                 tensor(node, D::sinks),
+                                 arguments[D::is_flex].as<bool>()};
+    Attention a{node, inputs, ScoreFunction(inputs)};
+    a.uses_peaks = !users_[&node.results[D::peaks]].empty();
+    for (Node* user : users_[&node.results[D::lse]]) {
+      if (user->op != Op::dense_attention_backward || user->value(B::lse)->node != &node) {
+        a.uses_lse = true;
+        continue;
+      }
+      out_.continue_from(*user);
+      const Tensor d_lse = tensor(*user, B::d_lse), d_modified(out_, &user->results[B::d_modified]);
+      a.backwards.push_back({user, tensor(*user, B::gradient),
+                             d_lse && number_of(d_lse) != 0 ? d_lse : Tensor(), d_modified,
+                             follow_gradients(d_modified, inputs, a.function, users_)});
     }
-    const Argument& dropout = node.arguments[A::dropout];
-    const Argument& scale = node.arguments[A::scale];
-    bool causal = plan.mask.causal;
-    auto& arguments = call.arguments;
-    if (plan.executor != Executor::ours) {
-      call.name = plan.forward->name;
-      call.name.insert(call.name.rfind('.'), "_backward");
-      arguments.insert(arguments.begin(), call.refer(place_heads(out, gradient)));
+    out_.continue_from(node);
+    share_heads(a);
+    return a;
+  }
+
+  /// The node whose first two results are the gradients of q and k.
+  static const Node& query_key_gradients(const Attention::Backward& b) {
+    return b.uses.scores_backward != nullptr ? *b.uses.scores_backward : *b.node;
+  }
+
+  void share_heads(Attention& a) const {
+    a.k = a.inputs.k;
+    a.v = a.inputs.v;
+    const Expr group = repeats_of(a.k);
+    if (group == 1 || repeats_of(a.v) != group) return;
+    for (const Attention::Backward& b : a.backwards) {
+      if (!is_only_summed(&query_key_gradients(b).results[B::d_k], users_, group) ||
+          !is_only_summed(&b.node->results[B::d_v], users_, group)) {
+        return;
+      }
     }
-    switch (plan.executor) {
-    case Executor::ours:
-      arguments.insert(arguments.end(), {call.refer(gradient), saved(0), saved(1)});
-      break;
-    case Executor::cpu:
-      arguments.insert(arguments.end(),
-                       {saved(0), saved(1), dropout, causal, call.refer(plan.bias), scale});
-      break;
-    case Executor::efficient:
-      arguments.insert(arguments.end(),
-                       {call.refer(plan.bias), saved(0), saved(1), saved(2), saved(3), dropout,
-                        Argument::List{true, true, true, false}, causal, scale});
-      types.push_back({.kind = Type::none});
-      break;
-    case Executor::flash:
-      arguments.insert(arguments.end(), {saved(0),
-                                         saved(1),
-                                         {},
-                                         {},
-                                         plan.q.size(2),
-                                         plan.k.size(2),
-                                         dropout,
-                                         causal,
-                                         saved(6),
-                                         saved(7),
-                                         scale});
-      break;
+    a.group = group;
+    for (Tensor* x : {&a.k, &a.v}) *x = x->slice(1, 0, x->size(1) / group, group);
+  }
+
+  std::unique_ptr<AttentionExecutor> choose(const Attention& a) const {
+    // On a CPU our kernel works in float32, and ATen's may have matrix instructions for 16 bits.
+    const Tensor& q = a.inputs.q;
+    const bool prefers_library =
+        !options_.target(q.device()).cuda && is_half(q.dtype()) && !a.inputs.modified;
+    auto executor = prefers_library ? by_library(a, options_) : nullptr;
+    if (!executor) executor = by_our_kernel(a, options_);
+    if (!executor) executor = by_library(a, options_);
+    return executor ? std::move(executor) : by_matmuls(a);
+  }
+
+  void lower(Node& node) {
+    const Attention a = analyze(node);
+    const auto executor = choose(a);
+    const ForwardResults forward = executor->forward();
+    replace(node.results[D::out], forward.out);
+    replace(node.results[D::lse], forward.lse);
+    replace(node.results[D::peaks], forward.peaks);
+    for (const Attention::Backward& b : a.backwards) {
+      out_.continue_from(*b.node);
+      BackwardResults results = executor->backward(b);
+      if (executor->shares_heads()) {
+        for (Tensor* x : {&results.d_k, &results.d_v}) *x = spread_over_group(*x, a.group);
+      }
+      replace_gradients(b, results);
     }
-    Node& added = out.add(std::move(call), std::move(types));
-    out[&node.results[0]] = added.result();
-    // The kernel has summed each group. Its first head carries the sum and the others zero, so the
-    // sum that follows folds away.
-    for (size_t k : {1, 2}) {
-      const Shape& sizes = node.results[k].type.sizes;
-      Shape map = coordinates(sizes);
-      Expr is_first = equal(map[1] % plan.group, 0);
-      map[1] = map[1] / plan.group;
-      out[&node.results[k]] = out.view(&added.results[k], sizes, map, is_first);
+  }
+
+  /// The kernel has summed each group. Its first head carries the sum and the others zero, so the
+  /// sum that follows folds away.
+  static Tensor spread_over_group(Tensor gradient, Expr group) {
+    Shape sizes = gradient.sizes();
+    sizes[1] = sizes[1] * group;
+    Shape map = coordinates(sizes);
+    const Expr is_first = equal(map[1] % group, 0);
+    map[1] = map[1] / group;
+    return gradient.view(sizes, map, is_first);
+  }
+
+  void replace_gradients(const Attention::Backward& b, const BackwardResults& results) {
+    const Node& pair = results.has_followed_scores ? query_key_gradients(b) : *b.node;
+    replace(pair.results[B::d_q], results.d_q);
+    replace(pair.results[B::d_k], results.d_k);
+    replace(b.node->results[B::d_v], results.d_v);
+    Type unplaced = b.d_modified.value()->type;
+    unplaced.strides.clear();
+    replace(*b.d_modified.value(), results.d_modified
+                                       ? results.d_modified
+                                       : Tensor(out_, out_.single({.op = Op::absent}, unplaced)));
+    for (size_t k = 0; k < results.sums.size(); ++k)
+      replacements.addends.emplace(b.uses.sums[k].total, results.sums[k].value());
+  }
+
+  Builder& out_;
+  const Options& options_;
+  Users users_;
+};
+
+class Emitter {
+public:
+  Emitter(const Graph& from, Graph& to, const Replacements& replacements)
+      : out_(from, to), replacements_(replacements) {}
+
+  void visit(const Node& node) {
+    if (!is_dense_node(node)) return emit(node);
+    for (const Value& result : node.results) {
+      if (replacements_.values.contains(&result)) need(&result);
     }
   }
 
 private:
-  Executor choose(const Node& node, const Plan& plan, bool is_structured) const {
-    Tensor q = plan.q;
-    bool suits_ours =
-        is_structured && q.size(3) == plan.v.size(3) && node.arguments[A::scale].as<double>() > 0;
-    if (!q.device().is_cuda()) {
-      bool is_plain = q.dtype() == DType::f32 && node.value(A::seed) == nullptr;
-      return suits_ours && is_plain ? Executor::ours : Executor::cpu;
-    }
-    int capability = options_.target(q.device()).capability;
-    if (!is_structured || !is_half(q.dtype()) || capability < 80 || q.size(3) != plan.v.size(3))
-      return Executor::efficient;
-    if (capability == 90 && (q.size(3) == 64 || q.size(3) == 128) && !options_.deterministic &&
-        suits_ours) {
-      return Executor::ours;
-    }
-    const MaskStructure& mask = plan.mask;
-    // Flash aligns a causal mask with the last key, and torch with the first.
-    bool is_plain = !mask.window && !mask.keys && !mask.documents &&
-                    (!mask.causal || q.size(2) == plan.k.size(2));
-    return is_plain && q.size(3).range().high <= 128 ? Executor::flash : Executor::efficient;
+  Value* need(const Value* value) {
+    if (out_[value] != nullptr) return out_[value];
+    if (is_dense_node(*value->node)) return out_[value] = need(replacements_.values.at(value));
+    emit(*value->node);
+    return out_[value];
   }
 
-  Plan make_plan(Rewriter& out, const Node& node) const {
-    auto operand = [&](size_t k) {
-      return node.value(k) != nullptr ? Tensor(out, out[node.value(k)]) : Tensor();
-    };
-    Plan plan{.q = operand(A::q), .k = operand(A::k), .v = operand(A::v)};
-    Shape scores{plan.q.size(0), plan.q.size(1), plan.q.size(2), plan.k.size(2)};
-    Tensor mask = operand(A::mask);
-    auto structure = mask ? analyze_mask(mask, scores) : MaskStructure{};
-    plan.mask = structure.value_or(MaskStructure{});
-    plan.mask.causal |= node.arguments[A::causal].as<bool>();
-    plan.executor = choose(node, plan, structure.has_value());
-
-    if (plan.executor != Executor::ours) {
-      bool is_whole = !structure || plan.mask.window || plan.mask.documents;
-      Tensor rest = is_whole         ? mask
-                    : plan.mask.keys ? plan.mask.keys.reshape({scores[0], 1, 1, scores[3]})
-                                     : Tensor();
-      if (rest) plan.bias = as_bias(rest, plan.q, scores);
-    }
-    if (plan.executor != Executor::efficient) share_heads(node, plan);
-    return plan;
-  }
-
-  void share_heads(const Node& node, Plan& plan) const {
-    Expr group = repeats_of(plan.k);
-    if (group == 1 || repeats_of(plan.v) != group) return;
-    for (const Node* backward : users_[&node.results[1]]) {
-      if (backward->op != Op::attention_backward ||
-          !is_only_summed(&backward->results[1], users_, group) ||
-          !is_only_summed(&backward->results[2], users_, group)) {
-        return;
+  void emit(const Node& node) {
+    if (!emitted_.insert(&node).second) return;
+    for (const Value* operand : node.operands) need(operand);
+    out_.keep(node);
+    for (const Value& result : node.results) {
+      for (auto [it, end] = replacements_.addends.equal_range(&result); it != end; ++it) {
+        const Tensor addend(out_, need(it->second));
+        out_.continue_from(node);
+        out_[&result] = (addend.with(out_[&result]) + addend.to(result.type.dtype)).value();
       }
     }
-    plan.group = group;
-    for (Tensor* x : {&plan.k, &plan.v}) *x = x->slice(1, 0, x->size(1) / group, group);
   }
 
-  /// An additive mask in memory, with aligned rows, broadcast by strides.
-  static Value* as_bias(Tensor mask, Tensor q, const Shape& scores) {
-    if (mask.dtype() == DType::boolean) mask = where(mask, q.number(0.0), -INFINITY);
-    Shape sizes = mask.sizes();
-    sizes.insert(sizes.begin(), 4 - sizes.size(), 1);
-    sizes[3] = scores[3];
-    mask = mask.to(q.dtype()).broadcast(sizes);
-    Type type = padded(mask.value()->type, row_major(4));
-    Value* buffer = mask.builder().buffer(mask.value(), type);
-    for (int k = 0; k < 3; ++k) {
-      if (sizes[k] != scores[k]) type.strides[k] = 0;
-    }
-    type.sizes = scores;
-    return mask.builder().alias(buffer, type);
-  }
-
-  /// The arguments that forward and backward start with.
-  static Node describe(Rewriter& out, const Node& node, const Plan& plan) {
-    bool is_ours = plan.executor == Executor::ours;
-    Node call{.op = is_ours ? node.op : Op::call};
-    for (const Tensor& x : {plan.q, plan.k, plan.v}) {
-      call.arguments.push_back(call.refer(is_ours ? x.value() : place_heads(out, x.value())));
-    }
-    if (!is_ours) return call;
-    const MaskStructure& mask = plan.mask;
-    Value* seed = node.value(A::seed);
-    call.arguments.insert(call.arguments.end(), {{},
-                                                 node.arguments[A::dropout],
-                                                 mask.causal,
-                                                 node.arguments[A::scale],
-                                                 mask.window ? Argument(*mask.window) : Argument(),
-                                                 call.refer(mask.keys.value()),
-                                                 call.refer(mask.documents.value()),
-                                                 call.refer(seed != nullptr ? out[seed] : nullptr),
-                                                 node.arguments[A::stream]});
-    return call;
-  }
-
-  const Options& options_;
-  PerValue<std::vector<Node*>> users_;
-  std::unordered_map<const Node*, Plan> plans_;
+  Rewriter out_;
+  const Replacements& replacements_;
+  std::set<const Node*> emitted_;
 };
 
 } // namespace
 
 Graph lower_attention(const Graph& graph, const Options& options) {
-  AttentionPass pass(graph, options);
-  return rewrite(graph, [&](Rewriter& out, const Node& node) {
-    if (node.op == Op::attention) pass.forward(out, node);
-    if (node.op == Op::attention_backward) pass.backward(out, node);
-    return node.op == Op::attention || node.op == Op::attention_backward;
-  });
+  Graph copy(graph.name);
+  Rewriter builder(graph, copy);
+  for (const auto& node : graph.nodes()) builder.keep(*node);
+  if (std::ranges::none_of(copy.nodes(), [](auto& node) { return is_dense_node(*node); })) return copy;
+
+  const size_t count = copy.nodes().size();
+  AttentionLowering lowering(copy, builder, options);
+  for (size_t k = 0; k < count; ++k) lowering.visit(*copy.nodes()[k]);
+
+  Graph result(graph.name);
+  Emitter emitter(copy, result, lowering.replacements);
+  for (size_t k = 0; k < count; ++k) emitter.visit(*copy.nodes()[k]);
+  // What was computed from a gradient that the kernel has used up is absent now.
+  return drop_absent(result);
 }
 
 } // namespace hotpass

@@ -5,8 +5,8 @@
 
 namespace hotpass {
 
-/// Reads the structure of each attention mask from its index expressions, and hands the attention
-/// that our kernels cannot run to ATen.
+/// Replaces each `dense_attention` and its backward by our kernels, with masks and functions of the
+/// scores moved into them. What they cannot run goes to ATen's kernels, or else to matmuls.
 Graph lower_attention(const Graph& graph, const Options& options);
 
 } // namespace hotpass

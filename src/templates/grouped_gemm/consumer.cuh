@@ -90,10 +90,13 @@ private:
 DEVICE void start_iteration(Sums& sums, const Shared& shared, int slot, int warpgroup,
                             bool accumulate) {
   const TileA& a = shared.a[slot];
-  start_mma<kTileK>(sums,
-                    operand_at<TileA, kIsWeightGradient>(
-                        kIsWeightGradient ? a.address(warpgroup) : a.address(0, 64 * warpgroup)),
-                    operand_at<TileB, !kTermsAcrossB>(shared.b[slot].address()), accumulate);
+  const TileB& b = shared.b[slot];
+  if constexpr (kIsWeightGradient)
+    start_mma<kTileK>(sums, down_rows(a, 64 * warpgroup), down_rows(b), accumulate);
+  else if constexpr (kTermsAcrossB)
+    start_mma<kTileK>(sums, across_columns(a, 64 * warpgroup), across_columns(b), accumulate);
+  else
+    start_mma<kTileK>(sums, across_columns(a, 64 * warpgroup), down_rows(b), accumulate);
 }
 
 DEVICE void consume(const Parameters& p, Shared& shared) {
@@ -128,10 +131,9 @@ DEVICE void consume(const Parameters& p, Shared& shared) {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     KERNEL_NAME(const __grid_constant__ Parameters parameters) {
-  if (kIsWeightGradient) {
-    await_dependent_launch();
-    sort_groups(parameters, shared_memory<Shared>());
-  }
+  await_previous_kernel();
+  allow_next_kernel();
+  if (kIsWeightGradient) sort_groups(parameters, shared_memory<Shared>());
   run_block<Shared, kProducerRegisters>(parameters);
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/arch/hopper.h"
+#include "cuda/arch/sources.h"
 
 namespace hotpass::cuda {
 #include "templates/grouped_gemm/parameters.cuh"

@@ -67,7 +67,7 @@ public:
   /// Takes the rows from `first` on of those that were looked up.
   DEVICE Gather(u32 looked_up, int first) {
     EACH(i, kPasses)
-    sources_[i] = __shfl_sync(kAllLanes, looked_up, first / 4 + 4 * i + lane() / 8);
+    sources_[i] = __shfl_sync(kWholeWarp, looked_up, first / 4 + 4 * i + lane() / 8);
   }
 
   template <class T>
@@ -114,7 +114,7 @@ public:
 
   DEVICE void stop() {
     send({}, [](int, Barrier&) {}, [](int) {});
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    await_pieces();
   }
 
 private:
@@ -135,16 +135,16 @@ public:
   DEVICE explicit RowTiles(const Parameters& p) : p_(p) { read_groups(); }
 
   DEVICE Entry next() {
-    for (u32 all; number_ >= (all = __shfl_sync(kAllLanes, through_, 31)); read_groups()) {
+    for (u32 all; number_ >= (all = __shfl_sync(kWholeWarp, through_, 31)); read_groups()) {
       if (first_group_ + 32 > p_.groups) return {};
       number_ -= all;
       first_group_ += 32;
     }
     const bool is_past = through_ <= number_;
-    const int owner = __popc(__ballot_sync(kAllLanes, is_past));
-    const Span rows{__shfl_sync(kAllLanes, rows_.begin, owner),
-                    __shfl_sync(kAllLanes, rows_.end, owner)};
-    const int2 corner = corner_of(number_ - __reduce_max_sync(kAllLanes, is_past ? through_ : 0),
+    const int owner = __popc(__ballot_sync(kWholeWarp, is_past));
+    const Span rows{__shfl_sync(kWholeWarp, rows_.begin, owner),
+                    __shfl_sync(kWholeWarp, rows_.end, owner)};
+    const int2 corner = corner_of(number_ - __reduce_max_sync(kWholeWarp, is_past ? through_ : 0),
                                   divide_up(rows.size(), kTileRows), across());
     number_ += gridDim.x;
     const int group = first_group_ + owner;
@@ -159,7 +159,7 @@ private:
     rows_ = rows_of(p_, first_group_ + lane());
     through_ = divide_up(rows_.size(), kTileRows) * across();
     EACH(k, 5) {
-      const u32 below = __shfl_up_sync(kAllLanes, through_, 1 << k);
+      const u32 below = __shfl_up_sync(kWholeWarp, through_, 1 << k);
       if (lane() >= 1 << k) through_ += below;
     }
   }
@@ -190,7 +190,7 @@ DEVICE void produce_rows(const Parameters& p, Shared& shared, Sender& sender) {
       // Rows with no group take one iteration, beyond the last term, where both factors are zero.
       const int term = group < p.groups ? iteration * kTileK : p.a_columns;
       const auto load_boxes = [&](int slot, Barrier& landed) {
-        if (!kGathers) shared.a[slot].load(p.a.map, {task.row, 0, 0}, landed, term);
+        if (!kGathers) load_tile(shared.a[slot], p.a.map, {task.row, 0, 0}, landed, term);
         constexpr int kBoxColumns = kTermsAcrossB ? kPartColumns : kPanelColumns;
         landed.expect(sizeof(TileB));
         EACH(box, kTileColumns / kBoxColumns) {
@@ -208,7 +208,7 @@ DEVICE void produce_rows(const Parameters& p, Shared& shared, Sender& sender) {
 }
 
 DEVICE void meet_producers() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kGathers ? kProducerThreads : 32) : "memory");
+  sync_named_barrier<kGathers ? kProducerThreads : 32>(1);
 }
 
 /// For each group, the transpose of its rows of `a` times its rows of `b`. A tile takes as long as
@@ -236,8 +236,8 @@ DEVICE void produce_weight_gradient(const Parameters& p, Shared& shared, Sender&
       EACH(half, 2) {
         if (row == rows.size()) break;
         const auto load_boxes = [&](int slot, Barrier& landed) {
-          if (!kGathersA) shared.a[slot].load(p.a.map, {row, rows.begin, 0}, landed, corner.x);
-          if (!kGathersB) shared.b[slot].load(p.b.map, {row, rows.begin, 0}, landed, corner.y);
+          if (!kGathersA) load_tile(shared.a[slot], p.a.map, {row, rows.begin, 0}, landed, corner.x);
+          if (!kGathersB) load_tile(shared.b[slot], p.b.map, {row, rows.begin, 0}, landed, corner.y);
         };
         const Gather<kTileK> gather(looked_up, half * kTileK);
         sender.send(task, load_boxes, [&](int slot) {

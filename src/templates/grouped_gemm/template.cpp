@@ -3,7 +3,6 @@
 
 #include "templates/template.h"
 
-#include "cuda/codegen/codegen.h"
 #include "ir/grouped_matmul.h"
 #include "support/hash.h"
 #include "templates/grouped_gemm/epilogue.h"
@@ -49,11 +48,10 @@ Routine routine_for(const Configuration& c, const std::string& epilogue, Device 
                          c.gathers_a || c.gathers_b ? "gather_" : "",
                          hash_text(str(static_cast<int>(c.form), c.gathers_a, epilogue)) % 10000);
   std::string text = str(
-      "#define KERNEL_NAME ", name, "\nconstexpr int kAcross = 32, kDown = 1, kParts = ", c.parts,
+      "#define KERNEL_NAME ", name, "\nconstexpr int kParts = ", c.parts,
       ";\nconstexpr bool kIsWeightGradient = ", is_weight_gradient,
       ", kTermsAcrossB = ", c.form == Configuration::rows_transposed, ", kGathersA = ", c.gathers_a,
-      ", kGathersB = ", c.gathers_b, ";\n", prelude(), "using Element = ", c.element, ";\n",
-      hopper_source(c.element), kParametersText, kEpilogueText, "namespace grouped {\n", epilogue,
+      ", kGathersB = ", c.gathers_b, ";\n", hopper_source(c.element, {kTileColumns}), kParametersText, kEpilogueText, "namespace grouped {\n", epilogue,
       "}\n", kProducerText, kConsumerText);
   return {std::move(name), std::move(text), device, true};
 }

@@ -1,0 +1,224 @@
+"""Times attention, forward plus backward, beside cuDNN, ATen's kernels and flex under Inductor.
+
+Each peer runs the variants that it can. Workers compile side by side, and then time one at a time.
+A time is the median over several runs of calls that are queued behind a busy GPU, so it leaves out
+the host. The last column is the fastest peer's time over Hotpass's.
+"""
+
+import argparse
+import json
+import math
+import multiprocessing
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+import hotpass
+
+LIBRARIES = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+CONTESTANTS = ("hotpass", *LIBRARIES, "flex")
+Step = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Variant:
+    batch: int
+    heads: int
+    length: int
+    width: int
+    key_heads: int | None = None
+    value_width: int | None = None
+    mask: str | None = None
+    score: str | None = None
+    dropout: float = 0.0
+
+
+VARIANTS = {
+    "causal, 64": Variant(16, 12, 1024, 64, mask="causal"),
+    "causal, 128, grouped": Variant(2, 32, 4096, 128, key_heads=8, mask="causal"),
+    "causal, 256": Variant(4, 8, 4096, 256, key_heads=4, mask="causal"),
+    "causal, 192 and 128": Variant(2, 16, 4096, 192, value_width=128, mask="causal"),
+    "full, 40": Variant(4, 8, 4096, 40),
+    "full, 64, short": Variant(64, 12, 197, 64),
+    "full, 72": Variant(32, 16, 256, 72),
+    "full, 128": Variant(4, 16, 4096, 128),
+    "dropout, 64": Variant(32, 12, 512, 64, dropout=0.1),
+    "padded, 64": Variant(32, 16, 512, 64, mask="padding"),
+    "window, 128": Variant(2, 16, 8192, 128, mask="window"),
+    "documents, 128": Variant(1, 16, 16384, 128, mask="documents"),
+    "prefix, 64": Variant(8, 16, 2048, 64, mask="prefix"),
+    "soft cap, 128": Variant(2, 16, 4096, 128, mask="causal", score="cap"),
+    "alibi, 128": Variant(2, 16, 4096, 128, mask="causal", score="alibi"),
+    "learned bias, 64": Variant(16, 12, 512, 64, score="bias"),
+}
+
+
+class Problem:
+    """One variant's tensors, and its mask and score function in the forms that the peers take."""
+
+    def __init__(self, variant: Variant) -> None:
+        torch.manual_seed(0)
+        self.variant = v = variant
+        key_heads, value_width = v.key_heads or v.heads, v.value_width or v.width
+        shapes = (v.heads, v.width), (key_heads, v.width), (key_heads, value_width)
+        self.heads = [self._random(v.batch, v.length, *shape).transpose(1, 2) for shape in shapes]
+        self.gradient = self._random(v.batch, v.length, v.heads, value_width).transpose(1, 2)
+        self.bias = self._random(v.heads, v.length, v.length) if v.score == "bias" else None
+        self.learned = [x.requires_grad_() for x in (*self.heads, self.bias) if x is not None]
+        self.slopes = 2.0 ** -torch.linspace(0.5, 8, v.heads, device="cuda")
+        self.ends = torch.randint(v.length // 2, v.length, (v.batch,), device="cuda")
+        self.documents = (torch.rand(v.length, device="cuda") < 1 / 1500).cumsum(0)
+
+    @staticmethod
+    def _random(*sizes: int) -> Tensor:
+        return torch.randn(sizes, device="cuda", dtype=torch.bfloat16)
+
+    def sees(self, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        match self.variant.mask:
+            case "padding":
+                return k < self.ends[b]
+            case "window":
+                return (k <= q) & (q - k < 1024)
+            case "documents":
+                return (k <= q) & (self.documents[q] == self.documents[k])
+            case "prefix":
+                return (k <= q) | (k < self.ends[b] // 2)
+        return k <= q
+
+    def modify(self, score: Any, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        if self.variant.score == "cap":
+            return 50 * torch.tanh(score / 50)
+        return score + (self.slopes[h] * (k - q) if self.bias is None else self.bias[h, q, k])
+
+    def by_flex(self) -> Callable[..., Any]:
+        v = self.variant
+        if v.dropout:
+            raise NotImplementedError("flex attention has no dropout")
+        sizes = v.batch, None, v.length, v.length
+        mask = create_block_mask(self.sees, *sizes) if v.mask else None
+        modify = self.modify if v.score else None
+        return lambda *heads: flex_attention(*heads, modify, mask, enable_gqa=bool(v.key_heads))
+
+    def by_sdpa(self) -> Callable[..., Any]:
+        """A mask or a fixed bias is made once, and is not timed."""
+        v = self.variant
+        if v.score == "cap":
+            raise NotImplementedError("scaled_dot_product_attention has no soft cap")
+        b, h, q, k = (
+            torch.arange(size, device="cuda").view(-1, *[1] * (3 - axis))
+            for axis, size in enumerate((v.batch, v.heads, v.length, v.length))
+        )
+        is_causal = v.mask == "causal" and not v.score
+        mask = self.sees(b, h, q, k) if v.mask and not is_causal else None
+        if v.score == "alibi":
+            mask = self.modify(0, b, h, q, k).masked_fill(k > q, -math.inf).bfloat16()
+
+        def attend(*heads: Tensor) -> Tensor:
+            given = mask if self.bias is None else self.bias
+            given = None if given is None else given[(None,) * (4 - given.dim())]
+            return F.scaled_dot_product_attention(
+                *heads, given, v.dropout, is_causal, enable_gqa=bool(v.key_heads)
+            )
+
+        return attend
+
+    def step(self, contestant: str) -> Step:
+        v = self.variant
+        if contestant == "flex":
+            attend = torch.compile(self.by_flex(), dynamic=False)
+        elif contestant == "hotpass":
+            needs_flex = v.score in ("cap", "alibi") or v.mask in ("window", "documents", "prefix")
+            attend = hotpass.compile(
+                self.by_flex() if needs_flex else self.by_sdpa(), dynamic=False
+            )
+        else:
+            attend = sdpa_kernel(LIBRARIES[contestant])(self.by_sdpa())
+        return lambda: torch.autograd.grad(attend(*self.heads), self.learned, self.gradient)
+
+
+def milliseconds(step: Step, calls: int = 8, runs: int = 5) -> float:
+    times = []
+    for _ in range(runs):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(calls * 1_500_000)  # cycles, enough for the host to get ahead
+        start.record()
+        for _ in range(calls):
+            step()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / calls)
+    return statistics.median(times)
+
+
+def prepare(name: str, contestant: str) -> Step | None:
+    """Nothing if a peer does not take the variant."""
+    try:
+        step = Problem(VARIANTS[name]).step(contestant)
+        for _ in range(3):
+            step()
+    except RuntimeError:
+        if contestant == "hotpass":
+            raise
+        return None
+    return step
+
+
+def work(entries: list[tuple[str, str]], all_ready: Any, turn: Any) -> list[tuple[str, str, float]]:
+    torch._dynamo.config.recompile_limit = len(VARIANTS)
+    try:
+        steps = [(entry, prepare(*entry)) for entry in entries]
+        torch.cuda.synchronize()
+    finally:
+        all_ready.wait()
+    with turn:
+        return [(*entry, milliseconds(step)) for entry, step in steps if step]
+
+
+def print_table(times: dict[str, dict[str, float]]) -> None:
+    print(f"{'ms':24}" + "".join(f"{name:>11}" for name in (*CONTESTANTS, "ratio")))
+    ratios = []
+    for name, row in times.items():
+        peers = [time for contestant, time in row.items() if contestant != "hotpass"]
+        ratios.append(min(peers, default=math.nan) / row.get("hotpass", math.nan))
+        cells = [f"{row[c]:.3f}" if c in row else "" for c in CONTESTANTS] + [f"{ratios[-1]:.2f}"]
+        print(f"{name:24}" + "".join(f"{cell:>11}" for cell in cells))
+    print(f"geometric mean: {math.prod(ratios) ** (1 / len(ratios)):.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="the variants whose names contain this")
+    parser.add_argument("--contestants", default=",".join(CONTESTANTS))
+    parser.add_argument("--jobs", type=int, default=8, help="workers")
+    parser.add_argument("--record", type=Path, help="also write the times to this JSON file")
+    arguments = parser.parse_args()
+    names = [name for name in VARIANTS if arguments.only in name]
+    entries = [(name, c) for c in arguments.contestants.split(",") for name in names]
+    jobs = min(arguments.jobs, len(entries))
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, context.Pool(jobs) as pool:
+        shared = manager.Barrier(jobs), manager.Lock()
+        shares = pool.starmap(work, [(entries[k::jobs], *shared) for k in range(jobs)], chunksize=1)
+    times: dict[str, dict[str, float]] = {name: {} for name in names}
+    for name, contestant, time in (row for share in shares for row in share):
+        times[name][contestant] = time
+    print_table(times)
+    if arguments.record:
+        record = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "ms": times}
+        arguments.record.write_text(json.dumps(record, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

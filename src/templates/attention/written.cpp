@@ -1,0 +1,163 @@
+#include "templates/attention/written.h"
+
+#include "ir/attention.h"
+#include "templates/attention/executors.h"
+#include "templates/attention/pattern.h"
+
+namespace hotpass {
+namespace {
+
+using D = DenseAttentionArgument;
+using B = DenseAttentionBackwardArgument;
+
+constexpr int64_t kLeastKeys = 32;
+
+void check_operands(const AttentionInputs& in) {
+  const DType dtype = in.q.dtype();
+  if (in.k.dtype() != dtype || in.v.dtype() != dtype || !is_float(dtype) ||
+      !in.q.size(1).constant() || !in.q.size(3).constant() || !in.v.size(3).constant() ||
+      in.k.size(2).hint() < kLeastKeys || !proves_nonneg(in.q.numel() * in.v.numel() - 1) ||
+      in.dropout >= 1) {
+    refuse("no kernel has these sizes");
+  }
+}
+
+/// Whether `x` may be minus infinity although the scores and their factors are finite.
+bool may_hide(Tensor x, ScoreLifter& lifter, int depth = 0) {
+  constexpr int kDeepest = 8;
+  if (x.value() == lifter.scores().value()) return false;
+  x = opened(x);
+  const Node& node = *x.value()->node;
+  if (auto number = number_of(x)) return *number == -INFINITY;
+  if (!is_float(x.dtype()) || is_math(node, Math::tanh)) return false;
+  const bool scales = is_math(node, Math::mul) || is_math(node, Math::div);
+  if (depth == kDeepest || !(scales || is_math(node, Math::add) || is_math(node, Math::where) ||
+                             is_math(node, Math::convert))) {
+    return true;
+  }
+  return std::ranges::any_of(node.operands, [&](Value* operand) {
+    const bool is_factor = scales && lifter.depends(x.value()) && !lifter.depends(operand);
+    return !is_factor && may_hide(x.with(operand), lifter, depth + 1);
+  });
+}
+
+} // namespace
+
+/// One attention. A softmax of nothing gives NaN where a kernel gives zero, so that is put back.
+class WrittenAttention::Found {
+public:
+  explicit Found(const AttentionPattern& pattern) : pattern_(pattern) {}
+
+  /// What stands for the result of `exit`. Null if the attention stays as it was written.
+  Tensor replace(Decomposer& out, const Node& exit) {
+    if (&exit != pattern_.output) return node_ != nullptr ? backward(out, exit) : Tensor();
+    try {
+      return forward(out);
+    } catch (const Error&) {
+      node_ = nullptr;
+      return {};
+    }
+  }
+
+private:
+  Tensor forward(Decomposer& out) {
+    auto operand = [&](const Node* node, size_t k) { return Tensor(out, out[node->value(k)]); };
+    in_ = {.q = with_heads(operand(pattern_.scores, 0)),
+           .k = with_heads(operand(pattern_.scores, 1).transpose(1, 2)),
+           .v = with_heads(operand(pattern_.output, 1)),
+           .scores = with_heads({out, out[&pattern_.scores->results[0]]}),
+           .modified = with_heads({out, out[pattern_.logits]})};
+    if (pattern_.sinks != nullptr) in_.sinks = per_query(with_heads({out, out[pattern_.sinks]}));
+    if (pattern_.dropout != nullptr) {
+      Call call(out, *pattern_.dropout);
+      if (!call.has(2) || call.flag(2)) in_.dropout = call.number(1);
+    }
+    check_operands(in_);
+    ScoreFunction function(in_);
+    if (!function.lifter.is_elementwise() || !function.lifter.depends(function.modified.value()))
+      refuse("it mixes scores");
+    const bool is_ours = has_attention_kernel(in_, out.options);
+    if (!is_ours && !by_library({*pattern_.output, in_, function}, out.options))
+      refuse("no kernel takes it on this device");
+    if (!is_ours) prepare_for_library(function);
+
+    node_ = &dense_attention(out, in_);
+    if (is_ours && !in_.sinks &&
+        (!function.mask.is_never_empty(function.sizes) || may_hide(function.modified, function.lifter)))
+      is_empty_ = eq(result(D::lse), -INFINITY).unsqueeze(3);
+    Tensor output = result(D::out);
+    if (is_spoilt_) output = where(is_spoilt_, NAN, output);
+    return is_empty_ ? where(is_empty_, NAN, output) : output;
+  }
+
+  Tensor backward(Decomposer& out, const Node& exit) const {
+    if (&exit == pattern_.d_q || &exit == pattern_.d_k) {
+      Node& pair = dense_scores_backward(with_heads({out, out[pattern_.d_scores]}), in_.q, in_.k);
+      if (&exit == pattern_.d_q) return {out, &pair.results[0]};
+      return Tensor(out, &pair.results[1]).transpose(2, 3);
+    }
+    Tensor gradient = with_heads({out, out[pattern_.gradient]});
+    if (&exit == pattern_.d_sinks) {
+      const Tensor delta = per_query((result(D::out).widen() * gradient.widen()).sum({3}));
+      return -exp(in_.sinks.widen() - result(D::lse)) * delta;
+    }
+    if (is_spoilt_) gradient = where(is_spoilt_, NAN, gradient);
+    if (is_empty_) gradient = where(is_empty_, 0, gradient);
+    Node& added = dense_attention_backward(out, *node_, gradient);
+    if (&exit == pattern_.d_logits) return {out, &added.results[B::d_modified]};
+    const Tensor d_v(out, &added.results[B::d_v]);
+    return is_empty_ ? where(is_empty_.reduce(Math::max, {2}), NAN, d_v) : d_v;
+  }
+
+  Tensor result(size_t k) const { return in_.q.with(&node_->results[k]); }
+  static Tensor per_query(Tensor x) { return x.reshape(pick(x.sizes(), {0, 1, 2})); }
+
+  /// [..., rows, columns] with the logits' first axis as the batch, and the others as heads.
+  Tensor with_heads(Tensor x) const {
+    const Shape& sizes = pattern_.logits->type.sizes;
+    const Expr heads = product(Shape(sizes.begin() + 1, sizes.end() - 2));
+    return x.reshape({sizes[0], heads, x.size(-2), x.size(-1)});
+  }
+
+  /// ATen's kernels add any mask but the causal one to the scores, and a NaN would get through that.
+  void prepare_for_library(const ScoreFunction& function) {
+    const MaskStructure& mask = function.mask;
+    if (!mask.keys && !mask.rest && !mask.documents && !mask.lookback && mask.lookahead.value_or(0) == 0)
+      return;
+    const Tensor seen = compacted(all_of(function.conditions));
+    if (!mask.is_never_empty(function.sizes)) is_empty_ = logical_not(seen.reduce(Math::max, {3}));
+    const Tensor is_broken = logical_not(abs(in_.k.widen()) < INFINITY).reduce(Math::max, {3});
+    is_spoilt_ = (seen & is_broken.transpose(2, 3)).reduce(Math::max, {3});
+    in_.k = where(is_broken, 0, in_.k);
+  }
+
+  AttentionPattern pattern_;
+  AttentionInputs in_;
+  Node* node_ = nullptr; ///< The `dense_attention`, once forward has been replaced.
+  Tensor is_empty_;      ///< For each query, whether it sees no key. Null if none can.
+  Tensor is_spoilt_;     ///< For each query, whether it sees a key that the kernel was spared.
+};
+
+WrittenAttention::WrittenAttention(const Graph& graph) {
+  const auto users = users_of(graph);
+  for (const auto& node : graph.nodes()) {
+    const auto pattern = match_attention(*node, users);
+    if (!pattern) continue;
+    Found* found = found_.emplace_back(std::make_unique<Found>(*pattern)).get();
+    for (const Node* exit : {pattern->output, pattern->d_logits, pattern->d_sinks, pattern->d_q,
+                             pattern->d_k, pattern->d_v}) {
+      exits_[exit] = found;
+    }
+  }
+}
+
+WrittenAttention::~WrittenAttention() = default;
+
+bool WrittenAttention::replace(Decomposer& out, const Node& node) {
+  auto entry = exits_.find(&node);
+  const Tensor result = entry == exits_.end() ? Tensor() : entry->second->replace(out, node);
+  if (result) out.replace(node, {result.to(node.type().dtype).reshape(node.type().sizes).value()});
+  return static_cast<bool>(result);
+}
+
+} // namespace hotpass

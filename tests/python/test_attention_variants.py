@@ -1,0 +1,38 @@
+"""Every kind of attention runs in our kernels: on the CPU, on a GPU, and on emulated GPUs."""
+
+import re
+
+import pytest
+import torch
+from attention_variants import VARIANTS, check
+from emulation import Emulator
+
+from hotpass._runtime import kernels
+
+each_variant = pytest.mark.parametrize("name", VARIANTS)
+CARDS = [80, 86, 90, 120]
+
+
+def assert_holds_no_scores(dumped):
+    for half in ("forward", "backward"):
+        assert re.findall(r"= (attention|matmul|aten\.(?!randint))", dumped(half))[:1] == [
+            "attention"
+        ]
+        assert "matmul(" not in dumped(half)
+        assert not re.search(r"\[2, 2, [12]\d\d, 2\d\d\]\{", dumped(f"{half}-plan"))
+
+
+@each_variant
+def test_variant(name, device, dumped):
+    check(VARIANTS[name], torch.bfloat16 if device == "cuda" else torch.float32, device, [300])
+    assert_holds_no_scores(dumped)
+
+
+@each_variant
+@pytest.mark.parametrize("capability", [86, 90])
+def test_variant_on_emulated_card(name, capability, monkeypatch):
+    emulator = Emulator(capability)
+    monkeypatch.setattr(kernels, "toolchain", lambda device: emulator)
+    check(VARIANTS[name], torch.bfloat16, "cpu", [150])
+    templates = [source for source in emulator.sources if source.is_template]
+    assert {"hotpass_flash_forward", "hotpass_flash_prepare"} <= {s.name for s in templates}
