@@ -2,13 +2,14 @@
 
 Each peer runs the variants that it can. Workers compile side by side, and then time one at a time.
 A time is the median over several runs of calls that are queued behind a busy GPU, so it leaves out
-the host. The last column is the fastest peer's time over Hotpass's.
+the host. The last two columns are the fastest peer's time over each of ours.
 """
 
 import argparse
 import json
 import math
 import multiprocessing
+import os
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,7 +29,11 @@ LIBRARIES = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
-CONTESTANTS = ("hotpass", *LIBRARIES, "flex")
+OURS = (
+    "kernel",
+    "hotpass",
+)  # our kernel alone, and with the libraries that may be timed against it
+CONTESTANTS = (*OURS, *LIBRARIES, "flex")
 Step = Callable[[], Any]
 
 
@@ -138,7 +143,8 @@ class Problem:
         v = self.variant
         if contestant == "flex":
             attend = torch.compile(self.by_flex(), dynamic=False)
-        elif contestant == "hotpass":
+        elif contestant in OURS:
+            os.environ["HOTPASS_SKIP"] = "attention-libraries" if contestant == "kernel" else ""
             needs_flex = v.score in ("cap", "alibi") or v.mask in ("window", "documents", "prefix")
             attend = hotpass.compile(
                 self.by_flex() if needs_flex else self.by_sdpa(), dynamic=False
@@ -150,6 +156,8 @@ class Problem:
 
 def milliseconds(step: Step, calls: int = 8, runs: int = 5) -> float:
     times = []
+    for _ in range(3):  # with the GPU to itself, since Hotpass may now time the libraries
+        step()
     for _ in range(runs):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda._sleep(calls * 1_500_000)  # cycles, enough for the host to get ahead
@@ -166,10 +174,10 @@ def prepare(name: str, contestant: str) -> Step | None:
     """Nothing if a peer does not take the variant."""
     try:
         step = Problem(VARIANTS[name]).step(contestant)
-        for _ in range(3):
+        for _ in range(2):
             step()
     except RuntimeError:
-        if contestant == "hotpass":
+        if contestant in OURS:
             raise
         return None
     return step
@@ -186,15 +194,22 @@ def work(entries: list[tuple[str, str]], all_ready: Any, turn: Any) -> list[tupl
         return [(*entry, milliseconds(step)) for entry, step in steps if step]
 
 
-def print_table(times: dict[str, dict[str, float]]) -> None:
-    print(f"{'ms':24}" + "".join(f"{name:>11}" for name in (*CONTESTANTS, "ratio")))
-    ratios = []
+def table_of(times: dict[str, dict[str, float]]) -> dict[str, Any]:
+    """As benchmarks/record.json holds it."""
+    rows, ratios = [], []
     for name, row in times.items():
-        peers = [time for contestant, time in row.items() if contestant != "hotpass"]
-        ratios.append(min(peers, default=math.nan) / row.get("hotpass", math.nan))
-        cells = [f"{row[c]:.3f}" if c in row else "" for c in CONTESTANTS] + [f"{ratios[-1]:.2f}"]
-        print(f"{name:24}" + "".join(f"{cell:>11}" for cell in cells))
-    print(f"geometric mean: {math.prod(ratios) ** (1 / len(ratios)):.2f}")
+        best = min((time for c, time in row.items() if c not in OURS), default=math.nan)
+        ratios.append([best / row.get(ours, math.nan) for ours in OURS])
+        cells = [f"{row[c]:.3f}" if c in row else "" for c in CONTESTANTS]
+        rows.append([name, *cells, *(f"{ratio:.2f}x" for ratio in ratios[-1])])
+    means = [math.prod(column) ** (1 / len(column)) for column in zip(*ratios, strict=True)]
+    rows.append(["Geometric mean", *[""] * len(CONTESTANTS), *(f"{mean:.2f}x" for mean in means)])
+    return {
+        "commands": ["python benchmarks/attention.py"],
+        "machine": f"{torch.cuda.get_device_name()}, torch {torch.__version__}",
+        "columns": ["Variant", *(f"{c}, ms" for c in CONTESTANTS), *(f"peer / {c}" for c in OURS)],
+        "rows": rows,
+    }
 
 
 def main() -> None:
@@ -202,7 +217,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="the variants whose names contain this")
     parser.add_argument("--contestants", default=",".join(CONTESTANTS))
     parser.add_argument("--jobs", type=int, default=8, help="workers")
-    parser.add_argument("--record", type=Path, help="also write the times to this JSON file")
+    parser.add_argument("--record", type=Path, help="also write the table to this JSON file")
     arguments = parser.parse_args()
     names = [name for name in VARIANTS if arguments.only in name]
     entries = [(name, c) for c in arguments.contestants.split(",") for name in names]
@@ -214,10 +229,11 @@ def main() -> None:
     times: dict[str, dict[str, float]] = {name: {} for name in names}
     for name, contestant, time in (row for share in shares for row in share):
         times[name][contestant] = time
-    print_table(times)
+    table = table_of(times)
+    for name, *cells in (table["columns"], *table["rows"]):
+        print(f"{name:22}" + "".join(f"{cell:>15}" for cell in cells))
     if arguments.record:
-        record = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "ms": times}
-        arguments.record.write_text(json.dumps(record, indent=1) + "\n")
+        arguments.record.write_text(json.dumps(table, indent=1) + "\n")
 
 
 if __name__ == "__main__":

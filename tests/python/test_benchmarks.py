@@ -98,3 +98,11 @@ def test_a_new_run_replaces_only_the_rows_that_it_renews():
         [row("hotpass", error="failed"), row("eager", step_ms=4.0)],
     ]
     assert races[-1]["command"] == "race.py"
+
+
+def test_no_time_or_rate_is_given_outside_the_record():
+    root = BENCHMARKS.parent
+    for page in [*root.glob("*.md"), *root.glob("docs/*.md")]:
+        text = page.read_text(encoding="utf-8")
+        prose = re.sub(r"<!-- from the record.*?<!-- end -->|```.*?```", "", text, flags=re.DOTALL)
+        assert not re.findall(r"\d (?:ms|µs|TFLOP/s|[GT]B/s)\b", prose), page.name
