@@ -140,7 +140,9 @@ void verify_attention(const Node& node) {
              are_heads(node, {A::q, A::k, A::v}),
          "has the arguments of attention");
   const bool is_joined = is_backward && !node.arguments[A::places].is_none();
-  const size_t results = is_joined ? 1 : is_backward || !node.arguments[A::score_mod].is_none() ? 3 : 2;
+  const size_t results = is_joined                                                ? 1
+                         : is_backward || !node.arguments[A::score_mod].is_none() ? 3
+                                                                                  : 2;
   EXPECT(node.results.size() == results + node.inplace.size(), "has the results of attention");
   if (!is_joined) return;
   const auto& places = node.arguments[A::places].as<Argument::List>();

@@ -14,7 +14,7 @@ struct AttentionInputs {
   /// function of `scores`, which are the dot products of queries and keys.
   Tensor scores, modified;
   Tensor classes, sinks; ///< Or null.
-  bool is_flex = false;  ///< Whether the program counts on nothing of the scores' size being stored.
+  bool is_flex = false; ///< Whether the program counts on nothing of the scores' size being stored.
 };
 
 /// Adds a `dense_attention` node.

@@ -87,10 +87,10 @@ DEVICE void tma_store(u32 address, const void* map, int x, int y, int z, int w) 
 
 /// Starts adding floats at `address` to `sums`, atomically.
 DEVICE void tma_add(u32 address, float* sums, int bytes) {
-  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(
-                   sums),
-               "r"(address), "r"(bytes)
-               : "memory");
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(sums),
+      "r"(address), "r"(bytes)
+      : "memory");
 }
 
 DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

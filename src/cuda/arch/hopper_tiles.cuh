@@ -46,7 +46,8 @@ template <int kPairs, class T> DEVICE void load_rows(u32 (&pairs)[kPairs], const
   EACH(i, kPairs / 4) load_matrices<false>(pairs + 4 * i, squares.at(0, i));
 }
 
-template <int kPairs, class T> DEVICE void store_rows(const u32 (&pairs)[kPairs], T& tile, int row) {
+template <int kPairs, class T>
+DEVICE void store_rows(const u32 (&pairs)[kPairs], T& tile, int row) {
   const Squares<T::kPanelBytes> squares(tile.address(0, row));
   EACH(i, kPairs / 4) store_matrices(pairs + 4 * i, squares.at(0, i));
 }

@@ -39,8 +39,8 @@ std::string wgmma_functions(int width) {
                operand(0), ", 0; wgmma.mma_async.sync.aligned.m64n", width,
                "k16.f32.\" ELEMENT \".\" ELEMENT \" {",
                join(values, ",", [](int i) { return str('%', i); }), "}, ", operands,
-               "; }\"\n    : ", results, "\n    : \"r\"(accumulate), \"l\"(b), \"n\"(kTransposesB), ",
-               inputs, ");\n}\n");
+               "; }\"\n    : ", results,
+               "\n    : \"r\"(accumulate), \"l\"(b), \"n\"(kTransposesB), ", inputs, ");\n}\n");
   };
   return function("int kTransposesA, int kTransposesB", "u64 a",
                   str(operand(3), ", ", operand(1), ", add, 1, 1, ", operand(4), ", ", operand(2)),

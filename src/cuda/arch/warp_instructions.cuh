@@ -59,8 +59,8 @@ DEVICE u32 spread_signs(u32 word, bool takes_upper_bytes) {
   return word;
 }
 
-/// Up to 8 bytes that no thread writes during this kernel, or zero if `guard` is false. The compiler
-/// may share such loads, and move them across stores.
+/// Up to 8 bytes that no thread writes during this kernel, or zero if `guard` is false. The
+/// compiler may share such loads, and move them across stores.
 template <int kBytes> DEVICE u64 load_invariant(const void* from, bool guard) {
 #define GUARDED_LOAD(type, constraint, result)                                                     \
   asm("{ .reg .pred go; setp.ne.b32 go, %2, 0; @go ld.global.nc." type " %0, [%1]; }"              \
@@ -81,7 +81,10 @@ DEVICE void add_to(float* sum, float value) {
 }
 
 DEVICE void add_unless_zero(float* sum, float value) {
-  asm volatile("{ .reg .pred go; setp.neu.f32 go, %1, 0f00000000; @go red.global.add.f32 [%0], %1; }" ::"l"(sum), "f"(value));
+  asm volatile(
+      "{ .reg .pred go; setp.neu.f32 go, %1, 0f00000000; @go red.global.add.f32 [%0], %1; }" ::"l"(
+          sum),
+      "f"(value));
 }
 
 /// Starts copying 16 bytes to `address`, or writes zeros there and leaves `from` unread.

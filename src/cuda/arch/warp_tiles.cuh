@@ -111,7 +111,8 @@ DEVICE void multiply(float (&d)[kStrips][kValues], const A& a, Operand<kPanelByt
     EACH(strip, kStrips) left.load(rows[strip], strip, step);
     EACH(square, kValues / 8) {
       u32 columns[4];
-      load_matrices<kDownRows>(columns, kDownRows ? right.at(step, square) : right.at(square, step));
+      load_matrices<kDownRows>(columns,
+                               kDownRows ? right.at(step, square) : right.at(square, step));
       EACH(strip, kStrips) {
         EACH(half, 2)
         mma_sync<Element>(d[strip] + 8 * square + 4 * half, rows[strip], columns + 2 * half);

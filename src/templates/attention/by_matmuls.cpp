@@ -42,9 +42,11 @@ private:
   Tensor dropped(Tensor x) const {
     using D = DenseAttentionArgument;
     if (in_.dropout == 0) return x;
-    const Tensor draws = x.with(x.builder().single(
-        {.op = Op::random, .operands = {a_.node.value(D::seed)}, .arguments = {a_.node.arguments[D::stream]}},
-        {.dtype = DType::f32, .device = x.device(), .sizes = x.sizes()}));
+    const Tensor draws =
+        x.with(x.builder().single({.op = Op::random,
+                                   .operands = {a_.node.value(D::seed)},
+                                   .arguments = {a_.node.arguments[D::stream]}},
+                                  {.dtype = DType::f32, .device = x.device(), .sizes = x.sizes()}));
     return where(draws < 1 - in_.dropout, x / (1 - in_.dropout), 0);
   }
 

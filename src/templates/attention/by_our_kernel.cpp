@@ -50,7 +50,8 @@ public:
         !f_.scale || a_.uses_peaks || !std::ranges::all_of(a_.backwards, only_scales);
     if (modifies) {
       node.arguments[A::score_mod] =
-          outline({f_.lifter.scores()}, {f_.modified.to(DType::f32)}, in_.is_flex).as_argument(node);
+          outline({f_.lifter.scores()}, {f_.modified.to(DType::f32)}, in_.is_flex)
+              .as_argument(node);
     } else {
       node.arguments[A::scale] = *f_.scale;
     }
@@ -82,7 +83,8 @@ public:
     const Tensor d_scores = b.uses.d_scores ? b.uses.d_scores : b.d_modified * in_.scale;
     // With one term for each element, the order of the additions makes no difference.
     const bool stores = b.uses.escapes || (is_deterministic_ && !b.uses.sums.empty());
-    const Tensor position = b.d_modified.formula(dot(coordinates(f_.sizes), dense_strides(f_.sizes)));
+    const Tensor position =
+        b.d_modified.formula(dot(coordinates(f_.sizes), dense_strides(f_.sizes)));
     const auto sums =
         stores ? std::vector<ScoreGradients::Sum>{{b.d_modified.value(), b.d_modified, position}}
                : b.uses.sums;
@@ -93,7 +95,8 @@ public:
       std::vector<Tensor> results{d_scores};
       for (const ScoreGradients::Sum& sum : sums) {
         results.insert(results.end(), {sum.term, sum.position});
-        types.push_back(dense({.dtype = DType::f32, .device = in_.q.device(), .sizes = sum.total->type.sizes}));
+        types.push_back(
+            dense({.dtype = DType::f32, .device = in_.q.device(), .sizes = sum.total->type.sizes}));
         node.inplace.push_back(static_cast<int>(node.arguments.size()));
         node.arguments.push_back(
             node.refer(out_.constant(0.0, DType::f32, types.back().sizes, in_.q.device())));
@@ -142,7 +145,8 @@ bool has_attention_kernel(const AttentionInputs& in, const Options& options) {
   return target.has_mma_sync() && is_half(in.q.dtype()) && fits(in.q.size(3)) && fits(in.v.size(3));
 }
 
-std::unique_ptr<AttentionExecutor> by_our_kernel(const Attention& attention, const Options& options) {
+std::unique_ptr<AttentionExecutor> by_our_kernel(const Attention& attention,
+                                                 const Options& options) {
   if (!has_attention_kernel(attention.inputs, options)) return nullptr;
   return std::make_unique<ByOurKernel>(attention, options);
 }

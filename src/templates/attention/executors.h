@@ -49,7 +49,8 @@ public:
 // Each gives null if it cannot run this attention.
 
 /// Our kernels, with whatever is not built into them as regions.
-std::unique_ptr<AttentionExecutor> by_our_kernel(const Attention& attention, const Options& options);
+std::unique_ptr<AttentionExecutor> by_our_kernel(const Attention& attention,
+                                                 const Options& options);
 /// One of ATen's kernels.
 std::unique_ptr<AttentionExecutor> by_library(const Attention& attention, const Options& options);
 /// Matmuls around a softmax, which hold the matrix of scores. They can run any.

@@ -20,7 +20,8 @@ public:
 
   ScoreGradients run() {
     pass_on(start_.value(), {start_, coordinates(function_.sizes)});
-    while (!pending_.empty()) result_.escapes |= !visit(*pending_.extract(pending_.begin()).mapped());
+    while (!pending_.empty())
+      result_.escapes |= !visit(*pending_.extract(pending_.begin()).mapped());
     if (result_.escapes) result_.sums.clear();
     return result_;
   }
@@ -116,7 +117,8 @@ private:
       result.is_whole &= is_constant(x[amount(0) ? 1 : 0], 0);
       return amount(amount(0) ? 0 : 1);
     case Math::where: {
-      if (!is_factor(0) || !(amount(1) || is_constant(x[1], 0)) || !(amount(2) || is_constant(x[2], 0)))
+      if (!is_factor(0) || !(amount(1) || is_constant(x[1], 0)) ||
+          !(amount(2) || is_constant(x[2], 0)))
         return {};
       const Tensor condition = beside(x[0], result);
       // Where the mask hides a score, its gradient is zero anyway.
@@ -176,8 +178,8 @@ private:
     for (Expr& e : map) e = substitute(e);
     Builder& out = start_.builder();
     const Shape& sizes = node.type().sizes;
-    Value* positions =
-        out.index(dot(coordinates(sizes), dense_strides(sizes)), DType::i64, sizes, start_.device());
+    Value* positions = out.index(dot(coordinates(sizes), dense_strides(sizes)), DType::i64, sizes,
+                                 start_.device());
     const Tensor position(out, out.gather(positions, function_.sizes, map, indices, extents));
     result_.sums.push_back({&node.results[0], term->amount, position});
     return true;
@@ -208,7 +210,8 @@ private:
 } // namespace
 
 ScoreGradients follow_gradients(Tensor d_modified, const AttentionInputs& inputs,
-                                ScoreFunction& function, const PerValue<std::vector<Node*>>& users) {
+                                ScoreFunction& function,
+                                const PerValue<std::vector<Node*>>& users) {
   return GradientFollower(d_modified, inputs, function, users).run();
 }
 

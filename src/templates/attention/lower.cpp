@@ -238,7 +238,8 @@ Graph lower_attention(const Graph& graph, const Options& options) {
   Graph copy(graph.name);
   Rewriter builder(graph, copy);
   for (const auto& node : graph.nodes()) builder.keep(*node);
-  if (std::ranges::none_of(copy.nodes(), [](auto& node) { return is_dense_node(*node); })) return copy;
+  if (std::ranges::none_of(copy.nodes(), [](auto& node) { return is_dense_node(*node); }))
+    return copy;
 
   const size_t count = copy.nodes().size();
   AttentionLowering lowering(copy, builder, options);

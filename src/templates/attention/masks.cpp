@@ -138,7 +138,9 @@ Tensor tile_classes(Tensor mask) {
                     count(kKeyAxis), side(kQueryAxis), side(kKeyAxis)};
   const Shape at = coordinates(sizes);
   // A square that reaches past the end repeats the last row or column.
-  auto position = [&](int axis) { return min(at[axis] * kTileClassSize + at[axis + 2], all[axis] - 1); };
+  auto position = [&](int axis) {
+    return min(at[axis] * kTileClassSize + at[axis + 2], all[axis] - 1);
+  };
   const Tensor seen = mask.view(sizes, {at[0], at[1], position(kQueryAxis), position(kKeyAxis)});
   const Tensor total = opened(seen).to(DType::i32).sum({4, 5}).reshape(pick(sizes, {0, 1, 2, 3}));
   const auto most = static_cast<double>(side(kQueryAxis) * side(kKeyAxis));

@@ -136,7 +136,8 @@ private:
       leads = match_.scores == nullptr && node.type().sizes == match_.output->value(0)->type.sizes;
       if (leads) match_.scores = &node;
     } else if (!is(node, "mm") && !is(node, "addmm")) {
-      for (const Value* operand : node.operands) leads |= leads_to_scores(*operand->node, depth + 1);
+      for (const Value* operand : node.operands)
+        leads |= leads_to_scores(*operand->node, depth + 1);
     }
     if (leads) function_.insert(&node);
     return leads;
@@ -189,7 +190,8 @@ private:
       if (!is(*node, "slice_backward")) return false;
       node = next_after(node);
     }
-    if (!is(*node, "_softmax_backward_data") || &source_of(node->value(1)) != softmax_) return false;
+    if (!is(*node, "_softmax_backward_data") || &source_of(node->value(1)) != softmax_)
+      return false;
     if (largest_ != nullptr) node = after_shift_backward(*node);
     if (node == nullptr || !match_logit_gradients(*node)) return false;
 

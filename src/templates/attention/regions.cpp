@@ -17,7 +17,8 @@ Tensor opened_further(Tensor x) {
   if (window.source == x.value() || window.valid != 1) return x;
   auto viewed = [&](Value* v) { return x.with(v).view(x.sizes(), window.map); };
   if (source.op == Op::require) {
-    Node node = source.with({viewed(source.operands[0]).value(), viewed(source.operands[1]).value()});
+    Node node =
+        source.with({viewed(source.operands[0]).value(), viewed(source.operands[1]).value()});
     return x.with(x.builder().single(std::move(node), x.value()->type));
   }
   if (source.op != Op::gather) return x;
@@ -102,8 +103,8 @@ private:
     const bool must = takes_input(x.value());
     const Node& node = *(must ? x : opened_further(x)).value()->node;
     int budget = budget_;
-    const bool widens = is_math(node, Math::convert) &&
-                        size_of(x.dtype()) >= size_of(node.operands[0]->type.dtype);
+    const bool widens =
+        is_math(node, Math::convert) && size_of(x.dtype()) >= size_of(node.operands[0]->type.dtype);
     const bool inlines = must || widens || is_formula(node) ||
                          (can_inline(node) && varies_with_both(x) && affords(x, budget));
     if (!inlines) return inside_[x.value()] = capture(x);
@@ -119,7 +120,8 @@ private:
     if (window.source->type.numel().hint() < small.numel().hint())
       return out_.view(whole(x.with(window.source)), x.sizes(), window.map, window.valid);
     auto runs_along_keys = [](const Type& type) {
-      return type.sizes[kQueryAxis] == 1 || type.sizes[kKeyAxis] == 1 || type.strides[kKeyAxis] == 1;
+      return type.sizes[kQueryAxis] == 1 || type.sizes[kKeyAxis] == 1 ||
+             type.strides[kKeyAxis] == 1;
     };
     Shape map = coordinates(x.sizes());
     for (int axis = 0; axis < x.rank(); ++axis) map[axis] = small.size(axis) == 1 ? 0 : map[axis];
@@ -130,7 +132,8 @@ private:
   /// A tensor of any sizes, in the region.
   Value* whole(Tensor x) {
     if (is_formula(*x.value()->node)) return out_.copy(*x.value()->node, {})[0];
-    return bind(place(x.builder(), x.value(), [](const Type&) { return true; }, x.value()->order()));
+    return bind(
+        place(x.builder(), x.value(), [](const Type&) { return true; }, x.value()->order()));
   }
 
   Value* bind(Value* placed) {

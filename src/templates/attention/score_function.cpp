@@ -16,7 +16,9 @@ struct Peeler {
     if (node.op != Op::pointwise || !is_float(node.operands.back()->type.dtype)) return x;
     const int deeper = lifter.depends(x.value()) ? depth : depth + 1;
     auto operand = [&](size_t k) { return operand_of(open, k); };
-    auto inner = [&](size_t k, double factor = 1) { return peel(operand(k), lowest / factor, deeper); };
+    auto inner = [&](size_t k, double factor = 1) {
+      return peel(operand(k), lowest / factor, deeper);
+    };
     switch (node.math) {
     case Math::convert: return inner(0).to(x.dtype());
     case Math::where:

@@ -87,7 +87,8 @@ Tensor ScoreLifter::rebuild(Tensor x) {
   std::vector<Value*> operands;
   for (Value* operand : node.operands) {
     const Tensor lifted = lift(x.with(operand));
-    operands.push_back((node.math == Math::bitcast ? lifted.to(operand->type.dtype) : lifted).value());
+    operands.push_back(
+        (node.math == Math::bitcast ? lifted.to(operand->type.dtype) : lifted).value());
   }
   const DType dtype = node.math == Math::bitcast ? x.dtype() : widened(x.dtype());
   return x.with(x.builder().pointwise(node.math, operands, dtype)).widen();

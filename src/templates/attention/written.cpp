@@ -83,7 +83,8 @@ private:
 
     node_ = &dense_attention(out, in_);
     if (is_ours && !in_.sinks &&
-        (!function.mask.is_never_empty(function.sizes) || may_hide(function.modified, function.lifter)))
+        (!function.mask.is_never_empty(function.sizes) ||
+         may_hide(function.modified, function.lifter)))
       is_empty_ = eq(result(D::lse), -INFINITY).unsqueeze(3);
     Tensor output = result(D::out);
     if (is_spoilt_) output = where(is_spoilt_, NAN, output);
@@ -119,10 +120,12 @@ private:
     return x.reshape({sizes[0], heads, x.size(-2), x.size(-1)});
   }
 
-  /// ATen's kernels add any mask but the causal one to the scores, and a NaN would get through that.
+  /// ATen's kernels add any mask but the causal one to the scores, and a NaN would get through
+  /// that.
   void prepare_for_library(const ScoreFunction& function) {
     const MaskStructure& mask = function.mask;
-    if (!mask.keys && !mask.rest && !mask.documents && !mask.lookback && mask.lookahead.value_or(0) == 0)
+    if (!mask.keys && !mask.rest && !mask.documents && !mask.lookback &&
+        mask.lookahead.value_or(0) == 0)
       return;
     const Tensor seen = compacted(all_of(function.conditions));
     if (!mask.is_never_empty(function.sizes)) is_empty_ = logical_not(seen.reduce(Math::max, {3}));

@@ -207,9 +207,7 @@ DEVICE void produce_rows(const Parameters& p, Shared& shared, Sender& sender) {
   }
 }
 
-DEVICE void meet_producers() {
-  sync_named_barrier<kGathers ? kProducerThreads : 32>(1);
-}
+DEVICE void meet_producers() { sync_named_barrier<kGathers ? kProducerThreads : 32>(1); }
 
 /// For each group, the transpose of its rows of `a` times its rows of `b`. A tile takes as long as
 /// its group is large, so whichever block is free takes the next, and the largest go first.
@@ -236,8 +234,10 @@ DEVICE void produce_weight_gradient(const Parameters& p, Shared& shared, Sender&
       EACH(half, 2) {
         if (row == rows.size()) break;
         const auto load_boxes = [&](int slot, Barrier& landed) {
-          if (!kGathersA) load_tile(shared.a[slot], p.a.map, {row, rows.begin, 0}, landed, corner.x);
-          if (!kGathersB) load_tile(shared.b[slot], p.b.map, {row, rows.begin, 0}, landed, corner.y);
+          if (!kGathersA)
+            load_tile(shared.a[slot], p.a.map, {row, rows.begin, 0}, landed, corner.x);
+          if (!kGathersB)
+            load_tile(shared.b[slot], p.b.map, {row, rows.begin, 0}, landed, corner.y);
         };
         const Gather<kTileK> gather(looked_up, half * kTileK);
         sender.send(task, load_boxes, [&](int slot) {

@@ -47,12 +47,12 @@ Routine routine_for(const Configuration& c, const std::string& epilogue, Device 
   std::string name = str("hotpass_grouped_gemm_", is_weight_gradient ? "wgrad_" : "",
                          c.gathers_a || c.gathers_b ? "gather_" : "",
                          hash_text(str(static_cast<int>(c.form), c.gathers_a, epilogue)) % 10000);
-  std::string text = str(
-      "#define KERNEL_NAME ", name, "\nconstexpr int kParts = ", c.parts,
-      ";\nconstexpr bool kIsWeightGradient = ", is_weight_gradient,
-      ", kTermsAcrossB = ", c.form == Configuration::rows_transposed, ", kGathersA = ", c.gathers_a,
-      ", kGathersB = ", c.gathers_b, ";\n", hopper_source(c.element, {kTileColumns}), kParametersText, kEpilogueText, "namespace grouped {\n", epilogue,
-      "}\n", kProducerText, kConsumerText);
+  std::string text = str("#define KERNEL_NAME ", name, "\nconstexpr int kParts = ", c.parts,
+                         ";\nconstexpr bool kIsWeightGradient = ", is_weight_gradient,
+                         ", kTermsAcrossB = ", c.form == Configuration::rows_transposed,
+                         ", kGathersA = ", c.gathers_a, ", kGathersB = ", c.gathers_b, ";\n",
+                         hopper_source(c.element, {kTileColumns}), kParametersText, kEpilogueText,
+                         "namespace grouped {\n", epilogue, "}\n", kProducerText, kConsumerText);
   return {std::move(name), std::move(text), device, true};
 }
 

@@ -12,8 +12,11 @@ DEVICE int first_strip() { return uniform(threadIdx.x / 32) % kRowWarps * kStrip
 DEVICE int slice() { return kSlices == 1 ? 0 : uniform(threadIdx.x / 32) / kRowWarps; }
 
 /// The columns of one slice of a result.
-template <int kWidth> constexpr int kSliceColumns =
-    kSlices == 1 ? kWidth : (kWidth + kSlices * kPanelColumns - 1) / (kSlices * kPanelColumns) * kPanelColumns;
+template <int kWidth>
+constexpr int kSliceColumns =
+    kSlices == 1
+        ? kWidth
+        : (kWidth + kSlices * kPanelColumns - 1) / (kSlices * kPanelColumns) * kPanelColumns;
 
 /// Starts copying the rows from `place` on, and fills what lies outside the tensor with zeros.
 template <int kWidth, int kHeight, int kPadded>

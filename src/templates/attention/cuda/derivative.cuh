@@ -54,8 +54,6 @@ private:
     return lane() < 4 ? value : 0;
   }
 
-
-
   Term held_[kSums + 1][2] = {};
 };
 

@@ -14,8 +14,8 @@ template <int kWidth> DEVICE void finish_block(const Finish::Gradient& gradient,
   const int row = strip % gradient.sums.strips * kWarpRows + upper;
   if (row >= gradient.rows || batch >= gradient.batches) return;
 
-  const float4* vectors =
-      reinterpret_cast<const float4*>(gradient.sums.data) + (u64(strip) * kBlocks + column_block) * 32;
+  const float4* vectors = reinterpret_cast<const float4*>(gradient.sums.data) +
+                          (u64(strip) * kBlocks + column_block) * 32;
   float values[4][4]; // By lane and then by register, or the other way round.
   EACH(i, 4) {
     const float4 four = __ldcs(vectors + (kHasWgmma ? 4 * upper + i : 8 * i + upper));
@@ -24,11 +24,14 @@ template <int kWidth> DEVICE void finish_block(const Finish::Gradient& gradient,
   EACH(half, 2) {
     u32 pairs[4];
     EACH(i, 4) {
-      const auto value = [&](int k) { return gradient.scale * (kHasWgmma ? values[i][k] : values[k][i]); };
+      const auto value = [&](int k) {
+        return gradient.scale * (kHasWgmma ? values[i][k] : values[k][i]);
+      };
       pairs[i] = pack(value(2 * half), value(2 * half + 1));
     }
     if (row + 8 * half >= gradient.rows) continue;
-    reinterpret_cast<uint4*>(row_at(gradient.target, {row + 8 * half, head, batch}))[column_block] = {
+    reinterpret_cast<uint4*>(
+        row_at(gradient.target, {row + 8 * half, head, batch}))[column_block] = {
         pairs[0], pairs[1], pairs[2], pairs[3]};
   }
 }

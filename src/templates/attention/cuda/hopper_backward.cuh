@@ -14,8 +14,9 @@ DEVICE void deliver(StagingBuffer<kStagingPanels>& staging, const float (&values
                     int column = 0) {
   if (sums.data) {
     staging.add(values, strip_at(sums, place, kWidth) + kWarpRows * column,
-                kWidth % (2 * kValues) == 0 && kWidth >= 64 ? kValues / 4
-                                                            : min(2 * kValues, kWidth - column) / 8);
+                kWidth % (2 * kValues) == 0 && kWidth >= 64
+                    ? kValues / 4
+                    : min(2 * kValues, kWidth - column) / 8);
   } else {
     staging.store(values, scale, scale, map, place, column);
   }
@@ -132,7 +133,8 @@ DEVICE void consume(const Arguments& arguments, Shared& shared) {
                         kByKeys ? arguments.d_k : arguments.d_q, place);
     }
     if (kGivesV)
-      deliver<kValueWidth>(staging, d_v, problem.inverse_keep, problem.v_sums, arguments.d_v, place);
+      deliver<kValueWidth>(staging, d_v, problem.inverse_keep, problem.v_sums, arguments.d_v,
+                           place);
   }
   staging.drain();
 }

@@ -95,7 +95,8 @@ DEVICE void produce(const Arguments& arguments, Shared& shared) {
       shared.qk_ring.full[slot].arrive();
 
       slot = values_cursor.next_empty(shared.values_ring);
-      if (is_loader()) load_tile(shared.values[slot], values, source, shared.values_ring.full[slot]);
+      if (is_loader())
+        load_tile(shared.values[slot], values, source, shared.values_ring.full[slot]);
       walk.describe(iteration, shared.value_notes[slot]);
       shared.values_ring.full[slot].arrive();
       if (!kKeepsQueries && done == 0) send_task(walk.task);

@@ -35,7 +35,8 @@ template <int kCount> struct alignas(4 * ((kCount + 31) / 32)) Bits {
 };
 
 /// The key mask over a tile of keys. Called by a whole warp.
-template <int kKeys> DEVICE Bits<kKeys> key_mask_bits(const Problem& problem, int batch, int first) {
+template <int kKeys>
+DEVICE Bits<kKeys> key_mask_bits(const Problem& problem, int batch, int first) {
   bool visible[Bits<kKeys>::kWords];
   EACH(word, Bits<kKeys>::kWords)
   visible[word] = key_is_visible(problem, batch, first + 32 * word + lane());

@@ -46,7 +46,8 @@ extern "C" __global__ void __launch_bounds__(kSmallThreads)
     const int row = first + pass * kRowsAtOnce;
     if (first_vector != 0 || row >= parameters.rows) continue;
     const u64 index = u64(line) * parameters.rows + row;
-    parameters.delta[index] = (sum - (parameters.d_lse ? parameters.d_lse[index] : 0)) * parameters.keep;
+    parameters.delta[index] =
+        (sum - (parameters.d_lse ? parameters.d_lse[index] : 0)) * parameters.keep;
   }
 }
 

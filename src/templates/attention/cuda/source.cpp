@@ -83,18 +83,17 @@ std::string constants(const AttentionVariant& v, const AttentionPass& p) {
       {"kDropout", v.has_dropout},
       {"kIsRagged", has_hooks && !proves_multiple(columns, p.columns)},
       {"kKeepsQueries", p.keeps_queries}};
-  const std::pair<std::string_view, int> numbers[] = {
-      {"kRows", p.rows},
-      {"kColumns", p.columns},
-      {"kLoaders", p.has_wgmma ? 128 : p.threads()},
-      {"kQkStages", p.qk_stages},
-      {"kValueStages", p.value_stages},
-      {"kQueryPartColumns", p.query_part_columns},
-      {"kStagingPanels", p.staging_panels},
-      {"kProducerRegisters", p.producer_registers},
-      {"kStrips", p.strips},
-      {"kSlices", p.slices},
-      {"kRequestedBytes", p.shared_bytes}};
+  const std::pair<std::string_view, int> numbers[] = {{"kRows", p.rows},
+                                                      {"kColumns", p.columns},
+                                                      {"kLoaders", p.has_wgmma ? 128 : p.threads()},
+                                                      {"kQkStages", p.qk_stages},
+                                                      {"kValueStages", p.value_stages},
+                                                      {"kQueryPartColumns", p.query_part_columns},
+                                                      {"kStagingPanels", p.staging_panels},
+                                                      {"kProducerRegisters", p.producer_registers},
+                                                      {"kStrips", p.strips},
+                                                      {"kSlices", p.slices},
+                                                      {"kRequestedBytes", p.shared_bytes}};
   auto definition = [](const auto& entry) { return str(entry.first, " = ", entry.second); };
   return str("constexpr bool ", join(flags, ", ", definition), ";\nconstexpr int ",
              join(numbers, ", ", definition), ";\n");
@@ -103,7 +102,8 @@ std::string constants(const AttentionVariant& v, const AttentionPass& p) {
 std::string name_of(const AttentionPass& p) {
   if (p.is_forward) return "hotpass_flash_forward";
   if (p.by_keys && p.gives_q) return "hotpass_flash_backward";
-  return str("hotpass_flash_backward_", p.gives_q ? "q" : "", p.gives_k ? "k" : "", p.gives_v ? "v" : "");
+  return str("hotpass_flash_backward_", p.gives_q ? "q" : "", p.gives_k ? "k" : "",
+             p.gives_v ? "v" : "");
 }
 
 Routine small_routine(const AttentionVariant& variant, bool has_wgmma, const std::string& name,

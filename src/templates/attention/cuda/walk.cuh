@@ -14,7 +14,8 @@ template <class T, bool kIsUsed> struct PerQuery {
   Four<T> fours[kIsUsed ? kColumns / 4 : 1];
 
   DEVICE void write(int query, T value) {
-    if (kIsUsed) fours[query / 16 * 4 + query % 8 / 2].values[query % 16 / 8 * 2 + query % 2] = value;
+    if (kIsUsed)
+      fours[query / 16 * 4 + query % 8 / 2].values[query % 16 / 8 * 2 + query % 2] = value;
   }
   DEVICE Four<T> read(int sixteen) const { return fours[kIsUsed ? 4 * sixteen + lane() % 4 : 0]; }
 };
@@ -75,7 +76,8 @@ public:
     const Schedule& schedule = problem.schedule;
     const u32 section_tasks = schedule.section_lines * schedule.tiles;
     const u32 section = min(number / section_tasks, schedule.sections - 1);
-    const u32 first_line = section * schedule.section_lines, within = number - section * section_tasks;
+    const u32 first_line = section * schedule.section_lines,
+              within = number - section * section_tasks;
     const u32 lines =
         section == schedule.sections - 1 ? schedule.lines - first_line : schedule.section_lines;
     const u32 rank = within / lines, line = (first_line + within % lines) * heads();
@@ -112,7 +114,8 @@ public:
     Iteration result{{tile_++ * kColumns, head_, task.place.batch}, tile_class};
     const Place& place = result.place;
     if (kByKeys && threadIdx.x < kColumns)
-      result.statistics = Statistics::load(problem_, {place.row + int(threadIdx.x), head_, place.batch});
+      result.statistics =
+          Statistics::load(problem_, {place.row + int(threadIdx.x), head_, place.batch});
     if (!kByKeys && kKeyMask)
       result.key_mask = key_mask_bits<kColumns>(problem_, place.batch, place.row);
     return result;
@@ -138,7 +141,8 @@ public:
   }
 
   DEVICE void describe(const Iteration& iteration, ValueNote& note) const {
-    if (kByKeys && threadIdx.x < kColumns) note.delta.write(threadIdx.x, iteration.statistics.delta);
+    if (kByKeys && threadIdx.x < kColumns)
+      note.delta.write(threadIdx.x, iteration.statistics.delta);
     if (!kDropout) return;
     constexpr u32 kQueries = kByKeys ? kColumns : kRows;
     constexpr u32 kWords = Bits<(kByKeys ? kRows : kColumns)>::kWords;
@@ -146,9 +150,11 @@ public:
     const u32 first_key = kByKeys ? task.place.row : iteration.place.row;
 #pragma unroll 2
     for (u32 turn = 0; turn < (kQueries * kWords + kLoaders - 1) / kLoaders; ++turn) {
-      const u32 i = turn * kLoaders + threadIdx.x % kLoaders, query = i % kQueries, word = i / kQueries;
+      const u32 i = turn * kLoaders + threadIdx.x % kLoaders, query = i % kQueries,
+                word = i / kQueries;
       if (word >= kWords) break;
-      const u32 bits = dropout_.kept(problem_.threshold, first_query + query, first_key / 32 + word);
+      const u32 bits =
+          dropout_.kept(problem_.threshold, first_query + query, first_key / 32 + word);
       if (kByKeys)
         note.kept_by_keys[word].write(query, bits);
       else
@@ -163,8 +169,10 @@ private:
 
   DEVICE int class_of(int head, int tile) const {
     if (tile >= tiles_.end) return kEmpty;
-    const int row = u32(task.place.row) / kLargestTile, column = u32(tile) * kColumns / kLargestTile;
-    return row_at(problem_.classes, {kByKeys ? column : row, head, task.place.batch})[kByKeys ? row : column];
+    const int row = u32(task.place.row) / kLargestTile,
+              column = u32(tile) * kColumns / kLargestTile;
+    return row_at(problem_.classes,
+                  {kByKeys ? column : row, head, task.place.batch})[kByKeys ? row : column];
   }
 
   /// Rows that see nothing get one tile, in which all is masked, and so their zeros.
@@ -191,7 +199,8 @@ private:
     task.iterations = 0;
     for (int head = head_; head < head_ + heads(); ++head) {
       for (int tile = tiles_.begin; tile < tiles_.end; tile += 32)
-        task.iterations += __popc(__ballot_sync(kWholeWarp, class_of(head, tile + lane()) != kEmpty));
+        task.iterations +=
+            __popc(__ballot_sync(kWholeWarp, class_of(head, tile + lane()) != kEmpty));
     }
     skips_ = task.iterations > 0;
     task.iterations = max(task.iterations, 1);
