@@ -32,7 +32,7 @@ def _of_module(module: torch.nn.Module) -> history.History | None:
 
 
 def _of_function(function: Any) -> history.History | None:
-    """Looks through decorators, such as the one with which Accelerate turns autocast on."""
+    """Looks through decorators, such as one with which a library turns autocast on."""
 
     def own(layer: object) -> history.History | None:
         context = context_of(getattr(layer, "__func__", layer))
