@@ -150,14 +150,14 @@ def kernels_of(work):
 
 @needs_gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BF16], ids=str)
-@pytest.mark.parametrize(("groups", "benchmark"), [(1, False), (1, True), (4, True), (16, False)])
-def test_cudnn_is_called_without_aten(dtype, groups, benchmark):
+@pytest.mark.parametrize(("groups", "autotunes"), [(1, False), (1, True), (4, True), (16, False)])
+def test_cudnn_is_called_without_aten(dtype, groups, autotunes):
     def f(x, weight):
         return F.conv2d(x, weight, None, (2, 1), (1, 2), (1, 2), groups)
 
     x, weight = (Maker("cuda")(*s, dtype=dtype) for s in ((4, 16, 9, 12), (32, 16 // groups, 3, 3)))
     inputs, compiled = [x, torch.nn.Parameter(weight)], hotpass.compile(f)
-    with torch.backends.cudnn.flags(enabled=True, benchmark=benchmark, allow_tf32=False):
+    with torch.backends.cudnn.flags(enabled=True, benchmark=autotunes, allow_tf32=False):
         assert_like_eager(f, *inputs)
         compiled(*inputs).sum().backward()
         assert "aten::conv" not in kernels_of(lambda: compiled(*inputs).sum().backward())
