@@ -1,6 +1,7 @@
 """Streams, events, asynchronous copies and several devices behave as in eager."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -54,6 +55,35 @@ def test_block_for_no_stream_keeps_one_graph():
             return x.sin() + 1
 
     assert hotpass.compile(function, fullgraph=True)(torch.zeros(())) == 1
+
+
+def wait_between_graphs(x, stream, event):
+    x = x.sin()
+    stream.synchronize()
+    return x.cos(), event
+
+
+def compare_streams_and_events(x, stream, event):
+    return x + (stream == stream) + (event is None), [event]
+
+
+def look_up_by_identity(x, stream, event):
+    return x + {id(stream): 1, id(event): 2}[id(event)], stream
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.16", reason="weak references are safe")
+@both_entry_points
+@pytest.mark.parametrize(
+    "use", [wait_between_graphs, compare_streams_and_events, look_up_by_identity]
+)
+def test_no_weak_reference_to_a_stream_or_an_event_is_left(use, compile, device):
+    """One to a CUDA stream or event would dangle once that is freed."""
+    compiled, x = compile(use), torch.randn(8, device=device)
+    for _ in range(2):
+        stream = torch.cuda.Stream() if x.is_cuda else torch.Stream("cpu")
+        event = torch.cuda.Event() if x.is_cuda else torch.Event("cpu")
+        torch.testing.assert_close(compiled(x, stream, event)[0], use(x, stream, event)[0])
+        assert weakref.getweakrefs(stream) + weakref.getweakrefs(event) == []
 
 
 def fetch_and_wait_for_an_event(x):

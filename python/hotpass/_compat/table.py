@@ -46,6 +46,10 @@ def _for_old_releases(target: str, correction: str, *, observes: bool = False) -
     return Patch(f"{_VARIABLES}.{target}", extension, observes=observes, needed_before="2.16")
 
 
+def _for_weak_streams(target: str, correction: str, scope: Scope = Scope.OUR_FRAMES) -> Patch:
+    return Patch(target, f"_capture.tracer.weak_streams:{correction}", scope, needed_before="2.16")
+
+
 COMPILER = Feature(
     "compiling",
     "All code runs eagerly",
@@ -77,6 +81,7 @@ COMPILER = Feature(
     torch._dynamo.exc: RestartAnalysis TensorifyScalarRestartAnalysis TorchRuntimeError Unsupported
     torch._dynamo.exc: unimplemented
     torch._dynamo.external_utils: __file__
+    torch._dynamo.graph_bytecode_inputs: index_to_external_object_weakref
     torch._dynamo.guards: GuardBuilder.CONSTANT_MATCH GuardBuilder.SEQUENCE_LENGTH _get_closure_vars
     torch._dynamo.guards: install_guard
     torch._dynamo.pgo: FrameStateSizeEntry.make_scalar auto_dynamic process_automatic_dynamic
@@ -181,6 +186,14 @@ COMPILER = Feature(
             "_capture.tracer.streams:check_node",
             observes=True,
         ),
+        _for_weak_streams(f"{_BUILDER}:register_user_object", "register_object"),
+        _for_weak_streams(
+            "torch._dynamo.graph_bytecode_inputs:store_user_object_weakrefs",
+            "store_objects",
+            Scope.ALWAYS,
+        ),
+        _for_weak_streams("torch._guards:Guard.set_export_info", "describe_guard"),
+        _for_weak_streams("torch._dynamo.guards:CheckFunctionManager.id_ref", "guard_identity"),
         Patch(
             "torch.autograd.graph:saved_tensors_hooks.__enter__",
             "_runtime.recomputation:note_hooks",
