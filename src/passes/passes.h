@@ -38,6 +38,9 @@ Graph lower_convolutions(const Graph& graph, const Options& options);
 /// Orders the rows that a GPU adds into a large table by their destination.
 Graph sort_scatters(const Graph& graph, const Options& options);
 
+/// Spreads the many rows that a GPU adds into a small table over copies of it.
+Graph privatize_scatters(const Graph& graph, const Options& options);
+
 /// Merges the matmuls that multiply one input by several weights, where the weights are cast
 /// anyway or are small. Their input and weight gradients become one matmul each too.
 Graph merge_products(const Graph& graph);

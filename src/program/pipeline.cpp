@@ -35,6 +35,7 @@ constexpr Pass kPasses[] = {
     {"chunk-logits", plain<chunk_logits>},
     {"compact-scatters", plain<compact_scatters>},
     {"sort-scatters", sort_scatters},
+    {"privatize-scatters", privatize_scatters},
     // After all that looks through views for patterns.
     {"place-operands", plain<place_operands>, true},
     {"share-buffers", plain<share_buffers>, true},

@@ -100,6 +100,21 @@ def test_messages_are_sorted_by_destination(device, request, dumped):
     assert all("aten.sort" in dumped(f"{half}-plan") for half in ("forward", "backward"))
 
 
+def test_many_rows_add_into_copies_of_a_small_table(device, request, dumped):
+    if device == "cpu":
+        request.getfixturevalue("emulated_cuda")
+
+    def f(table, buckets, scores):
+        biased = scores + F.embedding(buckets, table).permute(2, 0, 1)
+        counts = buckets.new_ones(8).index_add(0, buckets.flatten(), buckets.flatten())
+        return biased.sin(), counts
+
+    new = Maker(device)
+    table = torch.nn.Parameter(new(8, 3))
+    assert_as_accurate_as_eager(f, [table, new.integers(8, 181, 190), new(3, 181, 190)])
+    assert all("% 512" in dumped(f"{half}-plan") for half in ("forward", "backward"))
+
+
 def test_dropout(device):
     dropout_facts(device)
 
