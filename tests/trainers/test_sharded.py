@@ -285,7 +285,9 @@ def test_lightning(pool, tmp_path, stage):
 
 def resumes_as_ddp_does(folder):
     checkpoint = folder / "first/checkpoint-2"
-    expected = run_trainer(folder / "ddp", None, checkpoint)
+    with pytest.MonkeyPatch.context() as patch:  # Trainer asks for "cpu:0", which torch refuses
+        patch.setattr(torch.serialization, "_get_restore_location", lambda _: lambda data, _: data)
+        expected = run_trainer(folder / "ddp", None, checkpoint)
     assert_close(run_trainer(folder / "second", 1, checkpoint), expected)
 
 

@@ -84,7 +84,7 @@ class _Check:
             before, after = self._reference(
                 dist.get_world_size() // mode.sharing_data, mode.has_experts
             )
-            found = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+            found: Any = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
             error = _flat([found[key].cpu() - after[key] for key in after]).norm()
             error /= _flat([after[key] - before[key] for key in after]).norm()
             error = error.nan_to_num(torch.inf).to(self._device)

@@ -33,7 +33,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         heads = self.qkv(self.attention_norm(x)).unflatten(-1, (-1, 3, self.head_width))
-        attended = F.scaled_dot_product_attention(*heads.permute(3, 0, 2, 1, 4), is_causal=True)
+        query, key, value = heads.permute(3, 0, 2, 1, 4)
+        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
         y = self.mlp_norm(x)
         if self.has_experts:
@@ -95,7 +96,7 @@ def make_mode(name: str, device: torch.device, example: Tensor, states: int) -> 
         return shard(model, mesh=both) if by_hotpass else under_fsdp2(model, both["outer"])  # type: ignore[no-any-return]
 
     def offloading(model: Any) -> nn.Module:
-        settings = {"offload": True, "max_shapes": {"ids": example.shape}}
+        settings: Any = {"offload": True, "max_shapes": {"ids": example.shape}}
         with torch.device("meta"):
             twin = Transformer(len(model.blocks), model.embedding.embedding_dim, False)
         try:

@@ -62,7 +62,7 @@ def build_weights(
                 weights[site.name] = known[id(value)]
                 continue
             if isinstance(value, DTensor) and not mesh.tensor_axes:  # a copy of a shard
-                value = nn.Parameter(value.detach().full_tensor(), value.requires_grad)
+                value = nn.Parameter(value.full_tensor().detach(), value.requires_grad)
             module, _ = site.places[0]
             weights[site.name] = Weight(
                 site.name,

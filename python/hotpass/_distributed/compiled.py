@@ -32,7 +32,7 @@ class ShardedInputs:
     ) -> None:
         self._planner, self._budget, self._tokens = sharding.executor.planner, budget, 0
         self._weights, self._trained = _weights_in(sharding, inputs)
-        self._names = [weight and weight.name for weight in self._weights]
+        self._names = [weight.name if weight else None for weight in self._weights]
 
     @staticmethod
     def of(inputs: Sequence[Any], budget: GraphBudget | None) -> ShardedInputs | None:
@@ -53,7 +53,7 @@ class ShardedInputs:
             for weights in (self._weights, self._trained)
         )
         self._tokens = sum(isinstance(origin, ForwardTokenAOTInput) for origin in origins)
-        self._names = [weight and weight.name for weight in self._weights]
+        self._names = [weight.name if weight else None for weight in self._weights]
         copies = traced.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
         written = {copy.args[0] for copy in copies}
         self.refuse_writes([position for position, node in enumerate(primals) if node in written])

@@ -22,7 +22,7 @@ from hotpass._ops.routing import Routing, compute_dtype
 class Experts(NamedTuple):
     """A module all of whose parameters have one entry of their first dimension for each expert."""
 
-    count: int
+    number: int
     forward: Callable[..., Tensor]  # replaces its own, and calls `exchange`
 
 
@@ -39,10 +39,10 @@ def find_experts(model: nn.Module, mesh: Mesh) -> dict[nn.Module, Experts]:
     ranks = mesh.device_mesh.size(mesh.expert_axes[0])
     for module, experts in found.items():
         name = type(module).__name__
-        if experts.count % ranks:
-            raise ValueError(f"the {experts.count} experts of {name} do not divide among {ranks}")
+        if experts.number % ranks:
+            raise ValueError(f"the {experts.number} experts of {name} do not divide among {ranks}")
         for key, parameter in module.named_parameters():
-            if parameter.shape[:1] != (experts.count,):
+            if parameter.shape[:1] != (experts.number,):
                 raise ValueError(f"the experts of {name} share {key}, and cannot be split")
     return found
 
@@ -53,7 +53,7 @@ def split_experts(found: Mapping[nn.Module, Experts], mesh: Mesh) -> None:
         vars(module)["_expert_parallel"] = (
             group.process_group.group_name,
             group.count,
-            experts.count,
+            experts.number,
         )
         module.forward = types.MethodType(experts.forward, module)
 
@@ -114,7 +114,7 @@ kinds.append(_describe_mlp)
 # --- The operators. Their namespace marks them as collectives. ---
 
 
-def _exchange_counts(counts: Tensor, group: str) -> Tensor:
+def _exchange_counts(counts: Tensor, group: Any) -> Tensor:
     """Row `r` goes to rank `r`."""
     received = counts.clone(memory_format=torch.contiguous_format)
     dist.all_to_all_single(received, counts.contiguous(), group=_resolve_process_group(group))
@@ -122,7 +122,7 @@ def _exchange_counts(counts: Tensor, group: str) -> Tensor:
 
 
 def _all_to_all(
-    x: Tensor, sent: Tensor, received: Tensor, rows: int, group: str, gradient_scale: float
+    x: Tensor, sent: Tensor, received: Tensor, rows: int, group: Any, gradient_scale: float
 ) -> Tensor:
     """`sent` and `received` are on the host, and count the rows for and from each rank."""
     result = x.new_empty(rows, x.size(1))

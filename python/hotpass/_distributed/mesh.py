@@ -49,7 +49,7 @@ class Mesh:
         every = tuple(range(self.device_mesh.ndim))
         used = {name for mesh in parallel for name in mesh.mesh_dim_names or ()}
         self.tensor_axes = tuple(axis for axis, name in enumerate(names) if name in used)
-        self.expert_axes = () if expert_axis is None else (names.index(expert_axis),)
+        self.expert_axes: Axes = () if expert_axis is None else (names.index(expert_axis),)
         self.data_axes = _without(every, self.tensor_axes)
         free = _without(self.data_axes, self.expert_axes)
         if len(free) > 2 or not self.data_axes or set(self.tensor_axes) & set(self.expert_axes):
@@ -63,7 +63,7 @@ class Mesh:
         self._timeout: timedelta = (
             dist.default_pg_timeout if is_fake else world._get_backend(device).options._timeout
         )
-        self._groups = {(): Group(None, device)}
+        self._groups: dict[Axes, Group] = {(): Group(None, device)}
         self.everyone = self.group(every)
         self.vote = votes.connect(self.everyone, self._timeout)
 

@@ -53,7 +53,8 @@ class Weight:
         # take backward's all-gather for a change to a tensor that it has saved.
         self.rows = torch.empty(count, self.part, dtype=self.dtype, device=mesh.device)
         self._storage = self.rows.untyped_storage()
-        unsharded = self.rows.new_empty(0).set_(self._storage, 0, full.shape)
+        stride = torch.empty(full.shape, device="meta").stride()
+        unsharded = self.rows.new_empty(0).set_(self._storage, 0, full.shape, stride)
         self.unsharded = nn.Parameter(unsharded, requires_grad=False)
         vars(self.unsharded).update(vars(value))
         self.free()
