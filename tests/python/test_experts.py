@@ -96,6 +96,15 @@ def test_top_k_on_a_gpu():
     assert_chooses_as_a_stable_sort("cuda")
 
 
+@pytest.mark.parametrize("kind", [moe.MLP, moe.GLUMLP])
+@pytest.mark.parametrize(
+    "bias", [torch.nn.ReLU(), F.relu, "yes"], ids=["module", "function", "text"]
+)
+def test_bias_that_is_not_a_bool_is_an_error(kind, bias):
+    with pytest.raises(TypeError, match="bias must be True or False"):
+        kind(4, 8, 3, 2, bias)
+
+
 def test_rows_come_back_in_their_own_order():
     x, weights = torch.randn(6, 4), torch.randn(3, 4, 5)
     ids = torch.randint(0, 3, (6, 2))
