@@ -4,7 +4,7 @@ The core calls each with the node's run-time operands, in order, and expects a f
 """
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,7 +14,14 @@ from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
+from hotpass._compat.nodes import is_backward
+
 _higher_order = torch.ops.higher_order
+_BLANKS = frozenset(
+    getattr(torch.ops.aten, name.format(kind))
+    for kind in ("empty", "zeros", "full")
+    for name in ("{}", "{}_like", "new_{}")
+)
 
 
 @dataclass(frozen=True)
@@ -94,8 +101,31 @@ def attribute(node: Node) -> Any:
     return operator.attrgetter(str(node.target))(node.graph.owning_module)
 
 
-def python_call(target: Any, args: Any, kwargs: Any) -> PythonCall:
-    """The call that runs `target`. Functionalised mutations become in-place again."""
+def blank_arguments(call: Node) -> dict[str, Node]:
+    """The new, blank tensors that a custom operator gets beside those that it declares it writes.
+
+    Such a tensor is there to be filled. Libraries forget to declare some, such as an optional
+    gradient, and that works in eager.
+    """
+    if call.target is not _higher_order.auto_functionalized_v2 or not call.kwargs["_all_bases"]:
+        return {}
+    given = list(leaves(call.kwargs))
+    return {
+        name: value
+        for name, value in call.kwargs.items()
+        if isinstance(value, Node)
+        and getattr(value.target, "overloadpacket", None) in _BLANKS
+        and min(value.users) is call
+        and is_backward(value) == is_backward(call)
+        and sum(other is value for other in given) == 1
+    }
+
+
+def python_call(target: Any, args: Any, kwargs: Any, blanks: Iterable[str]) -> PythonCall:
+    """The call that runs `target`. Functionalised mutations become in-place again.
+
+    The keyword arguments that `blanks` names count as written too, after the others.
+    """
     operands: list[Any] = []
 
     def place(leaf: Any) -> Any:
@@ -118,7 +148,7 @@ def python_call(target: Any, args: Any, kwargs: Any) -> PythonCall:
     }
     written: list[_Operand] = []
     if target is _higher_order.auto_functionalized_v2 and kwargs["_all_bases"]:
-        target, written = _write_bases, placed["_all_bases"]
+        target, written = _write_bases, [*placed["_all_bases"], *(placed[name] for name in blanks)]
         bases = (base.meta["val"] for base in kwargs["_all_bases"])
         placed["traced_offsets"] = [place(base.storage_offset()) for base in bases]
     elif target is _higher_order.triton_kernel_wrapper_functional:

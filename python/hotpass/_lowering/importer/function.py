@@ -131,10 +131,16 @@ class _FunctionWriter:
                 self._body.lines.append(call)
                 return ["none"]
         else:
-            python = calls.python_call(target, args, node.kwargs)
+            blanks = calls.blank_arguments(node)
+            python = calls.python_call(target, args, node.kwargs, blanks)
             self._body.offsets.follow_writes(node, [python.operands[i] for i in python.written])
             callee = f"python.{self._module.add_object(python.function)}"
             call = self._spell(node, callee, python.operands, (*python.marks, *marks))
+            if blanks:
+                filled = [blank.meta["val"] for blank in blanks.values()]
+                names = self._define(node, [*value, *filled], call)
+                self._names.update(zip(blanks.values(), names[len(value) :], strict=True))
+                return names[: len(value)]
         return self._define(node, value, call)
 
     def _offer(self, node: Node, op: OpOverload, args: Any, value: Any) -> tuple[str, list[str]]:
