@@ -367,6 +367,29 @@ TO_LIST = Feature(
     patches=(Patch(_CALL_TENSOR, "_capture.tracer.to_list:call_method"),),
 )
 
+DEFAULT_DEVICE = Feature(
+    "tracing `with torch.device`",
+    "It breaks the graph",
+    modules=("_capture.tracer.default_device",),
+    uses="""
+    torch._dynamo.variables.ctx_manager: ContextWrappingVariable
+    torch.utils._device: DeviceContext _device_constructors
+    """,
+    patches=(
+        Patch(
+            f"{_TRANSLATOR}.setup_or_before_with",
+            "_capture.tracer.default_device:begin_with",
+            observes=True,
+        ),
+        Patch(_CALL_TORCH, "_capture.tracer.default_device:call_torch"),
+        Patch(_CALL_TENSOR, "_capture.tracer.default_device:call_method", observes=True),
+        Patch(
+            f"{_VARIABLES}.higher_order_ops:AutogradFunctionApplyVariable.trace_backward_graph",
+            "_capture.tracer.default_device:trace_backward",
+        ),
+    ),
+)
+
 OPTIMIZERS = Feature(
     "its own tracing of optimizers",
     "Their steps are traced as torch writes them, with graph breaks",
@@ -651,6 +674,7 @@ FLEX_ON_CPU = Feature(
 
 FEATURES = (
     COMPILER,
+    DEFAULT_DEVICE,
     FOREACH,
     UNIQUE,
     DERIVATIVES,

@@ -33,7 +33,8 @@ class LayerCall:
         modes = self.tx.symbolic_torch_function_state
         switches = modes.torch_function_subclass_enabled, modes.torch_function_mode_enabled
         stack = list(map(id, modes.mode_stack))
-        return Modes.current(), backend_flags(), switches, stack, self.signature
+        devices = vars(self.tx.output).get("hotpass_devices", [])[-1:]  # `with torch.device`
+        return Modes.current(), backend_flags(), switches, stack, devices, self.signature
 
     def own(self, source: Source, other: "LayerCall") -> Source:
         """What corresponds in this layer to `source` in another."""
