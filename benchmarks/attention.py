@@ -79,7 +79,7 @@ class Problem:
         key_heads, value_width = v.key_heads or v.heads, v.value_width or v.width
         shapes = (v.heads, v.width), (key_heads, v.width), (key_heads, value_width)
         self.heads = [self._random(v.batch, v.length, *shape).transpose(1, 2) for shape in shapes]
-        self.gradient = self._random(v.batch, v.length, v.heads, value_width).transpose(1, 2)
+        self.gradient = self._random(v.batch, v.length, v.heads, value_width)
         self.bias = self._random(v.heads, v.length, v.length) if v.score == "bias" else None
         self.learned = [x.requires_grad_() for x in (*self.heads, self.bias) if x is not None]
         self.slopes = 2.0 ** -torch.linspace(0.5, 8, v.heads, device="cuda")
@@ -112,9 +112,16 @@ class Problem:
         if v.dropout:
             raise NotImplementedError("flex attention has no dropout")
         sizes = v.batch, None, v.length, v.length
-        mask = create_block_mask(self.sees, *sizes) if v.mask else None
-        modify = self.modify if v.score else None
-        return lambda *heads: flex_attention(*heads, modify, mask, enable_gqa=bool(v.key_heads))
+        mask = (
+            create_block_mask(lambda b, h, q, k: self.sees(b, h, q, k), *sizes) if v.mask else None
+        )
+        modify = (lambda s, b, h, q, k: self.modify(s, b, h, q, k)) if v.score else None
+
+        def attend(*heads: Tensor) -> Tensor:
+            out = flex_attention(*heads, modify, mask, enable_gqa=bool(v.key_heads))
+            return out.transpose(1, 2)
+
+        return attend
 
     def by_sdpa(self) -> Callable[..., Any]:
         """A mask or a fixed bias is made once, and is not timed."""
@@ -135,7 +142,7 @@ class Problem:
             given = None if given is None else given[(None,) * (4 - given.dim())]
             return F.scaled_dot_product_attention(
                 *heads, given, v.dropout, is_causal, enable_gqa=bool(v.key_heads)
-            )
+            ).transpose(1, 2)
 
         return attend
 

@@ -25,7 +25,7 @@ struct DenseAttentionBackwardArgument {
 struct AttentionArgument {
   enum : uint8_t { q, k, v, scale, lookback, lookahead, key_mask, document_starts, document_ends,
                    classes, mask_mod, score_mod, sinks, dropout, seed, stream, count,
-                   gradient = count, out, lse, peaks, d_lse, gradient_scale, score_mod_backward,
+                   gradient = count, out, lse, peaks, remainder, d_lse, gradient_scale, score_mod_backward,
                    places, backward_count };
 };
 // clang-format on

@@ -140,10 +140,11 @@ void verify_attention(const Node& node) {
              are_heads(node, {A::q, A::k, A::v}),
          "has the arguments of attention");
   const bool is_joined = is_backward && !node.arguments[A::places].is_none();
-  const size_t results = is_joined                                                ? 1
-                         : is_backward || !node.arguments[A::score_mod].is_none() ? 3
-                                                                                  : 2;
-  EXPECT(node.results.size() == results + node.inplace.size(), "has the results of attention");
+  const size_t results = node.results.size() - node.inplace.size();
+  EXPECT(is_backward                              ? results == (is_joined ? 1 : 3)
+         : node.arguments[A::score_mod].is_none() ? results == 2
+                                                  : results == (is_half(node.type().dtype) ? 4 : 3),
+         "has the results of attention");
   if (!is_joined) return;
   const auto& places = node.arguments[A::places].as<Argument::List>();
   EXPECT(places.size() == 3 &&

@@ -41,7 +41,7 @@ Graph place_operands(const Graph& graph) {
       } else if (node.op == Op::matmul) {
         operand = k < 2 ? place_matrix(out, operand) : place_dense(out, operand);
       } else if (k < A::backward_count) {
-        bool is_heads = k <= A::v || k == A::gradient || k == A::out;
+        bool is_heads = k <= A::v || k == A::gradient || k == A::out || k == A::remainder;
         operand = is_heads ? place_heads(out, operand) : place_dense(out, operand);
       }
     }

@@ -245,3 +245,18 @@ def test_library_that_wins_the_timing_gives_the_same(winner, monkeypatch):
         inputs = [new(2, 2048, count, 256, dtype=torch.bfloat16) for count in (8, 2, 2)]
         assert_as_accurate_as_eager(f, inputs, compiled)
     assert took == [True] * 4  # the last two forwards and backwards
+
+
+def test_values_with_much_in_common_keep_the_gradients_accurate(emulated_cuda):
+    """As in a trained T5, whose biased attention eager computes in float32."""
+    new = Maker("cpu")
+    q, k, v, bias = (new(1, 1, 64, 64, dtype=torch.bfloat16) for _ in range(4))
+    k.data += 8
+    v.data += 8
+    inputs, tangent = (q, k, v, bias), torch.randn_like(q)
+    (got,) = torch.autograd.grad(
+        hotpass.compile(F.scaled_dot_product_attention)(*inputs), bias, tangent
+    )
+    exact = F.scaled_dot_product_attention(*(x.double() for x in inputs))
+    (want,) = torch.autograd.grad(exact, bias, tangent.double())
+    assert (got - want).norm() < 0.01 * want.norm()

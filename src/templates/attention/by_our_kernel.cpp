@@ -62,6 +62,7 @@ public:
     std::vector<Type> types{a_.node.type()};
     types[0].dtype = dtype_;
     types.resize(modifies ? 3 : 2, a_.node.results[D::lse].type);
+    if (modifies && is_half(dtype_)) types.push_back(types[0]);
     forward_ = &out_.add(std::move(node), std::move(types));
     const Tensor peaks = modifies ? saved(2) : Tensor();
     return {saved(0), modifies ? saved(1) + peaks : saved(1), peaks};
@@ -92,6 +93,7 @@ public:
       node.arguments[A::gradient_scale] = multiple_of(d_scores, b.d_modified).value();
     } else {
       set(A::peaks, saved(2));
+      if (is_half(dtype_)) set(A::remainder, saved(3));
       std::vector<Tensor> results{d_scores};
       for (const ScoreGradients::Sum& sum : sums) {
         results.insert(results.end(), {sum.term, sum.position});

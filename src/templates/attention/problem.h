@@ -35,7 +35,7 @@ struct AttentionProblem {
   float scale, gradient_scale;
   float dropout; ///< The probability of dropping a weight.
   /// On a GPU their strides are multiples of 8, and they are aligned to 16 bytes.
-  Heads q, k, v, out, d_out, d_q, d_k, d_v;
+  Heads q, k, v, out, remainder, d_out, d_q, d_k, d_v;
   Heads classes, sinks;
   float *lse, *peaks;
   const float* d_lse;

@@ -34,6 +34,11 @@ Tensor opened_further(Tensor x) {
   return x.with(x.builder().gather(source.operands[0], x.sizes(), map, indices, extents));
 }
 
+int varying_axes(Tensor x) {
+  return static_cast<int>(
+      std::ranges::count_if(row_major(x.rank()), [&](int k) { return varies_along(x, k); }));
+}
+
 bool is_formula(const Node& node) { return node.op == Op::constant || node.op == Op::index; }
 
 bool can_inline(const Node& node) {
@@ -48,7 +53,7 @@ std::span<Value* const> elementwise_operands(const Node& node) {
 class Outliner {
 public:
   Outliner(const std::vector<Tensor>& inputs, bool avoids_matrices)
-      : budget_(avoids_matrices ? kCostToAvoidMatrix : kCostToRepeat) {
+      : avoids_matrices_(avoids_matrices) {
     for (const Tensor& input : inputs) {
       inside_[input.value()] = parameter(input.value());
       takes_input_[input.value()] = true;
@@ -88,13 +93,14 @@ private:
   }
 
   /// Takes what computing `x` for one score costs from `budget`. False if that does not suffice.
-  static bool affords(Tensor x, int& budget) {
-    if (!varies_with_both(x)) return true;
+  bool affords(Tensor x, int axes, int& budget) const {
+    // What is smaller than the whole may be captured by itself.
+    if (!varies_with_both(x) || (!avoids_matrices_ && varying_axes(x) < axes)) return true;
     const Node& node = *opened_further(x).value()->node;
     if (!can_inline(node)) return true;
     budget -= node.op == Op::gather ? kCostOfGather : std::max(info(node.math).cost, 1);
     return budget >= 0 && std::ranges::all_of(elementwise_operands(node), [&](Value* operand) {
-             return affords(x.with(operand), budget);
+             return affords(x.with(operand), axes, budget);
            });
   }
 
@@ -102,11 +108,12 @@ private:
     if (auto found = inside_.find(x.value()); found != inside_.end()) return found->second;
     const bool must = takes_input(x.value());
     const Node& node = *(must ? x : opened_further(x)).value()->node;
-    int budget = budget_;
+    int budget = avoids_matrices_ ? kCostToAvoidMatrix : kCostToRepeat;
     const bool widens =
         is_math(node, Math::convert) && size_of(x.dtype()) >= size_of(node.operands[0]->type.dtype);
-    const bool inlines = must || widens || is_formula(node) ||
-                         (can_inline(node) && varies_with_both(x) && affords(x, budget));
+    const bool inlines =
+        must || widens || is_formula(node) ||
+        (can_inline(node) && varies_with_both(x) && affords(x, varying_axes(x), budget));
     if (!inlines) return inside_[x.value()] = capture(x);
     std::vector<Value*> operands;
     if (node.op == Op::gather) operands.push_back(whole(x.with(node.operands[0])));
@@ -145,7 +152,7 @@ private:
     return known;
   }
 
-  int budget_;
+  bool avoids_matrices_;
   Graph draft_; ///< The region, with its parameters where they were first needed.
   Builder out_{draft_};
   std::vector<Value*> captures_;

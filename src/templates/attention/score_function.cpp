@@ -8,8 +8,9 @@ constexpr int kDeepestMask = 8;
 
 /// Takes the masks out of an expression.
 struct Peeler {
-  /// `x` where no condition hides it. A constant of at most `lowest` hides a score.
-  Tensor peel(Tensor x, double lowest, int depth = 0) {
+  /// `x` where no condition hides it. A constant of at most `lowest` hides a score. The
+  /// reader of `x` rounds it to `rounding`, which may take the lowest float32 to infinity.
+  Tensor peel(Tensor x, double lowest, int depth = 0, DType rounding = DType::f64) {
     if (x.value() == lifter.scores().value() || depth > kDeepestMask) return x;
     const Tensor open = opened(x);
     const Node& node = *open.value()->node;
@@ -20,10 +21,13 @@ struct Peeler {
       return peel(operand(k), lowest / factor, deeper);
     };
     switch (node.math) {
-    case Math::convert: return inner(0).to(x.dtype());
+    case Math::convert:
+      return peel(operand(0), lowest, deeper,
+                  size_of(rounding) < size_of(x.dtype()) ? rounding : x.dtype())
+          .to(x.dtype());
     case Math::where:
       for (size_t k : {1, 2}) {
-        const auto filling = number_of(operand(k));
+        const auto filling = number_of(operand(k).to(rounding));
         if (!filling || !(*filling <= lowest) || lifter.depends(node.operands[0])) continue;
         conditions.push_back({operand(0), k == 2});
         has_finite |= *filling != -INFINITY;

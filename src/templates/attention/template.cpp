@@ -12,9 +12,9 @@ namespace {
 
 using A = AttentionArgument;
 
-/// The operands of a launch: the node's fixed arguments, then its three results, the tensors that
+/// The operands of a launch: the node's fixed arguments, then four results, the tensors that
 /// it adds to, and the captures.
-constexpr size_t kFirstResult = A::backward_count, kFirstSum = kFirstResult + 3;
+constexpr size_t kFirstResult = A::backward_count, kFirstSum = kFirstResult + 4;
 enum LaunchScalar : uint8_t { kLookback, kLookahead, kKernelScalars };
 
 Heads heads(const TensorArgument& x) {
@@ -77,6 +77,7 @@ private:
     p.out = heads(is_backward_ ? in[A::out] : results[0]);
     p.lse = static_cast<float*>((is_backward_ ? in[A::lse] : results[1]).data);
     p.peaks = static_cast<float*>((is_backward_ ? in[A::peaks] : results[2]).data);
+    p.remainder = heads(is_backward_ ? in[A::remainder] : results[3]);
     p.classes = heads(in[A::classes]);
     p.sinks = heads(in[A::sinks]);
     p.key_mask = static_cast<const uint8_t*>(in[A::key_mask].data);
@@ -103,13 +104,15 @@ private:
   AttentionProblem constants_;
 };
 
-/// Three results, with each gradient apart although they may share one buffer, and then the sums.
+/// Four results, with each gradient apart although they may share one buffer, and then the sums.
 std::vector<Place> results_of(const ClaimedNode& claimed) {
   const Node& node = claimed.node;
   std::vector<Place> results = claimed.results;
   if (node.op == Op::attention) {
-    results.resize(3);
-  } else if (const auto* places = node.arguments[A::places].get<Argument::List>()) {
+    results.resize(4);
+    return results;
+  }
+  if (const auto* places = node.arguments[A::places].get<Argument::List>()) {
     results.insert(results.begin(), 2, results[0]);
     for (size_t k : {A::q, A::k, A::v}) {
       Type& type = results[k].type = node.value(k)->type;
@@ -118,6 +121,7 @@ std::vector<Place> results_of(const ClaimedNode& claimed) {
       type.strides.pop_back();
     }
   }
+  results.insert(results.begin() + 3, Place{});
   return results;
 }
 
@@ -163,7 +167,7 @@ Instance instantiate_attention(const ClaimedNode& claimed, const Options& option
 
   Instance instance{WorkKind::attention, str("hotpass_", node.op), kernels->routines};
   for (size_t k = 0; k < kFirstResult; ++k) {
-    const bool is_heads = k <= A::v || k == A::gradient || k == A::out;
+    const bool is_heads = k <= A::v || k == A::gradient || k == A::out || k == A::remainder;
     instance.operands.push_back(
         {k < node.arguments.size() ? claimed.place(k) : Place{}, target.cuda && is_heads});
   }

@@ -65,6 +65,10 @@ extern "C" __global__ void __launch_bounds__(kLoaders, 1)
   EACH(k, kStrips) {
     const float2 factors = softmax[k].finish(problem, place_of(k), column == 0);
     store_strip<kValueWidth>(out[k], factors, arguments.out, place_of(k), problem.queries, column);
+    if (!kScoreMod) continue;
+    keep_remainder(out[k], factors);
+    store_strip<kValueWidth>(out[k], {1, 1}, arguments.remainder, place_of(k), problem.queries,
+                             column);
   }
 }
 

@@ -82,6 +82,9 @@ DEVICE void consume(const Arguments& arguments, Shared& shared) {
     await_mma<0>(out);
     shared.values_ring.empty[v_slot].arrive();
     shared.staging[warp].store(out, factors.x, factors.y, arguments.out, place);
+    if (!kScoreMod) continue;
+    keep_remainder(out, factors);
+    shared.staging[warp].store(out, 1, 1, arguments.remainder, place);
   }
   shared.staging[warp].drain();
 }

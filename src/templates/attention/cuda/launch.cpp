@@ -215,6 +215,9 @@ private:
     const int64_t blocks = a.batch * a.query_heads * blocks_per_head, zeros = w.delta - w.q_sums;
     const flash::Prepare prepare{.out = extents.out.checked(a.out),
                                  .d_out = extents.out.checked(a.d_out),
+                                 .remainder = a.remainder.data != nullptr
+                                                  ? extents.out.checked(a.remainder)
+                                                  : flash::Heads{},
                                  .d_lse = a.d_lse,
                                  .delta = floats + w.delta,
                                  .counters = static_cast<unsigned*>(a.workspace),
@@ -303,6 +306,8 @@ private:
     extents.v.describe(p.v, a.v, key_rows, queue);
     extents.out.describe(p.out, pass.is_forward ? a.out : a.d_out,
                          pass.is_forward ? warp::kWarpRows : query_rows, queue);
+    if (pass.is_forward && a.remainder.data != nullptr)
+      extents.out.describe(p.remainder, a.remainder, warp::kWarpRows, queue);
     if (pass.gives_q) extents.q.describe(p.d_q, a.d_q, warp::kWarpRows, queue);
     if (pass.gives_k) extents.k.describe(p.d_k, a.d_k, warp::kWarpRows, queue);
     if (pass.gives_v) extents.v.describe(p.d_v, a.d_v, warp::kWarpRows, queue);

@@ -65,12 +65,14 @@ struct Problem {
 template <class Tensor> struct Parameters {
   Tensor q, k, v;
   Tensor out; ///< In backward, its gradient.
+  Tensor remainder;
   Tensor d_q, d_k, d_v;
   Problem problem;
 };
 
 struct Prepare {
   Heads out, d_out;
+  Heads remainder;    ///< Or null.
   const float* d_lse; ///< Or null.
   float* delta;
   unsigned* counters; ///< Of `kMostPasses` schedules.

@@ -5,6 +5,8 @@ namespace {
 
 /// A warp has registers for 16 rows of this many float32 results.
 constexpr int kWidestResults = 256;
+/// With `wgmma`, for this many if it takes only 32 columns at a time.
+constexpr int kWidestNarrowResults = 320;
 
 int rounded_up(int count, int unit) { return static_cast<int>(divide_up(count, unit)) * unit; }
 
@@ -24,7 +26,7 @@ public:
     if (widest_ <= kWidestInOnePass && !variant_.is_deterministic)
       return {configured({.by_keys = true, .gives_q = true, .gives_k = true, .gives_v = true})};
     const AttentionPass by_queries = configured({.gives_q = true});
-    if (qk_ + value_ <= kWidestResults)
+    if (qk_ + value_ <= (has_wgmma_ ? kWidestNarrowResults : kWidestResults))
       return {configured({.by_keys = true, .gives_k = true, .gives_v = true}), by_queries};
     return {configured({.by_keys = true, .gives_k = true}), by_queries,
             configured({.by_keys = true, .gives_v = true})};
@@ -52,7 +54,8 @@ private:
     p.keeps_queries = p.is_forward && qk_ <= (has_hooks ? 64 : 128);
     const bool has_room = accumulators(p) <= (modifies_ && !p.is_forward ? 32 : 64) &&
                           (!adds_to_q(p) || (widest_ <= 64 && !modifies_));
-    for (p.columns = has_room ? 128 : 64; p.columns >= 32; p.columns /= 2) {
+    p.columns = has_room ? 128 : 2 * accumulators(p) > kWidestResults ? 32 : 64;
+    for (; p.columns >= 32; p.columns /= 2) {
       p.query_part_columns = p.columns == 128 ? qk_ : qk_ > 64 ? 64 : 32;
       for (const auto& [qk_stages, value_stages, panels] :
            {std::array{4, 4, 2}, {3, 3, 2}, {3, 2, 2}, {2, 2, 2}, {3, 2, 1}, {2, 2, 1}}) {
@@ -69,7 +72,9 @@ private:
   AttentionPass for_mma_sync(AttentionPass p) const {
     p.slices = 2 * accumulators(p) > kWidestResults ? 2 : 1;
     p.strips = p.is_forward && widest_ <= 128 && !modifies_ ? 2 : 1;
-    const int most_rows = p.is_forward ? 64 * p.strips : 128 / p.slices;
+    // Narrow heads leave room for several small blocks on a multiprocessor.
+    const bool is_narrow = widest_ <= 64;
+    const int most_rows = p.is_forward ? 64 * p.strips : is_narrow ? 64 : 128 / p.slices;
     for (const auto& [rows, columns, stages] : {std::array{128, 64, 2},
                                                 {64, 64, 2},
                                                 {64, 32, 2},
@@ -77,7 +82,7 @@ private:
                                                 {32, 32, 1},
                                                 {16, 32, 1}}) {
       p.rows = std::min(rows, most_rows);
-      p.columns = columns;
+      p.columns = p.is_forward && is_narrow && !modifies_ ? 2 * columns : columns;
       p.qk_stages = p.value_stages = p.is_forward ? 1 : stages;
       p.slices = std::max(p.slices, 32 * p.strips / p.rows);
       const int parts = columns / warp::kWarpRows * static_cast<int>(divide_up(qk_, 64));

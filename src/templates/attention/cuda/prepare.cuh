@@ -7,6 +7,10 @@ DEVICE float dot(u32 a, u32 b) {
   return fmaf(Element::low(a), Element::low(b), Element::high(a) * Element::high(b));
 }
 
+DEVICE float dot(uint4 a, uint4 b) {
+  return (dot(a.x, b.x) + dot(a.y, b.y)) + (dot(a.z, b.z) + dot(a.w, b.w));
+}
+
 extern "C" __global__ void __launch_bounds__(kSmallThreads)
     KERNEL_NAME(const __grid_constant__ Prepare parameters) {
   constexpr int kVectors = kValueWidth / 8, kLanesPerRow = kVectors % 16 == 0 ? 16 : 8;
@@ -20,7 +24,7 @@ extern "C" __global__ void __launch_bounds__(kSmallThreads)
   await_previous_kernel();
   allow_next_kernel();
 
-  uint4 out[kPasses][kEach] = {}, d_out[kPasses][kEach] = {};
+  uint4 out[kPasses][kEach] = {}, d_out[kPasses][kEach] = {}, remainder[kPasses][kEach] = {};
   EACH(pass, kPasses) EACH(k, kEach) {
     const Place place{min(first + pass * kRowsAtOnce, parameters.rows - 1), head, batch};
     const int vector = first_vector + k * kLanesPerRow;
@@ -28,6 +32,9 @@ extern "C" __global__ void __launch_bounds__(kSmallThreads)
     // Nothing reads `out` again, so it should be the first to leave the cache.
     out[pass][k] = __ldcs(reinterpret_cast<const uint4*>(row_at(parameters.out, place)) + vector);
     d_out[pass][k] = reinterpret_cast<const uint4*>(row_at(parameters.d_out, place))[vector];
+    if (kHasRemainder)
+      remainder[pass][k] =
+          __ldcs(reinterpret_cast<const uint4*>(row_at(parameters.remainder, place)) + vector);
   }
 
   if (block == 0 && threadIdx.x < kMostPasses) parameters.counters[threadIdx.x] = 0;
@@ -39,8 +46,8 @@ extern "C" __global__ void __launch_bounds__(kSmallThreads)
   EACH(pass, kPasses) {
     float sum = 0;
     EACH(k, kEach) {
-      const uint4 a = out[pass][k], b = d_out[pass][k];
-      sum += (dot(a.x, b.x) + dot(a.y, b.y)) + (dot(a.z, b.z) + dot(a.w, b.w));
+      sum += dot(out[pass][k], d_out[pass][k]);
+      if (kHasRemainder) sum += dot(remainder[pass][k], d_out[pass][k]);
     }
     sum = across_lanes<Add, kLanesPerRow>(sum);
     const int row = first + pass * kRowsAtOnce;

@@ -76,6 +76,18 @@ private:
   float top_[2], sum_[2], correction_[2];
 };
 
+/// Leaves of the result what rounding it to 16 bits has lost.
+///
+/// Backward subtracts dot(out, d_out) from each weight's gradient. Where the values have much in
+/// common, the two nearly cancel, and the rounding of `out` is then most of what is left. Torch's
+/// kernels have that error too, but with a function of the scores eager often works in float32.
+template <int kValues> DEVICE void keep_remainder(float (&out)[kValues], float2 factors) {
+  EACH(i, kValues) {
+    const float value = __fmul_rn(out[i], i / 2 % 2 ? factors.y : factors.x);
+    out[i] = value - Element::round(value);
+  }
+}
+
 /// Rounds the exponentials for the matmul with v, and zeroes those that dropout drops.
 DEVICE void make_weights(Pairs& weights, const Scores& scores, const ValueNote& note, int strip) {
   EACH(row, 2) {

@@ -129,7 +129,9 @@ Routine attention_routine(const AttentionVariant& variant, const AttentionPass& 
 }
 
 Routine prepare_routine(const AttentionVariant& variant, bool has_wgmma) {
-  return small_routine(variant, has_wgmma, "hotpass_flash_prepare", kPrepareText);
+  return small_routine(variant, has_wgmma, "hotpass_flash_prepare",
+                       str("constexpr bool kHasRemainder = ", variant.hooks.score_mod.has_value(),
+                           ";\n", kPrepareText));
 }
 
 Routine finish_routine(const AttentionVariant& variant, bool has_wgmma) {
