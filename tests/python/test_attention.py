@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from emulation import Emulator
 from programs import Maker, assert_as_accurate_as_eager
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hotpass
 from hotpass._runtime import attention_libraries, host, kernels
@@ -260,3 +261,17 @@ def test_values_with_much_in_common_keep_the_gradients_accurate(emulated_cuda):
     exact = F.scaled_dot_product_attention(*(x.double() for x in inputs))
     (want,) = torch.autograd.grad(exact, bias, tangent.double())
     assert (got - want).norm() < 0.01 * want.norm()
+
+
+def test_result_is_laid_out_as_in_eager(device):
+    inputs = [Maker(device)(2, 4, 64, 32) for _ in range(3)]
+    got = hotpass.compile(F.scaled_dot_product_attention)(*inputs)
+    assert got.stride() == F.scaled_dot_product_attention(*inputs).stride()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_back_end_that_is_switched_off_is_not_used(dumped):
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        inputs = [Maker("cuda")(2, 4, 64, 32) for _ in range(3)]
+        hotpass.compile(F.scaled_dot_product_attention)(*inputs)
+    assert "efficient_attention" not in dumped("forward")

@@ -7,10 +7,9 @@ import torch
 from attention_variants import VARIANTS, check
 from emulation import Emulator
 
-from hotpass._runtime import kernels
+from hotpass._runtime import kernels, nvrtc
 
 each_variant = pytest.mark.parametrize("name", VARIANTS)
-CARDS = [80, 86, 90, 120]
 
 
 def assert_holds_no_scores(dumped):
@@ -31,8 +30,13 @@ def test_variant(name, device, dumped):
 @each_variant
 @pytest.mark.parametrize("capability", [86, 90])
 def test_variant_on_emulated_card(name, capability, monkeypatch):
+    """Each kernel must also compile for a real card of its kind."""
     emulator = Emulator(capability)
     monkeypatch.setattr(kernels, "toolchain", lambda device: emulator)
     check(VARIANTS[name], torch.bfloat16, "cpu", [150])
     templates = [source for source in emulator.sources if source.is_template]
     assert {"hotpass_flash_forward", "hotpass_flash_prepare"} <= {s.name for s in templates}
+    cards = ["sm_90"] if capability == 90 else ["sm_80", "sm_86", "sm_89", "sm_100", "sm_120"]
+    for number, source in enumerate(templates, list(VARIANTS).index(name)):
+        card = cards[number % len(cards)]
+        assert nvrtc.compile_with(nvrtc.library(), source, card).startswith(b"\x7fELF")

@@ -207,3 +207,10 @@ def test_recorded_step_follows_a_new_routing():
         inputs[2].random_(3)
         graph.replay()
         torch.testing.assert_close(recorded, step(), rtol=0, atol=0)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_torch_takes_any_number_of_rows(monkeypatch):
+    monkeypatch.setenv("HOTPASS_SKIP", "hopper-groups")
+    inputs = inputs_for("cuda", 2, sizes=(333, 1, 4, 64, 32))
+    assert_as_accurate_as_eager(looped(swiglu), inputs, hotpass.compile(routed(swiglu)))

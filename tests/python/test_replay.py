@@ -124,3 +124,15 @@ def test_attention_follows_a_mask_and_a_seed_that_move():
         assert all(map(torch.equal, run(compiled, mask), wanted))
     assert replayed(launched) == 0
     assert replayed(compiled) > 0 or torch.cuda.get_device_capability() != (9, 0)
+
+
+def test_grouped_gemms_join_cuda_graphs():
+    layer = hotpass.moe.GLUMLP(64, 32, 4, 2).to("cuda", torch.bfloat16)
+    x, gates = (torch.randn(50, width, device="cuda", dtype=torch.bfloat16) for width in (64, 2))
+    routings = [torch.randint(4, (50, 2), device="cuda") for _ in range(12)]
+    with torch.no_grad():
+        expected = [layer(x, gates, ids).cpu() for ids in routings]
+        compiled = hotpass.compile(layer)
+        for ids, wanted in zip(routings, expected, strict=True):
+            torch.testing.assert_close(compiled(x, gates, ids).cpu(), wanted, atol=2e-2, rtol=2e-2)
+    assert replayed(compiled) > 0

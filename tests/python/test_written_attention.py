@@ -199,3 +199,10 @@ def test_dropout_is_the_same_in_both_directions(dumped):
         y.float().square().sum().item(), 0.02
     )
     assert "matmul(" not in dumped("forward")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+def test_more_matrices_than_a_grid_has_rows(dtype):
+    given = [Maker("cuda")(66_000, 32, 16, dtype=dtype) for _ in range(3)]
+    assert_as_accurate_as_eager(plain, [*given, None])

@@ -72,6 +72,15 @@ std::array<Value*, G::count> for_hopper(Tensor a, Tensor b, Tensor ends) {
           as_vector(left.index), as_vector(right.index)};
 }
 
+/// With `needs_alignment`, the axis that the groups share out is never the innermost, since neither
+/// its length nor a group's start need be a multiple of 16 bytes.
+std::array<Value*, G::count> for_library(Tensor a, Tensor b, Tensor ends, bool needs_alignment) {
+  bool is_weight_gradient = b.rank() == 2;
+  return {as_matrices(a, needs_alignment ? is_weight_gradient : lies_transposed(a)),
+          as_matrices(b, lies_transposed(b) && !(needs_alignment && is_weight_gradient)),
+          as_vector(ends)};
+}
+
 /// Torch's kernel reads the ends on the GPU too, but leaves the rows past the last unwritten.
 Tensor call_torch(Node gemm, const Type& type, Tensor ends) {
   gemm.op = Op::call;
@@ -104,14 +113,10 @@ Graph lower_groups(const Graph& graph, const Options& options) {
     const Type& type = node.type();
     bool is_ours = is_grouped_on_hopper(node, options);
     Node gemm{.op = Op::grouped_matmul, .marks = node.marks};
-    for (Value* value : is_ours ? for_hopper(a, b, ends)
-                                : std::array<Value*, G::count>{as_matrices(a, lies_transposed(a)),
-                                                               as_matrices(b, lies_transposed(b)),
-                                                               as_vector(ends)}) {
-      gemm.arguments.push_back(gemm.refer(value));
-    }
     bool suits_torch = !is_ours && type.device.is_cuda() && type.dtype == DType::bf16 &&
                        options.target(type.device).capability >= 80 && has_whole_vectors(node);
+    for (Value* value : is_ours ? for_hopper(a, b, ends) : for_library(a, b, ends, suits_torch))
+      gemm.arguments.push_back(gemm.refer(value));
     out.replace(node,
                 {suits_torch ? out.buffer(call_torch(std::move(gemm), type, ends).value(), type)
                              : out.single(std::move(gemm), type)});
