@@ -14,9 +14,10 @@ DRIVER_SOURCE = Path(__file__).parents[2] / "src/cuda/driver/driver.cpp"
 MOCK = """
 extern "C" {
 long current, retained, loaded;  // the last two have a bit for each device
+int cuGetExportTable() { return 1; }  // NVRTC looks for the driver's own cache
 int cuDeviceGetCount(int* count) { *count = 8; return 0; }
 int cuDeviceGet(int* handle, int device) { *handle = device; return 0; }
-int cuDevicePrimaryCtxRetain(long* to, int device) { retained |= 1 << device; *to = device + 1; return 0; }
+int cuDevicePrimaryCtxRetain(long* to, int k) { retained |= 1 << k; *to = k + 1; return 0; }
 int cuCtxGetCurrent(long* to) { *to = current; return 0; }
 int cuCtxSetCurrent(long context) { current = context; return 0; }
 int cuModuleLoadData(long* to, void*) { loaded |= 1 << (current - 1); *to = current; return 0; }
@@ -36,7 +37,7 @@ text = f"func @main(%x: {tensor}) {{ %y: {tensor} = aten.sin.default(%x) return 
 options = _core.Options({-1: _core.Target(False), device: kernels.target(device)})
 sources = _core.Compilation(text, options).forward().sources()
 kernels.load([kernels.Source(name, code, device, False) for name, code in sources.items()])
-notes = {name: ctypes.c_long.in_dll(driver, name).value for name in ("current", "retained", "loaded")}
+notes = {k: ctypes.c_long.in_dll(driver, k).value for k in ("current", "retained", "loaded")}
 print(json.dumps(notes | {"compiled": kernels.compiled_count()}))
 """
 

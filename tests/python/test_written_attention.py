@@ -139,6 +139,11 @@ def bias_by_window(q, k, v, keys):
     return scores.view(3, 2, 45, 45).softmax(-1).to(v.dtype) @ v
 
 
+def bias_added_by_the_matmul(q, k, v, keys):
+    q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+    return torch.baddbmm(v[:, :1, :45], q, k.mT, beta=0.5, alpha=0.125).softmax(-1) @ v
+
+
 def narrow_values(q, k, v, keys):
     return (q @ k.mT / -8).softmax(-1) @ v[..., :16]
 
@@ -167,6 +172,7 @@ def mixed_heads(q, k, v, keys):
         soft_mask,
         shared_bias,
         bias_by_window,
+        bias_added_by_the_matmul,
         narrow_values,
     ],
 )

@@ -19,6 +19,12 @@ bool is_last_axis(const Argument& axis, const Node& node) {
   return axis.integer() == -1 || axis.integer() + 1 == node.type().rank();
 }
 
+/// As where a layer returns its weights, and its caller leaves them unused.
+bool adds_nothing(const Node& node) {
+  return is(node, "add") && node.arguments.back() == Argument(1) &&
+         std::ranges::any_of(node.operands, [](Value* v) { return v->node->op == Op::absent; });
+}
+
 class Matcher {
 public:
   Matcher(const Users& users, const Node& output) : users_(users) { match_.output = &output; }
@@ -70,7 +76,7 @@ private:
       const auto& users = users_[&node->results[0]];
       if (users.size() != 1) return node;
       node = users[0];
-    } while (is_passive(*node));
+    } while (is_passive(*node) || adds_nothing(*node));
     return node;
   }
 
@@ -132,7 +138,7 @@ private:
       return false;
     }
     bool leads = false;
-    if (is(node, "bmm")) {
+    if (is(node, "bmm") || is(node, "baddbmm")) {
       leads = match_.scores == nullptr && node.type().sizes == match_.output->value(0)->type.sizes;
       if (leads) match_.scores = &node;
     } else if (!is(node, "mm") && !is(node, "addmm")) {
@@ -145,6 +151,9 @@ private:
 
   bool match_scores() {
     if (!leads_to_scores(*match_.logits->node, 0)) return false;
+    const size_t first = is(*match_.scores, "baddbmm") ? 1 : 0;
+    match_.queries = match_.scores->value(first);
+    match_.transposed_keys = match_.scores->value(first + 1);
     const Shape &flat = match_.scores->type().sizes, &sizes = match_.logits->type.sizes;
     if (flat[1] != sizes.end()[-2] || flat[2] != sizes.back()) return false;
     // With other readers in forward, the scores would be needed in memory anyway.
@@ -195,8 +204,8 @@ private:
     if (largest_ != nullptr) node = after_shift_backward(*node);
     if (node == nullptr || !match_logit_gradients(*node)) return false;
 
-    match_.d_q = matmul_with_transpose(match_.scores->value(1), 1);
-    match_.d_k = matmul_with_transpose(match_.scores->value(0), 0);
+    match_.d_q = matmul_with_transpose(match_.transposed_keys, 1);
+    match_.d_k = matmul_with_transpose(match_.queries, 0);
     if (match_.d_q != nullptr) match_.d_scores = match_.d_q->value(0);
     if (match_.d_k == nullptr) return true;
     const Value* other = std::exchange(match_.d_scores, match_.d_k->value(1));

@@ -13,7 +13,8 @@ namespace hotpass {
 ///
 /// With sinks, the softmax takes the logits and one more column, which is then cut off again.
 struct AttentionPattern {
-  const Node* scores = nullptr;
+  const Node* scores = nullptr; ///< A `bmm`, or a `baddbmm`, whose scaling and bias belong to `f`.
+  const Value *queries = nullptr, *transposed_keys = nullptr;
   const Value* logits = nullptr;
   const Value* sinks = nullptr;
   const Node* dropout = nullptr;

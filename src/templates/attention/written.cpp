@@ -1,6 +1,7 @@
 #include "templates/attention/written.h"
 
 #include "ir/attention.h"
+#include "ops/matmul.h"
 #include "templates/attention/executors.h"
 #include "templates/attention/pattern.h"
 
@@ -50,9 +51,10 @@ public:
 
   /// What stands for the result of `exit`. Null if the attention stays as it was written.
   Tensor replace(Decomposer& out, const Node& exit) {
-    if (&exit != pattern_.output) return node_ != nullptr ? backward(out, exit) : Tensor();
+    if (&exit != pattern_.output && &exit != pattern_.scores)
+      return node_ != nullptr ? backward(out, exit) : Tensor();
     try {
-      return forward(out);
+      return &exit == pattern_.scores ? split_scores(Call(out, exit)) : forward(out);
     } catch (const Error&) {
       node_ = nullptr;
       return {};
@@ -60,12 +62,22 @@ public:
   }
 
 private:
+  /// A `baddbmm` as a matmul, with its scaling and its bias apart. Null for a `bmm`.
+  Tensor split_scores(const Call& c) {
+    Decomposer& out = c.decomposer;
+    if (!c.node.name.starts_with("aten.baddbmm")) return {};
+    const Tensor q(out, out[pattern_.queries]), k(out, out[pattern_.transposed_keys]);
+    dot_products_ = matmul(q, k, {}, q.dtype());
+    const Tensor scaled = dot_products_.widen() * c.number(4);
+    return c.number(3) == 0 ? scaled : scaled + c.tensor(0).widen() * c.number(3);
+  }
+
   Tensor forward(Decomposer& out) {
-    auto operand = [&](const Node* node, size_t k) { return Tensor(out, out[node->value(k)]); };
-    in_ = {.q = with_heads(operand(pattern_.scores, 0)),
-           .k = with_heads(operand(pattern_.scores, 1).transpose(1, 2)),
-           .v = with_heads(operand(pattern_.output, 1)),
-           .scores = with_heads({out, out[&pattern_.scores->results[0]]}),
+    in_ = {.q = with_heads({out, out[pattern_.queries]}),
+           .k = with_heads(Tensor(out, out[pattern_.transposed_keys]).transpose(1, 2)),
+           .v = with_heads({out, out[pattern_.output->value(1)]}),
+           .scores = with_heads(dot_products_ ? dot_products_
+                                              : Tensor(out, out[&pattern_.scores->results[0]])),
            .modified = with_heads({out, out[pattern_.logits]})};
     if (pattern_.sinks != nullptr) in_.sinks = per_query(with_heads({out, out[pattern_.sinks]}));
     if (pattern_.dropout != nullptr) {
@@ -135,6 +147,7 @@ private:
   }
 
   AttentionPattern pattern_;
+  Tensor dot_products_; ///< Of a `baddbmm`.
   AttentionInputs in_;
   Node* node_ = nullptr; ///< The `dense_attention`, once forward has been replaced.
   Tensor is_empty_;      ///< For each query, whether it sees no key. Null if none can.
@@ -147,8 +160,8 @@ WrittenAttention::WrittenAttention(const Graph& graph) {
     const auto pattern = match_attention(*node, users);
     if (!pattern) continue;
     Found* found = found_.emplace_back(std::make_unique<Found>(*pattern)).get();
-    for (const Node* exit : {pattern->output, pattern->d_logits, pattern->d_sinks, pattern->d_q,
-                             pattern->d_k, pattern->d_v}) {
+    for (const Node* exit : {pattern->scores, pattern->output, pattern->d_logits, pattern->d_sinks,
+                             pattern->d_q, pattern->d_k, pattern->d_v}) {
       exits_[exit] = found;
     }
   }
