@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 _DEVICES = ("cpu", "cuda")
-_CUDNN = int(torch.backends.cuda.SDPBackend.CUDNN_ATTENTION)
+_CUDNN = int(torch.backends.cuda.SDPBackend.CUDNN_ATTENTION)  # type: ignore[call-overload]
 
 
 class Modes(NamedTuple):

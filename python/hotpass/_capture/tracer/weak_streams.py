@@ -50,7 +50,7 @@ def guard_identity(original: Callable[..., int], guards: Any, value: object, nam
 @never_a_frame
 def _hold_strongly(index: int, value: object) -> None:
     if _is_stream_or_event(value):
-        index_to_external_object_weakref[index] = lambda: value  # type: ignore[assignment]
+        index_to_external_object_weakref[index] = lambda: value  # type: ignore[call-overload]
 
 
 @never_a_frame
