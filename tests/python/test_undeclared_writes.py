@@ -4,6 +4,8 @@ import pytest
 import torch
 from frontend import assert_same_function
 
+import hotpass
+
 
 @torch.library.custom_op("undeclared::sums", mutates_args={"rows"})
 def sums(x: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor) -> None:
@@ -41,3 +43,9 @@ def test_blank_argument_becomes_a_gradient(device):
 
     inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in ((4, 4), 4, 4)]
     assert_same_function(lambda *args: Shift.apply(*args), *inputs, fullgraph=True)
+
+
+def test_report_names_the_operator():
+    compiled = hotpass.compile(lambda x: both_sums(x, torch.zeros_like))
+    compiled(torch.randn(4, 4))
+    assert "undeclared.sums" in str(hotpass.explain(compiled))

@@ -114,7 +114,8 @@ class Executable:
                 action["callee"] = callee
                 action["executor"] = getattr(callee, "executor", None)
                 function = getattr(callee, "function", callee)
-                action["name"] = action["executor"] or getattr(function, "__name__", "python")
+                given = action["executor"] or getattr(callee, "operator_name", None)
+                action["name"] = given or getattr(function, "__name__", "python")
         return step
 
     def forward(self, args: list[Any]) -> list[Any]:

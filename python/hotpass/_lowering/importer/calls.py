@@ -66,6 +66,12 @@ class _Call:
         args, kwargs = self.bind(operands)
         return list(leaves(self.function(*args, **kwargs)))
 
+    @property
+    def operator_name(self) -> str | None:
+        """The custom operator that this call wraps, if it wraps one."""
+        is_wrapper = self.function is _write_bases
+        return str(self.arguments[0][0]).removesuffix(".default") if is_wrapper else None
+
     def bind(self, operands: Sequence[Any]) -> Any:
         def fill(leaf: Any) -> Any:
             if not isinstance(leaf, _Operand):
