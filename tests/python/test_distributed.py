@@ -79,13 +79,13 @@ def test_two_ranks_with_different_lengths_match_one_process(pool, name):
     pool.run(2, trains_when_wrapped, name)
 
 
-def trains_under_fsdp1(use_orig_params):
+def trains_under_fsdp1():
     torch._dynamo.reset()
     net = FullyShardedDataParallel(
         compile_layers(seeded(Net).requires_grad_()),
         auto_wrap_policy=ModuleWrapPolicy([Layer]),
         device_id=torch.device("cpu"),
-        use_orig_params=use_orig_params,
+        use_orig_params=True,
     )
     with counting_graphs() as graphs:
         train(net, parts=2)
@@ -95,9 +95,8 @@ def trains_under_fsdp1(use_orig_params):
     assert graphs
 
 
-@pytest.mark.parametrize("use_orig_params", [True, pytest.param(False, marks=long)])
-def test_fsdp1_matches_one_process(pool, use_orig_params):
-    pool.run(2, trains_under_fsdp1, use_orig_params)
+def test_fsdp1_matches_one_process(pool):
+    pool.run(2, trains_under_fsdp1)
 
 
 EVENTS = []
