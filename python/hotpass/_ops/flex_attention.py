@@ -110,9 +110,9 @@ def _apply_blocks(mask: Tensor, block_mask: tuple[Any, ...]) -> tuple[Tensor, Te
         return mask, None
     batch, heads, queries, keys = mask.shape
     columns = (keys + width - 1) // width
-    classes = _listed(*block_mask[2:4], columns) * PARTIAL
+    classes = _listed(block_mask[2], block_mask[3], columns) * PARTIAL
     if block_mask[4] is not None:
-        classes = torch.maximum(classes, _listed(*block_mask[4:6], columns) * FULL)
+        classes = torch.maximum(classes, _listed(block_mask[4], block_mask[5], columns) * FULL)
     classes = classes[(None,) * (4 - classes.dim())]
     for axis, size in enumerate((batch, heads)):
         if classes.size(axis) != 1 and classes.size(axis) != size:
