@@ -1,4 +1,4 @@
-// Mixtures of experts: choosing them, sorting the rows by expert, and one product for each group of
+// Mixtures of experts: choosing them, sorting the rows by expert, and one GEMM for each group of
 // rows.
 
 #include "ir/grouped_matmul.h"

@@ -1,5 +1,5 @@
-// Queries, keys and values that are cut from one product have their gradients put side by side for
-// the products of backward. Our attention kernels take any strides, so they write them there.
+// Queries, keys and values that are cut from one matmul have their gradients put side by side for
+// the matmuls of backward. Our attention kernels take any strides, so they write them there.
 
 #include "ir/attention.h"
 #include "ir/rewriter.h"

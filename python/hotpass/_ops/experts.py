@@ -54,7 +54,7 @@ def _grouped_outer(x: Tensor, y: Tensor, ends: Tensor) -> Tensor:
 
 
 def multiply_groups(out: Tensor, a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
-    """The path for any device: one product at a time."""
+    """The path for any device: one GEMM at a time."""
     limits = [0, *ends.tolist()]
     for expert, rows in enumerate(map(slice, limits, limits[1:])):
         if b.ndim == 3:

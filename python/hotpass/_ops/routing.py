@@ -39,7 +39,7 @@ class Routing(NamedTuple):
         y: Tensor = _ops.grouped_mm(rows.to(dtype), weights.to(dtype), self.ends)
         if biases is None:
             return y
-        # A bias is one more product, so that its gradient is a product too, with no atomics.
+        # A bias is one more GEMM, so that its gradient is a GEMM too, with no atomics.
         scales = y.new_ones(y.size(0), 1) if gates is None else gates.to(dtype)
         scales = F.pad(scales, (0, _LEAST_TERMS - 1))
         biases = F.pad(biases.to(dtype)[:, None], (0, 0, 0, _LEAST_TERMS - 1))
