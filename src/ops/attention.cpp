@@ -95,9 +95,11 @@ Node& dense_attention_backward(Builder& out, Node& forward, Tensor gradient, Ten
   node.arguments = {node.refer(&forward.results[D::lse]), node.refer(gradient.value()),
                     node.refer(d_lse.value())};
   const Type &q = forward.value(D::q)->type, &k = forward.value(D::k)->type;
+  const Type scores = dense({.dtype = widened(q.dtype),
+                             .device = q.device,
+                             .sizes = {q.sizes[0], q.sizes[1], q.sizes[2], k.sizes[2]}});
   return out.add(std::move(node),
-                 {heads_type(q), heads_type(k), heads_type(forward.value(D::v)->type),
-                  floats(q.device, {q.sizes[0], q.sizes[1], q.sizes[2], k.sizes[2]})});
+                 {heads_type(q), heads_type(k), heads_type(forward.value(D::v)->type), scores});
 }
 
 Node& dense_scores_backward(Tensor d_scores, Tensor q, Tensor k) {

@@ -53,6 +53,18 @@ def test_only_listed_blocks_count(device):
     assert_same_training(got, dense(*inputs, seen), inputs)
 
 
+def test_score_mod_hides_scores_in_full_blocks(device):
+    kept = torch.rand(300, 300, device=device) > 0.5
+    mask = create_block_mask(lambda b, h, query, key: query >= key, None, None, 300, 300, device)
+
+    def hide(score, b, h, query, key):
+        return torch.where(kept[query, key], score, -math.inf)
+
+    inputs = heads(device)
+    got = hotpass.compile(flex_attention)(*inputs, hide, mask)
+    assert_same_training(got, dense(*inputs, kept.tril()), inputs)
+
+
 def test_block_mask_made_in_the_graph(device, dumped):
     def f(q, k, v, labels):
         def sees(b, h, query, key):

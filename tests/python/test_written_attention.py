@@ -62,6 +62,38 @@ def test_query_that_sees_nothing_is_nan_as_in_eager():
     torch.testing.assert_close(got, want, equal_nan=True)
 
 
+@pytest.mark.parametrize("length", [45, 300])
+def test_left_padding_under_a_finite_causal_mask(length):
+    """A padded query has only the lowest scores, so it weighs later keys too."""
+    lowest = torch.finfo(torch.float32).min
+
+    def f(q, k, v, keys):
+        padding = (1 - keys.float()) * lowest
+        return (torch.where(causal(q), q @ k.mT / 4, lowest) + padding).softmax(-1) @ v
+
+    keys = torch.arange(length) >= torch.tensor([5, 0]).view(2, 1, 1, 1)
+    given = [*(Maker("cpu")(2, 2, length, 16) for _ in range(3)), keys]
+    torch.testing.assert_close(*(results_and_gradients(g, given) for g in (hotpass.compile(f), f)))
+
+
+@pytest.mark.parametrize("function", [plain, filled])
+def test_float64_keeps_its_precision(function):
+    given = inputs("cpu", torch.float64)
+    got, want = (results_and_gradients(g, given) for g in (hotpass.compile(function), function))
+    torch.testing.assert_close(got, want, rtol=1e-12, atol=1e-12)
+
+
+def test_fixed_queries_that_another_matmul_reads():
+    q = torch.randn(2, 40, 16)
+
+    def f(k, v, other):
+        fixed = q.to(k.dtype)
+        return torch.bmm(torch.bmm(fixed, k).softmax(-1), v), torch.bmm(fixed, other)
+
+    given = [Maker("cpu")(2, *sizes) for sizes in ((16, 40), (40, 16), (16, 50))]
+    assert_as_accurate_as_eager(f, given)
+
+
 def test_padding_may_hold_nans():
     q, k, v, keys = inputs("cpu")
     k = k.masked_fill(~keys[:, None, :, None], math.nan)

@@ -90,7 +90,7 @@ private:
       if (result && result->at != term->at) return false;
       result = Share{{}, term->at, term->is_whole && (!result || result->is_whole)};
     }
-    if (!result || widened(node.type().dtype) != DType::f32) return false;
+    if (!result || widened(node.type().dtype) != start_.dtype()) return false;
     result->amount = linear(node, *result);
     if (result->amount) pass_on(&node.results[0], *result);
     return static_cast<bool>(result->amount);

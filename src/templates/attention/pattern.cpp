@@ -165,14 +165,16 @@ private:
     });
   }
 
-  /// The matmul in backward that has the transpose of `value` as its operand `k`.
-  const Node* matmul_with_transpose(const Value* value, size_t k) const {
+  /// The matmul in backward that has the transpose of `value` as its operand `k`, and gives a
+  /// gradient for `other`.
+  const Node* matmul_with_transpose(const Value* value, size_t k, const Value* other) const {
     for (Node* user : users_[value]) {
       if (!is(*user, "transpose") || user->arguments[1] != Argument(1) ||
           user->arguments[2] != Argument(2))
         continue;
       for (const Node* matmul : users_[user->result()]) {
-        if (is(*matmul, "bmm") && matmul->marks.backward && matmul->value(k) == user->result())
+        if (is(*matmul, "bmm") && matmul->marks.backward && matmul->value(k) == user->result() &&
+            matmul->type().sizes == other->type.sizes)
           return matmul;
       }
     }
@@ -180,11 +182,12 @@ private:
   }
 
   bool match_backward() {
-    if ((match_.d_v = matmul_with_transpose(match_.output->value(0), 0)) != nullptr) {
+    const Value *weights = match_.output->value(0), *values = match_.output->value(1);
+    if ((match_.d_v = matmul_with_transpose(weights, 0, values)) != nullptr) {
       inside_.insert(match_.d_v->value(0)->node);
       match_.gradient = match_.d_v->value(1);
     }
-    const Node* node = matmul_with_transpose(match_.output->value(1), 1);
+    const Node* node = matmul_with_transpose(values, 1, weights);
     if (node == nullptr) return true;
     if (match_.gradient != nullptr && match_.gradient != node->value(0)) return false;
     match_.gradient = node->value(0);
@@ -204,8 +207,8 @@ private:
     if (largest_ != nullptr) node = after_shift_backward(*node);
     if (node == nullptr || !match_logit_gradients(*node)) return false;
 
-    match_.d_q = matmul_with_transpose(match_.transposed_keys, 1);
-    match_.d_k = matmul_with_transpose(match_.queries, 0);
+    match_.d_q = matmul_with_transpose(match_.transposed_keys, 1, match_.queries);
+    match_.d_k = matmul_with_transpose(match_.queries, 0, match_.transposed_keys);
     if (match_.d_q != nullptr) match_.d_scores = match_.d_q->value(0);
     if (match_.d_k == nullptr) return true;
     const Value* other = std::exchange(match_.d_scores, match_.d_k->value(1));

@@ -37,6 +37,10 @@ struct Peeler {
     case Math::add: {
       if (!seen.insert(open.value()).second) return x;
       const Tensor a = inner(0), b = inner(1);
+      for (const Tensor& term : {a, b}) {
+        if (!lifter.depends(term.value()) && !number_of(term) && !varies_along(term, kHeadAxis))
+          added_masks.push_back({term, lowest});
+      }
       return number_of(a) == 0 ? b : number_of(b) == 0 ? a : a + b;
     }
     case Math::mul:
@@ -54,6 +58,8 @@ struct Peeler {
   ScoreLifter& lifter;
   std::vector<Condition> conditions;
   bool has_finite = false;
+  /// Terms that may hide scores by their values, each with the highest value that does.
+  std::vector<std::pair<Tensor, double>> added_masks;
   std::set<const Value*> seen; ///< Keeps a sum that is used many times from being walked as often.
 };
 
@@ -78,14 +84,19 @@ ScoreFunction::ScoreFunction(const AttentionInputs& in)
 
   auto split = [&](double lowest) {
     Peeler peeler{lifter, given};
-    modified = peeler.peel(whole, lowest);
-    conditions = std::move(peeler.conditions);
+    // The classes describe the given mask alone, and no condition is evaluated in a full tile.
+    modified = in.classes ? whole : peeler.peel(whole, lowest);
+    conditions = peeler.conditions;
     mask = analyze_mask(conditions, sizes);
-    return peeler.has_finite;
+    return peeler;
   };
-  if (split(kUnreachableScore) && !in.sinks && (in.classes || !mask.is_never_empty(sizes))) {
-    const Tensor seen = compacted(all_of(conditions));
-    is_needed = (seen | logical_not(seen.reduce(Math::max, {kKeyAxis}))).broadcast(sizes);
+  const Peeler found = split(kUnreachableScore);
+  if (found.has_finite && !in.sinks && !(found.added_masks.empty() && mask.is_never_empty(sizes))) {
+    const Tensor seen = all_of(conditions);
+    Tensor is_real = seen;
+    for (const auto& [term, lowest] : found.added_masks) is_real = is_real & (term > lowest);
+    const Tensor is_empty = logical_not(compacted(is_real).reduce(Math::max, {kKeyAxis}));
+    is_needed = (compacted(seen) | is_empty).broadcast(sizes);
     split(-INFINITY);
   }
   scale = multiple_of(modified, scores);

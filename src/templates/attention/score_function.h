@@ -12,7 +12,8 @@ namespace hotpass {
 ///
 /// A finite score is a number like any other, unless it is too low for a real score to reach. Even
 /// then, a query that has only such scores gives them equal weights. So they count as masked only
-/// if no query can be left with nothing, and otherwise just tell which tiles can be skipped.
+/// if no query can be left with nothing, and otherwise just tell which tiles can be skipped. A term
+/// that all heads share may be a padding mask, and so may leave a query with nothing too.
 struct ScoreFunction {
   explicit ScoreFunction(const AttentionInputs& inputs);
 
