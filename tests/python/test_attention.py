@@ -182,7 +182,7 @@ def test_scale_that_changes_keeps_our_kernel(dumped):
     def f(q, scale):
         return F.scaled_dot_product_attention(q, q, q, scale=scale)
 
-    compiled, q = hotpass.compile(f), Maker("cpu")(1, 2, 20, 8)
+    compiled, q = hotpass.compile(f), Maker("cpu")(1, 2, 20, 16)
     for scale in (0.1, 0.2, 0.3):
         torch.testing.assert_close(compiled(q, scale), f(q, scale))
     assert "_scaled_dot_product" not in dumped("forward")
