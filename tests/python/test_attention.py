@@ -253,7 +253,7 @@ def test_values_with_much_in_common_keep_the_gradients_accurate(emulated_cuda):
     new = Maker("cpu")
     q, k, v, bias = (new(1, 1, 64, 64, dtype=torch.bfloat16) for _ in range(4))
     k.data += 8
-    v.data += 8
+    v.data += 64
     inputs, tangent = (q, k, v, bias), torch.randn_like(q)
     (got,) = torch.autograd.grad(
         hotpass.compile(F.scaled_dot_product_attention)(*inputs), bias, tangent

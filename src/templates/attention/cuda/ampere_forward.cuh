@@ -58,6 +58,7 @@ extern "C" __global__ void __launch_bounds__(kLoaders, 1)
       softmax[k].exponentiate(scores[k]);
       softmax[k].correct(out[k]);
       make_weights(weights[k], scores[k], shared.value_note, first + k);
+      softmax[k].add_rounded(weights[k]);
     }
     multiply<kColumns>(out, weights, down_rows(shared.v, column));
   }

@@ -71,6 +71,7 @@ DEVICE void consume(const Arguments& arguments, Shared& shared) {
         softmax.correct(out);
       }
       make_weights(weights, scores, shared.value_notes[v_slot], warp);
+      softmax.add_rounded(weights);
       pin(weights);
     };
     iterate(true);

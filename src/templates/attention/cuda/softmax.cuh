@@ -12,13 +12,14 @@ public:
     scale_ = (kScoreMod ? 1 : problem.scale) * kLog2E;
     EACH(row, 2) {
       top_[row] = minus_infinity();
-      sum_[row] = 0;
+      sum_[row] = rounded_sum_[row] = 0;
       if (!kSinks) continue;
       const int query = min(place.row + 8 * row + lane() / 4, problem.queries - 1);
       const float sink = *row_at(problem.sinks, {query, place.head, place.batch});
       top_[row] = kScoreMod ? sink : sink * recip(problem.scale);
       if (lane() % 4 == 0 && sink != minus_infinity())
         sum_[row] = kScoreMod ? 1 : fast_exp2(fmaf(sink, kLog2E, -offset_of(top_[row])));
+      rounded_sum_[row] = sum_[row];
     }
   }
 
@@ -45,6 +46,15 @@ public:
         sums[i % 2] = i == 1 ? score : sums[i % 2] + score;
       }
       sum_[row] = sums[0] + sums[1];
+      rounded_sum_[row] *= correction_[row];
+    }
+  }
+
+  /// Takes note of the weights that the last `exponentiate` led to.
+  DEVICE void add_rounded(const Pairs& weights) {
+    if (!kDividesByRoundedSum) return;
+    EACH(i, kColumns / 4) {
+      rounded_sum_[i % 2] += Element::low(weights[i]) + Element::high(weights[i]);
     }
   }
 
@@ -57,9 +67,9 @@ public:
   DEVICE float2 finish(const Problem& problem, Place place, bool stores = true) const {
     float factors[2];
     EACH(row, 2) {
-      float total = sum_[row] + __shfl_xor_sync(kWholeWarp, sum_[row], 1);
-      total += __shfl_xor_sync(kWholeWarp, total, 2);
-      factors[row] = total == 0 ? 0 : problem.inverse_keep * recip(total);
+      const float total = sum_over_row(sum_[row]);
+      const float divisor = kDividesByRoundedSum ? sum_over_row(rounded_sum_[row]) : total;
+      factors[row] = total == 0 ? 0 : problem.inverse_keep * recip(divisor);
       const Place query{place.row + 8 * row + lane() / 4, place.head, place.batch};
       if (!stores || lane() % 4 != 0 || query.row >= problem.queries) continue;
       const u64 index = query_index(problem, query);
@@ -70,10 +80,19 @@ public:
   }
 
 private:
+  /// Makes the result a true average of the values, for the reason given at `keep_remainder`.
+  /// Dropout's own noise is far larger than what this removes.
+  static constexpr bool kDividesByRoundedSum = kScoreMod && !kDropout;
+
+  DEVICE static float sum_over_row(float part) {
+    part += __shfl_xor_sync(kWholeWarp, part, 1);
+    return part + __shfl_xor_sync(kWholeWarp, part, 2);
+  }
+
   DEVICE float offset_of(float top) const { return kScoreMod ? top : __fmul_rn(top, scale_); }
 
   float scale_;
-  float top_[2], sum_[2], correction_[2];
+  float top_[2], sum_[2], rounded_sum_[2], correction_[2];
 };
 
 /// Leaves of the result what rounding it to 16 bits has lost.
