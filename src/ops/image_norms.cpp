@@ -106,8 +106,8 @@ Tensor normalize(const Call& c, Tensor mean, Tensor rstd) {
 
 /// The gradients for the input, the weight and the bias. Arguments 0 and 1 are the output's
 /// gradient and the input. Unless `is_training`, the statistics do not depend on the input.
-Results gradients(const Call& c, const Population& population, Tensor mean, Tensor rstd,
-                  Tensor weight, bool is_training) {
+Results norm_gradients(const Call& c, const Population& population, Tensor mean, Tensor rstd,
+                       Tensor weight, bool is_training) {
   Tensor g = c.wide(0);
   Tensor centered = c.wide(1) - mean;
   Tensor sums = population.channel_sums(g);
@@ -157,7 +157,7 @@ Results batch_norm_backward(const Call& c) {
     rstd = rstd_of(*forward, statistics.variance);
   }
   if (!is_training) rstd = rsqrt(rstd + epsilon).stored();
-  return gradients(c, population, mean, rstd, per_channel(c, 2), is_training);
+  return norm_gradients(c, population, mean, rstd, per_channel(c, 2), is_training);
 }
 
 /// `k` is the position of the arguments N, C, HxW and group.
@@ -186,7 +186,7 @@ Results group_norm_backward(const Call& c) {
   auto forward = forward_of(c, 2);
   auto given = [&](size_t k) { return population.for_each_channel(c.wide(k)); };
   auto [mean, rstd] = forward ? group_statistics(*forward) : std::pair(given(2), given(3));
-  return gradients(c, population, mean, rstd, per_channel(c, 4), true);
+  return norm_gradients(c, population, mean, rstd, per_channel(c, 4), true);
 }
 
 } // namespace

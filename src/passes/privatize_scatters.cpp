@@ -19,16 +19,16 @@ constexpr int64_t kLeastRows = 1 << 15, kLeastAddsPerElement = 1024;
 constexpr int64_t kMostCopies = 512, kLeastCopies = 8, kMostElementsInCopies = 1 << 18;
 
 /// The rows of a scatter: the axes of its values whose destination only the indices decide.
-struct Rows {
+struct ScatterRows {
   Expr position = 0;
   Expr count = 1;
 };
 
-Rows rows_of(const Node& scatter) {
+ScatterRows scatter_rows(const Node& scatter) {
   const Shape& sizes = scatter.operands[1]->type.sizes;
   const Shape& map = scatter.arguments[0].shape();
   Shape at = coordinates(sizes);
-  Rows rows;
+  ScatterRows rows;
   for (int axis = 0; axis < std::ssize(sizes); ++axis) {
     if (std::ranges::any_of(map, [&](Expr e) { return uses_variable(e, axis); })) continue;
     rows = {rows.position * sizes[axis] + at[axis], rows.count * sizes[axis]};
@@ -43,7 +43,7 @@ int64_t copies_for(const Node& node, const Options& options) {
   if (!options.target(table.device).cuda || accumulator(table.dtype) != table.dtype) return 1;
   // A table of symbolic size may be large in another step.
   int64_t elements = table.numel().constant().value_or(0);
-  if (elements == 0 || rows_of(node).count.hint() < kLeastRows ||
+  if (elements == 0 || scatter_rows(node).count.hint() < kLeastRows ||
       node.operands[1]->type.numel().hint() < kLeastAddsPerElement * elements)
     return 1;
   int64_t copies = std::min(kMostCopies, kMostElementsInCopies / elements);
@@ -60,7 +60,7 @@ Graph privatize_scatters(const Graph& graph, const Options& options) {
     Shape sizes = base.sizes();
     Shape map = node.arguments[0].shape();
     sizes.insert(sizes.begin(), count);
-    map.insert(map.begin(), rows_of(node).position % count);
+    map.insert(map.begin(), scatter_rows(node).position % count);
     std::vector<Value*> indices;
     for (size_t i = 2; i < node.operands.size(); ++i) indices.push_back(out[node.operands[i]]);
     Tensor copies =

@@ -257,6 +257,7 @@ private:
     // Few distinct sizes suit both the allocator and the library's choice of kernels.
     Expr kept =
         min(round_up(max(rows - ignored + 1, 1), counts.device().is_cuda() ? 128 : 8), rows);
+    // NOLINTNEXTLINE(misc-redundant-expression): NaN for an infinity as well as for a NaN.
     Tensor is_broken = logical_not(counts) & (statistic ? is_nan(statistic - statistic) : counts);
     Tensor counted = counts.to(DType::i64).scan(Math::add, 0);
     Tensor broken = is_broken.to(DType::i64).scan(Math::add, 0);

@@ -243,4 +243,4 @@ def test_dropout_is_the_same_in_both_directions(dumped):
 @pytest.mark.parametrize("dtype", [BF16, torch.float32])
 def test_more_matrices_than_a_grid_has_rows(dtype):
     given = [Maker("cuda")(66_000, 32, 16, dtype=dtype) for _ in range(3)]
-    assert_as_accurate_as_eager(plain, [*given, None])
+    assert_as_accurate_as_eager(lambda q, k, v: plain(q, k, v, None), given)

@@ -62,7 +62,7 @@ constexpr double kMostBorrowedWork = 2e12;
 
 using Setter = int(void*, int, const void*, size_t);
 using Destructor = int(void*);
-using Descriptor = std::unique_ptr<void, Destructor*>;
+using Owned = std::unique_ptr<void, Destructor*>;
 
 struct CublasLt {
   Library library{"libcublasLt.so.13", "libcublasLt.so.12"};
@@ -97,7 +97,7 @@ void check_cublas(int status) {
   HOTPASS_CHECK(status == 0, "a matmul failed in cuBLASLt: ", cublas().error_text(status));
 }
 
-template <class T> void set(Setter* setter, const Descriptor& descriptor, int attribute, T value) {
+template <class T> void set(Setter* setter, const Owned& descriptor, int attribute, T value) {
   check_cublas(setter(descriptor.get(), attribute, &value, sizeof value));
 }
 
@@ -195,9 +195,9 @@ struct KeyHash {
 };
 
 /// The descriptors and the algorithm for all GEMMs with one key.
-class Plan {
+class GemmPlan {
 public:
-  Plan(void* handle, AlgorithmCache& nearby, const Gemm& problem)
+  GemmPlan(void* handle, AlgorithmCache& nearby, const Gemm& problem)
       : handle_(handle), nearby_(nearby) {
     const auto a = storage_of(problem.a, problem.m, problem.k);
     const auto b = storage_of(problem.b, problem.k, problem.n);
@@ -247,13 +247,13 @@ public:
   }
 
 private:
-  static Descriptor describe(DType element, int64_t batch, int64_t rows, int64_t columns,
-                             const Operand& operand, Storage storage) {
+  static Owned describe(DType element, int64_t batch, int64_t rows, int64_t columns,
+                        const Operand& operand, Storage storage) {
     void* handle = nullptr;
     check_cublas(cublas().create_layout(&handle, type_of(element),
                                         storage.by_columns ? rows : columns,
                                         storage.by_columns ? columns : rows, storage.leading));
-    Descriptor layout(handle, cublas().destroy_layout);
+    Owned layout(handle, cublas().destroy_layout);
     if (batch > 1) {
       set(cublas().set_layout, layout, kLayoutBatch, static_cast<int32_t>(batch));
       set(cublas().set_layout, layout, kLayoutBatchStride, operand.batch_stride);
@@ -283,7 +283,7 @@ private:
   std::vector<Algorithm> suggest(const Gemm& problem, int count) const {
     void* handle = nullptr;
     check_cublas(cublas().create_preference(&handle));
-    const Descriptor preference(handle, cublas().destroy_preference);
+    const Owned preference(handle, cublas().destroy_preference);
     set(cublas().set_preference, preference, kPreferenceWorkspace, uint64_t{kBlasWorkspace});
     set(cublas().set_preference, preference, kPreferenceReductions, kReduceInComputeType);
     int attribute = kPreferenceAlignmentA;
@@ -355,8 +355,8 @@ private:
 
   void* handle_;
   AlgorithmCache& nearby_;
-  Descriptor operation_{nullptr, cublas().destroy_operation};
-  Descriptor a_{nullptr, nullptr}, b_{nullptr, nullptr}, c_{nullptr, nullptr};
+  Owned operation_{nullptr, cublas().destroy_operation};
+  Owned a_{nullptr, nullptr}, b_{nullptr, nullptr}, c_{nullptr, nullptr};
   std::optional<Algorithm> algorithm_;
   int64_t calls_ = 0;
   bool settled_ = false;
@@ -364,9 +364,9 @@ private:
 };
 
 /// One device's handle and plans.
-class Planner {
+class GemmPlanner {
 public:
-  Planner() { check_cublas(cublas().create(&handle_)); }
+  GemmPlanner() { check_cublas(cublas().create(&handle_)); }
 
   bool multiply(const Gemm& problem, Stream stream, void* workspace, Tuning tuning,
                 const Choose& choose) {
@@ -377,7 +377,7 @@ public:
 
 private:
   /// Plans live in two generations: when the newer is full, those not used during it are dropped.
-  Plan& plan_for(const Gemm& problem) {
+  GemmPlan& plan_for(const Gemm& problem) {
     const Key key = key_of(problem);
     if (const auto found = recent_.find(key); found != recent_.end()) return found->second;
     auto survivor = older_.extract(key);
@@ -392,13 +392,13 @@ private:
   std::mutex mutex_;
   void* handle_ = nullptr;
   AlgorithmCache nearby_;
-  std::unordered_map<Key, Plan, KeyHash> recent_, older_;
+  std::unordered_map<Key, GemmPlan, KeyHash> recent_, older_;
 };
 
-Planner& planner_of(int device) {
+GemmPlanner& gemm_planner(int device) {
   static std::mutex mutex;
   // Never destroyed: at exit, cuBLASLt may be torn down first.
-  static auto& planners = *new std::unordered_map<int, Planner>;
+  static auto& planners = *new std::unordered_map<int, GemmPlanner>;
   const std::scoped_lock lock(mutex);
   return planners[device];
 }
@@ -408,7 +408,7 @@ Planner& planner_of(int device) {
 bool multiply(const Gemm& problem, int device, Stream stream, void* workspace, Tuning tuning,
               const Choose& choose) {
   make_current(device);
-  return planner_of(device).multiply(problem, stream, workspace, tuning, choose);
+  return gemm_planner(device).multiply(problem, stream, workspace, tuning, choose);
 }
 
 } // namespace hotpass::cuda

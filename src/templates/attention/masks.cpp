@@ -120,7 +120,8 @@ MaskStructure analyze_mask(std::span<const Condition> conditions, const Shape& s
 }
 
 std::pair<Tensor, Tensor> document_bounds(Tensor documents) {
-  const Shape sizes = documents.sizes(), at = coordinates(sizes);
+  const Shape& sizes = documents.sizes();
+  const Shape at = coordinates(sizes);
   auto starts = [&](Tensor ids) {
     const Tensor before = ids.view(sizes, {at[0], max(at[1] - 1, 0)});
     return where(ne(ids, before), ids.position(1).to(DType::i32), 0).scan(Math::max, 1);
@@ -131,7 +132,8 @@ std::pair<Tensor, Tensor> document_bounds(Tensor documents) {
 }
 
 Tensor tile_classes(Tensor mask) {
-  const Shape all = mask.sizes(), few = compacted(mask).sizes();
+  const Shape& all = mask.sizes();
+  const Shape few = compacted(mask).sizes();
   auto count = [&](int axis) { return ceil_div(all[axis], kTileClassSize); };
   auto side = [&](int axis) { return few[axis] == 1 ? 1 : kTileClassSize; };
   const Shape sizes{few[kBatchAxis], few[kHeadAxis],   count(kQueryAxis),
