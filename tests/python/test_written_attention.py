@@ -63,13 +63,20 @@ def test_query_that_sees_nothing_is_nan_as_in_eager():
 
 
 @pytest.mark.parametrize("length", [45, 300])
-def test_left_padding_under_a_finite_causal_mask(length):
+@pytest.mark.parametrize("spelling", ["added", "subtracted", "selected"])
+def test_left_padding_under_a_finite_causal_mask(length, spelling):
     """A padded query has only the lowest scores, so it weighs later keys too."""
     lowest = torch.finfo(torch.float32).min
 
     def f(q, k, v, keys):
         padding = (1 - keys.float()) * lowest
-        return (torch.where(causal(q), q @ k.mT / 4, lowest) + padding).softmax(-1) @ v
+        scores = q @ k.mT / 4
+        if spelling == "added":
+            return (torch.where(causal(q), scores, lowest) + padding).softmax(-1) @ v
+        scores = (
+            torch.where(keys, scores, padding) if spelling == "selected" else scores - padding.abs()
+        )
+        return torch.where(causal(q), scores, lowest).softmax(-1) @ v
 
     keys = torch.arange(length) >= torch.tensor([5, 0]).view(2, 1, 1, 1)
     given = [*(Maker("cpu")(2, 2, length, 16) for _ in range(3)), keys]

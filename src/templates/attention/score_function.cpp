@@ -33,14 +33,16 @@ struct Peeler {
         has_finite |= *filling != -INFINITY;
         return inner(3 - k);
       }
+      for (size_t k : {1, 2}) note_term(operand(k), lowest);
       return x;
+    case Math::sub:
+      if (!lifter.depends(node.operands[0])) return x;
+      note_term(-operand(1), lowest);
+      return inner(0) - operand(1);
     case Math::add: {
       if (!seen.insert(open.value()).second) return x;
       const Tensor a = inner(0), b = inner(1);
-      for (const Tensor& term : {a, b}) {
-        if (!lifter.depends(term.value()) && !number_of(term) && !varies_along(term, kHeadAxis))
-          added_masks.push_back({term, lowest});
-      }
+      for (const Tensor& term : {a, b}) note_term(term, lowest);
       return number_of(a) == 0 ? b : number_of(b) == 0 ? a : a + b;
     }
     case Math::mul:
@@ -53,6 +55,11 @@ struct Peeler {
     }
     default: return x;
     }
+  }
+
+  void note_term(Tensor term, double lowest) {
+    if (!lifter.depends(term.value()) && !number_of(term) && !varies_along(term, kHeadAxis))
+      added_masks.emplace_back(term, lowest);
   }
 
   ScoreLifter& lifter;
