@@ -83,6 +83,18 @@ def test_left_padding_under_a_finite_causal_mask(length, spelling):
     torch.testing.assert_close(*(results_and_gradients(g, given) for g in (hotpass.compile(f), f)))
 
 
+def test_bias_that_hides_all_of_a_heads_earlier_keys_under_a_finite_causal_mask():
+    lowest = torch.finfo(torch.float32).min
+
+    def f(q, k, v, hidden):
+        bias = hidden * lowest
+        return torch.where(causal(q), q @ k.mT / 4 + bias, lowest).softmax(-1) @ v
+
+    hidden = torch.arange(300) < torch.tensor([0, 5]).view(1, 2, 1, 1)
+    given = [*(Maker("cpu")(2, 2, 300, 16) for _ in range(3)), hidden]
+    torch.testing.assert_close(*(results_and_gradients(g, given) for g in (hotpass.compile(f), f)))
+
+
 @pytest.mark.parametrize("function", [plain, filled])
 def test_float64_keeps_its_precision(function):
     given = inputs("cpu", torch.float64)

@@ -58,8 +58,7 @@ struct Peeler {
   }
 
   void note_term(Tensor term, double lowest) {
-    if (!lifter.depends(term.value()) && !number_of(term) && !varies_along(term, kHeadAxis))
-      added_masks.emplace_back(term, lowest);
+    if (!lifter.depends(term.value()) && !number_of(term)) added_masks.emplace_back(term, lowest);
   }
 
   ScoreLifter& lifter;
