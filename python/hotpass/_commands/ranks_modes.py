@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import fsdp
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -95,6 +96,12 @@ def make_mode(name: str, device: torch.device, example: Tensor, states: int) -> 
             parallelize_module(block, both["inner"], plan)
         return shard(model, mesh=both) if by_hotpass else under_fsdp2(model, both["outer"])  # type: ignore[no-any-return]
 
+    def under_ddp(model: Any) -> nn.Module:
+        wrapped = nn.parallel.DistributedDataParallel(hotpass.compile(model))
+        if dist.get_backend() == "fake":  # in torch 2.11 its all-reduce gives DDP no result
+            wrapped.register_comm_hook(None, noop_hook)
+        return wrapped
+
     def offloading(model: Any) -> nn.Module:
         settings: Any = {"offload": True, "max_shapes": {"ids": example.shape}}
         with torch.device("meta"):
@@ -106,7 +113,7 @@ def make_mode(name: str, device: torch.device, example: Tensor, states: int) -> 
         return shard(model, memory_budget=least, **settings)  # type: ignore[no-any-return]
 
     return {
-        "ddp": Mode(lambda model: nn.parallel.DistributedDataParallel(hotpass.compile(model))),
+        "ddp": Mode(under_ddp),
         "fsdp1": Mode(under_fsdp1),
         "fsdp2": Mode(lambda model: under_fsdp2(model, init_device_mesh(device.type, (count,)))),
         "tensor": Mode(functools.partial(with_tensor_parallelism, by_hotpass=False), inner),
