@@ -144,7 +144,7 @@ def test_report_fits_a_screen():
     lines = str(hotpass.explain(net)).splitlines()
     assert len(lines) <= 36 and max(map(len, lines)) <= 100
     assert facts(net)["graphs"][1]["function"].endswith(" (resumed)")
-    assert any("has caused 5 more compiles" in line for line in lines)
+    assert "has caused 5 more compiles" in " ".join(map(str.strip, lines))
 
 
 def test_each_model_has_a_report_of_its_own():
