@@ -5,8 +5,8 @@
 //
 //     graph node ─ a template claims it ─ fusion fills its hooks ─ instantiate ─ Launch
 //
-// Each has a folder here and a row in table.cpp. Nothing else names it: memory planning, CUDA
-// graphs, dumps and reports see an ordinary launch.
+// Each has a folder here and a row in table.cpp. Passes may know the operator that it claims, but
+// memory planning, CUDA graphs, dumps and reports see an ordinary launch.
 
 #include "ir/graph.h"
 #include "ir/target.h"
