@@ -20,7 +20,7 @@
 namespace hotpass {
 namespace {
 
-// In multiply-adds. Below these, permutation the rows costs about as much as it can save.
+// In multiply-adds. Below these, permuting the rows costs about as much as it can save.
 constexpr int64_t kLeastWorkOnGpu = int64_t{1} << 36;
 constexpr int64_t kLeastWorkOnCpu = int64_t{1} << 24;
 /// With fewer ignored rows than one in this many, a GPU gains less than waiting for them costs.
