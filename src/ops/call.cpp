@@ -107,9 +107,17 @@ std::vector<Tensor> Call::tensors(size_t k) const {
 
 Tensor Call::as(size_t k, DType dtype) const {
   if (node.value((*this)[k]) != nullptr) return tensor(k).to(dtype);
-  if (const auto* e = (*this)[k].get<Expr>()) {
-    return Tensor(decomposer, decomposer.index(*e, DType::i64, {}, device())).to(dtype);
+  const auto* e = (*this)[k].get<Expr>();
+  if (!is_float(dtype) && dtype != DType::boolean) {
+    // By operator and by release, torch wraps a number that does not fit, ignores it or raises.
+    // A size is taken to fit in 32 bits.
+    const bool fits = e == nullptr    ? equals(convert(number(k), dtype), std::trunc(number(k)))
+                      : e->constant() ? convert(*e->constant(), dtype) == Scalar(*e->constant())
+                                      : size_of(dtype) >= 4;
+    if (!fits) refuse("a number may not fit in its dtype");
   }
+  if (e != nullptr)
+    return Tensor(decomposer, decomposer.index(*e, DType::i64, {}, device())).to(dtype);
   return scalar(number(k), dtype);
 }
 

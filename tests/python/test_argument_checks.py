@@ -29,6 +29,29 @@ def test_unused_quotient_by_zero_raises():
         hotpass.compile(lambda n: (6 // n)[:1] + 1)(torch.tensor([3, 2, 0]))
 
 
+BEYOND_THE_DTYPE = {
+    "low bound": lambda x: x.clamp(-1, 3),
+    "high bound": lambda x: x.clamp(1, 300),
+    "filling": lambda x: x.masked_fill(x > 2, 259),
+    "padding": lambda x: F.pad(x, (1, 1), value=-1),
+    "term": lambda x: x + 259,
+}
+
+
+@pytest.mark.parametrize("name", BEYOND_THE_DTYPE)
+def test_number_beyond_the_dtype_does_what_this_torch_does(name):
+    def outcome(function):
+        try:
+            return function(torch.arange(6, dtype=torch.uint8)).tolist()
+        except RuntimeError:
+            return "raises"
+
+    def f(x):
+        return BEYOND_THE_DTYPE[name](x) + 1
+
+    assert outcome(hotpass.compile(f)) == outcome(f)
+
+
 def test_lookups_that_are_read_whole_get_no_second_check(dumped):
     def f(a, b, ids):
         return torch.cat((a[ids].transpose(0, 1).exp(), b[ids].transpose(0, 1)), -1).flatten(1)
