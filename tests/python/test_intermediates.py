@@ -205,6 +205,13 @@ def test_zeros_and_none_for_unused_outputs(used):
     torch.testing.assert_close(gradients(hotpass.compile(function)), gradients(function))
 
 
+def test_output_that_sends_no_gradient_back_still_requires_one():
+    x = torch.randn(4, requires_grad=True)
+    count = hotpass.compile(lambda x: torch.linalg.vector_norm(x, 0))(x)
+    count.backward()
+    assert count == 4 and x.grad is None
+
+
 def test_backward_of_an_unused_output_writes_nothing(monkeypatch):
     class Counted(torch.autograd.Function):
         @staticmethod

@@ -313,6 +313,9 @@ def _layout(traced: Traced, metadata: Any, input_count: int) -> Layout | None:
         return None
     trains, gradients = traced.returns is not None, traced.gradients
     own = [i for i, info in enumerate(outputs) if info.requires_grad and i not in aliasing]
+    unreached = (
+        i for i, g in enumerate(gradients) if g is None and metadata.input_info[i].requires_grad
+    )
     return Layout(
         outputs=len(outputs) + hidden,
         hidden=hidden,
@@ -322,9 +325,8 @@ def _layout(traced: Traced, metadata: Any, input_count: int) -> Layout | None:
             *metadata.mutated_graph_handled_indices_seen_by_autograd,
             *_written_by_layers(traced),
         ),
-        unreached=tuple(
-            i for i, g in enumerate(gradients) if g is None and metadata.input_info[i].requires_grad
-        ),
+        # With every input detached, the outputs would not require a gradient as they do in eager.
+        unreached=tuple(unreached) if any(g is not None for g in gradients) else (),
         written=_written(traced, metadata, input_count),
         rereads=rereads_writes(traced.graph, traced.outputs[: traced.returns])
         or any(call.kwargs["rereads"] for call in _layer_calls(traced)),

@@ -22,8 +22,15 @@ def difference(program, compile=hotpass.compile):
         try:
             _compare(program, program.run(compiled, sizes), want)
         except Exception as error:
+            if _is_documented_refusal(error):
+                return None
             return f"{type(error).__name__} at {sizes}: {error}"
     return None
+
+
+def _is_documented_refusal(error):
+    """Outside strict mode such a graph runs eagerly (docs/limits.md)."""
+    return isinstance(error, hotpass.CompileError) and "as_strided may reach outside" in str(error)
 
 
 def fault(program):
