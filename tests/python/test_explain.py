@@ -4,6 +4,8 @@ import inspect
 import json
 import logging
 import logging.handlers
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -130,20 +132,39 @@ def test_slow_call_is_advised_against():
     assert advice.startswith("logcumsumexp at test_explain.py") and "hotpass.executor" in advice
 
 
-def test_report_fits_a_screen():
-    class Choppy(nn.Linear):
-        def forward(self, x, name):
-            x = super().forward(x) * len(name)
-            torch._dynamo.graph_break()
-            return x.sin()
+def test_graph_after_a_break_is_named_as_resumed():
+    def f(x):
+        x = x.cos()
+        torch._dynamo.graph_break()
+        return x.sin()
 
-    net = hotpass.compile(Choppy(2, 2))
-    with pytest.warns(hotpass.RecompileWarning):
-        for length in range(1, 7):
-            net(torch.ones(2), "long " * 30 * length)
-    lines = str(hotpass.explain(net)).splitlines()
+    compiled = hotpass.compile(f)
+    compiled(torch.ones(2))
+    assert facts(compiled)["graphs"][1]["function"].endswith(" (resumed)")
+
+
+CHOPPY = """
+import pytest, torch, hotpass
+
+class Choppy(torch.nn.Linear):
+    def forward(self, x, name):
+        x = super().forward(x) * len(name)
+        torch._dynamo.graph_break()
+        return x.sin()
+
+net = hotpass.compile(Choppy(2, 2))
+with pytest.warns(hotpass.RecompileWarning):
+    for length in range(1, 7):
+        net(torch.ones(2), "long " * 30 * length)
+print(hotpass.explain(net))
+"""
+
+
+def test_report_fits_a_screen(tmp_path):
+    """In a process of its own, since its advice depends on what has run before."""
+    (script := tmp_path / "choppy.py").write_text(CHOPPY)
+    lines = subprocess.check_output([sys.executable, script], text=True).splitlines()
     assert len(lines) <= 36 and max(map(len, lines)) <= 100
-    assert facts(net)["graphs"][1]["function"].endswith(" (resumed)")
     assert "has caused 5 more compiles" in " ".join(map(str.strip, lines))
 
 
