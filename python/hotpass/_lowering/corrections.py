@@ -120,22 +120,21 @@ def _may_be_one(size: Any) -> bool:
     return has_free_unbacked_symbols(size) and not statically_known_true(size != 1)
 
 
-def has_own_derivatives(graph: GraphModule) -> bool:
-    """Whether it calls an `autograd.Function` of the user's."""
-    return any(str(node.target) == "autograd_function_apply" for node in graph.graph.nodes)
+def own_function_calls(graph: GraphModule) -> list[Any]:
+    """Its calls of an `autograd.Function` of the user's."""
+    return [node for node in graph.graph.nodes if str(node.target) == "autograd_function_apply"]
 
 
 def differentiate_backwards(graph: GraphModule) -> None:
     """The backward of such a function is traced under `no_grad`, which hides it from a second
     derivative. Without that it runs in the mode that autograd sets, as in eager."""
-    for node in graph.graph.nodes:
-        if str(node.target) == "autograd_function_apply":
-            backward = attribute(node.args[1])
-            switches = _calls(backward, torch._C._set_grad_enabled)
-            if len(switches) > 1 and min(switches).args == (False,):
-                backward.graph.erase_node(min(switches))
-                backward.graph.erase_node(max(switches))
-                backward.recompile()
+    for node in own_function_calls(graph):
+        backward = attribute(node.args[1])
+        switches = _calls(backward, torch._C._set_grad_enabled)
+        if len(switches) > 1 and min(switches).args == (False,):
+            backward.graph.erase_node(min(switches))
+            backward.graph.erase_node(max(switches))
+            backward.recompile()
 
 
 def takes_gradients(graph: GraphModule) -> bool:

@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from hotpass._compat.nodes import example
+from hotpass._lowering.corrections import own_function_calls
 from hotpass._lowering.importer.calls import attribute
 
 # Each adds something to its first argument.
@@ -23,12 +24,11 @@ _READ_ONLY_TYPES = {"size", "dim", "numel", "stride"}
 
 
 def tie_to_gradients(graph: GraphModule) -> None:
-    for node in graph.graph.nodes:
-        if str(node.target) == "autograd_function_apply":
-            forward, backward = map(attribute, node.args[:2])
-            _, saved = forward.graph.output_node().args[0]
-            parameters = backward.graph.find_nodes(op="placeholder")
-            _tie_results(backward, parameters[: len(parameters) - len(saved)])
+    for node in own_function_calls(graph):
+        forward, backward = map(attribute, node.args[:2])
+        _, saved = forward.graph.output_node().args[0]
+        parameters = backward.graph.find_nodes(op="placeholder")
+        _tie_results(backward, parameters[: len(parameters) - len(saved)])
 
 
 def _tie_results(backward: GraphModule, gradients: list[Node]) -> None:

@@ -51,7 +51,7 @@ def rewrite(graph: GraphModule, inputs: Sequence[Any], order: Order, *, check_ra
         # Our attention has no second derivative.
         if (order is None or "attention" in order) and not corrections.takes_gradients(graph):
             substitute_attention(part)
-    if any(map(corrections.has_own_derivatives, parts)):
+    if any(map(corrections.own_function_calls, parts)):
         corrections.seal_outputs(graph)
 
 
