@@ -102,10 +102,10 @@ Tensor sum_rows(const Call& c) {
   return places.gather(x).sum({1});
 }
 
-Tensor grouped_product(const Call& c, Tensor a, Tensor b) {
+Tensor grouped_gemm(const Call& c, Tensor a, Tensor b) {
   Type type = dense({.dtype = c.out().dtype, .device = a.device(), .sizes = c.out().sizes});
   if (a.dtype() != type.dtype || b.dtype() != type.dtype || !is_float(type.dtype))
-    refuse("it is not a float product");
+    refuse("it is not a float matmul");
   Node node{.op = Op::grouped_matmul};
   node.arguments = {node.refer(a.value()), node.refer(b.value()),
                     node.refer(c.as(2, DType::i32).value())};
@@ -121,9 +121,9 @@ void add_experts(OperatorTable& t) {
   t.add("hotpass.spread_rows", spread_rows);
   t.add("hotpass.sum_rows", sum_rows);
   t.add("hotpass.grouped_mm",
-        [](const Call& c) { return grouped_product(c, c.tensor(0), c.tensor(1)); });
+        [](const Call& c) { return grouped_gemm(c, c.tensor(0), c.tensor(1)); });
   t.add("hotpass.grouped_outer",
-        [](const Call& c) { return grouped_product(c, c.tensor(0).transpose(0, 1), c.tensor(1)); });
+        [](const Call& c) { return grouped_gemm(c, c.tensor(0).transpose(0, 1), c.tensor(1)); });
 }
 
 } // namespace hotpass

@@ -43,7 +43,7 @@ Graph privatize_scatters(const Graph& graph, const Options& options);
 
 /// Merges the matmuls that multiply one input by several weights, where the weights are cast
 /// anyway or are small. Their input and weight gradients become one matmul each too.
-Graph merge_products(const Graph& graph);
+Graph merge_matmuls(const Graph& graph);
 
 /// Leaves the rows whose label is ignored out of the matmuls that a loss's gradient goes into.
 Graph skip_ignored_rows(const Graph& graph);
@@ -55,11 +55,11 @@ constexpr std::string_view kPost = "runtime.post", kCollect = "runtime.collect";
 Graph chunk_logits(const Graph& graph);
 
 /// Lets a weight gradient under autocast leave its GEMM in f32, with no cast after it.
-Graph widen_products(const Graph& graph);
+Graph widen_matmuls(const Graph& graph);
 
 /// Pads the odd sizes of large 16-bit GEMMs with zeros. For an odd vocabulary, say, cuBLAS would
 /// otherwise take a kernel that is several times slower; aligned strides alone do not avoid that.
-Graph pad_products(const Graph& graph);
+Graph pad_matmuls(const Graph& graph);
 
 /// Where a few rows are added into a large table of zeros, as in an embedding's gradient, adds them
 /// up in a buffer of their own size. The table is then never filled, updated and read again.

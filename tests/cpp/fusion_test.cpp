@@ -106,7 +106,7 @@ TEST_P(Fusion, AMutatingCallGetsACopyOnlyIfTheOldValueIsNeeded) {
   EXPECT_EQ(allocations(forward(call + "%s: $X = aten.mm.default(%a, %new) return (%s)")), 2U);
 }
 
-TEST_P(Fusion, AProductReadsATransposeAndWritesItsOutputDirectly) {
+TEST_P(Fusion, AMatmulReadsATransposeAndWritesItsOutputDirectly) {
   Program program =
       forward("%t: $T = aten.t.default(%b) %y: $X = aten.mm.default(%a, %t) return (%y)");
   EXPECT_EQ(launches(program), 0) << program.listing;

@@ -94,7 +94,7 @@ func @main(%x: $H, %labels: $L) tangents(%g: $S) {
                     device);
 }
 
-/// A product, GELU and another product. `marks` go on all three.
+/// A matmul, GELU and another matmul. `marks` go on all three.
 inline std::string mlp_graph(std::string_view device, std::string_view marks = "") {
   return with_types(str(R"(symbol rows min 2 hint 4096
 func @main(%x: $X, %up: $U, %down: $D) tangents(%g: $X) {

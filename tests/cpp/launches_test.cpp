@@ -41,7 +41,7 @@ Program layers(int depth, int rows, const std::string& skipped = "", int width =
 }
 
 TEST(Batches, LayersShareTheirCastsAndTheirLastSums) {
-  // A product and an activation for each layer, and few launches for the rest.
+  // A matmul and an activation for each layer, and few launches for the rest.
   EXPECT_LE(layers(10, 4096).actions.size(), 23U);
   EXPECT_EQ(layers(10, 4096, "batch-layers").actions.size(), 40U);
 }

@@ -31,7 +31,7 @@ TEST(Stops, SurroundTheUsesOfEachGroup) {
     return (%y, %z, none))");
   EXPECT_EQ(stops_of(program, {-1, 0, 1}, {}), "0: need 0; 1: done 0 need 1; 2: done 1");
   EXPECT_EQ(stops_of(program, {-1, 0, 0}, {}), "0: need 0; 2: done 0");
-  // The first result is read by the second product, so it cannot be given away before that.
+  // The first result is read by the second matmul, so it cannot be given away before that.
   EXPECT_EQ(stops_of(program, {}, {0, 1, 2}), "0: ready 2; 2: ready 0, 1");
 }
 

@@ -299,7 +299,7 @@ private:
 
 } // namespace
 
-Graph merge_products(const Graph& graph) {
+Graph merge_matmuls(const Graph& graph) {
   MergeFinder finder(graph);
   std::vector<Siblings> groups = finder.find();
   std::unordered_map<const Node*, std::pair<const Siblings*, Tensor (Merger::*)()>> members;

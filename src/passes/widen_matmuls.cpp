@@ -9,7 +9,7 @@
 
 namespace hotpass {
 
-Graph widen_products(const Graph& graph) {
+Graph widen_matmuls(const Graph& graph) {
   auto users = users_of(graph);
   // An activation's gradient is read again, and is cheaper to read in 16 bits.
   std::function<bool(const Value*)> is_only_returned = [&](const Value* value) {

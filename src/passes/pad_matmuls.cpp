@@ -22,7 +22,7 @@ Tensor zero_extended(Tensor x, const Shape& sizes) {
 
 } // namespace
 
-Graph pad_products(const Graph& graph) {
+Graph pad_matmuls(const Graph& graph) {
   auto users = users_of(graph);
   return rewrite(graph, [&](Rewriter& out, const Node& node) {
     if (node.op != Op::matmul || !wants_aligned_rows(node.value(0)->type)) return false;
