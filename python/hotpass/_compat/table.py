@@ -470,14 +470,16 @@ RECURRENT = Feature(
 
 LIBRARIES = Feature(
     "its support for model libraries",
-    "Their experts and output recorders break the graph",
+    "Their experts and output recorders break the graph, and their recurrences are unrolled",
     modules=("_integrations",),
     uses="""
     torch._dynamo.exc: UnspecializeRestartAnalysis
+    torch._dynamo.guards: GuardBuilder.CLOSURE_MATCH
     """,
     patches=(
         Patch(_CALL_FUNCTION, "_integrations.tracing:prepare_call"),
         Patch(_CALL_FUNCTION, "_integrations.tracing:replace_function", Scope.SHORTCUT),
+        Patch(_CALL_FUNCTION, "_integrations.tracing:replace_recurrence", Scope.SHORTCUT),
         Patch(
             f"{_SIDE_EFFECTS}.store_attr",
             "_integrations.tracing:note_store",
