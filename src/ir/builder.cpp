@@ -222,6 +222,11 @@ Value* Builder::pointwise(Math math, std::vector<Value*> operands, DType dtype) 
   const Value* like = *std::min_element(operands.begin(), operands.end(), [&](auto* a, auto* b) {
     return broadcasts(a) < broadcasts(b);
   });
+  // A sum of gradients follows its newer term. Otherwise one transposed gradient would set the
+  // order of rows along a whole residual stream, and no sum there could join its norm's kernel.
+  if (math == Math::add && marks_.backward && broadcasts(operands[0]) == broadcasts(operands[1]) &&
+      like->type.rank() > 2 && operands[0]->order().back() == operands[1]->order().back())
+    like = std::ranges::max(operands, {}, &Value::id);
   return single({.op = Op::pointwise, .math = math, .operands = std::move(operands)},
                 plain(dtype, like->type.sizes, like->type.device), like);
 }

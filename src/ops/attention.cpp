@@ -66,6 +66,13 @@ Type heads_type(const Type& like) {
   return dense({.dtype = like.dtype, .device = like.device, .sizes = like.sizes}, {0, 2, 1, 3});
 }
 
+Type heads_type(const Value* like, Expr width) {
+  Type type = like->type;
+  type.sizes[3] = width;
+  const bool is_position_first = like->steps[0] != 0 && like->steps[2] > like->steps[0];
+  return is_position_first ? dense(heads_type(type), {2, 0, 1, 3}) : heads_type(type);
+}
+
 Tensor matmul_heads(Tensor a, Tensor b) {
   auto flat = [](Tensor x) { return x.reshape({x.size(0) * x.size(1), x.size(2), x.size(3)}); };
   return matmul(flat(a), flat(b), {}, a.dtype())
@@ -84,10 +91,9 @@ Node& dense_attention(Decomposer& out, const AttentionInputs& in, bool in_backwa
     node.arguments[D::seed] = node.refer(seed);
     node.arguments[D::stream] = stream;
   }
-  Type result = in.q.value()->type;
-  result.sizes[3] = in.v.size(3);
+  const Type result = heads_type(in.q.value(), in.v.size(3));
   const Type rows = floats(result.device, pick(result.sizes, {0, 1, 2}));
-  return out.add(std::move(node), {heads_type(result), rows, rows});
+  return out.add(std::move(node), {result, rows, rows});
 }
 
 Node& dense_attention_backward(Builder& out, Node& forward, Tensor gradient, Tensor d_lse) {

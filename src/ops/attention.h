@@ -29,5 +29,9 @@ Tensor matmul_heads(Tensor a, Tensor b);
 
 /// A result of attention, laid out [batch, position, head, feature] like the projections around it.
 Type heads_type(const Type& like);
+/// The same for our kernels, which take any strides: with the position before the batch, if it is
+/// so in `like`.
+Type heads_type(const Value* like, Expr width);
+inline Type heads_type(const Value* like) { return heads_type(like, like->type.sizes[3]); }
 
 } // namespace hotpass

@@ -62,7 +62,7 @@ public:
 
   ForwardResults forward() override {
     Node call = start_call();
-    std::vector<Type> types{a_.node.type()};
+    std::vector<Type> types{heads_type(a_.node.type())};
     const Type object{.kind = Type::object};
     const double dropout = a_.inputs.dropout;
     auto& arguments = call.arguments;

@@ -79,7 +79,7 @@ public:
     set(A::lse, saved(1));
     set(A::d_lse, b.d_lse);
     std::vector<Type> types;
-    for (size_t k : {A::q, A::k, A::v}) types.push_back(heads_type(node.value(k)->type));
+    for (size_t k : {A::q, A::k, A::v}) types.push_back(heads_type(node.value(k)));
 
     const Tensor d_scores = b.uses.d_scores ? b.uses.d_scores : b.d_modified * in_.scale;
     // With one term for each element, the order of the additions makes no difference.
