@@ -28,6 +28,8 @@ class Options:
         targets: Mapping[int, Target],
         deterministic: bool = False,
         verify: bool = False,
+        float8: bool = False,
+        float8_overflows: bool = False,
         skipped: set[Optimization] = ...,
     ) -> None: ...
     def skip(self, name: str, /) -> None: ...

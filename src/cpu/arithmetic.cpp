@@ -12,6 +12,42 @@ Register round_to_bf16(Function& f, const Register& x) {
   return f.select(f.compare("fcmp uno", x, x), constant_like(bits, 0x7fc00000), rounded);
 }
 
+/// The bits of the nearest float8. An f8e4m3 saturates, and an f8e5m2 overflows to infinity.
+Register round_to_float8(Function& f, const Register& x, DType dtype) {
+  const bool is_e4m3 = dtype == DType::f8e4m3;
+  const int bias = is_e4m3 ? 7 : 15, dropped = is_e4m3 ? 20 : 21;
+  auto with = [&](std::string_view instruction, const Register& a, int number) {
+    return f.binary(instruction, a, constant_like(a, number));
+  };
+  Register magnitude = f.intrinsic("fabs", {x});
+  Register bits = f.cast("bitcast", magnitude, DType::i32);
+  // Adding this power of two leaves a subnormal, rounded, in the last bits of the sum.
+  Register sum = with("fadd", magnitude, 1 << (1 + dropped - bias));
+  Register subnormal = with("and", f.cast("bitcast", sum, DType::i32), 0x7f);
+  Register odd = with("and", with("lshr", bits, dropped), 1);
+  Register rebiased = with("add", bits, (1 << (dropped - 1)) - 1 - ((127 - bias) << 23));
+  Register normal = f.intrinsic("umin", {with("lshr", f.binary("add", rebiased, odd), dropped),
+                                         constant_like(bits, is_e4m3 ? 0x7e : 0x7c)});
+  Register code = f.select(f.compare("icmp ult", bits, constant_like(bits, (128 - bias) << 23)),
+                           subnormal, normal);
+  code = f.select(f.compare("fcmp uno", x, x), constant_like(bits, 0x7f), code);
+  Register sign = with("and", with("lshr", f.cast("bitcast", x, DType::i32), 24), 0x80);
+  return f.cast("trunc", f.binary("or", code, sign), DType::u8);
+}
+
+/// By way of an f16, whose upper half an f8e5m2 is. An f8e4m3 has one bit of exponent less.
+Register widen_float8(Function& f, const Register& byte, DType dtype) {
+  Register bits = f.cast("sext", byte, DType::i16);
+  Register half = f.binary("shl", bits, constant_like(bits, dtype == DType::f8e5m2 ? 8 : 7));
+  if (dtype == DType::f8e5m2) return {from_memory(f, half, DType::f16).text, dtype, byte.lanes};
+  Register magnitude = f.binary("and", bits, constant_like(bits, 0x7f));
+  half = f.select(f.compare("icmp eq", magnitude, constant_like(bits, 0x7f)),
+                  f.binary("or", half, constant_like(bits, 0x4000)),
+                  f.binary("and", half, constant_like(bits, ~0x4000)));
+  Register small = from_memory(f, half, DType::f16);
+  return {f.binary("fmul", small, constant_like(small, 256)).text, dtype, byte.lanes};
+}
+
 std::string half_type(int lanes) { return lanes == 0 ? "half" : str('<', lanes, " x half>"); }
 
 Register conversion(Function& f, Register x, DType to) {
@@ -24,7 +60,8 @@ Register conversion(Function& f, Register x, DType to) {
     Register bits = round_to_bf16(f, conversion(f, x, DType::f32));
     return f.cast("bitcast", f.binary("and", bits, constant_like(bits, -0x10000)), to);
   }
-  if (to == DType::f16) return from_memory(f, to_memory(f, conversion(f, x, DType::f32), to), to);
+  if (is_narrow_float(to))
+    return from_memory(f, to_memory(f, conversion(f, x, DType::f32), to), to);
   if (is_float(from) && is_float(to)) return f.cast(to == DType::f64 ? "fpext" : "fptrunc", x, to);
   if (is_float(to)) return f.cast(is_signed_integer(from) ? "sitofp" : "uitofp", x, to);
   if (is_float(from)) {
@@ -125,11 +162,13 @@ Register apply(Function& f, Math math, DType dtype, const std::vector<Register>&
 }
 
 DType memory_type(DType dtype) {
+  if (is_float8(dtype)) return DType::u8;
   return dtype == DType::boolean ? DType::u8 : is_half(dtype) ? DType::i16 : dtype;
 }
 
 Register from_memory(Function& f, const Register& bits, DType dtype) {
   if (dtype == DType::boolean) return conversion(f, bits, dtype);
+  if (is_float8(dtype)) return widen_float8(f, bits, dtype);
   if (dtype == DType::bf16) {
     Register wide = f.cast("zext", bits, DType::i32);
     return f.cast("bitcast", f.binary("shl", wide, constant_like(wide, 16)), dtype);
@@ -143,6 +182,7 @@ Register from_memory(Function& f, const Register& bits, DType dtype) {
 
 Register to_memory(Function& f, const Register& value, DType dtype) {
   if (dtype == DType::boolean) return conversion(f, value, DType::u8);
+  if (is_float8(dtype)) return round_to_float8(f, {value.text, DType::f32, value.lanes}, dtype);
   if (dtype == DType::bf16) {
     Register bits = round_to_bf16(f, value);
     return f.cast("trunc", f.binary("lshr", bits, constant_like(bits, 16)), DType::i16);

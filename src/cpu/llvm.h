@@ -14,7 +14,7 @@ struct Register {
   int lanes = 0;
 };
 
-/// A 16-bit float is a `float` in a register, and a bool an `i1`.
+/// A narrow float is a `float` in a register, and a bool an `i1`.
 std::string type_name(DType dtype, int lanes);
 /// The suffix of an overloaded intrinsic, such as "v16f32".
 std::string mangled(DType dtype, int lanes);

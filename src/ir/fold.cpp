@@ -56,7 +56,7 @@ bool holds_every_value(DType wide, DType narrow) {
 /// Whether the conversions from `first` to `middle` to `last` are one conversion.
 bool is_detour(DType first, DType middle, DType last) {
   bool is_direct = first == last || first == DType::f32 || last == DType::f32 ||
-                   (!is_half(first) && !is_half(last));
+                   (!is_narrow_float(first) && !is_narrow_float(last));
   return is_direct && holds_every_value(middle, first);
 }
 

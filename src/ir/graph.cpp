@@ -43,6 +43,7 @@ constexpr struct OpInfo {
     {Op::check, "check", kStep},
     {Op::call, "call", kExternal},
     {Op::matmul, "matmul", kExternal},
+    {Op::scaled_matmul, "scaled_matmul", kExternal},
     {Op::grouped_matmul, "grouped_matmul", kExternal},
     {Op::attention, "attention", kExternal},
     {Op::attention_backward, "attention_backward", kExternal},

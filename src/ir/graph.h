@@ -34,6 +34,7 @@ enum class Op : uint8_t {
   // Their arguments may refer to their operands.
   call,
   matmul,
+  scaled_matmul,
   grouped_matmul,
   attention,
   attention_backward,

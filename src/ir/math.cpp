@@ -116,9 +116,12 @@ Scalar convert(Scalar value, DType dtype) {
   if (dtype == DType::boolean) return int64_t{real != 0};
   if (dtype == DType::f64) return real;
   if (is_float(dtype)) {
-    // Torch reaches the 16-bit formats by way of f32.
+    // Torch reaches the narrow formats by way of f32.
     double single = std::visit([](auto x) { return static_cast<float>(x); }, value);
     if (dtype == DType::f32) return single;
+    if (dtype == DType::f8e5m2) return round_to(single, 3, -14, 15);
+    if (double most = largest_float8(dtype); dtype == DType::f8e4m3) // It has no infinity.
+      return round_to(std::clamp(single, -most, most), 4, -6, 8);
     return dtype == DType::f16 ? round_to(single, 11, -14, 15) : round_to(single, 8, -126, 127);
   }
   int64_t whole = limits(DType::i64).low;

@@ -11,7 +11,7 @@ namespace hotpass {
 ///
 /// `div` and `rem` truncate, as in C. `min` and `max` pass NaN on. `recip` may be one unit off in
 /// the last place. `second` gives its second operand: it is how a scatter says "overwrite".
-/// Arithmetic on f16 and bf16 is not legal IR: a decomposition converts to f32 and back, so that
+/// Arithmetic on narrow floats is not legal IR: a decomposition converts to f32 and back, so that
 /// every rounding is visible.
 // clang-format off
 enum class Math : uint8_t {

@@ -24,6 +24,8 @@ struct Target {
   bool has_wgmma() const { return capability == 90; }
   /// Whether summing in f64 keeps up with its memory: any CPU, and the data-center GPUs.
   bool has_fast_f64() const { return !cuda || (capability % 10 == 0 && capability <= 100); }
+  /// Whether its tensor cores multiply float8: Ada, Hopper and all later cards.
+  bool has_float8() const { return capability >= 89; }
   bool has_vector_atomics() const { return capability >= 90; }
 };
 
@@ -42,6 +44,9 @@ struct Options {
   std::map<int, Target> targets; ///< By `Device::cuda`.
   bool deterministic = false;    ///< No sum may depend on the order in which threads run.
   bool verify = false;           ///< Verify the graph after each pass.
+  bool float8 = false;           ///< Run the GEMMs that gain by it in float8.
+  /// Whether torch converts a number beyond the range of f8e4m3 to NaN. Later releases saturate.
+  bool float8_overflows = false;
   std::set<Optimization> skipped;
   std::set<std::string, std::less<>> skipped_passes; ///< See `skip`, which checks their names.
 

@@ -16,7 +16,7 @@ Interval limits(DType t) {
 DType promote(DType a, DType b) {
   auto rank = [](DType t) { return std::tuple(is_float(t), t != DType::boolean, size_of(t)); };
   if (a == b || rank(a) != rank(b)) return rank(a) > rank(b) ? a : b;
-  return is_float(a) ? DType::f32 : DType::i16; // f16 with bf16, or u8 with i8.
+  return is_float(a) ? DType::f32 : DType::i16; // Such as f16 with bf16, or u8 with i8.
 }
 
 std::string to_string(DType t) { return std::string(info(t).name); }

@@ -6,7 +6,7 @@
 
 namespace hotpass {
 
-enum class DType : uint8_t { boolean, u8, i8, i16, i32, i64, f16, bf16, f32, f64 };
+enum class DType : uint8_t { boolean, u8, i8, i16, i32, i64, f8e4m3, f8e5m2, f16, bf16, f32, f64 };
 
 struct DTypeInfo {
   enum Kind : uint8_t { logical, unsigned_integer, signed_integer, floating };
@@ -25,6 +25,8 @@ constexpr DTypeInfo kDTypes[] = {
     {DType::i16, "i16", "int16", 2, DTypeInfo::signed_integer},
     {DType::i32, "i32", "int32", 4, DTypeInfo::signed_integer},
     {DType::i64, "i64", "int64", 8, DTypeInfo::signed_integer},
+    {DType::f8e4m3, "f8e4m3", "float8_e4m3fn", 1, DTypeInfo::floating},
+    {DType::f8e5m2, "f8e5m2", "float8_e5m2", 1, DTypeInfo::floating},
     {DType::f16, "f16", "float16", 2, DTypeInfo::floating},
     {DType::bf16, "bf16", "bfloat16", 2, DTypeInfo::floating},
     {DType::f32, "f32", "float32", 4, DTypeInfo::floating},
@@ -35,11 +37,16 @@ constexpr const DTypeInfo& info(DType t) { return kDTypes[static_cast<int>(t)]; 
 constexpr int size_of(DType t) { return info(t).size; }
 constexpr bool is_float(DType t) { return info(t).kind == DTypeInfo::floating; }
 constexpr bool is_half(DType t) { return is_float(t) && size_of(t) == 2; }
+constexpr bool is_float8(DType t) { return is_float(t) && size_of(t) == 1; }
+/// The floats of 8 and 16 bits. They are only stored and converted, and have no arithmetic.
+constexpr bool is_narrow_float(DType t) { return is_float(t) && size_of(t) < 4; }
 constexpr bool is_signed_integer(DType t) { return info(t).kind == DTypeInfo::signed_integer; }
 /// What arithmetic on `t` is done in.
-constexpr DType widened(DType t) { return is_half(t) ? DType::f32 : t; }
+constexpr DType widened(DType t) { return is_narrow_float(t) ? DType::f32 : t; }
 /// The least and greatest value of an integer dtype.
 Interval limits(DType t);
+/// The greatest finite value of a float8 dtype.
+constexpr double largest_float8(DType t) { return t == DType::f8e4m3 ? 448 : 57344; }
 /// The dtype of an operation between tensors of dtypes `a` and `b`.
 DType promote(DType a, DType b);
 std::string to_string(DType t);

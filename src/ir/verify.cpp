@@ -5,6 +5,7 @@
 #include "ir/attention.h"
 #include "ir/convolution.h"
 #include "ir/grouped_matmul.h"
+#include "ir/scaled_matmul.h"
 
 namespace hotpass {
 namespace {
@@ -37,14 +38,16 @@ void verify_pointwise(const Node& node) {
     EXPECT(node.operands[k]->type.dtype == wanted, "has operands of one dtype");
   }
   if (node.math == Math::convert) {
-    return EXPECT(is_half(input) ? result == DType::f32 : !is_half(result) || input == DType::f32,
-                  "converts 16-bit floats only to and from f32");
+    return EXPECT(is_narrow_float(input) ? result == DType::f32
+                                         : !is_narrow_float(result) || input == DType::f32,
+                  "converts narrow floats only to and from f32");
   }
   if (node.math == Math::bitcast)
     return EXPECT(size_of(input) == size_of(result), "keeps its width");
   if (is_comparison(node.math)) return EXPECT(result == DType::boolean, "compares to bool");
   EXPECT(result == input, "has the dtype of its operands");
-  EXPECT(node.math == Math::where || !is_half(input), "does no 16-bit arithmetic");
+  EXPECT(node.math == Math::where || !is_narrow_float(input),
+         "does no arithmetic on narrow floats");
   EXPECT(is_float(input) || !is_library_function(node.math), "takes floats");
 }
 
@@ -91,6 +94,23 @@ void verify_matmul(const Node& node) {
   size_t rank = node.type().sizes.size();
   EXPECT((rank == 2 || rank == 3) && a.size() == rank && b.size() == rank, "has 2 or 3 axes");
   EXPECT(a[rank - 1] == b[rank - 2], "has equal inner sizes");
+}
+
+void verify_scaled_matmul(const Node& node) {
+  using S = ScaledArgument;
+  EXPECT(node.arguments.size() == S::count && node.results.size() == 1 &&
+             node.arguments[S::fast_accumulation].get<bool>(),
+         "takes two matrices, a bias, two scales and a flag");
+  for (const Value* factor : {node.value(S::a), node.value(S::b)}) {
+    EXPECT(factor != nullptr && is_float8(factor->type.dtype) && factor->type.rank() == 2,
+           "multiplies float8 matrices");
+  }
+  for (const Value* scale : {node.value(S::a_scale), node.value(S::b_scale)}) {
+    EXPECT(scale != nullptr && scale->type.dtype == DType::f32 && scale->type.rank() == 0,
+           "has one f32 scale for each factor");
+  }
+  EXPECT(node.value(S::a)->type.sizes[1] == node.value(S::b)->type.sizes[0],
+         "has equal inner sizes");
 }
 
 void verify_convolution(const Node& node) {
@@ -266,6 +286,7 @@ void verify(const Node& node) {
     return EXPECT(node.arguments[0].get<Expr>() && node.arguments[1].get<std::string>(),
                   "takes a condition and a message");
   case Op::matmul: return verify_matmul(node);
+  case Op::scaled_matmul: return verify_scaled_matmul(node);
   case Op::convolution:
   case Op::convolution_input_gradient:
   case Op::convolution_weight_gradient: return verify_convolution(node);

@@ -93,8 +93,8 @@ std::optional<Id> KernelBuilder::simplify(Instruction& i) {
   const Instruction& first = kernel.code[a];
   if (i.math == Math::convert) {
     if (first.code == Code::constant) return constant(first.number, i.dtype);
-    bool undoes = first.code == Code::math && first.math == Math::convert && is_half(i.dtype) &&
-                  kernel.code[first.operands[0]].dtype == i.dtype;
+    bool undoes = first.code == Code::math && first.math == Math::convert &&
+                  is_narrow_float(i.dtype) && kernel.code[first.operands[0]].dtype == i.dtype;
     return undoes ? std::optional(first.operands[0]) : std::nullopt;
   }
   if (i.math != Math::where) return std::nullopt;

@@ -47,7 +47,7 @@ enum class Code : uint8_t {
 using Id = int;
 constexpr Id kNone = -1;
 
-/// A 16-bit float is held in an f32 that has been rounded to it.
+/// A narrow float is held in an f32 that has been rounded to it.
 struct Instruction {
   Code code = Code::constant;
   DType dtype = DType::i64;

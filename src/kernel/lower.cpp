@@ -197,7 +197,7 @@ private:
     // A store rounds by itself.
     if (const Operation* stored = i.code == Code::store ? &result_.code[i.operands[1]] : nullptr;
         stored != nullptr && stored->code == Code::math && stored->math == Math::convert &&
-        is_half(i.dtype)) {
+        is_narrow_float(i.dtype)) {
       i.operands[1] = stored->operands[0];
     }
     return add(i, kind);

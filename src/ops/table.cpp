@@ -1,5 +1,7 @@
 #include "ops/table.h"
 
+#include "ops/float8.h"
+
 namespace hotpass {
 
 void OperatorTable::insert(std::string_view names, const Rule& rule, std::string_view suffix) {
@@ -27,10 +29,11 @@ const Rule* OperatorTable::find(std::string_view name) const {
 const OperatorTable& operators() {
   static const OperatorTable table = [] {
     OperatorTable all;
-    for (auto* add : {add_pointwise, add_activations, add_creation, add_views, add_assembly,
-                      add_indexing, add_windows, add_reductions, add_normalization, add_image_norms,
-                      add_convolution, add_resizing, add_random, add_losses, add_lists,
-                      add_optimizers, add_experts, add_matmul, add_attention}) {
+    for (auto* add :
+         {add_pointwise,   add_activations, add_creation,   add_views,         add_assembly,
+          add_indexing,    add_windows,     add_reductions, add_normalization, add_image_norms,
+          add_convolution, add_resizing,    add_random,     add_losses,        add_lists,
+          add_optimizers,  add_experts,     add_matmul,     add_float8,        add_attention}) {
       add(all);
     }
     return all;
@@ -43,6 +46,7 @@ Results decompose(const Rule& rule, const Call& call) {
     if (!result.type.has_elements() && result.type.kind != Type::none)
       refuse("it gives no plain tensor");
   }
+  if (!rule.is_view) refuse_float8_arithmetic(call);
   Results results = rule.decompose(call);
   if (call.node.name.starts_with("aten."))
     call.refuse_unread_settings(); // Ours are as we made them.
@@ -55,7 +59,7 @@ Results decompose(const Rule& rule, const Call& call) {
       continue;
     }
     if (!result || result.device() != type.device) refuse("its rule does not give that result");
-    result = result.to(type.dtype);
+    result = convert_as_torch(result, type.dtype, call.decomposer.options);
     result =
         result.rank() > type.rank() ? result.reshape(type.sizes) : result.broadcast(type.sizes);
   }

@@ -64,6 +64,7 @@ void add_lists(OperatorTable& table);
 void add_optimizers(OperatorTable& table);
 void add_experts(OperatorTable& table);
 void add_matmul(OperatorTable& table);
+void add_float8(OperatorTable& table);
 void add_attention(OperatorTable& table);
 
 } // namespace hotpass

@@ -29,8 +29,8 @@ Tensor Tensor::condition(Expr e) const {
 Tensor Tensor::stored() const { return with(builder().buffer(value(), dense(value()->type))); }
 
 Tensor Tensor::to(DType target) const {
-  // Only f32 converts to and from the 16-bit floats, as in torch.
-  bool indirect = target != dtype() && (is_half(target) || is_half(dtype()));
+  // Only f32 converts to and from the narrow floats, as in torch.
+  bool indirect = target != dtype() && (is_narrow_float(target) || is_narrow_float(dtype()));
   Value* source = indirect ? builder_->pointwise(Math::convert, {value_}, DType::f32) : value_;
   return with(builder_->pointwise(Math::convert, {source}, target));
 }
@@ -141,7 +141,7 @@ Tensor apply(Math math, const std::vector<Operand>& operands) {
   for (const Operand& operand : operands) {
     if (operand.tensor) model = operand.tensor;
   }
-  bool widens = is_half(model.dtype()) && math != Math::where;
+  bool widens = is_narrow_float(model.dtype()) && math != Math::where;
   std::vector<Tensor> tensors;
   for (const Operand& operand : operands) {
     Tensor tensor = operand.tensor ? operand.tensor : model.number(operand.number);

@@ -82,7 +82,7 @@ Shape broadcast_sizes(const std::vector<Tensor>& tensors);
 /// The dtype of at least 32 bits in which values of `dtype` are accumulated.
 DType accumulator(DType dtype);
 
-/// 16-bit floats are widened for the operation and rounded after it.
+/// Narrow floats are widened for the operation and rounded after it.
 Tensor apply(Math math, const std::vector<Operand>& operands);
 Tensor where(Tensor condition, Operand a, Operand b);
 Tensor concatenate(const std::vector<Tensor>& pieces, int axis);

@@ -30,7 +30,7 @@ int64_t heavy_work(const Node& node) {
   for (const Value* operand : node.operands)
     work += std::min(operand->type.bytes_hint(), kMostBytes);
   Expr multiply_adds = 0;
-  if (node.op == Op::matmul || node.op == Op::grouped_matmul ||
+  if (node.op == Op::matmul || node.op == Op::scaled_matmul || node.op == Op::grouped_matmul ||
       node.name == "aten._grouped_mm.default") {
     multiply_adds = node.type().numel() * node.value(0)->type.sizes.back();
   } else if (node.op == Op::attention || node.name.starts_with("aten._scaled_dot_product")) {

@@ -1,4 +1,5 @@
 #include "ir/attention.h"
+#include "ir/scaled_matmul.h"
 #include "ops/matmul.h"
 #include "passes/passes.h"
 #include "passes/placement.h"
@@ -24,21 +25,32 @@ Value* place_matrix(Builder& builder, Value* value) {
   return place(builder, value, is_blas_matrix, order);
 }
 
+/// Float8 tensor cores read both factors along the inner axis.
+Value* place_float8_factor(Builder& builder, Value* value, int inner) {
+  auto accepts = [&](const Type& type) {
+    return type.strides[inner] == 1 && proves_nonneg(type.strides[1 - inner] - type.sizes[inner]) &&
+           (!type.device.is_cuda() || has_aligned_rows(type, inner));
+  };
+  return place(builder, value, accepts, {1 - inner, inner});
+}
+
 } // namespace
 
 Graph place_operands(const Graph& graph) {
   using A = AttentionArgument;
   return rewrite(graph, [](Rewriter& out, const Node& node) {
-    if (node.op != Op::matmul && node.op != Op::attention && node.op != Op::attention_backward)
-      return false;
+    const bool is_matmul = node.op == Op::matmul || node.op == Op::scaled_matmul;
+    if (!is_matmul && node.op != Op::attention && node.op != Op::attention_backward) return false;
     std::vector<Value*> operands = out.operands_of(node);
     for (size_t k = 0; k < node.arguments.size(); ++k) {
       const auto* reference = node.arguments[k].get<Argument::Operand>();
       if (reference == nullptr) continue;
       Value*& operand = operands[reference->index];
-      if (node.op == Op::matmul && k == 2 && operand->type.rank() > 1) {
+      if (is_matmul && k == 2 && operand->type.rank() > 1) {
         operand = out.buffer(operand, node.type());
-      } else if (node.op == Op::matmul) {
+      } else if (node.op == Op::scaled_matmul && k <= ScaledArgument::b) {
+        operand = place_float8_factor(out, operand, k == ScaledArgument::a ? 1 : 0);
+      } else if (is_matmul) {
         operand = k < 2 ? place_matrix(out, operand) : place_dense(out, operand);
       } else if (k < A::backward_count) {
         bool is_heads = k <= A::v || k == A::gradient || k == A::out || k == A::remainder;

@@ -253,11 +253,13 @@ private:
 
   void link_matmul(const Statement& statement, Action& action) {
     const Node& node = *statement.node;
-    HOTPASS_CHECK(node.operands.size() <= 3, "no kernel can gather the rows of this grouped GEMM");
+    HOTPASS_CHECK(node.op != Op::grouped_matmul || node.operands.size() <= 3,
+                  "no kernel can gather the rows of this grouped GEMM");
     const Type& a = node.value(0)->type;
     const Type& b = node.value(1)->type;
     action.work = library_call(statement);
-    action.only_queues = node.op == Op::matmul && is_half(a.dtype); // Others go through ATen.
+    action.only_queues =
+        node.op != Op::grouped_matmul && is_narrow_float(a.dtype); // Others go through ATen.
     action.summary.kind = WorkKind::matmul;
     action.summary.name = str("matmul ", a.dtype);
     action.summary.shapes = {a.sizes, b.sizes};
@@ -302,6 +304,7 @@ private:
     }
     switch (node.op) {
     case Op::matmul:
+    case Op::scaled_matmul:
     case Op::grouped_matmul: link_matmul(statement, action); break;
     case Op::convolution:
     case Op::convolution_input_gradient:

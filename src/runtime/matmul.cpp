@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "cpu/gemm.h"
+#include "ir/scaled_matmul.h"
 #include "runtime/gemm_race.h"
 
 namespace hotpass::runtime {
@@ -71,6 +72,28 @@ void multiply_with_aten(Frame& frame, const Matmul& matmul) {
   frame.call("runtime.multiply", {Operand{0}, Operand{1}, Operand{2}, Operand{3}}, operands);
 }
 
+std::optional<cuda::Scaling> scaling_of(const Frame& frame, const LibraryCall& call) {
+  using S = ScaledArgument;
+  if (call.node->op != Op::scaled_matmul) return std::nullopt;
+  return cuda::Scaling{call.arguments[S::b].dtype, frame.data(call.arguments[S::a_scale]),
+                       frame.data(call.arguments[S::b_scale]),
+                       call.node->arguments[S::fast_accumulation].as<bool>()};
+}
+
+/// Widens the factors and multiplies them in f32, which gives the same products.
+void emulate_scaled(Frame& frame, const LibraryCall& call) {
+  std::vector<Item> operands;
+  std::vector<Argument> arguments;
+  auto pass = [&](const View& view) {
+    arguments.emplace_back(Argument::Operand{static_cast<int>(operands.size())});
+    operands.emplace_back();
+    if (view.buffer >= 0) operands.back() = frame.borrow(view);
+  };
+  pass(call.results[0]);
+  for (size_t k = 0; k <= ScaledArgument::b_scale; ++k) pass(call.arguments[k]);
+  frame.call("runtime.multiply_scaled", arguments, operands);
+}
+
 /// The groups share out either the rows of `a` and of the result, or the inner axis.
 void multiply_groups(Frame& frame, const Matmul& matmul, const View& group_ends) {
   if (matmul.out.device.is_cuda() || matmul.a.dtype != DType::f32 || !cpu::has_gemm()) {
@@ -128,9 +151,9 @@ void multiply(Frame& frame, const LibraryCall& call, cuda::Tuning tuning) {
     Choose choose = [&frame, device](const std::string& question, const Race& race) {
       return frame.choose(device, question, race);
     };
-    if (is_half(matmul.a.dtype) && a.columns > 0 &&
+    if (is_narrow_float(matmul.a.dtype) && a.columns > 0 &&
         cuda::multiply({matmul.a.dtype, matmul.out.dtype, c.batch, c.rows, c.columns, a.columns,
-                        a.at, b.at, c.at, bias, addend},
+                        a.at, b.at, c.at, bias, addend, scaling_of(frame, call)},
                        device.cuda, stream, frame.scratch(cuda::kBlasWorkspace, device), tuning,
                        choose)) {
       return;
@@ -139,6 +162,7 @@ void multiply(Frame& frame, const LibraryCall& call, cuda::Tuning tuning) {
              cpu::has_gemm() && (tuning == cuda::Tuning::never || is_own_gemm_faster(frame))) {
     return multiply_on_cpu(a, b, c, bias, addend);
   }
+  if (call.node->op == Op::scaled_matmul) return emulate_scaled(frame, call);
   multiply_with_aten(frame, matmul);
 }
 

@@ -1,4 +1,4 @@
-"""Tensors that only torch can read: complex, float8, or negated or zeroed by a flag."""
+"""Tensors that only torch can read: complex, unsigned, or negated or zeroed by a flag."""
 
 import pytest
 import torch

@@ -124,7 +124,7 @@ def trace(graph: GraphModule, inputs: Sequence[Any]) -> tuple[Traced, Layout | N
 
 
 def _core_can_write_inputs(graph: GraphModule) -> bool:
-    """If not, as with float8 or complex numbers, AOTAutograd's wrapper makes the writes."""
+    """If not, as with complex numbers, AOTAutograd's wrapper makes the writes."""
     values = (node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder"))
     tensors = (value for value in values if isinstance(value, torch.Tensor))
     return all(_is_typed(x) for x in tensors if x.is_inference() or x._version > 0)

@@ -17,6 +17,7 @@ from hotpass._runtime import kernels
 from hotpass._runtime.host import Host
 from hotpass._runtime.skipping import apply_skip_variable
 from hotpass._support import reproducer
+from hotpass._support.dtypes import float8_overflows
 from hotpass._support.errors import CompileError, summarize
 from hotpass._support.progress import progress
 
@@ -48,6 +49,7 @@ class Executable:
             self._targets,
             deterministic=self.deterministic,
             verify=bool(self._dump_folder or os.environ.get("HOTPASS_VERIFY")),
+            float8_overflows="f8e4m3" in text and float8_overflows(),
             skipped=set(skipped),
         )
         apply_skip_variable(options)

@@ -92,6 +92,19 @@ def _multiply(
         out.copy_(a @ b if bias is None else bias + a @ b)
 
 
+def _multiply_scaled(
+    out: torch.Tensor,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    bias: torch.Tensor | None,
+    a_scale: torch.Tensor,
+    b_scale: torch.Tensor,
+) -> None:
+    with torch.autocast(out.device.type, enabled=False):
+        product = (a.float() @ b.float()) * (a_scale * b_scale)
+    out.copy_(product if bias is None else product + bias)
+
+
 def _shared_view(
     base: torch.Tensor, sizes: list[int], strides: list[int], offset: int
 ) -> torch.Tensor:
@@ -108,6 +121,7 @@ _RUNTIME: dict[str, Callable[..., Any]] = {
     "may_record": _may_record,
     "multiply": _multiply,
     "multiply_groups": multiply_groups,
+    "multiply_scaled": _multiply_scaled,
     "recall": autotune.recall,
     "remember": autotune.remember,
     "shared_view": _shared_view,

@@ -8,7 +8,7 @@ namespace {
 
 std::string conversion(DType from, DType to, const std::string& x) {
   if (to == DType::boolean) return x + " != 0";
-  if (is_half(to)) return str(to, "::round(", x, ')');
+  if (is_narrow_float(to)) return str(to, "::round(", x, ')');
   // Torch takes a float to a narrow integer through a wide one, so that it wraps.
   if (is_float(from) && size_of(to) < 4) return str(to, "(i64(", x, "))");
   return str(to, '(', x, ')');

@@ -23,7 +23,7 @@ template <class To, class From> INLINE To bit_cast(From from) {
   return to;
 }
 
-// The 16-bit floats exist only in memory. In registers they are f32 values that have been rounded.
+// The narrow floats exist only in memory. In registers they are f32 values that have been rounded.
 
 struct bf16 {
   u16 bits;
@@ -78,6 +78,58 @@ struct f16 {
   static INLINE f32 round(f32 x) { return low(pack(x, 0.0f)); }
 };
 
+/// With 3 bits of mantissa it has no infinity, and saturates. With 2 it is the upper half of an
+/// f16.
+template <int kMantissa> struct Float8 {
+  u8 byte;
+  static INLINE f32 low(u16 pair) {
+    if constexpr (kMantissa == 2) return f16::low(pair << 8);
+#if __CUDA_ARCH__ >= 890
+    u32 halves;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+    return f16::low(halves);
+#else
+    const u32 magnitude = pair & 0x7f;
+    return f16::low((pair & 0x80) << 8 | (magnitude == 0x7f ? 0x7e00 : magnitude << 7)) * 256;
+#endif
+  }
+  static INLINE u16 pack(f32 low, f32 high) {
+#if __CUDA_ARCH__ >= 890
+    u16 pair;
+    if constexpr (kMantissa == 3) {
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    } else {
+      // The instruction always saturates. Infinity is the next code after the largest number.
+      asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+      if (fabsf(low) >= 61440.0f) pair += 1;
+      if (fabsf(high) >= 61440.0f) pair += 256;
+    }
+    return pair;
+#else
+    return narrow(low) | narrow(high) << 8;
+#endif
+  }
+  static INLINE u32 narrow(f32 x) {
+    constexpr u32 kBias = kMantissa == 3 ? 7 : 15, kTop = kMantissa == 3 ? 0x7e : 0x7c;
+    constexpr u32 kDropped = 23 - kMantissa;
+    // Adding this power of two leaves a subnormal, rounded, in the last bits of the sum.
+    constexpr u32 kShifter = (128 + kDropped - kBias) << 23;
+    const u32 bits = bit_cast<u32>(x) & 0x7fffffff;
+    const u32 subnormal = bit_cast<u32>(bit_cast<f32>(bits) + bit_cast<f32>(kShifter)) - kShifter;
+    const u32 normal =
+        (bits - ((127 - kBias) << 23) + (1 << (kDropped - 1)) - 1 + (bits >> kDropped & 1)) >>
+        kDropped;
+    const u32 code = x != x                       ? 0x7f
+                     : bits < (128 - kBias) << 23 ? subnormal
+                     : normal < kTop              ? normal
+                                                  : kTop;
+    return code | (bit_cast<u32>(x) >> 24 & 0x80);
+  }
+  static INLINE f32 round(f32 x) { return low(pack(x, 0.0f)); }
+};
+using f8e4m3 = Float8<3>;
+using f8e5m2 = Float8<2>;
+
 INLINE void prefetch(const void* at) {
 #ifdef __CUDA_ARCH__
   asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
@@ -98,10 +150,12 @@ INLINE void forget(i32& x) {
 template <class T> INLINE T load(const T* at) { return *at; }
 INLINE f32 load(const bf16* at) { return bf16::low(at->bits); }
 INLINE f32 load(const f16* at) { return f16::low(at->bits); }
+template <int M> INLINE f32 load(const Float8<M>* at) { return Float8<M>::low(at->byte); }
 
 template <class T> INLINE void store(T* at, T x) { *at = x; }
 INLINE void store(bf16* at, f32 x) { at->bits = bf16::pack(x, 0.0f); }
 INLINE void store(f16* at, f32 x) { at->bits = f16::pack(x, 0.0f); }
+template <int M> INLINE void store(Float8<M>* at, f32 x) { at->byte = Float8<M>::pack(x, 0.0f); }
 
 // A chunk of N elements, in accesses of up to 16 bytes.
 
@@ -153,6 +207,18 @@ INLINE void store(Half* to, const f32 (&from)[N]) {
   u32 pairs[N / 2];
   EACH(k, N / 2) pairs[k] = Half::pack(from[2 * k], from[2 * k + 1]);
   Chunk<u32, N / 2>::write(to, pairs);
+}
+
+template <int M, int N> INLINE void load(f32 (&to)[N], const Float8<M>* from) {
+  u16 pairs[N / 2];
+  Chunk<u16, N / 2>::read(pairs, from);
+  EACH(k, N) to[k] = Float8<M>::low(pairs[k / 2] >> k % 2 * 8);
+}
+
+template <int M, int N> INLINE void store(Float8<M>* to, const f32 (&from)[N]) {
+  u16 pairs[N / 2];
+  EACH(k, N / 2) pairs[k] = Float8<M>::pack(from[2 * k], from[2 * k + 1]);
+  Chunk<u16, N / 2>::write(to, pairs);
 }
 
 // Arithmetic whose edge cases C leaves open or gets otherwise than torch.

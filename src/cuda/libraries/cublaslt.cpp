@@ -24,11 +24,16 @@ constexpr int kNotSupported = 15;
 constexpr int kTypeF32 = 0;
 constexpr int kTypeF16 = 2;
 constexpr int kTypeBf16 = 14;
+constexpr int kTypeE4m3 = 28;
+constexpr int kTypeE5m2 = 29;
 constexpr int kComputeF32 = 68;
 constexpr int kOperationTransposeA = 3;
 constexpr int kOperationTransposeB = 4;
 constexpr int kOperationEpilogue = 7;
 constexpr int kOperationBias = 8;
+constexpr int kOperationScaleA = 17;
+constexpr int kOperationScaleB = 18;
+constexpr int kOperationFastAccumulation = 25;
 constexpr uint32_t kEpilogueBias = 4;
 constexpr int kLayoutBatch = 5;
 constexpr int kLayoutBatchStride = 6;
@@ -111,7 +116,7 @@ struct Storage {
 std::optional<Storage> storage_of(const Operand& operand, int64_t rows, int64_t columns) {
   // The stride of a dimension of size 1 means nothing, so an aligned one takes its place.
   const auto leading = [](int64_t lines, int64_t length, int64_t stride) {
-    return lines == 1 ? (length + 7) / 8 * 8 : stride;
+    return lines == 1 ? (length + 15) / 16 * 16 : stride;
   };
   const int64_t between_rows = leading(rows, columns, operand.row_stride);
   if ((operand.column_stride == 1 || columns == 1) && between_rows >= columns)
@@ -138,12 +143,18 @@ std::array<uint32_t, 4> alignments_of(const Gemm& problem) {
   const uint32_t output = std::min({of(problem.c.data, problem.c, problem.output),
                                     of(problem.addend, problem.c, problem.output),
                                     alignment_of(problem.bias, 0, problem.output)});
-  return {of(problem.b.data, problem.b, problem.input),
+  return {of(problem.b.data, problem.b, problem.b_input()),
           of(problem.a.data, problem.a, problem.input), output, output};
 }
 
 int type_of(DType element) {
-  return element == DType::f16 ? kTypeF16 : element == DType::bf16 ? kTypeBf16 : kTypeF32;
+  switch (element) {
+  case DType::f8e4m3: return kTypeE4m3;
+  case DType::f8e5m2: return kTypeE5m2;
+  case DType::f16: return kTypeF16;
+  case DType::bf16: return kTypeBf16;
+  default: return kTypeF32;
+  }
 }
 
 double work_of(const Gemm& problem) {
@@ -155,7 +166,8 @@ double work_of(const Gemm& problem) {
 using Key = std::array<int64_t, 14>;
 
 Key key_of(const Gemm& p) {
-  int64_t kind = type_of(p.input) * 16 + type_of(p.output);
+  int64_t kind = (type_of(p.input) * 32 + type_of(p.b_input())) * 32 + type_of(p.output);
+  kind = kind * 2 + (p.scaling && p.scaling->fast_accumulation ? 1 : 0);
   kind = kind * 4 + (p.bias ? 2 : 0) + (p.addend ? 1 : 0);
   for (const uint32_t alignment : alignments_of(p)) kind = kind * 512 + alignment;
   return {kind,
@@ -176,7 +188,9 @@ Key key_of(const Gemm& p) {
 
 /// A family is a key in which each size and stride is replaced by how it is aligned in memory.
 AlgorithmCache::Shape shape_of(const Gemm& p) {
-  const auto alignment = [](int64_t length) { return length == 1 ? -1 : std::gcd(length, 8); };
+  const auto alignment = [&](int64_t length) {
+    return length == 1 ? -1 : std::gcd(length, 16 / size_of(p.input));
+  };
   std::vector<int64_t> family{key_of(p)[0], p.batch, alignment(p.a.column_stride == 1 ? p.k : p.m),
                               alignment(p.b.column_stride == 1 ? p.n : p.k), alignment(p.n)};
   for (const Operand& operand : {p.a, p.b, p.c}) {
@@ -205,7 +219,7 @@ public:
     if (!a || !b || !c || c->by_columns || problem.batch > std::numeric_limits<int32_t>::max())
       return;
     a_ = describe(problem.input, problem.batch, problem.m, problem.k, problem.a, *a);
-    b_ = describe(problem.input, problem.batch, problem.k, problem.n, problem.b, *b);
+    b_ = describe(problem.b_input(), problem.batch, problem.k, problem.n, problem.b, *b);
     c_ = describe(problem.output, problem.batch, problem.m, problem.n, problem.c, *c);
 
     void* operation = nullptr;
@@ -214,7 +228,9 @@ public:
     set(cublas().set_operation, operation_, kOperationTransposeA, int32_t{b->by_columns});
     set(cublas().set_operation, operation_, kOperationTransposeB, int32_t{a->by_columns});
     if (problem.bias) set(cublas().set_operation, operation_, kOperationEpilogue, kEpilogueBias);
-    point_at_bias(problem);
+    if (problem.scaling && problem.scaling->fast_accumulation)
+      set(cublas().set_operation, operation_, kOperationFastAccumulation, int8_t{1});
+    set_pointers(problem);
     settled_ = work_of(problem) > kLargestTuned;
     algorithm_ = nearby.nearest(shape_of(problem));
     is_borrowed_ = algorithm_ && takes(*algorithm_);
@@ -224,7 +240,7 @@ public:
   bool run(const Gemm& problem, Stream stream, void* workspace, Tuning tuning,
            const Choose& choose) {
     if (!algorithm_) return false;
-    point_at_bias(problem);
+    set_pointers(problem);
     const bool is_frequent = ++calls_ >= kCallsBeforeTuning || tuning == Tuning::now;
     if (is_borrowed_) {
       const bool may_borrow = tuning != Tuning::never && !is_frequent &&
@@ -261,8 +277,11 @@ private:
     return layout;
   }
 
-  void point_at_bias(const Gemm& problem) {
+  void set_pointers(const Gemm& problem) {
     if (problem.bias) set(cublas().set_operation, operation_, kOperationBias, problem.bias);
+    if (!problem.scaling) return;
+    set(cublas().set_operation, operation_, kOperationScaleA, problem.scaling->b_scale);
+    set(cublas().set_operation, operation_, kOperationScaleB, problem.scaling->a_scale);
   }
 
   bool takes(const Algorithm& algorithm) const {
@@ -370,7 +389,7 @@ public:
 
   bool multiply(const Gemm& problem, Stream stream, void* workspace, Tuning tuning,
                 const Choose& choose) {
-    // Held through the call, because a plan's descriptor carries the bias of the moment.
+    // Held through the call, because a plan's descriptor carries the pointers of the moment.
     const std::scoped_lock lock(mutex_);
     return plan_for(problem).run(problem, stream, workspace, tuning, choose);
   }

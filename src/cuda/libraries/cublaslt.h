@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "cuda/driver/driver.h"
 #include "ir/type.h"
@@ -15,15 +16,25 @@ struct Operand {
   int64_t row_stride, column_stride, batch_stride;
 };
 
+/// What a GEMM of float8 factors adds. Both of them run along k in memory.
+struct Scaling {
+  DType b_input;                 ///< The dtype of b, which need not be that of a.
+  const void *a_scale, *b_scale; ///< One f32 each, on the device. They multiply the product.
+  bool fast_accumulation;
+};
+
 /// c[m, n] = a[m, k] b[k, n] + bias[n] + addend[m, n], accumulated in float32. No size is 0.
 struct Gemm {
   DType input;
-  DType output; ///< Equals `input`, or is f32.
+  DType output; ///< Equals `input`, or is f32. With float8 it may have 16 bits.
   int64_t batch, m, n, k;
   Operand a, b;
   Operand c;          ///< Its column stride is 1.
   const void* bias;   ///< Of type `output`, or null.
   const void* addend; ///< Laid out like c, and may be c.data; or null.
+  std::optional<Scaling> scaling;
+
+  DType b_input() const { return scaling ? scaling->b_input : input; }
 };
 
 constexpr size_t kBlasWorkspace = size_t{32} << 20;
