@@ -37,6 +37,20 @@ Tensor linspace(const Call& c) {
                end - step * (position.number(steps - 1) - position).to(c.compute()));
 }
 
+/// The value, unless all of the gradients are absent.
+Tensor tie(const Call& c) {
+  Value* value = c.tensor(0).value();
+  Type type = value->type;
+  type.strides.clear();
+  type.offset = 0;
+  Value* result = c.decomposer.single({.op = Op::absent}, type);
+  for (Tensor gradient : c.tensors(1)) {
+    result = c.decomposer.single({.op = Op::either, .operands = {gradient.value(), result, value}},
+                                 type, value);
+  }
+  return {c.decomposer, result};
+}
+
 } // namespace
 
 void add_creation(OperatorTable& t) {
@@ -63,6 +77,7 @@ void add_creation(OperatorTable& t) {
     c.ignore({2}); // non_blocking
     return c.tensor(1);
   });
+  t.add("hotpass.tie", tie);
   t.add("_local_scalar_dense", [](const Call& c) { return c.tensor(0); });
 }
 

@@ -71,7 +71,7 @@ COMPILER = Feature(
     torch: _C._functorch.pop_dynamic_layer_stack_and_undo_to_depth
     torch: _C._functorch.set_inplace_requires_grad_allowed _C._get_sdp_priority_order
     torch: _C._has_storage _C._is_fwd_grad_enabled _C._set_fwd_grad_enabled _C._set_grad_enabled
-    torch: _C._nn.scaled_dot_product_attention
+    torch: _C._nn.scaled_dot_product_attention _from_functional_tensor
     torch: _C._storage_id _VF _assert_async _check _check_tensor_all _foreach_copy_ _grouped_mm
     torch._dispatch.python: enable_python_dispatcher no_python_dispatcher
     torch._dynamo: optimize
@@ -123,7 +123,7 @@ COMPILER = Feature(
     torch.autograd.forward_ad: _current_level
     torch.cuda: _is_in_bad_fork
     torch.fx._lazy_graph_module: _LazyGraphModule
-    torch.fx.experimental.proxy_tensor: disable_proxy_modes_tracing
+    torch.fx.experimental.proxy_tensor: disable_proxy_modes_tracing get_proxy_mode get_proxy_slot
     torch.fx.experimental.sym_node: SymNode
     torch.fx.experimental.symbolic_shapes: guard_or_false
     torch.fx.experimental.symbolic_shapes: DimDynamic.DYNAMIC GuardOnDataDependentSymNode
@@ -206,6 +206,7 @@ COMPILER = Feature(
             "_runtime.autograd_grad:run_backward",
             Scope.ALWAYS,
         ),
+        Patch("torch.autograd:_engine_run_backward", "_lowering.tied_gradients:run_backward"),
     ),
     self_test="training_step",
 )
@@ -592,7 +593,6 @@ MEMOS = Feature(
     torch: _C._get_cudnn_enabled _C._get_mkldnn_enabled
     torch._logging._internal: log_state.artifact_names trace_log.handlers
     torch._subclasses.fake_tensor: in_kernel_invocation_manager
-    torch.fx.experimental.proxy_tensor: get_proxy_mode
     torch.fx.experimental.sym_node: SymNode.__new__
     """,
     patches=(

@@ -35,12 +35,13 @@ from hotpass._lowering.aot_wrapper import (
 )
 from hotpass._lowering.complex_pairs import multiply_as_pairs
 from hotpass._lowering.core import Traced, shape_env
+from hotpass._lowering.dead_code import keeping_unused_calls, mark_unused_lookups
 from hotpass._lowering.importer import is_tangent
 from hotpass._lowering.importer.examples import has_tensor_type
 from hotpass._lowering.importer.operators import CALL_FORWARD
 from hotpass._lowering.output_uses import find_output_uses
 from hotpass._lowering.strides import eager_strides
-from hotpass._lowering.unused_outputs import backward_effects, check_effects, find_zero_gradients
+from hotpass._lowering.unused_outputs import backward_effects, check_effects
 from hotpass._runtime.autograd_node import Layout, View
 from hotpass._runtime.compiled import Compiled
 from hotpass._runtime.eager_rerun import rereads_writes
@@ -90,7 +91,7 @@ def lower(
         eager_strides(TracingContext.get().fake_mode),
         _floats_as_they_are(),
         _sizes_from_data(),
-        eager_rng.keeping_unused_draws() if keeps_draws else contextlib.nullcontext(),
+        keeping_unused_calls(draws=keeps_draws),
     ):
         wrapped = aot_module_simplified(
             graph,
@@ -170,6 +171,7 @@ class _Handover:
         check_effects(traced)
         if self._keeps_draws:
             eager_rng.rewrite_draws(traced.graph)
+        mark_unused_lookups(traced.graph)
         multiply_as_pairs(traced.graph)
         self.traced, self.compiled = traced, self._compile(traced)
 
@@ -331,7 +333,6 @@ def _layout(traced: Traced, metadata: Any, input_count: int) -> Layout | None:
         rereads=rereads_writes(traced.graph, traced.outputs[: traced.returns])
         or any(call.kwargs["rereads"] for call in _layer_calls(traced)),
         writes_in_backward=bool(backward_effects(traced)),
-        zero_gradients=find_zero_gradients(traced),
     )
 
 

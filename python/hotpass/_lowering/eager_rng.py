@@ -4,17 +4,15 @@
 and picks the kernel for attention with dropout, and no draw is removed for being unused.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
 from torch.nn.functional import scaled_dot_product_attention
 
 from hotpass._compat.nodes import is_backward
+from hotpass._lowering.dead_code import is_random
 from hotpass._lowering.guards import guard_on
 from hotpass._ops.dropout import EAGER_BERNOULLI, EAGER_DROPOUT
 from hotpass._runtime.recomputation import needs_eager_rng, remembering_rng
@@ -46,20 +44,10 @@ def attention_by_torch(*args: Any, **kwargs: Any) -> torch.Tensor:
     return scaled_dot_product_attention(*args, **kwargs)
 
 
-@contextlib.contextmanager
-def keeping_unused_draws() -> Iterator[None]:
-    """Keeps AOTAutograd from removing them as dead code."""
-    is_impure = Node.is_impure
-    with mock.patch.object(
-        Node, "is_impure", lambda node, *a, **k: _is_random(node) or is_impure(node, *a, **k)
-    ):
-        yield
-
-
 def rewrite_draws(graph: Graph) -> None:
     """Rewrites the random calls in the forward of an ATen graph."""
     for node in graph.nodes:
-        if _is_random(node) and not is_backward(node):
+        if is_random(node) and not is_backward(node):
             node.meta["hotpass_effect"] = True
             if node.target is aten.native_dropout.default:
                 node.target = EAGER_DROPOUT
@@ -71,11 +59,6 @@ def _fills_noise(node: Node) -> bool:
     """Whether it was `empty_like(x).bernoulli_(p)`, which is traced as if `x` were contiguous."""
     is_bernoulli = node.target is aten.bernoulli.p and not node.kwargs
     return is_bernoulli and node.all_input_nodes[0].target is aten.empty_like.default
-
-
-def _is_random(node: Node) -> bool:
-    target = node.target
-    return isinstance(target, OpOverload) and torch.Tag.nondeterministic_seeded in target.tags
 
 
 def guard_variant(

@@ -16,7 +16,6 @@ from hotpass._lowering.importer import Module
 from hotpass._lowering.importer.calls import attribute
 from hotpass._lowering.layer_functions import layer_graphs_in, opaque_layers
 from hotpass._lowering.output_uses import find_output_uses
-from hotpass._lowering.own_derivatives import tie_to_gradients
 from hotpass._lowering.trace_cache import Trace, TraceCache
 from hotpass._runtime.activation_share import ActivationShare
 from hotpass._runtime.autograd_node import CompiledGraph, Layout
@@ -47,7 +46,6 @@ def rewrite(graph: GraphModule, inputs: Sequence[Any], order: Order, *, check_ra
         else:
             corrections.refuse_rank_from_data(part)
         corrections.differentiate_backwards(part)
-        tie_to_gradients(part)
         # Our attention has no second derivative.
         if (order is None or "attention" in order) and not corrections.takes_gradients(graph):
             substitute_attention(part)
@@ -91,8 +89,7 @@ def lower(
             if budget is None
             else budget.follow(compiled_graph, lambda: built(trace))
         )
-        # Bucket nodes would pass on the core's zeros and Nones as they are.
-        run = buckets.around(run, trace.only_reads_inputs and not trace.layout.zero_gradients)
+        run = buckets.around(run, trace.only_reads_inputs)
         return guard_overlaps(run, graph, inputs, trace.layout.written)
 
     trace = cache.load()

@@ -1,9 +1,9 @@
 """A compiled graph as one node of torch's autograd graph."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch._C import _autograd, _DisableAutocast, _functorch
@@ -41,13 +41,6 @@ class View:
         return base.as_strided(like.shape, like.stride(), like.storage_offset())
 
 
-class ZeroGradient(NamedTuple):
-    """A gradient that may be zeros. It is None exactly if all of these tangents are absent."""
-
-    input: int
-    tangents: tuple[int, ...]
-
-
 @dataclass(frozen=True)
 class Layout:
     """What autograd has to know about the inputs and outputs of a compiled graph."""
@@ -61,7 +54,6 @@ class Layout:
     unreached: tuple[int, ...]  # the inputs that require a gradient and get none
     rereads: bool  # whether the outputs depend on what a written input held before
     writes_in_backward: bool  # a rerun would write into its copies of the inputs
-    zero_gradients: tuple[ZeroGradient, ...]
 
 
 @dataclass(frozen=True)
@@ -150,7 +142,6 @@ class HotpassGraph(torch.autograd.Function):
         constant = (o for i, o in enumerate(outputs) if i not in layout.differentiable)
         ctx.mark_non_differentiable(*(o for o in constant if isinstance(o, torch.Tensor)))
         ctx.set_materialize_grads(False)
-        ctx.zeros = [_zeros_for(args[gradient.input]) for gradient in layout.zero_gradients]
         return tuple(outputs)
 
     @staticmethod
@@ -187,14 +178,7 @@ class HotpassGraph(torch.autograd.Function):
             graph.compiles[absent] = False
         else:
             graph.compiles[absent] = True
-            for (i, sources), zeros in zip(graph.layout.zero_gradients, ctx.zeros, strict=True):
-                is_reached = not all(absent[k] for k in sources)
-                results[i] = (zeros() if results[i] is None else results[i]) if is_reached else None
         return (None, *(refuse_second_derivative(results) if creates_graph else results))
-
-
-def _zeros_for(x: torch.Tensor) -> Callable[[], torch.Tensor]:
-    return functools.partial(torch.zeros, x.shape, dtype=x.dtype, device=x.device)
 
 
 def _is_batched(tangent: torch.Tensor | None) -> bool:
