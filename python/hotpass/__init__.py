@@ -63,6 +63,10 @@ def __getattr__(name: str) -> Any:
         import hotpass.moe
 
         return hotpass.moe
+    if name == "recurrence":
+        import hotpass.recurrence
+
+        return hotpass.recurrence
     if name == "shard":
         _startup.require(table.SHARDING)
         from hotpass._distributed.api import shard

@@ -1,6 +1,7 @@
 #include <numeric>
 
 #include "fusion/plan.h"
+#include "ir/template_call.h"
 
 namespace hotpass {
 namespace {
@@ -15,7 +16,7 @@ struct Uses {
 /// wait, a copy between devices until its stream gets to it, a custom operator for as long as it
 /// likes.
 bool may_retain_operands(const Node* node) {
-  if (node == nullptr || node->op != Op::call) return false;
+  if (node == nullptr || node->op != Op::call || is_template_call(*node)) return false;
   auto changes_device = [&](const Value* operand) {
     return !node->results.empty() && operand->type.rank() > 0 &&
            operand->type.device != node->type().device;

@@ -4,6 +4,7 @@
 
 #include "ir/convolution.h"
 #include "ir/rewriter.h"
+#include "ir/template_call.h"
 #include "partition/checkpoints.h"
 #include "partition/segments.h"
 #include "passes/storage.h"
@@ -23,9 +24,10 @@ constexpr int64_t kGeneratorBytes = 16 << 10; // Saving the state from which a d
 constexpr int64_t kMultiplyAddsPerByte = 100; // That a GPU does in the time it moves one.
 
 /// The work of a heavy node, as the bytes that could be moved in its time. A call to anything but
-/// ATen might not give the same twice.
+/// ATen or a template might not give the same twice.
 int64_t heavy_work(const Node& node) {
-  if (node.op == Op::call && !node.name.starts_with("aten.")) return kNever;
+  if (node.op == Op::call && !node.name.starts_with("aten.") && !is_template_call(node))
+    return kNever;
   int64_t work = 0;
   for (const Value* operand : node.operands)
     work += std::min(operand->type.bytes_hint(), kMostBytes);

@@ -46,10 +46,15 @@ Value* hoist(Rewriter& out, const Value* old) {
 
 void replace_keeping_layout(Rewriter& out, const Node& node, Value* value,
                             const std::vector<Node*>& readers) {
+  replace_keeping_layout(out, node.results.front(), value, readers);
+}
+
+void replace_keeping_layout(Rewriter& out, const Value& old, Value* value,
+                            const std::vector<Node*>& readers) {
   bool is_addressed = std::ranges::any_of(readers, [](const Node* user) {
     return user->op == Op::alias || user->op == Op::call || user->op == Op::finish;
   });
-  out.replace(node, {is_addressed ? out.buffer(value, node.type()) : value});
+  out[&old] = is_addressed ? out.buffer(value, old.type) : value;
 }
 
 } // namespace hotpass

@@ -31,5 +31,8 @@ Value* hoist(Rewriter& out, const Value* old);
 /// strides, `value` is stored with the strides that `node` had.
 void replace_keeping_layout(Rewriter& out, const Node& node, Value* value,
                             const std::vector<Node*>& readers);
+/// Likewise, for one of several results.
+void replace_keeping_layout(Rewriter& out, const Value& old, Value* value,
+                            const std::vector<Node*>& readers);
 
 } // namespace hotpass

@@ -2,13 +2,14 @@
 
 namespace hotpass {
 
-extern const KernelTemplate kAttention, kGroupedGemm;
+extern const KernelTemplate kAttention, kGroupedGemm, kRecurrence;
 
 namespace {
 
 constexpr const KernelTemplate* kTemplates[] = {
     &kAttention,
     &kGroupedGemm,
+    &kRecurrence,
 };
 
 } // namespace

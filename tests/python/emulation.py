@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -37,7 +38,8 @@ class Emulator:
             if source.is_template:
                 is_bfloat16 = "using Element = bf16;" in source.text
                 header = [f"-DEMULATED_BFLOAT16={is_bfloat16:d}", "-include", TEMPLATE_HEADER]
-                entry = f"flash::{entry}"
+                before_kernel = source.text.partition("__global__")[0]
+                entry = re.findall(r"(?m)^namespace (\w+) \{", before_kernel)[-1] + f"::{entry}"
             subprocess.run(
                 ["g++", *FLAGS, *header, "-x", "c++", "-", "-o", library],
                 input=f"{source.text}\nEMULATE({entry})\n".encode(),

@@ -15,7 +15,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import UserFunctionVariable
 
-from hotpass._integrations.transformers import stock
+from hotpass._integrations.transformers import convolution, delta_rule, mamba2, stock
 
 _DISPATCHERS = "transformers.integrations.hub_kernels"
 
@@ -32,7 +32,16 @@ class StandIn(NamedTuple):
 
 
 # By the name of the reference function.
-STAND_INS: dict[str, StandIn] = {}
+STAND_INS: dict[str, StandIn] = {
+    "causal_conv1d_fn": StandIn(("755959073bed47da",), None, convolution.causal_convolution),
+    "mamba2_chunk_scan": StandIn(("86b636dd3929dc67",), mamba2.for_reference, mamba2.for_extension),
+    "mamba2_split_conv1d_scan_combined": StandIn(
+        ("41698a7e5eb8f9ff",), None, mamba2.for_fused_mixer
+    ),
+    "torch_chunk_gated_delta_rule": StandIn(
+        ("7f6846d189defd14",), delta_rule.for_reference, delta_rule.for_extension
+    ),
+}
 
 
 def call_function(

@@ -1,0 +1,124 @@
+// Runs float32_head.cuh: on a CPU with a thread for each head, or on a GPU with a block for each.
+
+#include <cmath>
+
+#include "cuda/codegen/codegen.h"
+#include "templates/recurrence/recurrence.h"
+
+namespace hotpass::recurrence {
+namespace {
+
+#define DEVICE
+#include "templates/recurrence/float32_head.cuh"
+#undef DEVICE
+
+constexpr std::string_view kHeadText =
+#include "templates/recurrence/float32_head.cuh.inc"
+    ;
+constexpr std::string_view kBlockText =
+#include "templates/recurrence/float32_block.cuh.inc"
+    ;
+
+struct ThreadTeam {
+  /// Loops of this fixed length become vector instructions.
+  static constexpr int kLanes = 8;
+
+  template <class F> static void each(int count, F f) {
+    for (int i = 0; i < count; ++i) f(i);
+  }
+
+  template <class F> static void fill(Matrix c, F f) {
+    for (int i = 0; i < c.rows; ++i) {
+      int j = 0;
+      for (; j + kLanes <= c.columns; j += kLanes) {
+        float values[kLanes];
+#pragma GCC unroll 8
+        for (int l = 0; l < kLanes; ++l) values[l] = f(i, j + l);
+        std::memcpy(&c(i, j), values, sizeof values);
+      }
+      for (; j < c.columns; ++j) c(i, j) = f(i, j);
+    }
+  }
+
+  template <class F> static void dot_rows(Matrix a, Matrix b, F f) {
+    for (int i = 0; i < a.rows; ++i) {
+      std::array<float, kLanes> sums{};
+      int j = 0;
+      for (; j + kLanes <= a.columns; j += kLanes) {
+        for (int l = 0; l < kLanes; ++l) sums[l] += a(i, j + l) * b(i, j + l);
+      }
+      for (; j < a.columns; ++j) sums[0] += a(i, j) * b(i, j);
+      f(i, std::accumulate(sums.begin(), sums.end(), 0.0f));
+    }
+  }
+
+  static void multiply(Matrix c, Matrix a, Matrix b, bool accumulates) {
+    auto strided = [](Matrix x) { return cpu::Matrix{x.data, x.row_stride, x.column_stride}; };
+    cpu::gemm(
+        {c.rows, c.columns, a.columns, strided(a), strided(b), strided(c), nullptr, accumulates}, 1,
+        nullptr);
+  }
+};
+
+HeadSizes sizes_of(const Variant& variant) {
+  return {variant.key_width, variant.value_width, variant.group, variant.is_delta_rule};
+}
+
+class CpuKernels : public Kernels {
+public:
+  CpuKernels(const Variant& variant, bool is_backward)
+      : sizes_(sizes_of(variant)), is_backward_(is_backward) {}
+
+  void launch(const Problem& problem, Queue& queue) const override {
+    cpu::for_each_task(queue.parallel_for(), problem.batch * problem.heads, [&](int64_t index) {
+      const auto scratch =
+          std::make_unique_for_overwrite<float[]>(sizes_.scratch(problem.length, is_backward_));
+      Float32Head<ThreadTeam> head(problem, sizes_, index, scratch.get());
+      is_backward_ ? head.backward() : head.forward();
+    });
+  }
+
+private:
+  HeadSizes sizes_;
+  bool is_backward_;
+};
+
+class BlockKernels : public Kernels {
+public:
+  BlockKernels(const Variant& variant, bool is_backward, Device device)
+      : sizes_(sizes_of(variant)), is_backward_(is_backward) {
+    const std::string name = str("hotpass_recurrence_float32", is_backward ? "_backward" : "");
+    std::string text = str(
+        "#define KERNEL_NAME ", name, "\nconstexpr int kAcross = 32, kDown = 1;\n", cuda::prelude(),
+        "#define DEVICE INLINE\nnamespace recurrence {\n",
+        "constexpr int kThreads = ", kBlockThreads, ";\nconstexpr bool kIsBackward = ", is_backward,
+        ";\n", variant.source(), kHeadText, kBlockText, "}\n");
+    routines = {std::make_shared<const Routine>(Routine{name, std::move(text), device, true})};
+  }
+
+  size_t workspace_bytes(const Problem& problem) const override {
+    return sizeof(float) * problem.batch * problem.heads *
+           sizes_.scratch(problem.length, is_backward_);
+  }
+
+  void launch(const Problem& problem, Queue& queue) const override {
+    queue.submit(
+        kernel_call(queue.function(0), problem.batch * problem.heads, kBlockThreads, 0, problem));
+  }
+
+private:
+  static constexpr int kBlockThreads = 256;
+
+  HeadSizes sizes_;
+  bool is_backward_;
+};
+
+} // namespace
+
+std::unique_ptr<Kernels> float32_kernels(const Variant& variant, bool is_backward, Device device,
+                                         const Target& target) {
+  if (target.cuda) return std::make_unique<BlockKernels>(variant, is_backward, device);
+  return std::make_unique<CpuKernels>(variant, is_backward);
+}
+
+} // namespace hotpass::recurrence
