@@ -4,8 +4,6 @@ import inspect
 import json
 import logging
 import logging.handlers
-import subprocess
-import sys
 import weakref
 
 import pytest
@@ -143,27 +141,23 @@ def test_graph_after_a_break_is_named_as_resumed():
     assert facts(compiled)["graphs"][1]["function"].endswith(" (resumed)")
 
 
-CHOPPY = """
-import pytest, torch, hotpass
+@pytest.mark.parametrize("after_a_checkpoint", [False, True])
+def test_report_fits_a_screen(after_a_checkpoint, monkeypatch):
+    """A checkpoint fixes the order of Dynamo's variants, so that each compile has one reason."""
 
-class Choppy(torch.nn.Linear):
-    def forward(self, x, name):
-        x = super().forward(x) * len(name)
-        torch._dynamo.graph_break()
-        return x.sin()
+    class Choppy(nn.Linear):
+        def forward(self, x, name):
+            x = super().forward(x) * len(name)
+            torch._dynamo.graph_break()
+            return x.sin()
 
-net = hotpass.compile(Choppy(2, 2))
-with pytest.warns(hotpass.RecompileWarning):
-    for length in range(1, 7):
-        net(torch.ones(2), "long " * 30 * length)
-print(hotpass.explain(net))
-"""
-
-
-def test_report_fits_a_screen(tmp_path):
-    """In a process of its own, since its advice depends on what has run before."""
-    (script := tmp_path / "choppy.py").write_text(CHOPPY)
-    lines = subprocess.check_output([sys.executable, script], text=True).splitlines()
+    monkeypatch.setattr(errors, "_warned", set())
+    torch._C._dynamo.eval_frame._set_lru_cache(not after_a_checkpoint)
+    net = hotpass.compile(Choppy(2, 2))
+    with pytest.warns(hotpass.RecompileWarning):
+        for length in range(1, 7):
+            net(torch.ones(2), "long " * 30 * length)
+    lines = str(hotpass.explain(net)).splitlines()
     assert len(lines) <= 36 and max(map(len, lines)) <= 100
     assert "has caused 5 more compiles" in " ".join(map(str.strip, lines))
 

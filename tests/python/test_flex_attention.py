@@ -163,3 +163,14 @@ def test_varlen(window, key_ends, device, dumped):
     assert_same_training(got, dense(*inputs, seen)[0].transpose(0, 1), inputs)
     assert "= attention(" in dumped("forward")
     assert ("region" in dumped("forward")) == (key_ends is not ends)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_failed_trace_is_not_hidden_by_eagers_refusal(fullgraph, monkeypatch):
+    def fail(*args, **kwargs):
+        raise KeyError("the tracer has failed")
+
+    monkeypatch.setattr("torch._dynamo.output_graph.OutputGraph.compile_and_call_fx_graph", fail)
+    q = torch.randn(1, 2, 16, 16, requires_grad=True)
+    with pytest.raises(hotpass.CompileError, match="the tracer has failed"):
+        hotpass.compile(lambda q: flex_attention(q, q, q), fullgraph=fullgraph)(q)

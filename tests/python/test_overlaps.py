@@ -72,3 +72,19 @@ def test_write_through_as_strided_past_its_argument(monkeypatch):
     with pytest.warns(hotpass.FallbackWarning, match="as_strided"):
         hotpass.compile(halve, dynamic=False)(flat[2:6], 9)
     assert flat.tolist() == [1] * 2 + [0.25] * 3 + [0.5] * 6 + [1]
+
+
+def test_strided_view_of_an_input_that_is_only_read():
+    def f(x):
+        return x.as_strided((2,), (1,)) + 1
+
+    x = torch.randn(4, 6)[1:, ::2].detach()
+    torch.testing.assert_close(hotpass.compile(f)(x), f(x))
+
+
+def test_filled_copy_of_overlapping_windows_has_eagers_strides():
+    def f(x, rows):
+        return x.unfold(1, 2, 1).index_fill(1, rows, 2)
+
+    inputs = torch.randn(2, 8, 16), torch.tensor([0, 3])
+    torch.testing.assert_close(hotpass.compile(f)(*inputs), f(*inputs), check_stride=True)

@@ -1,5 +1,6 @@
 """Runs a function under Dynamo, and decides what happens to each frame that it meets."""
 
+import contextlib
 import functools
 import threading
 import types
@@ -78,8 +79,8 @@ def capture(
             result = optimized(*args, **kwargs)
         except _NoFullGraph as failure:
             error = failure.error
-        except BaseException:
-            frames.forgive()
+        except BaseException as raised:
+            frames.forgive(raised)
             raise
         else:
             frames.report(args, kwargs, result)
@@ -87,7 +88,8 @@ def capture(
         finally:
             history.active.reset(outer)
         if not _is_graph_break(error):
-            target(*args, **kwargs)  # if the call is at fault, eager says best what is wrong
+            with contextlib.suppress(NotImplementedError):
+                target(*args, **kwargs)  # if the call is at fault, eager says best what is wrong
         raise _fullgraph_error(error, target, own_history.remedy)
 
     _compiled.add(compiled)
@@ -194,9 +196,12 @@ class _FrameCompiler:
             self._end_call(succeeded=True)
 
     @never_a_frame
-    def forgive(self) -> None:
-        """Ends a call that raised."""
+    def forgive(self, raised: BaseException) -> None:
+        """Ends a call that raised. Eager cannot run all that we can, such as flex on a CPU."""
+        failures = self._skipped.failures if isinstance(raised, NotImplementedError) else []
         self._end_call(succeeded=False)
+        for line, error in failures:
+            fall_back(line, error)
 
     @torch.compiler.disable
     def _expect_compiled_code(self, inputs: Any, result: Any) -> None:

@@ -1,10 +1,11 @@
 """What Dynamo and AOTAutograd note on the nodes of a graph."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, Proxy
 
 _IN_PLACE = (operator.iadd, operator.isub, operator.imul, operator.itruediv)
 
@@ -16,6 +17,18 @@ def example(node: Node) -> Any:
 def version(node: Node) -> int | None:
     value = example(node)
     return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else None
+
+
+def note_first_version(original: Callable[..., Proxy], *args: Any, **kwargs: Any) -> Proxy:
+    """Sees each new input of a graph. Torch writes into some fake tensors while it makes them."""
+    proxy = original(*args, **kwargs)
+    proxy.node.meta["hotpass_first_version"] = version(proxy.node) or 0
+    return proxy
+
+
+def may_be_written(node: Node) -> bool:
+    """An inference tensor has no version, so it counts as written."""
+    return version(node) != node.meta.get("hotpass_first_version", 0)
 
 
 def is_backward(node: Node) -> bool:

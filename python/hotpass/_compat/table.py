@@ -158,6 +158,10 @@ COMPILER = Feature(
             "torch._dynamo.output_graph:SubgraphTracer.create_proxy",
             "_capture.tracer.integers:create_proxy",
         ),
+        Patch(
+            "torch._dynamo.output_graph:SubgraphTracer.create_graph_input",
+            "_compat.nodes:note_first_version",
+        ),
         Patch(f"{_BUILDER}:VariableBuilder.wrap_symint", "_capture.tracer.integers:wrap_integer"),
         _for_old_releases("higher_order_ops:collect_intermediate_outputs", "collect_intermediates"),
         _for_old_releases(

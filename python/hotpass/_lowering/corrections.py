@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 from torch.nn import functional
 
-from hotpass._compat.nodes import example, version
+from hotpass._compat.nodes import example, may_be_written
 from hotpass._lowering import resizing
 from hotpass._lowering.importer.calls import attribute
 from hotpass._runtime.overlaps import memory_of
@@ -42,8 +42,7 @@ def check_resizes(graph: GraphModule) -> None:
 def keep_between_windows(graph: GraphModule) -> None:
     """A write through `unfold` is traced as if it zeroed the elements that are in no window."""
     calls = _calls(graph, "unfold", torch.ops.aten.unfold, torch.ops.aten.unfold.default)
-    # An inference tensor has no version, so it counts as written.
-    _retarget(graph, [node for node in calls if version(node) != 0], windows)
+    _retarget(graph, list(filter(may_be_written, calls)), windows)
 
 
 def windows(tensor: torch.Tensor, dimension: int, size: int, step: int) -> torch.Tensor:
@@ -67,7 +66,7 @@ def check_strided_views(graph: GraphModule) -> None:
     functions = (torch.as_strided, torch.as_strided_, *operators, *(o.default for o in operators))
     views = list(map(example, _calls(graph, *names, *functions)))
     for node in graph.graph.find_nodes(op="placeholder") if views else ():
-        if not torch.is_tensor(x := example(node)) or version(node) == 0:
+        if not torch.is_tensor(x := example(node)) or not may_be_written(node):
             continue
         if not all(_lies_in(view, x) for view in views if memory_of(view) == memory_of(x)):
             raise NotImplementedError("as_strided may reach outside an input that is written")

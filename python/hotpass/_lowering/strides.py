@@ -35,6 +35,10 @@ def _elementwise(sizes: torch.Size, *args: Any) -> Sequence[Any]:
     return common.compute_elementwise_output_strides(*tensors)
 
 
+def _like_clone(sizes: torch.Size, x: torch.Tensor, *args: Any) -> Sequence[Any]:
+    return torch.empty_like(x).stride()
+
+
 def _roll(sizes: torch.Size, x: torch.Tensor, shifts: Any, dims: Any = ()) -> Sequence[Any]:
     return _same_format(sizes, x) if dims else _row_major(sizes)
 
@@ -53,6 +57,7 @@ _EVERYWHERE: dict[object, Rule] = {
         "copysign div floor_divide heaviside logaddexp logaddexp2 logical_and logical_or "
         "logical_xor native_dropout_backward special_xlog1py xlogy",
     ),
+    aten.index_fill: _like_clone,
     aten.ldexp: _ldexp,
 }
 _ON_CPU: dict[object, Rule] = {

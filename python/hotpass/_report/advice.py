@@ -11,7 +11,7 @@ import torch
 
 from hotpass._report import wording
 from hotpass._report.facts import Facts, Note
-from hotpass._support.history import remedy_for_recompiles
+from hotpass._support.history import Cause, remedy_for_recompiles
 from hotpass._support.location import is_editable
 
 _MOST = 2
@@ -49,8 +49,10 @@ def _fallbacks(facts: Facts) -> Iterator[str]:
 
 
 def _recompiles(facts: Facts) -> Iterator[str]:
-    causes = ((note.line, note.cause) for note in facts.notes if note.kind == "recompile")
-    for (line, cause), count in collections.Counter(causes).most_common():
+    counts: collections.Counter[tuple[str, Cause]] = collections.Counter()
+    for note in facts.notes:
+        counts[note.line, note.cause] += note.count * (note.kind == "recompile")
+    for (line, cause), count in counts.most_common():
         if count >= _OFTEN and (remedy := remedy_for_recompiles(cause, line)):
             yield f"A {cause} used{wording.at(line)} has caused {count} more compiles. {remedy}"
             return

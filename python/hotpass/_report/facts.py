@@ -95,6 +95,7 @@ class Note:
     line: str
     reason: str
     cause: Cause
+    count: int  # how often it has happened
 
 
 @dataclass(frozen=True)
@@ -153,10 +154,10 @@ class Facts:
 def gather(histories: Sequence[History], overlap: Overlap | None) -> Facts:
     records = dict.fromkeys(record for history in histories for record in list(history.graphs))
     graphs = [_graph(record, record.executable) for record in records if record.executable]
-    owners: list[History | GraphRecord] = [*histories, *records]
-    made = dict.fromkeys(note for owner in owners for note in list(owner.notes))
+    made = sum((history.notes for history in histories), collections.Counter())
+    made |= collections.Counter(note for record in records for note in record.notes)
     notes = [
-        Note(n.kind, _users(str(n.line)), n.reason, n.cause)
+        Note(n.kind, _users(str(n.line)), n.reason, n.cause, made[n])
         for kind in HEADINGS
         for n in made
         if n.kind == kind

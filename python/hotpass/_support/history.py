@@ -111,7 +111,7 @@ class History:
     def __init__(self) -> None:
         self.graphs: MutableMapping[GraphRecord, None] = weakref.WeakKeyDictionary()
         self.shardings: MutableMapping[ShardingRecord, None] = weakref.WeakKeyDictionary()
-        self.notes: dict[Note, None] = {}
+        self.notes: collections.Counter[Note] = collections.Counter()
         self.remedy = ""  # for a model that another library has sharded
 
     def keep_graphs(self) -> None:
@@ -152,5 +152,6 @@ def note(kind: Kind, line: Line, reason: str, cause: Cause = "") -> Note:
     made = Note(kind, line, reason, cause)
     if made not in everything.notes:
         log.info("%s at %s: %s", HEADINGS[kind], line, reason)
-    current().notes[made] = everything.notes[made] = None
+    for history in {current(), everything}:
+        history.notes[made] += 1
     return made

@@ -2,6 +2,7 @@
 
 import copy
 import traceback
+from unittest import mock
 
 import torch
 import transformers as hf
@@ -150,7 +151,10 @@ def assert_trains_like_eager(name, device, seed=0):
     torch.manual_seed(seed)
     torch._dynamo.reset()
     hf.logging.set_verbosity_error()
-    kind = getattr(hf, class_name)
+    # DeBERTa's module uses this decorator, which the newest torch no longer has.
+    script = getattr(torch.jit, "script", lambda function: function)
+    with mock.patch.object(torch.jit, "script", script, create=True):
+        kind = getattr(hf, class_name)
     eager = kind(kind.config_class(**settings)).to(device)
     if make_batch is channels_last_images:
         eager.to(memory_format=torch.channels_last)
