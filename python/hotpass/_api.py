@@ -25,6 +25,7 @@ def compile(
     fullgraph: bool = ...,
     dynamic: bool | None = ...,
     check: bool = ...,
+    float8: bool = ...,
     memory_budget: int | str | None = ...,
     max_shapes: Mapping[str, Sequence[int]] | None = ...,
     executors: Sequence[Executor | BuiltIn] | None = ...,
@@ -37,6 +38,7 @@ def compile(
     fullgraph: bool = ...,
     dynamic: bool | None = ...,
     check: bool = ...,
+    float8: bool = ...,
     memory_budget: int | str | None = ...,
     max_shapes: Mapping[str, Sequence[int]] | None = ...,
     executors: Sequence[Executor | BuiltIn] | None = ...,
@@ -50,6 +52,7 @@ def compile(
     fullgraph: bool = False,
     dynamic: bool | None = None,
     check: bool = False,
+    float8: bool = False,
     memory_budget: int | str | None = None,
     max_shapes: Mapping[str, Sequence[int]] | None = None,
     executors: Sequence[Executor | BuiltIn] | None = None,
@@ -65,6 +68,8 @@ def compile(
         dynamic: Which sizes may change without compiling again. By default, the batch and the
             length. `True` means all of them, and `False` none.
         check: Also run the first steps of each graph eagerly, and raise if the results disagree.
+        float8: Run the GEMMs that gain by it in FP8, which changes the numbers. It needs a GPU of
+            compute capability 8.9 or later, and is emulated on a CPU.
         memory_budget: The most that a step may hold on its device: bytes, or text like "20GiB".
             Activations are recomputed, the cheapest first, until it fits.
         max_shapes: The largest shape of each input, by name, for the budget to plan for.
@@ -80,6 +85,7 @@ def compile(
         check,
         parse_budget(memory_budget, max_shapes),
         parse_executors(executors),
+        float8,
     )
     if target is ...:
         return functools.partial(_compile, settings=settings)

@@ -5,6 +5,7 @@ from typing import Any
 class Target:
     cuda: bool
     capability: int
+    has_float8: bool
     processors: int
     vector_bytes: int
     def __init__(

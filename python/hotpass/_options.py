@@ -22,12 +22,18 @@ class Settings:
     check: bool = False
     budget: Budget | None = None
     executors: tuple[Executor | BuiltIn, ...] = BUILT_IN
+    float8: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("fullgraph", "dynamic", "check"):
+        for name in ("fullgraph", "dynamic", "check", "float8"):
             value = getattr(self, name)
             if not isinstance(value, bool) and (name, value) != ("dynamic", None):
                 raise TypeError(f"{name} must be True or False, not {value!r}")
+        if self.check and self.float8:
+            raise ValueError(
+                "check=True compares with eager's numbers, and float8=True changes them; "
+                "use one at a time"
+            )
 
 
 def check_options(mode: Mode | None, options: Mapping[str, object] | None) -> None:

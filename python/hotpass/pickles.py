@@ -28,7 +28,12 @@ def restore_forward(format: int, module: nn.Module, values: dict[str, Any]) -> C
     _startup.start()
     budget = values["memory_budget"] and Budget(values["memory_budget"], values["max_shapes"])
     settings = Settings(
-        values["fullgraph"], values["dynamic"], values["check"], budget, values["executors"]
+        values["fullgraph"],
+        values["dynamic"],
+        values["check"],
+        budget,
+        values["executors"],
+        values.get("float8", False),
     )
     return CompiledForward(module, settings, values["forward"])
 
@@ -41,6 +46,7 @@ def _plain_values(settings: Settings, override: object) -> dict[str, Any]:
         "memory_budget": settings.budget and settings.budget.bytes,
         "max_shapes": settings.budget and settings.budget.shapes,
         "executors": settings.executors,  # the user's own are pickled by name, as functions are
+        "float8": settings.float8,
         "forward": override,
     }
 

@@ -41,6 +41,7 @@ void bind_compiler(nb::module_& m) {
            "vector_bytes"_a = 16, "cache_bytes"_a = 0)
       .def_ro("cuda", &Target::cuda)
       .def_ro("capability", &Target::capability)
+      .def_prop_ro("has_float8", &Target::has_float8)
       .def_ro("processors", &Target::processors)
       .def_ro("vector_bytes", &Target::vector_bytes);
 

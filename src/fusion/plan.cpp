@@ -38,6 +38,7 @@ Plan make_plan(const Graph& graph, const Options& options) {
   advance_writes(plan);
   attach_epilogues(plan);
   fuse(plan, options);
+  fuse_transposes(plan, options);
   tile(plan, options);
   if (options.uses(Optimization::horizontal_fusion)) fuse_horizontally(plan, options);
   overlap_collectives(plan);

@@ -92,6 +92,9 @@ void attach_epilogues(Plan& plan);
 /// Merges kernels that pass data to each other or read the same data.
 void fuse(Plan& plan, const Options& options);
 
+/// On a GPU, has the kernel that writes a float8 tensor write its transposed copy too.
+void fuse_transposes(Plan& plan, const Options& options);
+
 /// Chooses each kernel's shape and tiling, and splits the reductions that need it.
 void tile(Plan& plan, const Options& options);
 
@@ -102,7 +105,7 @@ void fuse_horizontally(Plan& plan, const Options& options);
 /// Moves independent statements between the start of each collective and its wait.
 void overlap_collectives(Plan& plan);
 
-/// All eight, in that order.
+/// All of these, in that order.
 Plan make_plan(const Graph& graph, const Options& options);
 
 std::string to_string(const Plan& plan);

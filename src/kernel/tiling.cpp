@@ -163,21 +163,26 @@ void plan_wave(Tiling& t, const Kernel& kernel, const ColumnWalk& walk, bool is_
   t.depth = power_of_two(divide_up(wanted, 4 * walk.loaded * threads), 1, 4);
 }
 
-Tiling transposing_tiling(const Kernel& kernel) {
+TileShape tile_for_loads(const Kernel& kernel) {
   constexpr int kSide = 64; // 128 bytes of 16-bit floats.
   int columns =
       static_cast<int>(std::min<int64_t>(kernel.columns.constant().value_or(kSide), kSide));
   int rows = std::min(
       static_cast<int>(std::bit_floor(static_cast<unsigned>(kTileElements / columns))), kBlock);
+  return {rows, columns};
+}
+
+Tiling transposing_tiling(const Kernel& kernel, TileShape tile) {
   return {.across = kBlock,
           .loops = false,
-          .grid_across = max(ceil_div(kernel.columns, columns), 1),
-          .grid_down = between(1, ceil_div(kernel.rows, rows), kTallestGrid),
-          .tile = TileShape{rows, columns}};
+          .grid_across = max(ceil_div(kernel.columns, tile.columns), 1),
+          .grid_down = between(1, ceil_div(kernel.rows, tile.rows), kTallestGrid),
+          .tile = tile};
 }
 
 Tiling cuda_tiling(const Kernel& kernel, const Target& target, bool may_split) {
-  if (!transposed_loads(kernel).empty()) return transposing_tiling(kernel);
+  if (!transposed_stores(kernel).empty()) return transposing_tiling(kernel, kStoreTile);
+  if (!transposed_loads(kernel).empty()) return transposing_tiling(kernel, tile_for_loads(kernel));
   Tiling t{.lanes = cuda_lanes(kernel, target)};
   Expr chunks = ceil_div(kernel.columns, t.lanes);
   if (!kernel.is_rowwise()) {

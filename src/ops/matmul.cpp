@@ -14,6 +14,13 @@ Type padded(Type type, const Order& order) {
   return type;
 }
 
+Tensor zero_extended(Tensor x, const Shape& sizes) {
+  Shape at = coordinates(sizes);
+  Expr inside = 1;
+  for (int k = 0; k < x.rank(); ++k) inside = inside * less(at[k], x.size(k));
+  return x.view(sizes, at, inside);
+}
+
 Tensor matmul(Tensor a, Tensor b, Tensor bias, DType dtype) {
   HOTPASS_CHECK(a.rank() >= 2 && b.rank() == a.rank() && a.size(-1) == b.size(-2),
                 "the matrices do not fit together");

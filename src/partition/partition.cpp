@@ -60,10 +60,23 @@ const Value* owner_of(const Value* value) {
   return value;
 }
 
+/// The nodes of forward, and the transposed copies of its float8 buffers. Though only backward
+/// reads those, they cost least in the kernel that writes the buffer.
+NodeSet with_float8_transposes(const Graph& joint, NodeSet forward) {
+  for (const auto& node : joint.nodes()) {
+    if (node->op != Op::buffer || !is_float8(node->type().dtype) || node->marks.backward) continue;
+    const Node* view = node->operands[0]->node;
+    const Node* source = window_of(node->operands[0]).source->node;
+    if (source->op == Op::buffer && forward.contains(source)) forward.insert({view, node.get()});
+  }
+  return forward;
+}
+
 class Partitioner {
 public:
   Partitioner(const Graph& joint, const Prices& prices)
-      : joint_(joint), prices_(prices), forward_(forward_nodes(joint)),
+      : joint_(joint), prices_(prices),
+        forward_(with_float8_transposes(joint, forward_nodes(joint))),
         stored_(choose_stored(joint, &forward_)), unsafe_(find_unsafe_values()),
         crosses_(prices.early > 0 ? find_crossings(joint, forward_, stored_)
                                   : PerValue<bool>(joint)),

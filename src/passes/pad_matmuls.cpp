@@ -13,13 +13,6 @@ Expr aligned(Expr size) {
   return round_up(size, *known > 1024 ? 64 : 8); // Whole cache lines, where that adds little.
 }
 
-Tensor zero_extended(Tensor x, const Shape& sizes) {
-  Shape at = coordinates(sizes);
-  Expr inside = 1;
-  for (int k = 0; k < x.rank(); ++k) inside = inside * less(at[k], x.size(k));
-  return x.view(sizes, at, inside);
-}
-
 } // namespace
 
 Graph pad_matmuls(const Graph& graph) {

@@ -57,6 +57,9 @@ Graph chunk_logits(const Graph& graph);
 /// Lets a weight gradient under autocast leave its GEMM in f32, with no cast after it.
 Graph widen_matmuls(const Graph& graph);
 
+/// With `Options::float8`, runs the hidden linear layers that gain by it in float8.
+Graph quantize_matmuls(const Graph& graph, const Options& options);
+
 /// Pads the odd sizes of large 16-bit GEMMs with zeros. For an odd vocabulary, say, cuBLAS would
 /// otherwise take a kernel that is several times slower; aligned strides alone do not avoid that.
 Graph pad_matmuls(const Graph& graph);

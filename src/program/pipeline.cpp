@@ -30,6 +30,7 @@ constexpr Pass kPasses[] = {
     {kTemplatePasses, nullptr},
     {"merge-matmuls", plain<merge_matmuls>},
     {"widen-matmuls", plain<widen_matmuls>},
+    {"quantize-matmuls", quantize_matmuls, true},
     {"pad-matmuls", plain<pad_matmuls>},
     {"skip-ignored-rows", plain<skip_ignored_rows>},
     {"chunk-logits", plain<chunk_logits>},

@@ -110,6 +110,7 @@ def _backend(settings: Settings) -> Callable[..., Any]:
             check=settings.check,
             budget=settings.budget,
             executors=settings.executors,
+            float8=settings.float8,
             retry_on=retry_on,
         )
 

@@ -19,6 +19,7 @@ from hotpass._executors import BUILT_IN, BuiltIn, Executor, claims_of
 from hotpass._lowering import corrections, eager_rng, pipeline
 from hotpass._lowering.claims import ExecutorError
 from hotpass._runtime.budget import GraphBudget
+from hotpass._runtime.float8 import require_float8
 from hotpass._support.errors import BudgetError, fall_back
 from hotpass._support.lines import line_of_graph
 
@@ -30,6 +31,7 @@ def compile_graph(
     check: bool = False,
     budget: Budget | None = None,
     executors: tuple[Executor | BuiltIn, ...] = BUILT_IN,
+    float8: bool = False,
     retry_on: tuple[type[Exception], ...] = (),
 ) -> Callable[..., Any]:
     """Compiles `graph`. If that fails, returns it as it is, to run eagerly.
@@ -42,6 +44,8 @@ def compile_graph(
         ExecutorError,
         *retry_on,
     )
+    if float8:
+        require_float8(inputs)
     order = None if executors == BUILT_IN else claims_of(executors)
     with_logs = failure_logs.take_points(graph)
     parts = pipeline.parts_of(graph)
@@ -57,7 +61,7 @@ def compile_graph(
                 run = compile_checked(graph, inputs, order, record)
             else:
                 graph_budget = GraphBudget(budget, graph, inputs) if budget else None
-                run = pipeline.lower(graph, inputs, graph_budget, order, record)
+                run = pipeline.lower(graph, inputs, graph_budget, order, record, float8=float8)
             if record.executable is not None and record.executable.randomness is not None:
                 run = eager_rng.guard_variant(run, graph, inputs)
             run = record.counting(run)

@@ -43,6 +43,7 @@ def add_parser(commands: Any) -> None:
         help="of the CPU (default: 32)",
     )
     parser.add_argument("--deterministic", action="store_true", help="as under torch's setting")
+    parser.add_argument("--float8", action="store_true", help="as under float8=True")
     parser.set_defaults(run=_run)
 
 
@@ -58,7 +59,9 @@ def _run(options: argparse.Namespace) -> None:
     gpu = _core.Target(True, options.capability, options.multiprocessors)
     targets = dict.fromkeys(range(_MOST_GPUS), gpu)
     targets[-1] = _core.Target(False, vector_bytes=options.vector_bytes)
-    settings = _core.Options(targets, deterministic=options.deterministic, verify=True)
+    settings = _core.Options(
+        targets, deterministic=options.deterministic, verify=True, float8=options.float8
+    )
     try:
         text = _read(options.file)
         if options.emit == "ir" or options.passes is not None:

@@ -44,6 +44,7 @@ def shard(
     mesh: DeviceMesh | None = None,
     expert_axis: str | None = None,
     dtype: torch.dtype | None = None,
+    float8: bool = False,
     memory_budget: int | str | None = None,
     max_shapes: Mapping[str, Sequence[int]] | None = None,
     offload: bool = False,
@@ -61,6 +62,7 @@ def shard(
             the first and sharded over the second. The axes of tensor parallelism do not count.
         expert_axis: The name of a further axis of `mesh`, over which experts are split.
         dtype: What forward and backward compute in. The shards and reduce-scatters keep theirs.
+        float8: Run the GEMMs that gain by it in FP8, as for `hotpass.compile`.
         memory_budget: The most that a rank may hold on its device: bytes, or text like "70GiB".
             Activations are recomputed until the step fits. What is left over is spent on
             communicating less and earlier.
@@ -77,12 +79,12 @@ def shard(
     if mesh is not None and not isinstance(mesh, DeviceMesh):
         raise TypeError(f"mesh must be a DeviceMesh, not {type(mesh).__name__}")
     _check_model(model, has_mesh=mesh is not None)
+    options = Options(stage, budget.bytes if budget else None, offload, float(optimizer_states))
+    settings = _ShardedSettings(budget=budget, float8=float8, fitted_to=options if budget else None)
     _join_process_group()
     _install()
 
-    options = Options(stage, budget.bytes if budget else None, offload, float(optimizer_states))
     ranks = Mesh(_device_for(model, mesh), mesh, model.parameters(), expert_axis)
-    settings = _ShardedSettings(budget=budget, fitted_to=options if budget else None)
     shard_model(model, Sharding(ranks, options, dtype), settings, init)
     return model
 

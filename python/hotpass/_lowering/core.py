@@ -47,11 +47,15 @@ def shape_env() -> Any:
 def compile_main(module: Module, traced: Traced, fitting: Fitting | None = None) -> Executable:
     """Adds `traced` to `module` as its entry point, and compiles the module."""
     module.functions.append(write_function(module, "main", traced.graph, traced.returns))
-    return build(module.text(), module.objects, fitting, module.executors)
+    return build(module.text(), module.objects, fitting, module.executors, module.float8)
 
 
 def build(
-    text: str, objects: Sequence[object], fitting: Fitting | None = None, executors: Order = None
+    text: str,
+    objects: Sequence[object],
+    fitting: Fitting | None = None,
+    executors: Order = None,
+    float8: bool = False,
 ) -> Executable:
     skipped = set()
     if executors is not None and "attention" not in executors:
@@ -65,7 +69,7 @@ def build(
     elif torch.distributed.is_available() and torch.distributed.is_initialized():
         skipped.add(Optimization.CROSS_LAYER_FUSION)  # collectives follow the order of the layers
     with unset_fake_temporarily(), torch._C._DisablePythonDispatcher():
-        executable = Executable(text, objects, skipped)
+        executable = Executable(text, objects, skipped, float8)
         if fitting is not None:
             fitting.fit(executable)
         executable.prepare()  # so that a failure comes while eager can still take over

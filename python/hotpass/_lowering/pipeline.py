@@ -59,9 +59,11 @@ def lower(
     budget: GraphBudget | None,
     order: Order,
     record: GraphRecord,
+    *,
+    float8: bool = False,
 ) -> Callable[..., Any]:
     cache, sharded = (
-        TraceCache(graph, enabled=order is None and TRACE_CACHE.is_on),
+        TraceCache(graph, float8=float8, enabled=order is None and TRACE_CACHE.is_on),
         sharding.weights_among(inputs, budget),
     )
     buckets = sharded or GradientBuckets(inputs)
@@ -69,7 +71,7 @@ def lower(
     record.is_sharded = sharded is not None
 
     def built(trace: Trace) -> Compiled:
-        record.executable = build(trace.text, trace.objects, fitting, order)
+        record.executable = build(trace.text, trace.objects, fitting, order, float8)
         return buckets.adapt(record.executable)
 
     def compiled(traced: Traced) -> Compiled:
@@ -98,7 +100,7 @@ def lower(
         record.is_from_cache, record.executable = True, ahead
         return runner(trace, built(trace) if ahead is None else buckets.adapt(ahead))
 
-    module = Module(shape_env(), order)
+    module = Module(shape_env(), order, float8)
     with opaque_layers(graph, module):
         lowered = aot.lower(graph, inputs, compiled)
     if lowered.layout is None:
@@ -106,7 +108,7 @@ def lower(
         if sharded:
             return run
         return guard_overlaps(run, graph, inputs, lowered.written, is_merged=lowered.is_merged)
-    trace = Trace(module.text(), module.objects, lowered.layout, lowered.only_reads_inputs)
+    trace = Trace(module.text(), module.objects, lowered.layout, lowered.only_reads_inputs, float8)
     cache.store(trace)
     return runner(trace, lowered.compiled)
 

@@ -86,6 +86,8 @@ def _guess(name: str) -> _Frame:
     if entry is None:
         return _Frame(name, key)
     pool = ThreadPoolExecutor(1, thread_name_prefix="hotpass")
-    executable = pool.submit(build, entry.trace.text, entry.trace.objects)
+    executable = pool.submit(
+        build, entry.trace.text, entry.trace.objects, float8=entry.trace.float8
+    )
     pool.shutdown(wait=False)
     return _Frame(name, key, entry.trace, executable)

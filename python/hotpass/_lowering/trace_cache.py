@@ -52,6 +52,7 @@ class Trace:
     objects: list[object]
     layout: Layout
     only_reads_inputs: bool
+    float8: bool
 
 
 class Entry(NamedTuple):
@@ -72,7 +73,7 @@ class _Unkeyable(Exception):
 class TraceCache:
     """The entry for one graph. Make it before the graph is traced any further."""
 
-    def __init__(self, graph: GraphModule, *, enabled: bool = True) -> None:
+    def __init__(self, graph: GraphModule, *, float8: bool = False, enabled: bool = True) -> None:
         self._context = TracingContext.get()
         self._shapes = shape_env()
         self._known_guards = len(self._shapes.guards)
@@ -80,7 +81,8 @@ class TraceCache:
         if not enabled or (operators := describe_operators()) is None:
             return
         with contextlib.suppress(_Unkeyable):
-            text = "\n".join([*environment(), *operators, *self._facts(), *_describe(graph, {})])
+            settings = [*environment(), f"float8 {float8}"]
+            text = "\n".join([*settings, *operators, *self._facts(), *_describe(graph, {})])
             self.key = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
 
     def load(self) -> Trace | None:

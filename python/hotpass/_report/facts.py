@@ -3,6 +3,7 @@
 import collections
 import itertools
 import linecache
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from hotpass._version import __version__
 PHASES = ("dynamo", "autograd", "passes", "kernels")
 ROLES = ("input", "output", "gradient", "saved", "temporary")
 _COLLECTIVES = ("c10d.", "_c10d_functional", "_dtensor.")
+_FLOAT8_GEMM = re.compile(r".*matmul f8e\dm\d(\[.*)")
 _EXECUTORS = {"kernel": "fusion", "product": "matmul", "attention": "attention", "check": ""}
 
 
@@ -108,6 +110,15 @@ class Share:
 
 
 @dataclass(frozen=True)
+class Float8:
+    """The GEMMs of one line that run in FP8."""
+
+    line: str
+    gemms: int  # forward and backward
+    shapes: list[str]  # of those in forward
+
+
+@dataclass(frozen=True)
 class Sharding:
     """The schedule of a model from `hotpass.shard`, on one rank."""
 
@@ -132,6 +143,7 @@ class Facts:
     torch: str
     compile_seconds: dict[str, float]
     executors: dict[str, Share]
+    float8: list[Float8]
     notes: list[Note]
     graphs: list[Graph]
     shardings: list[Sharding]
@@ -169,6 +181,7 @@ def gather(histories: Sequence[History], overlap: Overlap | None) -> Facts:
         torch=str(torch.__version__),
         compile_seconds={p: sum(graph.compile_seconds[p] for graph in graphs) for p in PHASES},
         executors=_shares(graphs),
+        float8=_float8(graphs),
         notes=notes,
         graphs=graphs,
         shardings=[
@@ -308,6 +321,17 @@ def _shares(graphs: Sequence[Graph]) -> dict[str, Share]:
         for executor, actions in taken.items()
     }
     return dict(sorted(shares.items(), key=lambda item: -item[1].seconds))
+
+
+def _float8(graphs: Sequence[Graph]) -> list[Float8]:
+    by_line = collections.defaultdict(list)
+    for action in (action for graph in graphs for action in graph.actions):
+        if found := _FLOAT8_GEMM.fullmatch(action.name):
+            by_line["".join(action.lines[:1])].append((action.direction, found[1]))
+    return [
+        Float8(line, len(gemms), list(dict.fromkeys(s for way, s in gemms if way == "forward")))
+        for line, gemms in by_line.items()
+    ]
 
 
 def _users(line: str) -> str:

@@ -13,13 +13,21 @@ _MOST_GRAPHS = 4
 _MOST_MODELS = 2
 _MOST_STACKS = 2
 _MOST_NOTES = 4
+_MOST_FLOAT8_LINES = 8
 _UNITS = {"fusion": "kernel", "matmul": "GEMM"}
 
 
 def render(facts: Facts, advice: Sequence[str]) -> str:
     if not (facts.graphs or facts.notes or facts.shardings or facts.overlap):
         return "Hotpass has compiled nothing for this yet. Call it first."
-    sections = (_summary(facts), _graphs(facts), _executors(facts), _notes(facts), _advice(advice))
+    sections = (
+        _summary(facts),
+        _graphs(facts),
+        _executors(facts),
+        _float8(facts),
+        _notes(facts),
+        _advice(advice),
+    )
     return "\n\n".join(filter(None, ("\n".join(map(_cut, lines)) for lines in sections)))
 
 
@@ -74,6 +82,15 @@ def _executors(facts: Facts) -> Iterator[str]:
             f"{counted(len(operators), 'operator')} in "
             f"{counted(share.actions, _UNITS.get(name, 'call'))}: {', '.join(operators)}"
         )
+
+
+def _float8(facts: Facts) -> Iterator[str]:
+    if facts.float8:
+        yield f"In FP8: {counted(sum(entry.gemms for entry in facts.float8), 'GEMM')}"
+    for entry in facts.float8[:_MOST_FLOAT8_LINES]:
+        yield f"{entry.gemms:>7}{at(entry.line)}: {', '.join(entry.shapes)}"
+    if (rest := len(facts.float8) - _MOST_FLOAT8_LINES) > 0:
+        yield f"And {counted(rest, 'more line')}, which to_json lists."
 
 
 def _notes(facts: Facts) -> Iterator[str]:

@@ -35,10 +35,15 @@ class Executable:
     """Takes a module in the text form of docs/ir.md, and the Python objects that it names."""
 
     def __init__(
-        self, text: str, objects: Sequence[object], skipped: Iterable[_core.Optimization] = ()
+        self,
+        text: str,
+        objects: Sequence[object],
+        skipped: Iterable[_core.Optimization] = (),
+        float8: bool = False,
     ) -> None:
         self.seconds = {"passes": 0.0, "kernels": 0.0}  # spent compiling
         self._text = text
+        self._float8 = float8
         self._host = Host(objects)
         self._number = next(_numbers)
         self._dump_folder = os.environ.get("HOTPASS_DUMP")
@@ -49,6 +54,7 @@ class Executable:
             self._targets,
             deterministic=self.deterministic,
             verify=bool(self._dump_folder or os.environ.get("HOTPASS_VERIFY")),
+            float8=float8,
             float8_overflows="f8e4m3" in text and float8_overflows(),
             skipped=set(skipped),
         )
@@ -160,7 +166,7 @@ class Executable:
     @contextlib.contextmanager
     def _phase(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
-        with reproducer.about_module(self._text, self._targets, self.deterministic):
+        with reproducer.about_module(self._text, self._targets, self.deterministic, self._float8):
             yield
         self.seconds[name] += time.perf_counter() - start
 

@@ -25,13 +25,14 @@ class _Module(NamedTuple):
 
 @contextlib.contextmanager
 def about_module(
-    text: str, targets: Mapping[int, _core.Target], deterministic: bool
+    text: str, targets: Mapping[int, _core.Target], deterministic: bool, float8: bool
 ) -> Iterator[None]:
     """Notes on an exception which IR was being compiled, and for what."""
     try:
         yield
     except Exception as error:
         flags = [f"--vector-bytes {targets[-1].vector_bytes}", *["--deterministic"] * deterministic]
+        flags += ["--float8"] * float8
         if (gpu := targets[max(targets)]).cuda:
             flags.append(f"--capability {gpu.capability} --multiprocessors {gpu.processors}")
         error.hotpass_module = _Module(text, flags)  # type: ignore[attr-defined]

@@ -337,10 +337,15 @@ private:
               " - base", id, ") : 0;");
   }
 
+  /// Whether it moves the bytes of a float8 buffer as they are.
+  bool is_reinterpreted(const Operation& op) const {
+    return op.dtype != spec_.parameters[op.buffer].dtype;
+  }
+
   bool is_wide(const Operation& op) {
-    if (op.access != Access::aligned || general_ || tiling_.lanes == 1 ||
-        spec_.parameters[op.buffer].is_shared)
-      return false;
+    if (op.access != Access::aligned || general_ || tiling_.lanes == 1) return false;
+    // Only the tiles of bytes have aligned rows.
+    if (spec_.parameters[op.buffer].is_shared) return is_reinterpreted(op);
     Id guard = op.code == Code::load ? op.operands[1] : kNone;
     if (guard != kNone && guard != assumed_ && at(guard).by_lane) return false;
     if (std::find(source_.aligned.begin(), source_.aligned.end(), op.buffer) ==
@@ -351,8 +356,9 @@ private:
 
   std::string address(const Operation& op, bool of_lane) const {
     if (spec_.parameters[op.buffer].is_on_host) return str("&p", op.buffer);
-    return str('p', op.buffer, " + ", name(op.operands[0]),
-               of_lane && op.has_adjacent_lanes() ? " + l" : "");
+    std::string base = str('p', op.buffer);
+    if (is_reinterpreted(op)) base = str("reinterpret_cast<", op.dtype, "*>(", base, ')');
+    return str(base, " + ", name(op.operands[0]), of_lane && op.has_adjacent_lanes() ? " + l" : "");
   }
 
   void write_load(Id id, const Operation& op) {
@@ -442,12 +448,12 @@ private:
   Id assumed_ = kNone; ///< A condition that is known to hold where the code is being written.
 };
 
-/// Each block stages a tile, and then computes it. See kernel/transpose.h.
+/// Each block stages a tile and then computes it, or the reverse. See kernel/transpose.h.
 void write_transposing(const KernelSpec& spec, bool general, CodeWriter& out,
                        KernelSource& source) {
   TileShape shape = *spec.tiling.tile;
   size_t first_tile = spec.parameters.size();
-  StagedKernel staged = stage_transposed_loads(spec.kernel, shape, static_cast<int>(first_tile));
+  StagedKernel staged = stage_transposes(spec.kernel, shape, static_cast<int>(first_tile));
   KernelSpec staging = spec;
   for (const StagedKernel::Tile& tile : staged.tiles)
     staging.parameters.push_back({.dtype = tile.dtype, .is_shared = true});
@@ -458,20 +464,30 @@ void write_transposing(const KernelSpec& spec, bool general, CodeWriter& out,
       static_cast<int>(divide_up(shape.columns, staging.tiling.down)); // All at once.
   main.kernel = std::move(staged.main);
   main.tiling = walk_of_tile(main.kernel, shape.columns);
-  Generator first(staging, general, out, source);
-  Generator second(main, general, out, source);
+  if (staged.stages_stores) {
+    // It is the first to wait for memory, so it keeps at least four loads in flight.
+    auto loads = std::ranges::count_if(main.kernel.code, [&](const Instruction& i) {
+      return i.code == Code::load && uses_variable(position_of(main.kernel, i), kRow) &&
+             uses_variable(position_of(main.kernel, i), kColumn);
+    });
+    main.tiling.depth = loads <= 1 ? 4 : loads <= 3 ? 2 : 1;
+  }
+  Generator copier(staging, general, out, source);
+  Generator worker(main, general, out, source);
 
   open_kernel(out, spec, source.sizes.size(), general);
   for (size_t k = 0; k < staged.tiles.size(); ++k)
-    out.line("__shared__ ", staged.tiles[k].dtype, " p", first_tile + k, '[',
-             staged.tiles[k].elements, "];");
+    out.line(staged.stages_stores ? "alignas(16) " : "", "__shared__ ", staged.tiles[k].dtype, " p",
+             first_tile + k, '[', staged.tiles[k].elements, "];");
   out.line("const Index left = Index(blockIdx.x) * ", shape.columns, ';');
-  out.line("if (left >= ", first.rows(), ") return;");
-  out.open("for (Index top = Index(blockIdx.y) * ", shape.rows, "; top < ", second.rows(),
+  out.line("if (left >= ", copier.rows(), ") return;");
+  out.open("for (Index top = Index(blockIdx.y) * ", shape.rows, "; top < ", worker.rows(),
            "; top += gridDim.y * ", shape.rows, ')');
-  first.write_tile("left", shape.columns, "top");
+  auto copy = [&] { copier.write_tile("left", shape.columns, "top"); };
+  auto work = [&] { worker.write_tile("top", shape.rows, "left"); };
+  staged.stages_stores ? work() : copy();
   out.line("__syncthreads();");
-  second.write_tile("top", shape.rows, "left");
+  staged.stages_stores ? copy() : work();
   out.line("__syncthreads();");
   out.close();
 }

@@ -15,6 +15,7 @@ class Module:
 
     shape_env: ShapeEnv
     executors: Order = None
+    float8: bool = False
     functions: list[str] = field(default_factory=list)
     objects: list[object] = field(default_factory=list)
     fresh_symbols: int = 0

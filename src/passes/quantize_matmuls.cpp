@@ -1,0 +1,124 @@
+// Runs the hidden linear layers in float8. Each factor is scaled so that its largest magnitude
+// becomes the largest number of its dtype, and is cast once, to both layouts:
+//
+//     y  = matmul(x, w)               xq, xs = quantize(x, f8e4m3)
+//     dx = matmul(dy, w.T)      =>    wq, ws = quantize(w, f8e4m3)
+//     dw = matmul(x.T, dy)            gq, gs = quantize(dy, f8e5m2)
+//                                     y  = scaled_matmul(xq, wq, xs, ws)
+//                                     dx = scaled_matmul(gq, wq.T, gs, ws)
+//                                     dw = scaled_matmul(xq.T, gq, xs, gs)
+//
+// Gradients get the dtype with the wider range. The builder merges equal nodes, so factors that
+// several matmuls read are quantized only once.
+
+#include "ir/scaled_matmul.h"
+#include "ops/float8.h"
+#include "ops/matmul.h"
+#include "passes/hoisting.h"
+#include "passes/linear_layers.h"
+#include "passes/passes.h"
+
+namespace hotpass {
+namespace {
+
+/// The cost model counts in the time that a GPU takes to move a byte. On an H100, float8 saves
+/// that much in this many multiply-adds of a 16-bit GEMM. Other cards with float8 gain more.
+constexpr double kMultiplyAddsPerByte = 336;
+/// For each element of an activation: the cast reads 2 and writes 1 for each layout, and work that
+/// would have fused with a 16-bit GEMM makes a trip of its own.
+constexpr double kActivationBytes = 7;
+/// A weight is read once for its largest magnitude, and once more for the cast.
+constexpr double kWeightBytes = 6;
+/// The two or three launches that quantize one tensor.
+constexpr double kLaunchBytes = 24e6;
+/// Adapters and other thin layers never gain, and are left alone on a CPU too.
+constexpr int64_t kNarrowestLayer = 32;
+/// Keeps the scale of a tensor of zeros finite.
+constexpr double kLeastMagnitude = 1e-20;
+
+/// A CPU only emulates float8, to show its arithmetic. So there, size does not count.
+bool gains(const LinearLayer& layer) {
+  const Type& x = layer.forward->value(0)->type;
+  const Type& w = layer.forward->value(1)->type;
+  if (widened(x.dtype) != DType::f32 ||
+      std::min(w.sizes[0].hint(), w.sizes[1].hint()) < kNarrowestLayer)
+    return false;
+  if (!x.device.is_cuda()) return true;
+  auto elements = [](const Type& type) { return static_cast<double>(type.numel().hint()); };
+  const double multiply_adds = elements(x) * static_cast<double>(w.sizes[1].hint());
+  const double matmuls = static_cast<double>(1 + std::min<size_t>(layer.gradients.size(), 2));
+  // An f32 GEMM takes at least twice as long, and so has three times as much to lose.
+  const double saved = matmuls * multiply_adds / kMultiplyAddsPerByte * (is_half(x.dtype) ? 1 : 3);
+  double spent =
+      kWeightBytes * elements(w) + kLaunchBytes +
+      (kActivationBytes * elements(x) + kLaunchBytes) / static_cast<double>(layer.siblings);
+  if (!layer.gradients.empty())
+    spent += kActivationBytes * elements(layer.forward->type()) + kLaunchBytes;
+  return saved > spent;
+}
+
+struct Quantized {
+  Tensor elements; ///< Extended with zeros, to sizes that tensor cores take.
+  Tensor scale;    ///< Takes them back to the original's range.
+};
+
+/// `matrix` in float8, with the axis `inner` running along memory.
+Quantized quantize(Tensor matrix, DType dtype, int inner) {
+  const Order order = matrix.value()->order();
+  Tensor x = matrix.permute(order); // The same value for a matrix and for its transpose.
+  // By rows first, since that fuses into the kernel that makes them, even if it is a norm.
+  Tensor largest = abs(x.widen()).reduce(Math::max, {1}).reduce(Math::max, {0}).reshape({});
+  largest = maximum(largest, kLeastMagnitude);
+  Tensor factor = (largest_float8(dtype) / largest).stored();
+  Tensor scale = (largest / largest_float8(dtype)).stored();
+
+  const Shape sizes{round_up(x.size(0), kFloat8Multiple), round_up(x.size(1), kFloat8Multiple)};
+  Tensor elements = (zero_extended(x, sizes).widen() * factor).to(dtype).stored();
+  // Made here even if only backward reads it, so that it can join the kernel of the cast.
+  Tensor transposed = elements.transpose(0, 1).stored();
+  return {(order[1] == inner ? elements : transposed.transpose(0, 1)).permute(order), scale};
+}
+
+/// `tangent` is the position of the factor that is a gradient, if one is.
+Tensor in_float8(Rewriter& out, const Node& node, std::optional<size_t> tangent) {
+  auto factor = [&](size_t k) {
+    return quantize({out, out[node.value(k)]}, tangent == k ? DType::f8e5m2 : DType::f8e4m3,
+                    k == 0 ? 1 : 0);
+  };
+  const Quantized a = factor(0);
+  const Quantized b = factor(1);
+  const Type& type = node.type();
+  Tensor bias = node.value(2) != nullptr ? Tensor(out, out[node.value(2)]) : Tensor();
+  const bool takes_bias = bias && bias.rank() == 1 && is_half(type.dtype);
+  Tensor result = scaled_matmul(a.elements.slice(0, 0, type.sizes[0]), b.elements,
+                                takes_bias ? zero_extended(bias, {b.elements.size(1)}) : Tensor(),
+                                a.scale, b.scale, type.dtype, !tangent)
+                      .slice(1, 0, type.sizes[1]);
+  result.value()->node->marks.save |= node.marks.save;
+  return bias && !takes_bias ? result + bias : result;
+}
+
+} // namespace
+
+Graph quantize_matmuls(const Graph& graph, const Options& options) {
+  std::unordered_map<const Node*, std::optional<size_t>> tangents;
+  for (const LinearLayer& layer :
+       options.float8 ? find_hidden_layers(graph) : std::vector<LinearLayer>()) {
+    const Device device = layer.forward->type().device;
+    HOTPASS_CHECK(!device.is_cuda() || options.target(device).has_float8(),
+                  "float8 needs a GPU of compute capability 8.9 or later");
+    if (!gains(layer)) continue;
+    tangents[layer.forward] = std::nullopt;
+    for (auto [matmul, tangent] : layer.gradients) tangents[matmul] = tangent;
+  }
+  const auto users = users_of(graph);
+  return rewrite(graph, [&](Rewriter& out, const Node& node) {
+    auto found = tangents.find(&node);
+    if (found == tangents.end()) return false;
+    replace_keeping_layout(out, node, in_float8(out, node, found->second).value(),
+                           users[&node.results[0]]);
+    return true;
+  });
+}
+
+} // namespace hotpass
