@@ -4,9 +4,12 @@
 
 namespace hotpass {
 
-void tile(Plan& plan, const Options& options) {
+namespace {
+
+void tile(std::vector<Statement>& untiled, Plan& plan, const Options& options) {
   std::vector<Statement> statements;
-  for (Statement& statement : plan.statements) {
+  for (Statement& statement : untiled) {
+    for (std::vector<Statement>& way : statement.ways) tile(way, plan, options);
     if (statement.node == nullptr) {
       const Target& target = options.target(statement.device);
       statement.kernel = overlap_pieces(choose_width(statement.kernel));
@@ -29,26 +32,19 @@ void tile(Plan& plan, const Options& options) {
     }
     statements.push_back(std::move(statement));
   }
-  plan.statements = std::move(statements);
+  untiled = std::move(statements);
 }
 
-Plan make_plan(const Graph& graph, const Options& options) {
-  Plan plan = make_stages(graph, options);
-  elide_copies(plan);
-  advance_writes(plan);
-  attach_epilogues(plan);
-  fuse(plan, options);
-  fuse_transposes(plan, options);
-  tile(plan, options);
-  if (options.uses(Optimization::horizontal_fusion)) fuse_horizontally(plan, options);
-  overlap_collectives(plan);
-  return plan;
-}
-
-std::string to_string(const Plan& plan) {
+std::string listing_of(const std::vector<Statement>& statements, const Plan& plan) {
   std::string text;
   auto describe = [&](int buffer) { return str('#', buffer, ": ", plan.buffers[buffer].type); };
-  for (const Statement& statement : plan.statements) {
+  for (const Statement& statement : statements) {
+    if (!statement.ways.empty()) {
+      text += str("either\n",
+                  join(statement.ways, "or\n", [&](auto& way) { return listing_of(way, plan); }),
+                  "end\n");
+      continue;
+    }
     if (statement.node == nullptr) {
       text += to_string(statement.kernel);
       if (!statement.siblings.empty())
@@ -64,5 +60,24 @@ std::string to_string(const Plan& plan) {
   }
   return text;
 }
+
+} // namespace
+
+void tile(Plan& plan, const Options& options) { tile(plan.statements, plan, options); }
+
+Plan make_plan(const Graph& graph, const Options& options) {
+  Plan plan = make_stages(graph, options);
+  elide_copies(plan);
+  advance_writes(plan);
+  fuse(plan, options);
+  fuse_transposes(plan, options);
+  attach_epilogues(plan, options);
+  tile(plan, options);
+  if (options.uses(Optimization::horizontal_fusion)) fuse_horizontally(plan, options);
+  overlap_collectives(plan);
+  return plan;
+}
+
+std::string to_string(const Plan& plan) { return listing_of(plan.statements, plan); }
 
 } // namespace hotpass

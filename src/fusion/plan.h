@@ -34,6 +34,7 @@ struct Statement {
   /// Its loads and stores name buffers of the plan. Beside a node it is the template's epilogue,
   /// which takes the place of `results`.
   Kernel kernel;
+  Expr part_distance;           ///< Of an epilogue that takes the result as two parts, or else 0.
   std::vector<Kernel> siblings; ///< The same kernel on other buffers, in the same launch.
   Tiling tiling;
   Device device;
@@ -41,6 +42,10 @@ struct Statement {
   /// Why it is not a part of the last statement that writes what it reads.
   std::string_view apart;
   bool is_copy = false; ///< Of one whole buffer to another, element for element.
+
+  /// If there are any, they are all that it does: each does the same work, and timing picks one.
+  /// The first runs where nothing can be timed.
+  std::vector<std::vector<Statement>> ways;
 
   /// Nothing moves across it or fuses across it.
   bool is_barrier = false;
@@ -60,6 +65,9 @@ struct Statement {
     }
     for (Place& operand : operands) visit(operand.buffer, false);
     for (int& result : results) visit(result, true);
+    for (std::vector<Statement>& way : ways) {
+      for (Statement& statement : way) statement.for_each_buffer(visit);
+    }
   }
 };
 
@@ -86,14 +94,14 @@ void elide_copies(Plan& plan);
 /// use of what they touch, so that they fuse however many parameters there are.
 void advance_writes(Plan& plan);
 
-/// Moves the kernels that follow a template into its epilogue, where it has one that can run them.
-void attach_epilogues(Plan& plan);
-
 /// Merges kernels that pass data to each other or read the same data.
 void fuse(Plan& plan, const Options& options);
 
 /// On a GPU, has the kernel that writes a float8 tensor write its transposed copy too.
 void fuse_transposes(Plan& plan, const Options& options);
+
+/// Moves the kernels that follow a template into its epilogue, where it has one that can run them.
+void attach_epilogues(Plan& plan, const Options& options);
 
 /// Chooses each kernel's shape and tiling, and splits the reductions that need it.
 void tile(Plan& plan, const Options& options);

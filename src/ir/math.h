@@ -10,13 +10,14 @@ namespace hotpass {
 /// each.
 ///
 /// `div` and `rem` truncate, as in C. `min` and `max` pass NaN on. `recip` may be one unit off in
-/// the last place. `second` gives its second operand: it is how a scatter says "overwrite".
-/// Arithmetic on narrow floats is not legal IR: a decomposition converts to f32 and back, so that
-/// every rounding is visible.
+/// the last place. `flushed_exp2` is only for float32 on a GPU, where it is one instruction since
+/// it gives 0 for a subnormal result. `second` gives its second operand: it is how a scatter says
+/// "overwrite". Arithmetic on narrow floats is not legal IR: a decomposition converts to f32 and
+/// back, so that every rounding is visible.
 // clang-format off
 enum class Math : uint8_t {
   convert, bitcast, where, second, eq, ne, lt, le,
-  add, sub, mul, div, rem, fma, neg, abs, min, max, recip,
+  add, sub, mul, div, rem, fma, neg, abs, min, max, recip, flushed_exp2,
   bit_and, bit_or, bit_xor, shift_left, shift_right,
   floor, ceil, trunc, rint, copysign, sqrt, rsqrt, exp, exp2, expm1, log, log2, log10, log1p, pow,
   sin, cos, tan, asin, acos, atan, atan2, sinh, cosh, tanh, asinh, acosh, atanh,

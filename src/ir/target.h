@@ -38,6 +38,8 @@ enum class Optimization : uint8_t {
   reservations,        ///< Taking the memory for huge results at the start of forward.
   attention_libraries, ///< Timing cuDNN and ATen's flash kernel against our attention.
   grouped_gemm_kernel, ///< Our grouped GEMM for Hopper.
+  dense_gemm_kernel,   ///< Our dense GEMM for Hopper.
+  gemm_library,        ///< cuBLASLt for the GEMMs that ours can run.
 };
 
 struct Options {

@@ -31,7 +31,8 @@ enum class Code : uint8_t {
   sum_exp,       ///< (value, its row's maximum): the row's sum of exp(value - maximum).
   reduce_column, ///< (value), combined over the column.
   scan,          ///< (value), combined from the start of the row to here.
-  store,         ///< (position, value). A `math` other than `second` combines it atomically.
+  store,         ///< (position, value), and in a hook maybe a guard. A `math` other than `second`
+                 ///< combines it atomically.
   input,         ///< In a hook: the value that its template numbers `buffer`.
   // Lowering replaces `index` by arithmetic on these.
   row,

@@ -108,6 +108,10 @@ private:
   /// What has no variables is worked out once, on the host.
   Id fixed(Expr e) {
     if (auto number = e.constant()) return add({.dtype = type_, .number = convert(*number, type_)});
+    return parameter(e);
+  }
+
+  Id parameter(Expr e) {
     result_.sizes.push_back(e);
     return add(
         {.code = Code::size, .dtype = type_, .buffer = static_cast<int>(result_.sizes.size()) - 1});
@@ -179,6 +183,7 @@ private:
     Expr position = position_of(i.operands[0]);
     Expr first = Substitution(kLane, 0)(position);
     i.operands[1] = value(i.operands[1]);
+    i.operands[2] = value(i.operands[2]);
     Access kind = Access::scattered;
     bool moves = uses_variable(position, kColumn) || position != first;
     bool lanes_agree = true;
@@ -205,7 +210,7 @@ private:
 
   Id translate(Instruction i) {
     if (i.is_access()) return access(i);
-    if (i.code == Code::argument) return to(i.dtype, integer(i.expr));
+    if (i.code == Code::argument) return to(i.dtype, parameter(i.expr));
     if (i.code == Code::random) {
       i.operands = {value(i.operands[0]), integer(position_of(i.operands[1])),
                     integer(position_of(i.operands[2]))};

@@ -84,7 +84,7 @@ SplitKernel split_reductions(const Kernel& kernel, Code reduction, Expr parts,
       kernel, kernel.row(), kernel.column(), [&](Id id, Instruction& i) -> std::optional<Id> {
         if (i.code == Code::store && i.level == level) return kNone;
         if (i.code == Code::require && i.level == level) return i.operands[1];
-        if (i.code != reduction) return {};
+        if (i.code != reduction && i.code != Code::sum_exp) return {};
         buffers[id] = new_buffer(i.dtype, kept * parts);
         Id value = partial.add(i);
         partial.store(buffers[id], position(kernel, Expr::variable(kPart, parts)), value, level);
@@ -94,13 +94,23 @@ SplitKernel split_reductions(const Kernel& kernel, Code reduction, Expr parts,
   KernelBuilder total(by_row ? kept : parts, by_row ? parts : kept);
   Expr row = total.kernel.row();
   Expr column = total.kernel.column();
+  auto part_of = [&](Id id) {
+    return total.load(buffers[id], kernel.code[id].dtype,
+                      position(total.kernel, by_row ? column : row));
+  };
   total.splice(kernel, by_row ? row : 0, by_row ? 0 : column,
                [&](Id id, Instruction& i) -> std::optional<Id> {
                  if (i.code == Code::store && i.level != level) return kNone;
                  if (i.code == Code::require && i.level != level) return i.operands[1];
-                 if (i.code == reduction)
-                   i.operands[0] = total.load(buffers[id], i.dtype,
-                                              position(total.kernel, by_row ? column : row));
+                 if (i.code == reduction) i.operands[0] = part_of(id);
+                 if (i.code != Code::sum_exp) return {};
+                 // Each part's sum is relative to that part's maximum.
+                 Id gap = total.math(Math::sub, i.dtype, part_of(kernel.code[id].operands[1]),
+                                     i.operands[1]);
+                 i.code = Code::reduce_row;
+                 i.operands = {total.math(Math::mul, i.dtype, part_of(id),
+                                          total.math(Math::exp, i.dtype, gap)),
+                               kNone, kNone};
                  return {};
                });
   return {pruned(partial.kernel), pruned(total.kernel)};

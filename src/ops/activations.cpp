@@ -13,34 +13,53 @@ using std::numbers::sqrt2;
 
 constexpr double kGeluCubic = 0.044715;
 
+/// With 16-bit data, a GPU's exact functions are slower than its memory, and hold up the tensor
+/// cores in an epilogue. So there the activations take forms whose error is far below a rounding.
+bool may_approximate(const Call& c) { return c.device().is_cuda() && is_half(c.out().dtype); }
+
+/// exp(factor * x)
+Tensor scaled_exp(const Call& c, double factor, Tensor x) {
+  if (may_approximate(c)) return apply(Math::flushed_exp2, {x * (factor * std::numbers::log2e)});
+  return exp(factor == -1 ? -x : factor * x);
+}
+
+Tensor logistic(const Call& c, Tensor x, double slope = 1) {
+  return apply(Math::recip, {1 + scaled_exp(c, -slope, x)});
+}
+
 Tensor normal_cdf(const Call& c, Tensor x) {
-  if (!c.device().is_cuda() || !is_half(c.out().dtype))
-    return 0.5 * (1 + apply(Math::erf, {x * (1 / sqrt2)}));
-  // With 16-bit data a GPU's erf is slower than its memory. This is a fit to the logarithm of the
-  // tail for |x| up to 6, with a relative error of 4e-6; further out it keeps falling.
+  if (!may_approximate(c)) return 0.5 * (1 + apply(Math::erf, {x * (1 / sqrt2)}));
+  // A fit to the logarithm of the tail for |x| up to 6, with a relative error of 4e-6; further out
+  // it keeps falling.
   Tensor exponent = x.number(-1.88962622e-06);
   for (double coefficient : {6.26813999e-05, -0.000938867917, 0.00853946153, -0.0540206879,
                              -0.458409786, -1.1512692, -0.999994338}) {
     exponent = apply(Math::fma, {exponent, abs(x), coefficient});
   }
-  Tensor tail = apply(Math::exp2, {exponent});
+  Tensor tail = apply(Math::flushed_exp2, {exponent});
   return where(x < 0, tail, 1 - tail);
 }
 
-Tensor gelu_tanh(Tensor x) { return tanh(sqrt2 * inv_sqrtpi * (x + kGeluCubic * (x * x * x))); }
+/// (1 + tanh(u)) / 2, by which GELU's "tanh" form replaces the distribution.
+Tensor tanh_cdf(const Call& c, Tensor x) {
+  Tensor cubic = x + kGeluCubic * (x * x * x);
+  return may_approximate(c) ? logistic(c, cubic, 2 * sqrt2 * inv_sqrtpi)
+                            : 0.5 * (1 + tanh(sqrt2 * inv_sqrtpi * cubic));
+}
 
 Tensor gelu(const Call& c) {
-  Tensor x = c(0);
-  return c.text(1) == "tanh" ? 0.5 * x * (1 + gelu_tanh(x)) : x * normal_cdf(c, x);
+  return c(0) * (c.text(1) == "tanh" ? tanh_cdf(c, c(0)) : normal_cdf(c, c(0)));
 }
 
 Tensor gelu_backward(const Call& c) {
   Tensor x = c(1);
-  if (c.text(2) != "tanh")
-    return c(0) * (normal_cdf(c, x) + x * (exp(-0.5 * x * x) * (inv_sqrtpi / sqrt2)));
-  Tensor t = gelu_tanh(x);
-  Tensor slope = sqrt2 * inv_sqrtpi * (1 + 3 * kGeluCubic * (x * x));
-  return c(0) * (0.5 * (1 + t) + 0.5 * x * (1 - t * t) * slope);
+  if (c.text(2) != "tanh") {
+    Tensor density = scaled_exp(c, -0.5, x * x) * (inv_sqrtpi / sqrt2);
+    return c(0) * apply(Math::fma, {x, density, normal_cdf(c, x)});
+  }
+  Tensor cdf = tanh_cdf(c, x);
+  Tensor slope = 2 * sqrt2 * inv_sqrtpi * (1 + 3 * kGeluCubic * (x * x));
+  return c(0) * (cdf + x * (cdf * (1 - cdf)) * slope);
 }
 
 /// ReLU's gradient is given ReLU's result. Behind a norm that is one more tensor to read, since the
@@ -87,12 +106,12 @@ void add_activations(OperatorTable& t) {
   t.add("hardtanh_backward",
         [](const Call& c) { return where((c(1) <= c(2)) | (c(1) >= c(3)), 0, c(0)); });
 
-  t.add("sigmoid", [](const Call& c) { return sigmoid(c(0)); });
+  t.add("sigmoid", [](const Call& c) { return logistic(c, c(0)); });
   t.add("sigmoid_backward", [](const Call& c) { return c(0) * (1 - c(1)) * c(1); });
   t.add("tanh_backward", [](const Call& c) { return c(0) * (1 - c(1) * c(1)); });
-  t.add("silu", [](const Call& c) { return c(0) * sigmoid(c(0)); });
+  t.add("silu", [](const Call& c) { return c(0) * logistic(c, c(0)); });
   t.add("silu_backward", [](const Call& c) {
-    Tensor s = sigmoid(c(1));
+    Tensor s = logistic(c, c(1));
     return c(0) * s * (1 + c(1) * (1 - s));
   });
   t.add("gelu", gelu);

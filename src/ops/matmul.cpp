@@ -46,6 +46,16 @@ Tensor matmul_of(const Call& c, size_t first, Tensor bias = {}) {
   return bias ? outer + bias.widen() : outer;
 }
 
+Tensor matmul_to_float32(const Call& c) {
+  Tensor a = c.tensor(0);
+  Tensor b = c.tensor(1);
+  if (!c.decomposer.options.target(c.device()).cuda || !is_half(a.dtype()) ||
+      b.dtype() != a.dtype() || c.out().dtype != DType::f32) {
+    refuse("it does not take 16-bit operands to float32 on a GPU");
+  }
+  return matmul(a, b, {}, DType::f32);
+}
+
 Tensor matmul_with_bias(const Call& c) {
   Tensor bias = c.tensor(0);
   bool is_row = bias.sizes() == Shape{c.out().sizes.back()} && bias.dtype() == c.out().dtype;
@@ -58,6 +68,7 @@ Tensor matmul_with_bias(const Call& c) {
 void add_matmul(OperatorTable& t) {
   t.add("mm.default bmm.default", [](const Call& c) { return matmul_of(c, 0); });
   t.add("addmm.default", matmul_with_bias);
+  t.add("mm.dtype bmm.dtype", matmul_to_float32);
 }
 
 } // namespace hotpass

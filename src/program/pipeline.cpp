@@ -65,6 +65,8 @@ constexpr std::pair<std::string_view, Optimization> kOptimizations[] = {
     {"replay", Optimization::cuda_graphs},
     {"reserve", Optimization::reservations},
     {"hopper-groups", Optimization::grouped_gemm_kernel},
+    {"hopper-gemm", Optimization::dense_gemm_kernel},
+    {"gemm-library", Optimization::gemm_library},
 };
 
 /// Every pass leaves dead nodes behind, and the next one counts users.

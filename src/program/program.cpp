@@ -6,7 +6,7 @@
 #include "ir/convolution.h"
 #include "ops/table.h"
 #include "program/fused_kernels.h"
-#include "templates/template.h"
+#include "program/ways.h"
 
 namespace hotpass {
 namespace {
@@ -208,6 +208,22 @@ private:
     return routines_.emplace(routine->name, program_.routines.size() - 1)->second;
   }
 
+  Instance instantiate(const Statement& statement) {
+    if (statement.node == nullptr) return fused_kernels_.instantiate(statement);
+    if (statement.ways.empty()) {
+      const ClaimedNode claimed{*statement.node, statement.operands, results_of(statement),
+                                statement.kernel, statement.part_distance};
+      return statement.claimed_by != nullptr ? statement.claimed_by->instantiate(claimed, options_)
+                                             : library_gemm(claimed);
+    }
+    std::vector<std::vector<Instance>> ways;
+    for (const std::vector<Statement>& way : statement.ways) {
+      std::vector<Instance>& parts = ways.emplace_back();
+      for (const Statement& part : way) parts.push_back(instantiate(part));
+    }
+    return fastest_of(std::move(ways), *statement.node);
+  }
+
   void link(Instance instance, Action& action) {
     Launch launch{.launcher = std::move(instance.launcher),
                   .scalars = program_.sizes.add(instance.scalars),
@@ -291,15 +307,14 @@ private:
                   .device = statement.device,
                   .summary = {.origins = statement.origins, .reason = statement.apart}};
     if (statement.node == nullptr) {
-      link(fused_kernels_.instantiate(statement), action);
+      link(instantiate(statement), action);
       return action;
     }
     const Node& node = *statement.node;
     action.device = device_of(node);
     action.summary.origins.insert(action.summary.origins.begin(), node.origin.get());
-    if (statement.claimed_by != nullptr) {
-      const ClaimedNode claimed{node, statement.operands, results_of(statement), statement.kernel};
-      link(statement.claimed_by->instantiate(claimed, options_), action);
+    if (statement.claimed_by != nullptr || !statement.ways.empty()) {
+      link(instantiate(statement), action);
       return action;
     }
     switch (node.op) {

@@ -59,7 +59,7 @@ public:
     graph_.update(kernel.node, call);
     kernel.call = call;
   }
-  void clear_word(void*) override {} // The workspace is where it was.
+  void clear_words(void*, size_t) override {} // The workspace is where it was.
   bool is_direct() override { return false; }
 
 private:

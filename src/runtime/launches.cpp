@@ -86,16 +86,26 @@ TensorArgument DeviceQueue::aligned_copy(const View& view) {
 }
 
 void* DeviceQueue::function(size_t routine, bool general) {
-  return routines_.function(launch_.routines[routine], general);
+  return routines_.function(launch_.routines[first_routine + routine], general);
 }
 
 void DeviceQueue::submit(const cuda::KernelCall& call) {
   action_.device.is_cuda() ? cuda::launch(call, frame_.use(action_.device)) : emulate(call);
 }
 
-void DeviceQueue::clear_word(void* word) {
-  if (action_.device.is_cuda()) return cuda::clear_word(word, frame_.use(action_.device));
-  std::memset(word, 0, sizeof(uint32_t));
+void DeviceQueue::clear_words(void* first, size_t count) {
+  if (action_.device.is_cuda()) return cuda::clear_words(first, count, frame_.use(action_.device));
+  std::memset(first, 0, count * sizeof(uint32_t));
+}
+
+void DeviceQueue::multiply(const cuda::Gemm& problem, void* workspace) {
+  const Device device = action_.device;
+  const bool has_run = cuda::multiply(problem, device.cuda, frame_.use(device), workspace,
+                                      cuda::Tuning::when_frequent,
+                                      [&](const std::string& question, const Race& race) {
+                                        return frame_.choose(device, question, race);
+                                      });
+  HOTPASS_CHECK(has_run, "cuBLASLt has no algorithm for a GEMM of ", problem.m, " by ", problem.n);
 }
 
 cuda::TensorMap DeviceQueue::map_tensor(const cuda::TiledTensor& tensor) {
@@ -120,18 +130,28 @@ bool DeviceQueue::call_host(const std::string& name, const std::vector<Argument>
 
 size_t DeviceQueue::fastest(const std::string& question, size_t count,
                             const std::function<bool(size_t)>& run) {
-  auto milliseconds = [&](size_t way) {
-    constexpr int kRuns = 4;
-    if (!run(way)) return INFINITY; // The first run may build a plan, so it is not timed.
+  // A GPU at its power limit slows down, so each way is timed in long bursts. They take turns, so
+  // that a drifting clock favours none.
+  constexpr float kBurstMilliseconds = 8;
+  constexpr int kRounds = 3, kMostRuns = 200;
+  auto milliseconds = [&](size_t way, int runs) {
     cuda::Event start, end;
     start.record(frame_.use(action_.device));
-    for (int k = 0; k < kRuns; ++k) run(way);
+    for (int k = 0; k < runs; ++k) run(way);
     end.record(frame_.use(action_.device));
-    return end.milliseconds_since(start);
+    return end.milliseconds_since(start) / static_cast<float>(runs);
   };
   return frame_.choose(action_.device, question, [&] {
-    std::vector<float> times;
-    for (size_t way = 0; way < count; ++way) times.push_back(milliseconds(way));
+    std::vector<float> times(count);
+    // The first run may build a plan, so it is not timed.
+    for (size_t way = 0; way < count; ++way) times[way] = run(way) ? 0 : INFINITY;
+    const int runs =
+        static_cast<int>(std::clamp<float>(kBurstMilliseconds / milliseconds(0, 2), 2, kMostRuns));
+    for (int round = 0; round < kRounds; ++round) {
+      for (size_t way = 0; way < count; ++way) {
+        if (std::isfinite(times[way])) times[way] += milliseconds(way, runs);
+      }
+    }
     return std::ranges::min_element(times) - times.begin();
   });
 }

@@ -3,7 +3,7 @@
 // The host's side of compiled code: how a launch's operands become kernel calls.
 
 #include "cpu/gemm.h"
-#include "cuda/driver/driver.h"
+#include "cuda/libraries/cublaslt.h"
 #include "ir/argument.h"
 #include "kernel/place.h"
 
@@ -41,8 +41,10 @@ public:
   /// The loaded code of one of the launch's routines: for a `KernelCall`, or a `cpu::Entry`.
   virtual void* function(size_t routine, bool general = false) = 0;
   virtual void submit(const cuda::KernelCall& call) = 0;
-  /// Writes zero to 4 bytes of the workspace.
-  virtual void clear_word(void* word) = 0;
+  /// Writes zeros to `count` times 4 bytes of the workspace.
+  virtual void clear_words(void* first, size_t count) = 0;
+  /// Has cuBLASLt run a GEMM, with `kBlasWorkspace` bytes of workspace.
+  virtual void multiply(const cuda::Gemm& problem, void* workspace) = 0;
   virtual cuda::TensorMap map_tensor(const cuda::TiledTensor& tensor) = 0;
   /// Runs tasks on the CPU.
   virtual cpu::ParallelFor parallel_for() const = 0;
@@ -56,6 +58,9 @@ public:
   /// way, or gives false. The answer to `question` is kept in the cache.
   virtual size_t fastest(const std::string& question, size_t count,
                          const std::function<bool(size_t)>& run) = 0;
+
+  /// Where `function` counts from. A launcher that is made of others moves it for each of them.
+  size_t first_routine = 0;
 
 protected:
   ~Queue() = default;

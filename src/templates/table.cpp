@@ -2,13 +2,13 @@
 
 namespace hotpass {
 
-extern const KernelTemplate kAttention, kGroupedGemm, kRecurrence;
+extern const KernelTemplate kAttention, kGemm, kRecurrence;
 
 namespace {
 
 constexpr const KernelTemplate* kTemplates[] = {
     &kAttention,
-    &kGroupedGemm,
+    &kGemm,
     &kRecurrence,
 };
 

@@ -21,6 +21,7 @@ struct ClaimedNode {
   std::span<const Place> operands; ///< Like the node's.
   std::vector<Place> results;      ///< Empty if it has an epilogue, which stores what is needed.
   const Kernel& epilogue;
+  Expr part_distance; ///< Between the two parts that the epilogue takes, or else 0.
 
   /// The operand that an argument refers to. It has no buffer if the argument is none.
   Place place(const Argument& argument) const {
@@ -32,11 +33,13 @@ struct ClaimedNode {
 
 /// What fusion needs to know in order to fill a template's epilogue.
 struct EpilogueRules {
-  int tile_columns; ///< Of the result, over all parts.
-  /// Whether the epilogue may take the two halves of each row together.
-  bool (*pairs_halves)(const Node& node);
-  /// Why it cannot run this epilogue, or "" if it can.
-  std::string_view (*refusal)(const Kernel& epilogue, Device device);
+  /// Whether the epilogue may take two parts of the result that are this far apart.
+  bool (*pairs)(const Node& node, Expr distance);
+  /// Whether it can run this epilogue.
+  bool (*accepts)(const Node& node, const Kernel& epilogue);
+  /// Whether a library can run the node too. The template then gets it only with an epilogue that
+  /// saves enough, and timing chooses between the two.
+  bool (*has_library)(const Node& node, const Options& options);
 };
 
 struct KernelTemplate {

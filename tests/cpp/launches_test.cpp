@@ -24,6 +24,7 @@ Program layers(int depth, int rows, const std::string& skipped = "", int width =
     results += str(", %s", k);
   }
   Options options = test_options();
+  skip(options, "hopper-gemm");
   if (!skipped.empty()) skip(options, skipped);
   std::string text =
       str("func @main(", parameters, ") {", body, "return (%", depth, results, ") }");

@@ -1,6 +1,7 @@
 // Just enough of CUDA to run a generated kernel on a CPU. The threads of a block are fibers that
 // take turns, and change only at barriers and shuffles. Every other block takes its threads in
-// reverse, so that a missing barrier gives wrong results.
+// reverse, so that a missing barrier gives wrong results. The blocks of a cluster run together, as
+// one `Block` with a shared memory for each.
 
 #pragma once
 
@@ -20,6 +21,10 @@
 #define __launch_bounds__(...)
 #define __shared__ static thread_local
 #define __grid_constant__
+#define __cluster_dims__(...)
+#ifndef EMULATED_CLUSTER
+#define EMULATED_CLUSTER 1
+#endif
 
 struct alignas(8) uint2 {
   unsigned x, y;
@@ -43,6 +48,7 @@ namespace emulation {
 constexpr int kMostThreads = 1024;
 constexpr size_t kStack = 128 << 10;
 constexpr size_t kSharedBytes = 227 << 10;
+constexpr int kCluster = EMULATED_CLUSTER;
 
 struct Barrier {
   int waiting, generation;
@@ -59,18 +65,20 @@ struct Resumption {
 };
 
 struct Block {
-  alignas(1024) char dynamic_shared[kSharedBytes];
+  alignas(1024) char dynamic_shared[kCluster][kSharedBytes];
   ucontext_t starts[kMostThreads];
   Resumption scheduler, fibers[kMostThreads];
   bool has_started[kMostThreads], done[kMostThreads];
   Offer offers[2][kMostThreads]; ///< A warp's collectives take the two in turn.
-  Barrier all, warps[kMostThreads / 32], named[16];
+  Barrier cluster, all[kCluster], warps[kMostThreads / 32], named[kCluster][16];
   int threads, current;
   uint64_t progress; ///< Counts what could let a waiting thread go on.
   bool failed;
   void** arguments;
 };
 static thread_local Block* block;
+
+inline int rank_in_cluster() { return blockIdx.x % kCluster; }
 
 [[gnu::noinline, gnu::no_sanitize_address]] inline void jump(Resumption& to) {
   __builtin_longjmp(to.words, 1);
@@ -136,16 +144,19 @@ template <class... Parameters> void run_thread(void (*kernel)(Parameters...)) {
 
 /// Returns whether a thread failed a check.
 inline bool run_block(void (*thread)(), void** arguments) {
-  int across = blockDim.x, threads = across * blockDim.y;
+  if (rank_in_cluster() != 0) return false;
+  const int across = blockDim.x, each = across * blockDim.y, threads = kCluster * each;
+  const unsigned first = blockIdx.x;
   if (threads > kMostThreads || gridDim.y > 65535) abort();
   static thread_local char* stacks = static_cast<char*>(malloc(threads * kStack));
   static thread_local auto* state =
       static_cast<Block*>(aligned_alloc(alignof(Block), sizeof(Block)));
   block = state;
-  block->all = {};
+  block->cluster = {};
+  memset(block->all, 0, sizeof block->all);
   memset(block->named, 0, sizeof block->named);
 #ifdef EMULATES_TENSOR_CORES
-  memset(block->dynamic_shared, 0xff, kSharedBytes); // NaNs
+  memset(block->dynamic_shared, 0xff, sizeof block->dynamic_shared); // NaNs
 #endif
   block->threads = threads;
   block->failed = false;
@@ -161,11 +172,12 @@ inline bool run_block(void (*thread)(), void** arguments) {
     running = false;
     const uint64_t progress = block->progress;
     for (int turn = 0; turn < threads && !block->failed; ++turn) {
-      int t = (blockIdx.x + blockIdx.y) % 2 == 0 ? turn : threads - 1 - turn;
+      int t = (first / kCluster + blockIdx.y) % 2 == 0 ? turn : threads - 1 - turn;
       if (block->done[t]) continue;
       running = true;
       block->current = t;
-      threadIdx = {static_cast<unsigned>(t % across), static_cast<unsigned>(t / across)};
+      threadIdx = {static_cast<unsigned>(t % across), static_cast<unsigned>(t % each / across)};
+      blockIdx.x = first + t / each;
       resume(t);
     }
     if (running && !block->failed && block->progress == progress) abort(); // A deadlock.
@@ -185,7 +197,10 @@ template <class T, class Change> T update(T* at, const Change& change) {
 
 } // namespace emulation
 
-inline void __syncthreads() { emulation::wait(emulation::block->all, emulation::block->threads); }
+inline void __syncthreads() {
+  emulation::wait(emulation::block->all[emulation::rank_in_cluster()], blockDim.x * blockDim.y);
+}
+inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 
 template <class T> T __shfl_xor_sync(unsigned, T x, int gap) {
   return emulation::exchange(x, (emulation::block->current % 32) ^ gap);
@@ -203,6 +218,11 @@ inline unsigned __ballot_sync(unsigned, bool holds) {
   for (int lane = 0; lane < 32; ++lane) bits |= offers[lane].words[0] << lane;
   return bits;
 }
+inline unsigned __reduce_max_sync(unsigned, unsigned x) {
+  const emulation::Offer* offers = emulation::gather(uint64_t{x});
+  for (int lane = 0; lane < 32; ++lane) x = x > offers[lane].words[0] ? x : offers[lane].words[0];
+  return x;
+}
 inline bool __any_sync(unsigned lanes, bool holds) { return __ballot_sync(lanes, holds) != 0; }
 
 inline void __assertfail(const char*, const char*, unsigned, const char*, size_t) {
@@ -210,7 +230,7 @@ inline void __assertfail(const char*, const char*, unsigned, const char*, size_t
   emulation::yield();
 }
 
-template <class T> T atomicAdd(T* at, T x) {
+template <class T> T atomicAdd(T* at, std::type_identity_t<T> x) {
   return emulation::update(at, [=](T old) { return old + x; });
 }
 template <class T> T atomicMin(T* at, T x) {
@@ -226,6 +246,7 @@ template <class T> T atomicCAS(T* at, T expected, T x) {
 template <class T> T min(T a, std::type_identity_t<T> b) { return a < b ? a : b; }
 template <class T> T max(T a, std::type_identity_t<T> b) { return a > b ? a : b; }
 template <class T> T __ldcs(const T* at) { return *at; }
+template <class T> T __ldcg(const T* at) { return *at; }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(static_cast<int>(x)); }
 inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift) {

@@ -6,6 +6,9 @@
 #define EMULATES_TENSOR_CORES
 #include "emulated_cuda.h"
 
+#include <algorithm>
+#include <functional>
+
 namespace emulation {
 
 inline bool is_late() { return blockIdx.x % 2 == 1; }
@@ -13,7 +16,17 @@ inline int lane() { return block->current % 32; }
 
 inline char* shared_at(unsigned address) {
   if (address >= kSharedBytes) abort();
-  return block->dynamic_shared + address;
+  return block->dynamic_shared[rank_in_cluster()] + address;
+}
+
+/// Calls `work` as if this thread were in another block of its cluster, which must not have ended.
+template <class Work> void in_block(int rank, Work work) {
+  const int each = block->threads / kCluster;
+  if (std::all_of(block->done + rank * each, block->done + (rank + 1) * each, std::identity()))
+    abort();
+  const unsigned own = std::exchange(blockIdx.x, blockIdx.x / kCluster * kCluster + rank);
+  work();
+  blockIdx.x = own;
 }
 
 /// The 128-byte swizzle.
@@ -100,11 +113,12 @@ struct TiledTensor {
   /// Calls `visit(element of the box, element of the tensor or null)`.
   template <class Visit>
   void for_box(unsigned address, int x, int y, int z, int w, Visit visit) const {
-    if (address % 1024 != 0 || z >= sizes[2] || w >= sizes[3]) abort();
+    if (address % 1024 != 0 || z < 0 || z > sizes[2] || w >= sizes[3]) abort();
     for (int row = 0; row < box_rows; ++row) {
       char* first = data + (y + row) * byte_strides[0] + z * byte_strides[1] + w * byte_strides[2];
       for (int column = 0; column < 64; ++column) {
-        const bool exists = y + row < sizes[1] && x + column < sizes[0];
+        const bool exists =
+            z < sizes[2] && y + row >= 0 && y + row < sizes[1] && x + column < sizes[0];
         visit(swizzled(address + row * 128 + column * 2),
               exists ? reinterpret_cast<uint16_t*>(first) + x + column : nullptr);
       }
@@ -160,14 +174,13 @@ struct Groups {
 
 namespace warp {
 
-inline char* dynamic_shared_memory() { return emulation::block->dynamic_shared; }
+inline char* dynamic_shared_memory() { return emulation::shared_at(0); }
 inline unsigned address_of(const void* shared) {
   return static_cast<const char*>(shared) - dynamic_shared_memory();
 }
 inline unsigned unhoisted(unsigned value) { return value; }
 inline void pin(float&) {}
 inline void pin(unsigned&) {}
-inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 inline float fast_tanh(float x) { return std::tanh(x); }
 inline float fast_sqrt(float x) { return std::sqrt(x); }
 
@@ -185,6 +198,10 @@ template <int kBytes> uint64_t load_invariant(const void* from, bool guard) {
   if (guard && reinterpret_cast<uintptr_t>(from) % kBytes != 0) abort();
   if (guard) memcpy(&bits, from, kBytes);
   return bits;
+}
+
+template <class T> void store_if(bool guard, T* to, T value) {
+  if (guard) *to = value;
 }
 
 inline void add_to(float* sum, float value) { atomicAdd(sum, value); }
@@ -243,10 +260,10 @@ template <int kCount> void grow_registers() {}
 inline void publish_to_async_units() {}
 
 template <int kCount> void sync_named_barrier(int name) {
-  emulation::wait(emulation::block->named[name], kCount);
+  emulation::wait(emulation::block->named[emulation::rank_in_cluster()][name], kCount);
 }
 template <int kCount> void arrive_at_named_barrier(int name) {
-  emulation::arrive(emulation::block->named[name], kCount);
+  emulation::arrive(emulation::block->named[emulation::rank_in_cluster()][name], kCount);
 }
 
 inline void initialize_barrier(unsigned barrier, int threads) {
@@ -256,6 +273,12 @@ inline void expect_bytes(unsigned barrier, int bytes) {
   emulation::MemoryBarrier::at(barrier).change(0, bytes);
 }
 inline void arrive_at(unsigned barrier) { emulation::MemoryBarrier::at(barrier).change(1, 0); }
+inline void arrive_in_block(unsigned barrier, int rank) {
+  emulation::in_block(rank, [&] { arrive_at(barrier); });
+}
+inline void sync_cluster() {
+  emulation::wait(emulation::block->cluster, emulation::block->threads);
+}
 inline void arrive_after_pieces_at(unsigned barrier) {
   warp::await_pieces();
   arrive_at(barrier);
@@ -271,6 +294,13 @@ inline void tma_load(unsigned address, const void* map, int x, int y, int z, int
   tensor->for_box(address, x, y, z, w,
                   [](uint16_t& to, const uint16_t* from) { to = from ? *from : 0; });
   emulation::MemoryBarrier::at(barrier).change(0, static_cast<int>(-128 * tensor->box_rows));
+}
+inline void tma_multicast(unsigned address, const void* map, int x, int y, int z, int w,
+                          unsigned barrier, uint16_t blocks) {
+  for (int rank = 0; rank < emulation::kCluster; ++rank) {
+    if (blocks >> rank & 1)
+      emulation::in_block(rank, [&] { tma_load(address, map, x, y, z, w, barrier); });
+  }
 }
 inline void tma_prefetch(const void*, int, int, int, int) {}
 inline void tma_store(unsigned address, const void* map, int x, int y, int z, int w) {

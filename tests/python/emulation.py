@@ -15,7 +15,7 @@ from hotpass._runtime import kernels
 HEADER = Path(__file__).with_name("emulated_cuda.h")
 TEMPLATE_HEADER = HEADER.with_name("emulated_tensor_cores.h")
 # A wide access at an odd address faults on a GPU, so it must here too.
-FLAGS = ["-std=c++20", "-Og", "-w", "-ffp-contract=off", "-fno-strict-aliasing"]
+FLAGS = ["-std=c++20", "-Og", "-w", "-ffp-contract=off", "-fno-strict-aliasing", "-Wno-psabi"]
 FLAGS += ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
 FLAGS += ["-shared", "-fPIC", "-fvisibility=hidden"]
 if "libasan" in os.environ.get("LD_PRELOAD", ""):
@@ -38,6 +38,8 @@ class Emulator:
             if source.is_template:
                 is_bfloat16 = "using Element = bf16;" in source.text
                 header = [f"-DEMULATED_BFLOAT16={is_bfloat16:d}", "-include", TEMPLATE_HEADER]
+                if blocks := re.search(r"__cluster_dims__\((\d+)", source.text):
+                    header.append(f"-DEMULATED_CLUSTER={blocks[1]}")
                 before_kernel = source.text.partition("__global__")[0]
                 entry = re.findall(r"(?m)^namespace (\w+) \{", before_kernel)[-1] + f"::{entry}"
             subprocess.run(

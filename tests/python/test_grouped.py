@@ -126,6 +126,12 @@ def test_float32_weights_under_autocast_need_nothing_from_the_host(dumped):
         assert len(products_of(program)) == program.listing.count("grouped_matmul") > 0
 
 
+def test_on_emulated_tensor_cores(emulated_cuda):
+    inputs = inputs_for("cpu", 2, sizes=(90, 2, 3, 72, 136))
+    assert_as_accurate_as_eager(looped(swiglu), inputs, hotpass.compile(routed(swiglu)))
+    assert sum("grouped_gemm" in source.name for source in emulated_cuda.sources) >= 5
+
+
 def assert_matches_loop_for_any_routing(activation, inputs):
     compiled = hotpass.compile(routed(activation), fullgraph=True)
     x, gates, ids, *weights = inputs

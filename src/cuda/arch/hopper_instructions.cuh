@@ -52,6 +52,21 @@ DEVICE void arrive_at(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+/// Arrives at the barrier that has this address in block `block` of the cluster.
+DEVICE void arrive_in_block(u32 barrier, int block) {
+  asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
+               "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(barrier),
+               "r"(block)
+               : "memory");
+}
+
+/// A barrier for all threads of the cluster, which also shows them each other's new `mbarrier`s.
+DEVICE void sync_cluster() {
+  asm volatile(
+      "fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::
+          : "memory");
+}
+
 DEVICE void arrive_after_pieces_at(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
@@ -69,6 +84,16 @@ DEVICE void tma_load(u32 address, const void* map, int x, int y, int z, int w, u
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
                "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(address),
                "l"(map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier)
+               : "memory");
+}
+
+/// Likewise, to the same address and barrier in each block of the cluster that `blocks` has a bit
+/// for.
+DEVICE void tma_multicast(u32 address, const void* map, int x, int y, int z, int w, u32 barrier,
+                          u16 blocks) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(address),
+               "l"(map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier), "h"(blocks)
                : "memory");
 }
 

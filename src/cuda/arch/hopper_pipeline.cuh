@@ -15,15 +15,26 @@ DEVICE int consumer_warp() { return uniform(threadIdx.x / 32) - kProducerWarps; 
 /// True in the one producer thread that starts the loads.
 DEVICE bool is_loader() { return uniform(threadIdx.x / 32) == 0 && is_leader(); }
 
-/// The barriers of `kSlots` buffers that are filled and emptied in rotation.
-template <int kSlots> struct Ring {
+template <int kCluster> DEVICE int block_in_cluster() { return blockIdx.x % kCluster; }
+
+/// The barriers of `kSlots` buffers that are filled and emptied in rotation. If the `kCluster`
+/// blocks of a cluster fill each other's buffers, a slot is empty only once it is so in all of
+/// them.
+template <int kSlots, int kCluster = 1> struct Ring {
   Barrier full[kSlots], empty[kSlots];
 
   DEVICE void initialize(int writing_warps) {
     for (int slot = 0; slot < kSlots; ++slot) {
       full[slot].initialize(writing_warps);
-      empty[slot].initialize(kConsumerWarps);
+      empty[slot].initialize(kConsumerWarps, kConsumerWarps * (kCluster - 1));
     }
+  }
+
+  /// Called by each consumer warp when it has read the slot.
+  DEVICE void release(int slot) {
+    empty[slot].arrive();
+    if (kCluster > 1 && lane() < kCluster && lane() != block_in_cluster<kCluster>())
+      arrive_in_block(address_of(empty + slot), lane());
   }
 };
 
@@ -31,13 +42,13 @@ template <int kSlots> struct Ring {
 template <int kSlots> class Cursor {
 public:
   /// Waits until the next slot may be written, and returns it.
-  DEVICE int next_empty(Ring<kSlots>& ring) {
+  template <int kCluster> DEVICE int next_empty(Ring<kSlots, kCluster>& ring) {
     ring.empty[slot_].wait(lap_ ^ 1);
     return advance();
   }
 
   /// Waits until the next slot may be read, and returns it.
-  DEVICE int next_full(Ring<kSlots>& ring) {
+  template <int kCluster> DEVICE int next_full(Ring<kSlots, kCluster>& ring) {
     ring.full[slot_].wait(lap_);
     return advance();
   }
@@ -57,7 +68,7 @@ private:
 
 /// The body of a kernel. `Shared` has the block's shared memory, and `produce` and `consume` are
 /// overloaded on it. The consumers get the registers that the producer leaves.
-template <class Shared, int kProducerRegisters, class Parameters>
+template <class Shared, int kProducerRegisters, int kCluster = 1, class Parameters>
 DEVICE void run_block(const Parameters& parameters) {
   static_assert(sizeof(Shared) <= kSharedBytes);
   Shared& shared = shared_memory<Shared>();
@@ -65,7 +76,7 @@ DEVICE void run_block(const Parameters& parameters) {
     shared.initialize();
     publish_to_async_units();
   }
-  __syncthreads();
+  kCluster > 1 ? sync_cluster() : __syncthreads();
   await_previous_kernel();
   if (consumer_warp() < 0) {
     shrink_registers<kProducerRegisters>();

@@ -6,7 +6,9 @@ namespace hopper {
 struct Barrier {
   u64 state;
 
-  DEVICE void initialize(int warps) { initialize_barrier(address_of(this), 32 * warps); }
+  DEVICE void initialize(int warps, int more_threads = 0) {
+    initialize_barrier(address_of(this), 32 * warps + more_threads);
+  }
   DEVICE void expect(int bytes) { expect_bytes(address_of(this), bytes); }
 
   /// Called by a whole warp. Every lane arrives: one on behalf of all is no faster, and racecheck
@@ -21,9 +23,16 @@ struct Barrier {
   DEVICE void wait(u32 parity) { await_phase(address_of(this), parity); }
 };
 
-/// Starts copying one box of `map` to `address`. Its bytes count towards `landed`.
+/// Starts copying one box of `map` to `address`, in each of the `kCluster` blocks of the cluster.
+/// Its bytes count towards `landed`.
+template <int kCluster = 1>
 DEVICE void load_box(u32 address, const TensorMap& map, int column, Place place, Barrier& landed) {
-  tma_load(address, &map, column, place.row, place.head, place.batch, address_of(&landed));
+  const auto [row, head, batch] = place;
+  if constexpr (kCluster == 1)
+    tma_load(address, &map, column, row, head, batch, address_of(&landed));
+  else
+    tma_multicast(address, &map, column, row, head, batch, address_of(&landed),
+                  (1 << kCluster) - 1);
 }
 
 /// Called by one thread. The tile's bytes count towards `landed`.

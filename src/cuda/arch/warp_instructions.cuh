@@ -22,11 +22,6 @@ DEVICE u32 unhoisted(u32 value) {
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
-DEVICE float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 /// Good to 11 bits.
 DEVICE float fast_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
@@ -73,6 +68,29 @@ template <int kBytes> DEVICE u64 load_invariant(const void* from, bool guard) {
   if constexpr (kBytes == 4) GUARDED_LOAD("u32", "+r", word);
   if constexpr (kBytes == 8) GUARDED_LOAD("u64", "+l", wide);
   return kBytes == 8 ? wide : word;
+}
+
+/// A store that needs no branch.
+DEVICE void store_if(bool guard, uint4* to, uint4 value) {
+  asm volatile("{ .reg .pred go; setp.ne.b32 go, %5, 0;"
+               "@go st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(to),
+               "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(int(guard)));
+}
+
+DEVICE void store_if(bool guard, uint2* to, uint2 value) {
+  asm volatile(
+      "{ .reg .pred go; setp.ne.b32 go, %3, 0; @go st.global.v2.b32 [%0], {%1, %2}; }" ::"l"(to),
+      "r"(value.x), "r"(value.y), "r"(int(guard)));
+}
+
+DEVICE void store_if(bool guard, float* to, float value) {
+  asm volatile("{ .reg .pred go; setp.ne.b32 go, %2, 0; @go st.global.f32 [%0], %1; }" ::"l"(to),
+               "f"(value), "r"(int(guard)));
+}
+
+DEVICE void store_if(bool guard, u16* to, u16 value) {
+  asm volatile("{ .reg .pred go; setp.ne.b32 go, %2, 0; @go st.global.b16 [%0], %1; }" ::"l"(to),
+               "h"(value), "r"(int(guard)));
 }
 
 /// Atomically.

@@ -15,10 +15,6 @@
 namespace hotpass::cuda {
 namespace {
 
-const char* combiner(Math math) {
-  return math == Math::add ? "Add" : math == Math::mul ? "Mul" : math == Math::min ? "Min" : "Max";
-}
-
 LoweredKernel lower_for(const KernelSpec& spec, bool general) {
   LoweredKernel kernel = lower(spec.kernel, spec.tiling.lanes, general ? DType::i64 : DType::i32);
   // A thread with several rows holds their values as it would those of several chunks.

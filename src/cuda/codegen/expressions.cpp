@@ -52,6 +52,10 @@ std::string literal(Scalar number, DType dtype) {
   return std::signbit(real) ? str('(', text, ')') : text;
 }
 
+const char* combiner(Math math) {
+  return math == Math::add ? "Add" : math == Math::mul ? "Mul" : math == Math::min ? "Min" : "Max";
+}
+
 std::string expression(const Operation& op, DType input,
                        const std::array<std::string, 3>& operands) {
   const auto& [a, b, c] = operands;
@@ -68,7 +72,8 @@ std::string expression(const Operation& op, DType input,
   case Math::second: return b;
   case Math::min: return str("minimum(", a, ", ", b, ')');
   case Math::max: return str("maximum(", a, ", ", b, ')');
-  case Math::recip: return str("recip(", a, ')');
+  case Math::recip:
+  case Math::flushed_exp2: return str(op.math, '(', a, ')');
   case Math::neg: return is_real ? '-' + a : str(op.dtype, "(0 - ", unsigned_type, '(', a, "))");
   case Math::abs:
     if (!is_real)

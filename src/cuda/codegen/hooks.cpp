@@ -21,6 +21,8 @@ std::string HookPrinter::arithmetic(const Instruction& i) const {
     return str(i.dtype == DType::f32 ? "__fmul_rn(" : "__dmul_rn(", operands[0], ", ", operands[1],
                ')');
   }
+  if (i.code == Code::random)
+    return str("::uniform(", operands[0], ", ", operands[1], ", ", operands[2], ')');
   return expression({i}, code_[i.operands[count - 1]].dtype, operands);
 }
 
@@ -30,7 +32,8 @@ std::string HookPrinter::print(const Binding& bind, const std::function<bool(Id)
     if (wanted && !wanted(id)) continue;
     const Instruction& i = code_[id];
     bool is_arithmetic = i.code == Code::constant || i.code == Code::math ||
-                         i.code == Code::quotient || i.code == Code::remainder;
+                         i.code == Code::random || i.code == Code::quotient ||
+                         i.code == Code::remainder;
     text += is_arithmetic ? define(id, arithmetic(i)) : bind(id, i);
   }
   return text;

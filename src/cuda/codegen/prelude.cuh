@@ -253,6 +253,15 @@ INLINE f32 recip(f32 x) {
 #endif
 }
 
+INLINE f32 flushed_exp2(f32 x) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return x < -126 ? 0 : exp2f(x);
+#endif
+}
+
 /// Philox 4x32-10. Four adjacent lanes pass the same counter, and the compiler shares their work.
 INLINE f32 uniform(u64 seed, u64 counter, u32 word) {
   u32 a = counter, b = counter >> 32, c = 0, d = 0, key0 = seed, key1 = seed >> 32;

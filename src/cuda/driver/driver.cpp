@@ -210,8 +210,8 @@ void launch(const KernelCall& call, Stream stream) {
   check(api().launch_configured(&config, call.function, arguments, nullptr), "launch a kernel");
 }
 
-void clear_word(void* word, Stream stream) {
-  check(api().fill_words(word, 0, 1, stream), "clear a counter");
+void clear_words(void* first, size_t count, Stream stream) {
+  check(api().fill_words(first, 0, count, stream), "clear a counter");
 }
 
 void* pinned_memory(size_t bytes) {

@@ -65,8 +65,8 @@ void** arguments_of(const KernelCall& call);
 /// The function's device must be current.
 void launch(const KernelCall& call, Stream stream);
 
-/// Queues a write of zero to 4 bytes of the current device's memory.
-void clear_word(void* word, Stream stream);
+/// Queues a write of zeros to `count` times 4 bytes of the current device's memory.
+void clear_words(void* first, size_t count, Stream stream);
 
 /// Host memory that any device can copy to while the host goes on. It is never freed.
 void* pinned_memory(size_t bytes);

@@ -36,8 +36,8 @@ DEVICE void scan_decays(Decays& decays, const Chunk& chunk) {
   }
   EACH(half, 2) {
     const int token = 32 * half + lane();
-    decays.from_start[token] = oldest[half] < 0 ? fast_exp2(level[half]) : 0.0f;
-    decays.to_end[token] = token >= last_oldest ? fast_exp2(last_level - level[half]) : 0.0f;
+    decays.from_start[token] = oldest[half] < 0 ? flushed_exp2(level[half]) : 0.0f;
+    decays.to_end[token] = token >= last_oldest ? flushed_exp2(last_level - level[half]) : 0.0f;
     decays.beta[token] = beta[half];
     decays.level[token] = level[half];
     decays.oldest[token] = oldest[half];

@@ -54,7 +54,7 @@ private:
 
 /// From token `j` to token `i`.
 DEVICE float decay_between(const Decays& decays, int i, int j) {
-  return j <= i && j >= decays.oldest[i] ? fast_exp2(decays.level[i] - decays.level[j]) : 0.0f;
+  return j <= i && j >= decays.oldest[i] ? flushed_exp2(decays.level[i] - decays.level[j]) : 0.0f;
 }
 
 template <int kColumns> DEVICE char* element_at(Tile<kChunk, kColumns>& tile, int row, int column) {

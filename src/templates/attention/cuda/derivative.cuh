@@ -80,7 +80,7 @@ public:
       const Four<float> lse = kByKeys ? strip.note.lse.read(sixteen) : lse_;
       EACH(i, 8) {
         float& score = scores[8 * sixteen + i];
-        score = fast_exp2(fmaf(score, scale, -lse.values[query_of(i)]));
+        score = flushed_exp2(fmaf(score, scale, -lse.values[query_of(i)]));
       }
     }
     strip.hide(scores, 0);
@@ -107,7 +107,7 @@ public:
         float weight = score;
         if (kScoreMod) {
           const float above = score_mod(words, site, score) - peaks.values[query];
-          weight = fast_exp2(fmaf(above, kLog2E, -lse.values[query]));
+          weight = flushed_exp2(fmaf(above, kLog2E, -lse.values[query]));
           weight = is_seen ? weight : 0;
         }
         used[i] = !kDropout || kept.values[query] & kept_bit(strip, i) ? weight : 0;

@@ -41,10 +41,10 @@ template <class T> DEVICE auto fetch_of_pair(const T* pair, int odd, bool guard)
 // These hide the library's functions, whose branches would hold up the tensor cores. A weight is
 // rounded to 8 or 11 bits, so what matters is a score's absolute error.
 
-DEVICE float expf(float x) { return fast_exp2(x * kLog2E); }
+DEVICE float expf(float x) { return flushed_exp2(x * kLog2E); }
 DEVICE float sqrtf(float x) { return fast_sqrt(x); }
 DEVICE float tanhf(float x) {
-  return kIsBfloat16 ? fast_tanh(x) : 1 - 2 * recip(1 + fast_exp2(x * (2 * kLog2E)));
+  return kIsBfloat16 ? fast_tanh(x) : 1 - 2 * recip(1 + flushed_exp2(x * (2 * kLog2E)));
 }
 
 } // namespace flash

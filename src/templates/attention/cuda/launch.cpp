@@ -269,7 +269,7 @@ private:
     if (pass.has_wgmma && blocks > multiprocessors_) {
       blocks = multiprocessors_;
       problem.schedule.counter = static_cast<unsigned*>(a.workspace) + number;
-      if (pass.is_forward) queue.clear_word(problem.schedule.counter);
+      if (pass.is_forward) queue.clear_words(problem.schedule.counter, 1);
     }
     const bool is_general =
         a.scalars[0] > kLargestNarrowIndex || std::ranges::any_of(pass.aligned, [&](int k) {

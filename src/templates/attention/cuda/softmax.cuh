@@ -18,7 +18,7 @@ public:
       const float sink = *row_at(problem.sinks, {query, place.head, place.batch});
       top_[row] = kScoreMod ? sink : sink * recip(problem.scale);
       if (lane() % 4 == 0 && sink != minus_infinity())
-        sum_[row] = kScoreMod ? 1 : fast_exp2(fmaf(sink, kLog2E, -offset_of(top_[row])));
+        sum_[row] = kScoreMod ? 1 : flushed_exp2(fmaf(sink, kLog2E, -offset_of(top_[row])));
       rounded_sum_[row] = sum_[row];
     }
   }
@@ -37,12 +37,12 @@ public:
       largest = fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, 2));
       // A row that has seen no key yet must not subtract one infinity from another.
       const float offset = largest == minus_infinity() ? 0 : offset_of(largest);
-      correction_[row] = fast_exp2((offset_of(top_[row]) - offset) * (kScoreMod ? kLog2E : 1));
+      correction_[row] = flushed_exp2((offset_of(top_[row]) - offset) * (kScoreMod ? kLog2E : 1));
       top_[row] = largest;
       float sums[2] = {sum_[row] * correction_[row], 0};
       EACH(i, kColumns / 4) {
         float& score = scores[i / 2 * 4 + 2 * row + i % 2];
-        score = fast_exp2(kScoreMod ? (score - offset) * kLog2E : fmaf(score, scale_, -offset));
+        score = flushed_exp2(kScoreMod ? (score - offset) * kLog2E : fmaf(score, scale_, -offset));
         sums[i % 2] = i == 1 ? score : sums[i % 2] + score;
       }
       sum_[row] = sums[0] + sums[1];

@@ -3,5 +3,5 @@
 #include "cuda/arch/sources.h"
 
 namespace hotpass::cuda {
-#include "templates/grouped_gemm/parameters.cuh"
+#include "templates/gemm/parameters.cuh"
 } // namespace hotpass::cuda

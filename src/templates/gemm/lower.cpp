@@ -1,10 +1,10 @@
 
-#include "templates/grouped_gemm/lower.h"
+#include "templates/gemm/lower.h"
 
 #include "ir/grouped_matmul.h"
 #include "ir/rewriter.h"
 #include "ops/tensor.h"
-#include "templates/grouped_gemm/parameters.h"
+#include "templates/gemm/parameters.h"
 
 namespace hotpass {
 namespace {
@@ -93,14 +93,14 @@ Tensor call_torch(Node gemm, const Type& type, Tensor ends) {
 } // namespace
 
 bool is_grouped_on_hopper(const Node& node, const Options& options) {
-  if (node.op != Op::grouped_matmul || !node.type().device.is_cuda()) return false;
+  if (node.op != Op::grouped_matmul) return false;
   const Value* index = node.value(G::a_index);
   const Shape& a = node.value(G::a)->type.sizes;
   Expr rows = index != nullptr ? index->type.sizes[0] : a[node.type().rank() - 2];
   return options.target(node.type().device).has_wgmma() &&
          options.uses(Optimization::grouped_gemm_kernel) && is_half(node.type().dtype) &&
          has_whole_vectors(node) && proves_nonneg(rows - 1) &&
-         proves_within(node.value(G::ends)->type.sizes[0] - 1, cuda::grouped::kMostGroups);
+         proves_within(node.value(G::ends)->type.sizes[0] - 1, cuda::gemm::kMostGroups);
 }
 
 Graph lower_groups(const Graph& graph, const Options& options) {

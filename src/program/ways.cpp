@@ -1,0 +1,117 @@
+#include "program/ways.h"
+
+#include <atomic>
+#include <bit>
+
+namespace hotpass {
+namespace {
+
+/// Below this the host sets the pace, and a timing would measure only that.
+constexpr int64_t kLeastTimedFlops = int64_t{1} << 32;
+
+class LibraryGemmLauncher : public Launcher {
+public:
+  LibraryGemmLauncher(DType input, DType output) : input_(input), output_(output) {}
+
+  size_t workspace_bytes(const LaunchArguments&) const override { return cuda::kBlasWorkspace; }
+
+  void launch(const LaunchArguments& arguments, Queue& queue) const override {
+    const auto& in = arguments.operands;
+    auto matrix = [&](size_t k) {
+      return cuda::Operand{in[k].data, in[k].strides[0], in[k].strides[1], 0};
+    };
+    const int64_t rows = in[0].sizes[0];
+    if (rows == 0) return;
+    queue.multiply({input_, output_, 1, rows, in[1].sizes[1], in[0].sizes[1], matrix(0), matrix(1),
+                    matrix(3), in[2].data},
+                   arguments.workspace);
+  }
+
+private:
+  DType input_, output_;
+};
+
+/// One launch of a way, and where its share of the routines, operands and scalars begins.
+struct Member {
+  std::shared_ptr<const Launcher> launcher;
+  size_t routines, operands, operand_count, scalars;
+
+  LaunchArguments share_of(const LaunchArguments& all) const {
+    return {all.operands.subspan(operands, operand_count), all.scalars + scalars, all.workspace};
+  }
+};
+
+/// Its first scalar is the number of floating-point operations.
+class WaysLauncher : public Launcher {
+public:
+  WaysLauncher(std::vector<std::vector<Member>> ways, std::string question)
+      : ways_(std::move(ways)), question_(std::move(question)) {}
+
+  size_t workspace_bytes(const LaunchArguments& arguments) const override {
+    size_t most = 0;
+    for (const std::vector<Member>& way : ways_) {
+      for (const Member& member : way)
+        most = std::max(most, member.launcher->workspace_bytes(member.share_of(arguments)));
+    }
+    return most;
+  }
+
+  void launch(const LaunchArguments& arguments, Queue& queue) const override {
+    auto run = [&](size_t way) {
+      for (const Member& member : ways_[way]) {
+        queue.first_routine += member.routines;
+        member.launcher->launch(member.share_of(arguments), queue);
+        queue.first_routine -= member.routines;
+      }
+      return true;
+    };
+    const int64_t flops = arguments.scalars[0];
+    if (flops < kLeastTimedFlops) return void(run(0));
+    // A class spans a factor of four, so a job's lengths fall into one or two.
+    const int size_class = (std::bit_width(static_cast<uint64_t>(flops)) - 1) / 2;
+    std::atomic<uint8_t>& known = winners_[size_class];
+    if (known == 0 && queue.is_direct())
+      known = 1 + queue.fastest(str(question_, " at 4^", size_class), ways_.size(), run);
+    run(std::max(known - 1, 0));
+  }
+
+private:
+  std::vector<std::vector<Member>> ways_;
+  std::string question_;
+  mutable std::array<std::atomic<uint8_t>, 32> winners_{}; ///< From 1 on, once they are known.
+};
+
+} // namespace
+
+Instance library_gemm(const ClaimedNode& matmul) {
+  const Type& a = matmul.node.value(0)->type;
+  return {
+      .kind = WorkKind::matmul,
+      .name = str("matmul ", a.dtype),
+      .operands = {{matmul.place(0)}, {matmul.place(1)}, {matmul.place(2)}, {matmul.results[0]}},
+      .launcher = std::make_shared<LibraryGemmLauncher>(a.dtype, matmul.node.type().dtype)};
+}
+
+Instance fastest_of(std::vector<std::vector<Instance>> ways, const Node& matmul) {
+  const Instance& ours = ways.back().front();
+  Instance all{.kind = ours.kind, .name = ours.name, .scalars = {ours.flops}, .flops = ours.flops};
+  std::string question;
+  for (const Value* factor : {matmul.value(0), matmul.value(1)}) {
+    for (Expr size : factor->type.sizes) question += size.constant() ? str(size, ' ') : "any ";
+  }
+  std::vector<std::vector<Member>> members(ways.size());
+  for (size_t way = 0; way < ways.size(); ++way) {
+    for (Instance& part : ways[way]) {
+      members[way].push_back({part.launcher, all.routines.size(), all.operands.size(),
+                              part.operands.size(), all.scalars.size()});
+      std::ranges::move(part.routines, std::back_inserter(all.routines));
+      std::ranges::move(part.operands, std::back_inserter(all.operands));
+      std::ranges::move(part.scalars, std::back_inserter(all.scalars));
+      question += str(' ', part.name);
+    }
+  }
+  all.launcher = std::make_shared<WaysLauncher>(std::move(members), std::move(question));
+  return all;
+}
+
+} // namespace hotpass

@@ -1,0 +1,85 @@
+#include "templates/gemm/configuration.h"
+
+#include <cmath>
+
+#include "ir/grouped_matmul.h"
+
+namespace hotpass::cuda::gemm {
+namespace {
+
+/// The cycles of a tile, by its width. A narrow one spends more of them on shared memory.
+struct TileCost {
+  int columns;
+  double iteration, start;
+};
+constexpr TileCost kTileCosts[] = {{256, 1024, 700}, {192, 810, 600}, {128, 600, 500}};
+/// The cycles in which a block writes or reads one column of its partial sums.
+constexpr double kCyclesPerPartialColumn = 12;
+constexpr int kMostSplits = 16, kLeastIterationsOfSplit = 8;
+/// The sums of the splits stay in the L2 cache, and in the workspace that cuBLASLt would take.
+constexpr int64_t kMostPartialBytes = 30 << 20;
+
+} // namespace
+
+Sharing share_out(const Configuration& c, const Extent& extent, int multiprocessors) {
+  const TileCost& cost = *std::ranges::find(kTileCosts, c.tile_columns, &TileCost::columns);
+  const int64_t tiles = divide_up(extent.rows, int64_t{c.cluster} * kTileRows) *
+                        divide_up(extent.width, c.tile_columns / c.parts);
+  const int64_t iterations = divide_up(extent.terms, kTileK);
+  const int64_t partial_bytes = tiles * c.cluster * kTileRows * c.tile_columns * 4;
+  Sharing best{.cycles = INFINITY};
+  for (int splits = 1; splits <= (c.splits ? kMostSplits : 1); ++splits) {
+    if (splits > 1 && (iterations / splits < kLeastIterationsOfSplit ||
+                       splits * partial_bytes > kMostPartialBytes)) {
+      break;
+    }
+    const auto waves = static_cast<double>(divide_up(tiles * splits, multiprocessors / c.cluster));
+    const double moving = splits > 1 ? kCyclesPerPartialColumn * c.tile_columns : 0;
+    const double cycles =
+        waves * (static_cast<double>(divide_up(iterations, splits)) * cost.iteration + cost.start +
+                 moving) +
+        splits * moving;
+    if (cycles < best.cycles) best = {tiles, splits, cycles};
+  }
+  return best;
+}
+
+Configuration configure(const ClaimedNode& claimed, const Target& target) {
+  const Node& node = claimed.node;
+  const Type& a = node.value(0)->type;
+  const Type& b = node.value(1)->type;
+  const bool is_grouped = node.op == Op::grouped_matmul;
+  const int64_t distance = claimed.part_distance.constant().value_or(0);
+  Configuration c{.element = a.dtype,
+                  .result = node.type().dtype,
+                  .is_grouped = is_grouped,
+                  .terms_across_a = is_grouped ? b.rank() == 3 : a.strides[1] == 1,
+                  .terms_across_b = b.strides.back() != 1,
+                  .gathers_a = is_grouped && node.value(GroupedArgument::a_index) != nullptr,
+                  .gathers_b = is_grouped && node.value(GroupedArgument::b_index) != nullptr,
+                  .has_bias = !is_grouped && node.value(2) != nullptr,
+                  .parts = claimed.part_distance == 0 ? 1 : 2,
+                  .part_run = distance > 0 && kPanelColumns % distance == 0
+                                  ? static_cast<int>(distance)
+                                  : kPanelColumns};
+  // The sizes of the groups are not known, and two blocks' rows may belong to two of them.
+  if (is_grouped) return c;
+
+  const Extent extent{a.sizes[0].hint(), b.sizes[1].hint() / c.parts, a.sizes[1].hint()};
+  c.cluster = extent.rows > kTileRows && target.processors > 1 ? 2 : 1;
+  c.splits = true;
+  Configuration best = c;
+  double least = INFINITY;
+  for (const TileCost& cost : kTileCosts) {
+    c.tile_columns = cost.columns;
+    if (c.tile_columns % (c.parts * kPanelColumns) != 0) continue;
+    const Sharing sharing = share_out(c, extent, target.processors);
+    if (sharing.cycles >= least) continue;
+    least = sharing.cycles;
+    best = c;
+    best.splits = sharing.splits > 1;
+  }
+  return best;
+}
+
+} // namespace hotpass::cuda::gemm

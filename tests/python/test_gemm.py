@@ -1,0 +1,192 @@
+"""Our dense GEMM and its epilogues: on emulated tensor cores, and on any Hopper GPU."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from programs import BF16, Maker, assert_as_accurate_as_eager
+from test_grouped import on_hopper, programs_for
+
+import hotpass
+from hotpass._runtime import nvrtc
+
+
+def gelu_mlp(x, w, b, v):
+    return F.gelu(F.linear(x, w, b)) @ v.T
+
+
+def swiglu(x, w, b, v):
+    gate, up = F.linear(x, w, b).chunk(2, -1)
+    return (F.silu(gate) * up) @ v[:, : gate.size(1)].T
+
+
+def rope(half):
+    def rotate(x, w, b):
+        heads = F.linear(x, w, b).unflatten(1, (-1, 2 * half))
+        angles = x.detach()[:, None, :1].float() * torch.arange(2 * half, device=x.device)
+        first, second = heads.chunk(2, -1)
+        cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+        return heads * cos + torch.cat([-second, first], -1) * sin, cos, sin
+
+    return rotate
+
+
+def residual_norm(x, w, b, v):
+    total = x.float() + F.linear(x, w, b) @ v.T
+    return total, F.layer_norm(total, total.shape[1:]).to(x.dtype)
+
+
+def odd_head(x, w):
+    logits = (x @ w.T)[:, :-7].contiguous()
+    return logits, F.cross_entropy(logits.float(), x[:, 0].gt(0).long())
+
+
+def magnitudes(x, w, b):
+    h = F.linear(x, w, b)
+    return h.float().abs().amax(0).detach(), (h @ w).float().square().sum(1)
+
+
+def wide_norm(x):
+    """As a weight's gradient and its norm are under autocast."""
+    if x.dtype == torch.float64 or (x.is_cpu and not torch.compiler.is_compiling()):
+        gradient = (x.T @ x[:, :64]).to(torch.promote_types(x.dtype, torch.float32))
+    else:
+        gradient = torch.mm(x.T, x[:, :64], torch.float32)
+    return gradient, gradient.square().sum()
+
+
+LAYERS = {
+    "gelu": gelu_mlp,
+    "swiglu": swiglu,
+    "rope-64": rope(64),
+    "rope-32": rope(32),
+    "residual-norm": residual_norm,
+    "odd-head": odd_head,
+    "magnitudes": magnitudes,
+}
+
+
+def inputs_for(layer, device, rows, width, hidden, dtype=BF16):
+    new = Maker(device)
+    shapes = [(hidden, width), (hidden,), (width, hidden)]
+    weights = [torch.randn(shape, device=device) * shape[-1] ** -0.5 for shape in shapes]
+    inputs = [new(rows, width, dtype=dtype), *(torch.nn.Parameter(w.to(dtype)) for w in weights)]
+    return inputs[: layer.__code__.co_argcount]
+
+
+def epilogues_of(program):
+    """For each choice between cuBLASLt and our GEMM, the code of its epilogue."""
+    return re.findall(r"(?m)^or\nmatmul.*\nwith the epilogue.*\n((?:  .*\n)*)", program.listing)
+
+
+@pytest.mark.parametrize(
+    ("name", "forward", "backward"),
+    [
+        ("gelu", ["math.flushed_exp2"], ["reduce_column"]),
+        ("swiglu", ["input #1"], []),
+        ("rope-64", ["input #1"], []),
+        ("residual-norm", ["math.add"], []),
+        ("odd-head", ["sum_exp"], []),
+        ("magnitudes", ["reduce_column.max", "reduce_row.add"], []),
+    ],
+)
+def test_a_large_gemm_keeps_both_forms(name, forward, backward, texts):
+    hotpass.compile(LAYERS[name])(*inputs_for(LAYERS[name], "cpu", 77, 256, 512))
+    large = texts[0].replace("hint 77", "hint 65536")
+    for program, wanted in zip(programs_for(90, large), (forward, backward), strict=True):
+        epilogues = "".join(epilogues_of(program))
+        assert [word for word in wanted if word not in epilogues] == [], program.listing
+    for program in (*programs_for(90, texts[0]), *programs_for(80, large)):
+        assert "epilogue" not in program.listing
+
+
+@pytest.fixture
+def only_ours(monkeypatch):
+    monkeypatch.setenv("HOTPASS_SKIP", "gemm-library")
+
+
+def assert_right_and_compiles(emulator, function, inputs, *configurations):
+    assert_as_accurate_as_eager(function, inputs)
+    gemms = [source for source in emulator.sources if "gemm" in source.name]
+    assert [c for c in configurations if not any(re.search(c, s.text) for s in gemms)] == []
+    assert nvrtc.compile_with(nvrtc.library(), gemms[0], "sm_90").startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "configurations"),
+    [
+        ("gelu", (277, 72, 328), ["kTileColumns = 192, kCluster = 2", "kReducesColumns = true"]),
+        ("swiglu", (277, 8, 464), ["kTileColumns = 256, kCluster = 2, kParts = 2"]),
+        ("rope-32", (77, 8, 192), ["kCluster = 1, kParts = 2, kPartRun = 32"]),
+        ("residual-norm", (45, 8, 1096), ["kSplits = true", "inputs.in"]),
+        ("odd-head", (45, 8, 136), [r"\.write_unaligned", "sum_exponentials\\(v"]),
+    ],
+)
+def test_on_emulated_tensor_cores(name, sizes, configurations, emulated_cuda, only_ours):
+    inputs = inputs_for(LAYERS[name], "cpu", *sizes)
+    assert_right_and_compiles(emulated_cuda, LAYERS[name], inputs, *configurations)
+
+
+def test_float32_result_on_emulated_tensor_cores(emulated_cuda, only_ours):
+    inputs = [x.detach() for x in inputs_for(wide_norm, "cpu", 1100, 72, 136, torch.float16)]
+    assert_right_and_compiles(
+        emulated_cuda, wide_norm, inputs, "kSplits = true", "using Result = f32"
+    )
+
+
+@on_hopper
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+@pytest.mark.parametrize("name", [*LAYERS, "wide-norm"])
+def test_any_size_on_a_gpu(name, dtype, only_ours):
+    function = LAYERS.get(name, wide_norm)
+    compiled = hotpass.compile(function)
+    hidden = 1664 if "rope" in name else 1648
+    for rows in (9001, 3, 130, 1031):
+        assert_as_accurate_as_eager(
+            function, inputs_for(function, "cuda", rows, 264, hidden, dtype), compiled
+        )
+    assert "hotpass_gemm" in hotpass.explain(compiled).to_json()
+
+
+@on_hopper
+@pytest.mark.parametrize("name", ["gelu", "residual-norm"])
+def test_timing_leaves_the_right_result(name):
+    compiled = hotpass.compile(LAYERS[name])
+    for rows in (8191, 5, 8191, 8191, 8191, 8191, 8191, 8191, 8000):
+        assert_as_accurate_as_eager(
+            LAYERS[name], inputs_for(LAYERS[name], "cuda", rows, 512, 2048), compiled
+        )
+    assert "hotpass_gemm" in hotpass.explain(compiled).to_json()
+
+
+@on_hopper
+def test_operands_at_any_address(only_ours):
+    def shifted(tensor):
+        return F.pad(tensor.detach().flatten(), (1, 0))[1:].view(tensor.shape).requires_grad_()
+
+    def gated(x, w, b, gate):
+        return F.linear(x, w, b).relu() * gate
+
+    x, w, b, _ = inputs_for(gelu_mlp, "cuda", 333, 72, 72)
+    assert_as_accurate_as_eager(gated, [shifted(each) for each in (x, w, b, x)])
+
+
+@on_hopper
+def test_dropout_is_the_same_in_both_directions(only_ours):
+    x, w, b, _ = inputs_for(gelu_mlp, "cuda", 333, 72, 264)
+    y = hotpass.compile(lambda: F.dropout(F.linear(x, w, b).sigmoid(), 0.25))()
+    assert (y == 0).float().mean().item() == pytest.approx(0.25, abs=0.01)
+    expected = F.linear(x, w, b).sigmoid() * (y != 0) / 0.75
+    torch.testing.assert_close(y, expected, rtol=2e-2, atol=1e-2)
+    gradients = [torch.autograd.grad(each.float().mean(), b) for each in (y, expected)]
+    torch.testing.assert_close(*gradients, rtol=2e-2, atol=0)
+
+
+@on_hopper
+def test_split_sums_are_the_same_in_every_run(only_ours):
+    inputs = inputs_for(gelu_mlp, "cuda", 20001, 264, 520)
+    compiled = hotpass.compile(gelu_mlp)
+    runs = [torch.autograd.grad(compiled(*inputs), inputs, inputs[0].detach()) for _ in range(8)]
+    for run in runs[1:]:
+        torch.testing.assert_close(run, runs[0], rtol=0, atol=0)
