@@ -4,10 +4,9 @@ import argparse
 import re
 import runpy
 import statistics
-import sys
 import time
-from collections.abc import Callable
-from typing import Any, TextIO
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from contestants import CONTESTANTS
@@ -42,9 +41,9 @@ def kernel_profile(one_round: Callable[[], float], steps: int) -> dict[str, Any]
 
 
 def run_entry(
-    workload_name: str, contestant_name: str, args: argparse.Namespace, report: TextIO
-) -> dict[str, Any]:
-    """Compiles, says so on `report`, and waits for a line of input before it times anything."""
+    workload_name: str, contestant_name: str, args: argparse.Namespace
+) -> Iterator[dict[str, Any]]:
+    """Yields after each of three phases: compiling, timing, and checking the gradients."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     extra = runpy.run_path(args.file)["workloads"](device) if args.file else {}
     workload = (workloads(device) | field(device) | extra)[workload_name]
@@ -88,8 +87,7 @@ def run_entry(
     if device == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    print("ready", file=report, flush=True)
-    sys.stdin.readline()
+    yield {}
 
     one_round()
     times = []
@@ -108,6 +106,11 @@ def run_entry(
         import hotpass
 
         result["explain"] = str(hotpass.explain(step if compiles_step else model))
+    if device == "cuda":
+        torch.cuda.empty_cache()
+    yield result
+
+    result = {}
     if args.check or contestant_name.startswith("hotpass"):
         inputs = workload.batches(device, rng, shorten=3 if steps > 1 else 0)[-1]
         model.train(not workload.dropout)
@@ -119,4 +122,4 @@ def run_entry(
         result["grad_err"] = gradient_error(got, workload, model, inputs, device)
         if result["grad_err"] > 3 and not contestant.float8:
             result["error"] = "its gradients differ from eager's"
-    return result
+    yield result

@@ -130,8 +130,8 @@ bool DeviceQueue::call_host(const std::string& name, const std::vector<Argument>
 
 size_t DeviceQueue::fastest(const std::string& question, size_t count,
                             const std::function<bool(size_t)>& run) {
-  // A GPU at its power limit slows down, so each way is timed in long bursts. They take turns, so
-  // that a drifting clock favours none.
+  // A GPU at its power limit slows down, so each way is timed in long bursts. They take turns and
+  // count their best, so that neither a drifting clock nor other work on the GPU favours one.
   constexpr float kBurstMilliseconds = 8;
   constexpr int kRounds = 3, kMostRuns = 200;
   auto milliseconds = [&](size_t way, int runs) {
@@ -142,15 +142,16 @@ size_t DeviceQueue::fastest(const std::string& question, size_t count,
     return end.milliseconds_since(start) / static_cast<float>(runs);
   };
   return frame_.choose(action_.device, question, [&] {
-    std::vector<float> times(count);
-    // The first run may build a plan, so it is not timed.
-    for (size_t way = 0; way < count; ++way) times[way] = run(way) ? 0 : INFINITY;
+    std::vector<size_t> ways;
+    for (size_t way = 0; way < count; ++way) {
+      if (run(way)) ways.push_back(way); // The first run may build a plan, so it is not timed.
+    }
     const int runs =
         static_cast<int>(std::clamp<float>(kBurstMilliseconds / milliseconds(0, 2), 2, kMostRuns));
+    milliseconds(0, runs);
+    std::vector<float> times(count, INFINITY);
     for (int round = 0; round < kRounds; ++round) {
-      for (size_t way = 0; way < count; ++way) {
-        if (std::isfinite(times[way])) times[way] += milliseconds(way, runs);
-      }
+      for (size_t way : ways) times[way] = std::min(times[way], milliseconds(way, runs));
     }
     return std::ranges::min_element(times) - times.begin();
   });
