@@ -11,6 +11,8 @@
 // Gradients get the dtype with the wider range. The builder merges equal nodes, so factors that
 // several matmuls read are quantized only once.
 
+#include <unordered_set>
+
 #include "ir/scaled_matmul.h"
 #include "ops/float8.h"
 #include "ops/matmul.h"
@@ -33,6 +35,7 @@ constexpr double kWeightBytes = 6;
 constexpr double kLaunchBytes = 24e6;
 /// Adapters and other thin layers never gain, and are left alone on a CPU too.
 constexpr int64_t kNarrowestLayer = 32;
+constexpr int64_t kLongRow = 8192;
 /// Keeps the scale of a tensor of zeros finite.
 constexpr double kLeastMagnitude = 1e-20;
 
@@ -62,18 +65,44 @@ struct Quantized {
   Tensor scale;    ///< Takes them back to the original's range.
 };
 
+/// Whether a reduction, as in a norm, is part of the formula for `value`.
+bool follows_reduction(const Value* value) {
+  std::unordered_set<const Node*> seen;
+  for (std::vector<const Node*> stack{value->node}; !stack.empty();) {
+    const Node* node = stack.back();
+    stack.pop_back();
+    if (node->op == Op::reduce) return true;
+    if (is_step(node->op) || !seen.insert(node).second) continue;
+    for (const Value* operand : node->operands) stack.push_back(operand->node);
+  }
+  return false;
+}
+
+/// In two stages, of which the first fuses into the kernel that makes `x`. A norm needs that to
+/// run along rows. Other long rows would take a whole multiprocessor each.
+Tensor largest_magnitude(Tensor x) {
+  const int first = x.size(1).hint() < kLongRow || follows_reduction(x.value()) ? 1 : 0;
+  return abs(x.widen()).reduce(Math::max, {first}).reduce(Math::max, {1 - first}).reshape({});
+}
+
+/// `x * factor`, with zeros up to `sizes`. The rows that are added repeat the last one and have a
+/// factor of zero, since loads under a condition would wait for each other.
+Tensor scaled_and_padded(Tensor x, Tensor factor, const Shape& sizes) {
+  const Shape at = coordinates(sizes);
+  Tensor repeated = x.view(sizes, {min(at[0], x.size(0) - 1), at[1]}, less(at[1], x.size(1)));
+  return repeated.widen() * factor.view(sizes, {}, less(at[0], x.size(0)));
+}
+
 /// `matrix` in float8, with the axis `inner` running along memory.
 Quantized quantize(Tensor matrix, DType dtype, int inner) {
   const Order order = matrix.value()->order();
   Tensor x = matrix.permute(order); // The same value for a matrix and for its transpose.
-  // By rows first, since that fuses into the kernel that makes them, even if it is a norm.
-  Tensor largest = abs(x.widen()).reduce(Math::max, {1}).reduce(Math::max, {0}).reshape({});
-  largest = maximum(largest, kLeastMagnitude);
+  Tensor largest = maximum(largest_magnitude(x), kLeastMagnitude);
   Tensor factor = (largest_float8(dtype) / largest).stored();
   Tensor scale = (largest / largest_float8(dtype)).stored();
 
   const Shape sizes{round_up(x.size(0), kFloat8Multiple), round_up(x.size(1), kFloat8Multiple)};
-  Tensor elements = (zero_extended(x, sizes).widen() * factor).to(dtype).stored();
+  Tensor elements = scaled_and_padded(x, factor, sizes).to(dtype).stored();
   // Made here even if only backward reads it, so that it can join the kernel of the cast.
   Tensor transposed = elements.transpose(0, 1).stored();
   return {(order[1] == inner ? elements : transposed.transpose(0, 1)).permute(order), scale};
