@@ -27,11 +27,16 @@ Graph widen_matmuls(const Graph& graph) {
       return false;
     Window window = window_of(node.operands[0]);
     const Node& gemm = *window.source->node;
-    if (gemm.op != Op::matmul || !gemm.marks.backward || gemm.value(2) != nullptr ||
-        !is_only_returned(window.source)) {
+    if ((gemm.op != Op::matmul && gemm.op != Op::scaled_matmul) || !gemm.marks.backward ||
+        gemm.value(2) != nullptr || !is_only_returned(window.source)) {
       return false;
     }
-    Tensor wide = matmul({out, out[gemm.value(0)]}, {out, out[gemm.value(1)]}, {}, DType::f32);
+    Type type = gemm.type();
+    type.dtype = DType::f32;
+    Tensor wide =
+        gemm.op == Op::scaled_matmul
+            ? Tensor(out, out.single(gemm.with(out.operands_of(gemm)), type))
+            : matmul({out, out[gemm.value(0)]}, {out, out[gemm.value(1)]}, {}, DType::f32);
     out.replace(node, {wide.view(node.type().sizes, window.map, window.valid).value()});
     return true;
   });

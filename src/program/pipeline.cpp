@@ -28,9 +28,10 @@ constexpr Pass kPasses[] = {
     {"convolutions-to-matmuls", convolutions_to_matmuls},
     {"lower-convolutions", lower_convolutions, true},
     {kTemplatePasses, nullptr},
+    // Before merging, which would give several layers one scale, or join one to a router.
+    {"quantize-matmuls", quantize_matmuls, true},
     {"merge-matmuls", plain<merge_matmuls>},
     {"widen-matmuls", plain<widen_matmuls>},
-    {"quantize-matmuls", quantize_matmuls, true},
     {"pad-matmuls", plain<pad_matmuls>},
     {"skip-ignored-rows", plain<skip_ignored_rows>},
     {"chunk-logits", plain<chunk_logits>},

@@ -138,7 +138,7 @@ def test_output_that_is_not_used_leaves_no_gradient():
     first, second = nn.Linear(32, 32), nn.Linear(32, 32)
     both = hotpass.compile(lambda x: (x + first(x), x + second(x)), float8=True)
     both(torch.randn(4, 32))[0].sum().backward()
-    assert taken(both)[1] == 3
+    assert taken(both)[1] == 3  # two in forward
     assert second.weight.grad is None
 
 
