@@ -289,6 +289,7 @@ private:
     collect(forward_, [&](Expr symbol) { known.insert(symbol); });
     std::vector<const Node*> nodes = backward;
     for (const Value* value : saved) nodes.push_back(value->node);
+    nodes.push_back(&joint_.finish()); // The gradient of a tensor subclass comes with its sizes.
     Shape symbols;
     collect(nodes, [&](Expr symbol) {
       if (known.erase(symbol) != 0) symbols.push_back(symbol);

@@ -275,3 +275,19 @@ def test_hook_on_a_dtensor_that_is_also_used_raises_if_it_reads(shard):
     logits.register_hook(lambda g: g * 2)
     with pytest.raises(RuntimeError, match="both returns and uses"):
         loss.backward()
+
+
+def test_dtensor_of_changing_size_crosses_a_graph_break(shard):
+    from torch.distributed.tensor import Shard
+
+    def f(x):
+        y = shard(x) * 2
+        torch._dynamo.graph_break()
+        return y.sin()
+
+    compiled = hotpass.compile(f)
+    for rows in (3, 5, 6):
+        x = torch.randn(rows, 4, requires_grad=True)
+        results = [g(x) for g in (compiled, f)]
+        assert results[0].placements == (Shard(0),)
+        torch.testing.assert_close(*(torch.autograd.grad(y.to_local().sum(), x) for y in results))

@@ -1,17 +1,22 @@
-"""Qwen3-VL trains with no fallback, and stops compiling as its images change."""
+"""Qwen-VL trains with no fallback, and compiles once for any number and size of images."""
 
 import copy
 
+import pytest
 import torch
+import transformers
 from language import graphs
-from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
 
 import hotpass
 
 IMAGE, START, END = 60, 61, 62
+TOWERS = {
+    "Qwen3VL": {"num_position_embeddings": 16, "deepstack_visual_indexes": [1]},
+    "Qwen2_5_VL": {"window_size": 8, "fullatt_block_indexes": [1]},
+}
 
 
-def new_model():
+def new_model(family):
     text = {
         "vocab_size": 64,
         "hidden_size": 32,
@@ -29,12 +34,12 @@ def new_model():
         "num_heads": 2,
         "patch_size": 2,
         "out_hidden_size": 32,
-        "num_position_embeddings": 16,
-        "deepstack_visual_indexes": [1],
+        **TOWERS[family],
     }
     tokens = {"image_token_id": IMAGE, "vision_start_token_id": START, "vision_end_token_id": END}
-    config = Qwen3VLConfig(text_config=text, vision_config=vision, video_token_id=63, **tokens)
-    return Qwen3VLForConditionalGeneration(config).train()
+    kind = getattr(transformers, f"{family}ForConditionalGeneration")
+    config = kind.config_class(text_config=text, vision_config=vision, video_token_id=63, **tokens)
+    return kind(config).train()
 
 
 def batch(*grids):
@@ -52,15 +57,16 @@ def batch(*grids):
     }
 
 
-def test_follows_eager_and_settles_on_changing_images():
-    eager, counts = new_model(), []
+@pytest.mark.parametrize("family", TOWERS)
+def test_follows_eager_and_settles_on_changing_images(family):
+    eager, counts = new_model(family), []
     compiled = hotpass.compile(copy.deepcopy(eager))
     for grids in [
         [(4, 4), (4, 6)],
         [(6, 6), (4, 8)],
-        [(8, 4), (10, 6)],
+        [(8, 4), (10, 6), (4, 4)],
         [(6, 10), (8, 8)],
-        [(12, 4), (4, 14)],
+        [(12, 4), (4, 14), (4, 4), (6, 8), (2, 2)],
         [(10, 10), (6, 4)],
     ]:
         inputs, results = batch(*grids), []
@@ -69,4 +75,4 @@ def test_follows_eager_and_settles_on_changing_images():
             results.append([loss, *torch.autograd.grad(loss, list(model.parameters()))])
         torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
         counts.append(graphs())
-    assert counts[2] == counts[-1], counts
+    assert counts[0] == counts[-1] <= 4, counts

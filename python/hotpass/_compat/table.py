@@ -480,9 +480,16 @@ LIBRARIES = Feature(
     uses="""
     torch._dynamo.exc: UnspecializeRestartAnalysis
     torch._dynamo.guards: GuardBuilder.CLOSURE_MATCH
+    torch._dynamo.variables: TensorVariable
     """,
     patches=(
         Patch(_CALL_FUNCTION, "_integrations.tracing:prepare_call"),
+        Patch(_CALL_FUNCTION, "_integrations.tracing:break_at_image_loop"),
+        Patch(
+            "torch._dynamo.convert_frame:ConvertFrame.__call__",
+            "_integrations.tracing:skip_image_loop",
+        ),
+        Patch(_CALL_FUNCTION, "_integrations.tracing:pack_images", Scope.SHORTCUT),
         Patch(_CALL_FUNCTION, "_integrations.tracing:replace_function", Scope.SHORTCUT),
         Patch(_CALL_FUNCTION, "_integrations.tracing:replace_recurrence", Scope.SHORTCUT),
         Patch(

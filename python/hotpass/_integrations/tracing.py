@@ -2,7 +2,14 @@
 
 from hotpass._capture import sharded_models
 from hotpass._integrations import deepspeed
-from hotpass._integrations.transformers import experts, problem_type, recorders, stand_ins
+from hotpass._integrations.transformers import (
+    experts,
+    image_grids,
+    packed_images,
+    problem_type,
+    recorders,
+    stand_ins,
+)
 
 sharded_models.REMEDIES.append(deepspeed.remedy)
 
@@ -10,3 +17,6 @@ prepare_call = recorders.call_function
 replace_function = experts.call_function
 replace_recurrence = stand_ins.call_function
 note_store = problem_type.note_store
+break_at_image_loop = image_grids.call_function
+skip_image_loop = image_grids.convert_frame
+pack_images = packed_images.call_function

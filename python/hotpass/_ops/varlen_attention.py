@@ -22,8 +22,7 @@ def varlen_attention(*arguments: Any) -> Any:
 
     queries, keys = (torch.arange(x.size(0), device=x.device) for x in (query, key))
     if query_starts is key_starts and query.size(0) == key.size(0):
-        # In this form the core sees that the numbers never fall.
-        of_queries = of_keys = (_count_starts(query_starts, query.size(0)) > 0).cumsum(0)
+        of_queries = of_keys = sequence_numbers(query_starts, query.size(0))
     else:
         of_queries = _count_starts(query_starts, query.size(0)).cumsum(0)
         of_keys = _count_starts(key_starts, key.size(0)).cumsum(0)
@@ -41,6 +40,11 @@ def varlen_attention(*arguments: Any) -> Any:
     factor = 1 / math.sqrt(int(q.size(3))) if scale is None else float(scale)
     out, lse = torch.ops.hotpass.attention(q, k, v, mask, 0.0, False, factor)
     return out[0].transpose(0, 1), lse[0], None
+
+
+def sequence_numbers(starts: Tensor, tokens: int) -> Tensor:
+    """Equal for the tokens of one sequence. In this form the core sees that they never fall."""
+    return (_count_starts(starts, tokens) > 0).cumsum(0)
 
 
 def _count_starts(starts: Tensor, tokens: int) -> Tensor:

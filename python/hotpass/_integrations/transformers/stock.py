@@ -15,7 +15,7 @@ import linecache
 import os
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 _IGNORED_FIELDS = ("annotation", "returns", "decorator_list", "type_comment", "kind", "ctx")
@@ -25,7 +25,7 @@ def fingerprint(function: types.FunctionType) -> str | None:
     """None if the source of the function or of a helper is not that of the code that runs."""
     words: list[str] = []
     for each in with_helpers(function):
-        definition = _definition(each.__code__)
+        definition = definition_of(each.__code__)
         if definition is None or each.__closure__:
             return None
         words += _spell(definition)
@@ -33,6 +33,15 @@ def fingerprint(function: types.FunctionType) -> str | None:
         for name in _global_names(each.__code__):
             value = each.__globals__.get(name, vars(builtins).get(name))
             words.append(name if _is_helper(value, each) else _describe(value))
+    return _digest(words)
+
+
+def fingerprint_of_syntax(statements: list[ast.stmt]) -> str:
+    """For a part of a function. It says nothing about what the names in it stand for."""
+    return _digest(_spell(statements))
+
+
+def _digest(words: Iterable[str]) -> str:
     return hashlib.sha256(" ".join(words).encode()).hexdigest()[:16]
 
 
@@ -49,16 +58,19 @@ def with_helpers(function: types.FunctionType) -> list[types.FunctionType]:
 
 def belongs_to(function: Any, package: str) -> bool:
     """Whether it is that package's code, under no decorators but the package's and torch's."""
-    modules = [sys.modules.get(name) for name in (package, "torch")]
-    own, torchs = (tuple(path + os.sep for path in getattr(m, "__path__", ())) for m in modules)
     while isinstance(function, types.FunctionType):
-        file = function.__code__.co_filename
+        code = function.__code__
         if not hasattr(function, "__wrapped__"):
-            return file.startswith(own)
-        if not file.startswith(own + torchs):
+            return is_in(code, package)
+        if not (is_in(code, package) or is_in(code, "torch")):
             return False
         function = function.__wrapped__
     return False
+
+
+def is_in(code: types.CodeType, package: str) -> bool:
+    folders = getattr(sys.modules.get(package), "__path__", ())
+    return code.co_filename.startswith(tuple(folder + os.sep for folder in folders))
 
 
 def _is_helper(value: Any, caller: types.FunctionType) -> bool:
@@ -81,17 +93,31 @@ def _global_names(code: types.CodeType) -> list[str]:
     return sorted(names.union(*nested))
 
 
-def _definition(code: types.CodeType) -> ast.FunctionDef | None:
-    """The top-level definition in the code's file that compiles to this very code."""
+def definition_of(code: types.CodeType) -> ast.FunctionDef | None:
+    """The top-level function or method in the code's file that compiles to this very code."""
     statements = _statements("".join(linecache.getlines(code.co_filename)))
     # A method call on an imported name compiles differently, so the imports come along.
     imports = [s for s in statements if isinstance(s, (ast.Import, ast.ImportFrom))]
     for statement in statements:
-        if isinstance(statement, ast.FunctionDef) and statement.name == code.co_name:
-            module = ast.Module([*imports, statement], [])
-            if code in compile(module, code.co_filename, "exec", dont_inherit=True).co_consts:
-                return statement
+        for member in statement.body if isinstance(statement, ast.ClassDef) else [statement]:
+            if (
+                isinstance(member, ast.FunctionDef)
+                and member.name == code.co_name
+                and code.co_firstlineno <= member.lineno <= _last_line(code)
+            ):
+                module = ast.Module([*imports, statement], [])
+                if _holds(compile(module, code.co_filename, "exec", dont_inherit=True), code):
+                    return member
     return None
+
+
+def _last_line(code: types.CodeType) -> int:
+    return max(line or 0 for _, _, line in code.co_lines())
+
+
+def _holds(outer: types.CodeType, code: types.CodeType) -> bool:
+    inner = (c for c in outer.co_consts if isinstance(c, types.CodeType))
+    return any(c == code or _holds(c, code) for c in inner)
 
 
 @functools.lru_cache(maxsize=1)
