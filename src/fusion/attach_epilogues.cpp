@@ -22,6 +22,12 @@ constexpr size_t kEpilogueReach = 48;
 /// of the GEMM's.
 constexpr int64_t kLeastSavedBytes = 4 << 20, kMultiplyAddsPerSavedByte = 6500;
 
+constexpr int64_t kLeastOvertaken = 4;
+
+int64_t multiply_adds_of(const Node& gemm) {
+  return (gemm.type().numel() * gemm.value(0)->type.sizes.back()).hint();
+}
+
 /// What becomes of the statements after a GEMM.
 struct Arrangement {
   enum Fate : uint8_t { free, follows, absorbed };
@@ -38,8 +44,8 @@ public:
       : plan_(plan), at_(at), gemm_(plan.statements[at]), rules_(*gemm_.claimed_by->epilogue),
         has_library_(rules_.has_library(*gemm_.node, options)) {}
 
-  /// Gives the GEMM its epilogue, or leaves it to the library. Returns where it then is.
-  size_t run() {
+  /// Gives the GEMM its epilogue, or leaves it to the library.
+  void run() {
     const bool might_pay = pays(kMostSavedPerElement * gemm_.node->type().numel().hint());
     const std::span<Statement> window =
         might_pay ? reach() : std::span(plan_.statements).subspan(at_, 1);
@@ -47,24 +53,29 @@ public:
       after_.emplace_back(statement, static_cast<int>(after_.size()) + 1);
     const DependencyGraph dependencies(window);
     Arrangement best = arrange(dependencies, 0);
-    if (const Expr distance = distance_of_pairs(); distance != 0) {
-      if (Arrangement paired = arrange(dependencies, distance);
-          paired.saved_bytes > best.saved_bytes)
-        best = std::move(paired);
+    for (Expr distance : part_distances()) {
+      Arrangement paired = arrange(dependencies, distance);
+      if (paired.saved_bytes > best.saved_bytes) best = std::move(paired);
     }
     if (pays(best.saved_bytes)) return rearrange(dependencies, std::move(best));
     plan_.statements[at_].claimed_by = nullptr;
-    return at_;
   }
 
 private:
   static constexpr int64_t kMostSavedPerElement = 16;
 
+  /// Of two GEMMs that a kernel reads, the larger hides the epilogue better. So a much smaller one,
+  /// such as a LoRA update, moves ahead.
+  bool may_overtake(const Statement& statement) const {
+    return statement.node == nullptr || statement.is(Op::held) ||
+           (statement.is(Op::matmul) &&
+            multiply_adds_of(*statement.node) < multiply_adds_of(*gemm_.node) / kLeastOvertaken);
+  }
+
   bool pays(int64_t saved_bytes) const {
-    const Expr multiply_adds = gemm_.node->type().numel() * gemm_.node->value(0)->type.sizes.back();
     return !has_library_ ||
-           saved_bytes >=
-               std::max(kLeastSavedBytes, multiply_adds.hint() / kMultiplyAddsPerSavedByte);
+           saved_bytes >= std::max(kLeastSavedBytes,
+                                   multiply_adds_of(*gemm_.node) / kMultiplyAddsPerSavedByte);
   }
 
   /// The GEMM, and the statements up to the last kernel nearby that might join it. Views of a
@@ -78,7 +89,7 @@ private:
       bool stops = all[k].is_barrier || all[k].is(Op::finish);
       bool follows = false;
       all[k].for_each_buffer([&](int buffer, bool is_written) {
-        stops |= is_written && is_kernel && plan_.buffers[buffer].is_shared;
+        stops |= is_written && may_overtake(all[k]) && plan_.buffers[buffer].is_shared;
         follows |= is_kernel && made.contains(buffer);
       });
       if (stops) break;
@@ -91,23 +102,26 @@ private:
     return all.first(count);
   }
 
-  /// How far apart a kernel reads the result in two places, if the template can pair those, or 0.
-  Expr distance_of_pairs() const {
+  /// Those that the template can pair, of the distances at which a kernel reads one buffer twice.
+  Shape part_distances() const {
+    Shape distances;
+    auto offer = [&](Expr distance) {
+      if (std::ranges::count(distances, distance) == 0 && rules_.pairs(*gemm_.node, distance))
+        distances.push_back(distance);
+    };
     for (const Group& group : after_) {
-      std::optional<Expr> first;
+      std::unordered_map<int, Expr> firsts;
       for (const Group::Use& use : group.uses()) {
-        if (use.buffer != gemm_.results[0] || !group.is_kernel()) continue;
-        if (!first) first = use.position;
-        const Expr gap = use.position - *first;
-        if (gap == 0 || gap.has_variables()) continue;
-        if (const Expr distance = gap.hint() < 0 ? 0 - gap : gap;
-            rules_.pairs(*gemm_.node, distance))
-          return distance;
+        const Expr gap = use.position - firsts.emplace(use.buffer, use.position).first->second;
+        const bool is_large = plan_.buffers[use.buffer].type.numel() == gemm_.node->type().numel();
+        if (!is_large || gap == 0) continue;
+        // The pieces of a concatenation hide their distance behind divisions.
+        offer(gap.has_variables() ? gemm_.node->type().sizes.back() / 2
+              : gap.hint() < 0    ? 0 - gap
+                                  : gap);
       }
     }
-    // The pieces of a concatenation hide their distance behind divisions.
-    const Expr half = gemm_.node->type().sizes.back() / 2;
-    return !after_.empty() && rules_.pairs(*gemm_.node, half) ? half : 0;
+    return distances;
   }
 
   /// The bytes that a kernel moves, at the traced sizes.
@@ -157,13 +171,12 @@ private:
                (our_buffers.contains(use.buffer) || buffer.source != Buffer::allocated));
     };
     for (const Group& group : after_) {
-      const bool can_move = !followers.is_tied_to(group.positions()) &&
-                            (group.is_kernel() || group.first().is(Op::held));
+      const bool can_move = !followers.is_tied_to(group.positions()) && may_overtake(group.first());
       const size_t rests = made.rests.size();
       Arrangement::Fate fate = Arrangement::follows;
       if (can_move && !ours.is_tied_to(group.positions())) {
         fate = Arrangement::free;
-      } else if (can_move && std::ranges::all_of(group.uses(), suits) &&
+      } else if (can_move && group.is_kernel() && std::ranges::all_of(group.uses(), suits) &&
                  absorb(group.first(), made)) {
         fate = Arrangement::absorbed;
         ours.add(group.positions());
@@ -177,7 +190,7 @@ private:
   }
 
   /// What the epilogue reads moves ahead of the GEMM. The other statements keep their order.
-  size_t rearrange(const DependencyGraph& dependencies, Arrangement made) {
+  void rearrange(const DependencyGraph& dependencies, Arrangement made) {
     StatementSet needed(dependencies);
     std::vector<Statement> early, absorbed, late; // All from the last to the first.
     for (size_t k = after_.size(); k-- > 0;) {
@@ -208,7 +221,6 @@ private:
       fused = {std::move(choice)};
     }
 
-    const size_t place = at_ + early.size();
     std::ranges::reverse(early);
     std::ranges::move(fused, std::back_inserter(early));
     std::ranges::move(late | std::views::reverse, std::back_inserter(early));
@@ -216,7 +228,6 @@ private:
     first = plan_.statements.erase(first, first + std::ssize(after_) + 1);
     plan_.statements.insert(first, std::move_iterator(early.begin()),
                             std::move_iterator(early.end()));
-    return place;
   }
 
   Plan& plan_;
@@ -247,10 +258,13 @@ void drop_unread_stores(std::vector<Statement>& statements, std::vector<bool>& i
 } // namespace
 
 void attach_epilogues(Plan& plan, const Options& options) {
+  auto awaits_epilogue = [](const Statement& statement) {
+    return statement.claimed_by != nullptr && statement.claimed_by->epilogue != nullptr &&
+           !statement.has_epilogue();
+  };
   for (size_t k = 0; k < plan.statements.size(); ++k) {
-    const KernelTemplate* claimed_by = plan.statements[k].claimed_by;
-    if (claimed_by != nullptr && claimed_by->epilogue != nullptr)
-      k = Absorber(plan, options, k).run();
+    // Another GEMM may move into its place.
+    while (awaits_epilogue(plan.statements[k])) Absorber(plan, options, k).run();
   }
   std::vector<bool> is_read(plan.buffers.size());
   drop_unread_stores(plan.statements, is_read);

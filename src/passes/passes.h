@@ -54,6 +54,9 @@ constexpr std::string_view kPost = "runtime.post", kCollect = "runtime.collect";
 /// backward, so that neither they nor their gradient are ever held whole.
 Graph chunk_logits(const Graph& graph);
 
+/// Runs in bfloat16, on a GPU, the thin float32 matmuls whose large side is a bfloat16 activation.
+Graph narrow_matmuls(const Graph& graph, const Options& options);
+
 /// Lets a weight gradient under autocast leave its GEMM in f32, with no cast after it.
 Graph widen_matmuls(const Graph& graph);
 

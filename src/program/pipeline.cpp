@@ -31,6 +31,7 @@ constexpr Pass kPasses[] = {
     // Before merging, which would give several layers one scale, or join one to a router.
     {"quantize-matmuls", quantize_matmuls, true},
     {"merge-matmuls", plain<merge_matmuls>},
+    {"narrow-matmuls", narrow_matmuls},
     {"widen-matmuls", plain<widen_matmuls>},
     {"pad-matmuls", plain<pad_matmuls>},
     {"skip-ignored-rows", plain<skip_ignored_rows>},

@@ -86,10 +86,8 @@ def _may_record() -> bool:
 def _multiply(
     out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None
 ) -> None:
-    if bias is not None and bias.dtype == a.dtype:
-        out.copy_(torch.addmm(bias, a, b))
-    else:
-        out.copy_(a @ b if bias is None else bias + a @ b)
+    a, b = a.to(out.dtype), b.to(out.dtype)
+    out.copy_(a @ b if bias is None else torch.addmm(bias, a, b))
 
 
 def _multiply_scaled(
