@@ -25,6 +25,19 @@ bool may_retain_operands(const Node* node) {
          std::ranges::any_of(node->operands, changes_device);
 }
 
+/// The buffer of a matmul's addend and that of its result, if they could be one.
+std::optional<std::pair<int, int>> addend_and_result(const Statement& statement, const Plan& plan) {
+  if (!statement.is(Op::matmul) || statement.operands.size() != 3) return std::nullopt;
+  const Place& addend = statement.operands[2];
+  const Type& whole = plan.buffers[addend.buffer].type;
+  const Type& result = statement.node->type();
+  bool fits =
+      addend.type.rank() == result.rank() && addend.type.offset == 0 &&
+      same_layout(addend.type, result) && whole.dtype == result.dtype &&
+      (whole == result || (is_dense(whole) && is_dense(result) && whole.numel() == result.numel()));
+  return fits ? std::optional(std::pair{addend.buffer, statement.results[0]}) : std::nullopt;
+}
+
 class CopyElision {
 public:
   explicit CopyElision(Plan& plan)
@@ -47,6 +60,8 @@ public:
       }
       // Without the write-backs, copies lead only to earlier buffers, and never in a circle.
       if (plan.statements[k].is_copy && !writes_back) copied_from_[to] = from;
+      if (auto sum = addend_and_result(plan.statements[k], plan))
+        copied_from_[sum->second] = sum->first;
     }
   }
 
@@ -54,8 +69,10 @@ public:
     std::vector<Statement> kept;
     for (size_t k = 0; k < plan_.statements.size(); ++k) {
       Statement& statement = plan_.statements[k];
+      if (auto sum = addend_and_result(statement, plan_)) add_in_place(*sum, statement, k);
       auto [from, to] = ends(statement);
-      if (!statement.is_copy || !elide(merged_[from], to, k)) kept.push_back(std::move(statement));
+      if (!statement.is_copy || !elide(merged_[from], to, k, uses_[to].last_write > k))
+        kept.push_back(std::move(statement));
     }
     for (Statement& statement : kept)
       statement.for_each_buffer([&](int& buffer, bool) { buffer = merged_[buffer]; });
@@ -81,7 +98,15 @@ private:
     return false;
   }
 
-  bool elide(int from, int to, size_t now) {
+  /// A matmul is as if it copied its addend, and then added to the copy.
+  void add_in_place(std::pair<int, int> sum, const Statement& matmul, size_t now) {
+    int addend = merged_[sum.first];
+    if (addend != merged_[matmul.operands[0].buffer] &&
+        addend != merged_[matmul.operands[1].buffer])
+      elide(addend, sum.second, now, true);
+  }
+
+  bool elide(int from, int to, size_t now, bool is_overwritten) {
     Buffer& source = plan_.buffers[from];
     const Buffer& target = plan_.buffers[to];
     if (from == to) return true;
@@ -89,7 +114,6 @@ private:
         (source.is_output && target.is_output))
       return false;
     bool is_dead = uses_[from].last_use == now;
-    bool is_overwritten = uses_[to].last_write > now;
     if (source.source == Buffer::given) {
       // Work in the parameter itself, if its old value is done with and it gets this one anyway.
       if (target.is_output || target.is_shared || !ends_up_in(to, from) ||

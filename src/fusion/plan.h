@@ -86,8 +86,9 @@ struct Plan {
 /// Gives each stored value a buffer, and a kernel of its own that computes it from other buffers.
 Plan make_stages(const Graph& graph, const Options& options);
 
-/// Drops each copy whose source can serve as its destination. This is what lets a scatter or a
-/// mutating call work in place, and a library write straight into an output.
+/// Drops each copy whose source can serve as its destination. This is what lets a scatter, a
+/// mutating call or a matmul with an addend work in place, and a library write straight into an
+/// output.
 void elide_copies(Plan& plan);
 
 /// Moves each write into a parameter, and the kernel that computes the new value, up to the last

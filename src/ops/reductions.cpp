@@ -54,8 +54,8 @@ Tensor vector_norm(Tensor signed_x, double order, const Order& axes) {
 
 Tensor logsumexp(const Call& c) {
   Tensor peak = c(0).reduce(Math::max, given_axes(c));
-  peak = where(eq(abs(peak), INFINITY), 0, peak);
-  return log(exp(c(0) - peak).sum(given_axes(c))) + peak;
+  // Written as in softmax, so that the two share their sum.
+  return where(eq(abs(peak), INFINITY), peak, log(exp(c(0) - peak).sum(given_axes(c))) + peak);
 }
 
 /// For `any` and `all`, an empty list of axes means none of them.

@@ -9,21 +9,24 @@ Hoisting::Hoisting(const Graph& graph) {
   for (const auto& node : graph.nodes()) {
     places_[node.get()] = next;
     ++next.position;
-    next.effects_before += node->has_effect() ? 1 : 0;
+    // An `assign` changes nothing that another node can see.
+    next.effects_before += node->has_effect() && node->op != Op::assign ? 1 : 0;
   }
 }
 
+bool Hoisting::can_move(const Node& node, const Node& goal) const {
+  return position(node) < position(goal) ||
+         (!is_step(node.op) && node.op != Op::output &&
+          places_.at(&node).effects_before == places_.at(&goal).effects_before);
+}
+
 bool Hoisting::can_precede(const Value* value, const Node& node) const {
-  const Place& goal = places_.at(&node);
   NodeSet seen;
   for (std::vector<const Node*> stack{value->node}; !stack.empty();) {
     const Node* needed = stack.back();
     stack.pop_back();
-    const Place& place = places_.at(needed);
-    if (place.position < goal.position || !seen.insert(needed).second) continue;
-    if (is_step(needed->op) || needed->op == Op::output ||
-        place.effects_before != goal.effects_before)
-      return false;
+    if (position(*needed) < position(node) || !seen.insert(needed).second) continue;
+    if (!can_move(*needed, node)) return false;
     for (const Value* operand : needed->operands) stack.push_back(operand->node);
   }
   return true;

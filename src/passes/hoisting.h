@@ -12,8 +12,10 @@ public:
   explicit Hoisting(const Graph& graph);
 
   size_t position(const Node& node) const { return places_.at(&node).position; }
-  /// Whether `value` is defined before `node`, or needs only primitives to be computed there.
-  /// Nothing moves across an effect, since a call such as `nonzero` may define its sizes.
+  /// Whether `node` is before `goal`, or could be if its operands were. Only primitives move, and
+  /// not across an effect, since a call such as `nonzero` may define their sizes.
+  bool can_move(const Node& node, const Node& goal) const;
+  /// Whether `value` and all that it needs can move before `node`.
   bool can_precede(const Value* value, const Node& node) const;
 
 private:

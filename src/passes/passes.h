@@ -45,13 +45,17 @@ Graph privatize_scatters(const Graph& graph, const Options& options);
 /// anyway or are small. Their input and weight gradients become one matmul each too.
 Graph merge_matmuls(const Graph& graph);
 
-/// Leaves the rows whose label is ignored out of the matmuls that a loss's gradient goes into.
+/// Writes a scatter of one element into each row of a constant as a selection, which fuses.
+Graph scatters_to_selects(const Graph& graph);
+
+/// Leaves the rows whose label is ignored out of the matmuls that a loss's gradient goes into, and
+/// out of forward too if the logits do not leave the graph.
 Graph skip_ignored_rows(const Graph& graph);
 /// The calls that start, and wait for, the asynchronous copy of their number to the host.
 constexpr std::string_view kPost = "runtime.post", kCollect = "runtime.collect";
 
-/// Computes logits that do not leave the graph a few rows at a time, in forward and again in
-/// backward, so that neither they nor their gradient are ever held whole.
+/// Computes logits that do not leave the graph a few rows at a time, so that neither they nor
+/// their gradient are ever held whole.
 Graph chunk_logits(const Graph& graph);
 
 /// Runs in bfloat16, on a GPU, the thin float32 matmuls whose large side is a bfloat16 activation.

@@ -10,12 +10,16 @@
 // The matmuls need `kept` on the host, so it travels as an asynchronous scalar. Forward starts the
 // copy as soon as the labels are known. By the time backward waits for it, it has long arrived and
 // the GPU has work queued behind it.
+//
+// If the logits do not leave the graph, forward has no use for those rows either. The whole head
+// then runs on `x[order]`, and it is forward that waits, with the model's other layers queued.
 
-#include "ops/indexing.h"
 #include "ops/matmul.h"
+#include "passes/head_rows.h"
 #include "passes/hoisting.h"
-#include "passes/liveness.h"
+#include "passes/masked_rows.h"
 #include "passes/passes.h"
+#include "passes/row_permutation.h"
 
 namespace hotpass {
 namespace {
@@ -23,8 +27,6 @@ namespace {
 // In multiply-adds. Below these, permuting the rows costs about as much as it can save.
 constexpr int64_t kLeastWorkOnGpu = int64_t{1} << 36;
 constexpr int64_t kLeastWorkOnCpu = int64_t{1} << 24;
-/// With fewer ignored rows than one in this many, a GPU gains less than waiting for them costs.
-constexpr int64_t kLeastShareOnGpu = 4;
 constexpr int kDeepestSearch = 24;
 
 /// A gradient `value` that is zero wherever `support` is false. If the logits are an output too,
@@ -146,40 +148,65 @@ Tensor rows_of(Tensor matrix) {
   return matrix.view(rows, {coordinates(rows)[0], 0});
 }
 
-/// The rows of a matrix, sorted so that those that count come first. In eager, an ignored row whose
-/// logits are not finite has a gradient of NaN, which reaches all of the weight's. Such rows come
-/// next, and at least one more row is kept than counts, so the first of them has the same effect.
-struct RowPermutation {
-  Tensor counts; ///< For each row, whether it counts or is not finite.
-  Tensor place;  ///< Where each row goes.
-  Tensor order;  ///< Which row goes to each place that is kept.
+bool is_large_matmul(const Node& node) {
+  return node.op == Op::matmul && node.type().rank() == 2 &&
+         (node.type().numel() * node.value(0)->type.sizes[1]).hint() >=
+             (node.type().device.is_cuda() ? kLeastWorkOnGpu : kLeastWorkOnCpu);
+}
 
-  static Tensor pick_rows(Tensor x, Tensor rows) {
-    Shape sizes{rows.size(0), x.size(1)};
-    return x.with(x.builder().gather(x.value(), sizes,
-                                     {Expr::variable(2, x.size(0)), coordinates(sizes)[1]},
-                                     {rows.unsqueeze(1).broadcast(sizes).value()}, {x.size(0)}));
+/// A head that computes only the rows that its mask leaves, in both directions.
+class MaskedHead {
+public:
+  MaskedHead(Rewriter& out, const LossHead& head, const RowMask& mask, int64_t& permutations)
+      : out_(out), head_(head), permutation_(sort(mask, permutations++)),
+        rows_(
+            out, head, permutation_.order.size(0),
+            [permutation = permutation_](Tensor all) { return permutation.shrink(all); },
+            HeadRows::Mode::plain) {}
+
+  void run(size_t sweep, std::span<Tensor> joined) {
+    for (size_t k = 0; k < joined.size(); ++k) {
+      const LossHead::Result& result = head_.results[k];
+      if (result.sweep != sweep) continue;
+      Tensor piece = rows_.piece(result, {});
+      joined[k] = result.sums_rows() ? piece : permutation_.expand(piece);
+    }
   }
-  Tensor shrink(Tensor x) const { return pick_rows(x, order); }
-  Tensor expand(Tensor x) const {
-    Tensor kept =
-        minimum(place, place.number(order.size(0) - 1)); // One row of NaN is like another.
-    return where(counts.unsqueeze(1), pick_rows(x, where(counts, kept, 0)), 0);
+
+private:
+  RowPermutation sort(const RowMask& mask, int64_t number) const {
+    const Node& logits = *head_.logits[0];
+    Tensor condition(out_, hoist(out_, mask.condition));
+    Tensor input(out_, hoist(out_, logits.value(0)));
+    out_.continue_from({.origin = logits.origin});
+    condition = as_head_matrix(head_, mask.layout, condition);
+    Tensor has_row = condition.condition(mask.layout.map.exists);
+    Tensor is_masked = has_row & (mask.is_masked_if ? condition : logical_not(condition));
+    // Logits are not finite where their input is not.
+    return sort_rows(logical_not(is_masked).reshape({head_.rows()}),
+                     input.widen().sum({1}).reshape({head_.rows()}), number,
+                     {.origin = logits.origin});
   }
+
+  Rewriter& out_;
+  const LossHead& head_;
+  RowPermutation permutation_;
+  HeadRows rows_;
 };
 
-class IgnoredRowsPass {
+/// Shrinks the matmuls and sums of backward that read a `Sparse` gradient.
+class SparseGradients {
 public:
-  explicit IgnoredRowsPass(const Graph& graph)
-      : users_(users_of(graph)), forward_(forward_nodes(graph)) {}
+  SparseGradients(const Graph& graph, int64_t& permutations)
+      : users_(users_of(graph)), forward_(forward_nodes(graph)), count_(permutations) {}
 
   bool visit(Rewriter& out, const Node& node) {
     if (forward_.contains(&node)) return false;
     bool sums_rows = node.op == Op::reduce && node.math == Math::add && node.type().rank() == 2 &&
                      node.arguments[0].shape() == Shape{0};
-    if (!sums_rows && !is_large_matmul(node)) return false;
+    if (!sums_rows && (!is_large_matmul(node) || node.value(2) != nullptr)) return false;
     Tensor a(out, out[node.operands[0]]);
-    auto shrunk = [&](Tensor x) { return match(out, node, x, !sums_rows); };
+    auto shrunk = [&](Tensor x) { return match(node, x, !sums_rows); };
     Match found = shrunk(a);
     Tensor result;
     if (sums_rows) {
@@ -210,12 +237,6 @@ public:
   }
 
 private:
-  static bool is_large_matmul(const Node& node) {
-    if (node.op != Op::matmul || node.type().rank() != 2 || node.value(2) != nullptr) return false;
-    return (node.type().numel() * node.value(0)->type.sizes[1]).hint() >=
-           (node.type().device.is_cuda() ? kLeastWorkOnGpu : kLeastWorkOnCpu);
-  }
-
   /// The rows that count of a `Sparse` gradient, with its `tangent`.
   struct Match {
     Tensor rows;
@@ -224,80 +245,46 @@ private:
     explicit operator bool() const { return permutation != nullptr; }
   };
 
-  Match match(Rewriter& out, const Node& node, Tensor x, bool may_sort) {
+  Match match(const Node& node, Tensor x, bool may_sort) {
     Sparse sparse = analysis_.of(x);
     Tensor counts = sparse ? rows_of(sparse.support) : Tensor();
     if (!counts || (!may_sort && !permutations_.contains(counts.value()))) return {};
     auto [entry, is_new] = permutations_.try_emplace(counts.value());
     if (is_new)
-      entry->second =
-          sort(out, node, counts, sparse.statistic ? rows_of(sparse.statistic) : Tensor());
+      entry->second = sort_rows(counts, sparse.statistic ? rows_of(sparse.statistic) : Tensor(),
+                                count_++, {.marks = {.backward = true}, .origin = node.origin});
     return {entry->second.shrink(sparse.value), &entry->second, sparse.tangent};
-  }
-
-  RowPermutation sort(Rewriter& out, const Node& node, Tensor counts, Tensor statistic) const {
-    Expr rows = counts.size(0);
-    Expr handle = Expr::symbol(str("ticket", permutations_.size()), -kUnbounded, 0);
-    // With a hint of 0, memory is planned for the worst case, in which no row is ignored.
-    Expr ignored = Expr::symbol(str("ignored", permutations_.size()), 0, 0);
-
-    out.continue_from({.origin = node.origin});
-    Tensor total = logical_not(counts).to(DType::i64).sum({0});
-    if (counts.device().is_cuda())
-      total = where(total * kLeastShareOnGpu >= total.formula(rows), total, 0);
-    Node post{.name = std::string(kPost), .marks = {.effect = true}};
-    post.arguments = {post.refer(out.buffer(total.value(), dense(total.value()->type)))};
-    out.single(std::move(post), {.kind = Type::integer, .offset = handle});
-
-    out.continue_from({.marks = {.backward = true}, .origin = node.origin});
-    out.single({.name = std::string(kCollect),
-                .arguments = {handle, Expr(std::ssize(permutations_))},
-                .marks = {.effect = true}},
-               {.kind = Type::integer, .offset = ignored});
-    // Few distinct sizes suit both the allocator and the library's choice of kernels.
-    Expr kept =
-        min(round_up(max(rows - ignored + 1, 1), counts.device().is_cuda() ? 128 : 8), rows);
-    // NOLINTNEXTLINE(misc-redundant-expression): NaN for an infinity as well as for a NaN.
-    Tensor is_broken = logical_not(counts) & (statistic ? is_nan(statistic - statistic) : counts);
-    Tensor counted = counts.to(DType::i64).scan(Math::add, 0);
-    Tensor broken = is_broken.to(DType::i64).scan(Math::add, 0);
-    auto all = [&](Tensor so_far) { return so_far.slice(0, rows - 1, 1); };
-    Tensor others = counted.position(0) - counted - broken;
-    Tensor place = where(counts, counted - 1,
-                         all(counted) + where(is_broken, broken - 1, all(broken) + others));
-    return {counts | is_broken, place, inverse_permutation(place).slice(0, 0, kept)};
   }
 
   PerValue<std::vector<Node*>> users_;
   NodeSet forward_;
+  int64_t& count_; ///< Of all permutations in the graph.
   RowAnalysis analysis_;
   std::unordered_map<const Value*, RowPermutation> permutations_;
 };
 
-/// Hoists each `runtime.post` above as many library calls as its count does not depend on.
-Graph advance_posts(const Graph& graph) {
-  Hoisting hoisting(graph);
-  std::vector<const Node*> posts;
-  for (const auto& node : graph.nodes()) {
-    if (node->name == kPost) posts.push_back(node.get());
-  }
-  NodeSet posted;
-  return rewrite(graph, [&](Rewriter& out, const Node& node) {
-    for (const Node* post : is_external(node.op) ? posts : std::vector<const Node*>()) {
-      if (posted.contains(post) || !hoisting.can_precede(post->operands[0], node)) continue;
-      hoist(out, &post->results[0]);
-      posted.insert(post);
-    }
-    return posted.contains(&node);
-  });
-}
-
 } // namespace
 
 Graph skip_ignored_rows(const Graph& graph) {
-  IgnoredRowsPass pass(graph);
-  return advance_posts(
-      rewrite(graph, [&](Rewriter& out, const Node& node) { return pass.visit(out, node); }));
+  std::vector<LossHead> heads;
+  std::vector<RowMask> masks;
+  for (LossHead& head : find_loss_heads(graph, is_large_matmul)) {
+    if (auto mask = find_row_mask(head)) {
+      heads.push_back(std::move(head));
+      masks.push_back(*mask);
+    }
+  }
+  int64_t permutations = 0;
+  std::unordered_map<size_t, MaskedHead> masked;
+  HeadRewriter in_heads(
+      graph, heads, [&](Rewriter& out, size_t number, size_t sweep, std::span<Tensor> joined) {
+        masked.try_emplace(number, out, heads[number], masks[number], permutations)
+            .first->second.run(sweep, joined);
+      });
+  SparseGradients elsewhere(graph, permutations);
+  return advance_posts(rewrite(graph, [&](Rewriter& out, const Node& node) {
+    return in_heads.visit(out, node) || elsewhere.visit(out, node);
+  }));
 }
 
 } // namespace hotpass

@@ -34,6 +34,7 @@ constexpr Pass kPasses[] = {
     {"narrow-matmuls", narrow_matmuls},
     {"widen-matmuls", plain<widen_matmuls>},
     {"pad-matmuls", plain<pad_matmuls>},
+    {"scatters-to-selects", plain<scatters_to_selects>},
     {"skip-ignored-rows", plain<skip_ignored_rows>},
     {"chunk-logits", plain<chunk_logits>},
     {"compact-scatters", plain<compact_scatters>},

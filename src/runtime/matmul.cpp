@@ -41,7 +41,8 @@ struct Matrices {
 
 void multiply_on_cpu(const Matrices& a, const Matrices& b, const Matrices& c, const void* bias,
                      const void* addend) {
-  if (addend != nullptr) std::memcpy(c.at.data, addend, c.rows * c.columns * sizeof(float));
+  if (addend != nullptr && addend != c.at.data)
+    std::memcpy(c.at.data, addend, c.rows * c.columns * sizeof(float));
   int threads = thread_count();
   bool one_each = c.batch >= threads;
   auto run = [&](int64_t k) {
@@ -146,6 +147,7 @@ void multiply(Frame& frame, const LibraryCall& call, cuda::Tuning tuning) {
   Device device = matmul.out.device;
   const void* bias = matmul.bias.rank == 1 ? frame.data(matmul.bias) : nullptr;
   const void* addend = matmul.bias.rank == 2 ? frame.data(matmul.bias) : nullptr;
+  if (a.columns == 0 && addend == c.at.data) return;
   if (device.is_cuda()) {
     cuda::Stream stream = frame.use(device);
     Choose choose = [&frame, device](const std::string& question, const Race& race) {

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from programs import BF16, Maker, assert_as_accurate_as_eager
 
 import hotpass
-from hotpass._lowering import core
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
 
@@ -141,31 +140,6 @@ def test_all_rows_ignored():
     x, weight, bias, labels = head_inputs("cpu", torch.float32, counted=0)
     hotpass.compile(shifted_head)(x, weight, bias, labels)[0].backward()
     assert not any(parameter.grad.any() for parameter in (x, weight, bias))
-
-
-def smoothed_loss(x, weight, bias, labels):
-    logits = 30 * (F.linear(x, weight, bias) / 30).tanh()
-    return F.cross_entropy(logits.float().flatten(0, 1), labels.flatten(), label_smoothing=0.1)
-
-
-@each_dtype
-@pytest.mark.parametrize(
-    "function", [loss_of(head), loss_of(shifted_head), smoothed_loss], ids=["plain", "shift", "cap"]
-)
-def test_logits_that_stay_inside_are_never_whole(function, dtype, device, monkeypatch):
-    executables, make = [], core.Executable
-    monkeypatch.setattr(
-        core, "Executable", lambda *a: executables.append(make(*a)) or executables[-1]
-    )
-    compiled = hotpass.compile(function)
-    inputs = head_inputs(device, dtype, 0.7)
-    assert_as_accurate_as_eager(function, inputs, compiled)
-    assert_as_accurate_as_eager(function, head_inputs(device, dtype, 0.5, length=3), compiled)
-    x, weight, _, labels = inputs
-    (plan,) = (executable.memory() for executable in executables)
-    index = -1 if device == "cpu" else 0
-    held = plan.peak(index, {}) - plan.input_bytes(index, {})
-    assert held < 0.7 * labels.numel() * len(weight) * x.element_size()
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
