@@ -14,44 +14,52 @@ using A = AttentionArgument;
 /// Of q, k and v. Those of captured tensors follow.
 std::span<const Value> gradients_of(const Node& attention) { return {attention.results.data(), 3}; }
 
-/// Whether `value`, wherever `chosen` holds, is the element of a gradient that `attention` would
-/// put at `position`, if it laid out each gradient like the operand that it belongs to.
-bool is_in_place(Value* value, Expr chosen, Expr position, const Node& attention,
-                 const PerValue<std::vector<Node*>>& users) {
+/// Whether the element of `value` at `at` is the element of `gradient` at its own coordinates.
+bool reads_in_place(Value* value, const Shape& at, const Value& gradient) {
+  if (value == &gradient) return at == coordinates(gradient.type.sizes);
   const Node& node = *value->node;
-  if (users[value].size() != 1) return false;
+  Substitution here(at);
   if (is_math(node, Math::where)) {
-    const Atom* test = formula_of(node.operands[0]).value_or(0).atom();
-    return test != nullptr && test->kind == Atom::nonneg &&
-           is_in_place(node.operands[1], chosen * Expr(*test), position, attention, users) &&
-           is_in_place(node.operands[2], chosen * less(test->a, 0), position, attention, users);
+    const std::optional<Expr> test = formula_of(node.operands[0]);
+    const auto holds = test ? here(*test).constant() : std::nullopt;
+    return holds && reads_in_place(node.operands[*holds != 0 ? 1 : 2], at, gradient);
   }
+  if (node.op != Op::view) return false;
   Window window = window_of(value);
-  if (window.source->node != &attention || users[window.source].size() != 1) return false;
-  const auto position_in_results = window.source - attention.results.data();
-  if (position_in_results > A::v) return false;
-  const Type& like = attention.value(position_in_results)->type;
-  return chosen * window.valid == chosen && like.offset + dot(window.map, like.strides) == position;
+  for (Expr& coordinate : window.map) coordinate = here(coordinate);
+  return here(window.valid) == 1 && reads_in_place(window.source, window.map, gradient);
 }
 
 /// The `buffer` that holds the three gradients and nothing else, each where its operand lies in the
-/// memory that those share; or null.
+/// memory that those share; or null. Only the value that it holds may have other users.
 const Node* joint_buffer(const Node& attention, const PerValue<std::vector<Node*>>& users) {
-  const Value* value = &attention.results[0];
-  while (value->node->op != Op::buffer) {
-    if (users[value].size() != 1) return nullptr;
-    const Node& user = *users[value][0];
-    if (user.op != Op::view && user.op != Op::buffer && !is_math(user, Math::where)) return nullptr;
-    value = &user.results[0];
-  }
-  // With as many elements as the gradients have, none can fall outside it, or on another.
+  auto buffer_after = [&](const Value* value) -> const Node* {
+    for (;; value = users[value][0]->result()) {
+      const auto buffer = std::ranges::find(users[value], Op::buffer, &Node::op);
+      if (buffer != users[value].end()) return *buffer;
+      if (users[value].size() != 1 ||
+          (users[value][0]->op != Op::view && !is_math(*users[value][0], Math::where))) {
+        return nullptr;
+      }
+    }
+  };
+  const Node* buffer = buffer_after(attention.results.data());
+  if (buffer == nullptr || !is_dense(buffer->type())) return nullptr;
+  const Type& type = buffer->type();
   Expr elements = 0;
-  for (const Value& gradient : gradients_of(attention)) elements = elements + gradient.type.numel();
-  const Type& type = value->type;
-  bool is_joint = is_dense(type) && type.numel() == elements &&
-                  is_in_place(value->node->operands[0], 1,
-                              dot(coordinates(type.sizes), type.strides), attention, users);
-  return is_joint ? value->node : nullptr;
+  for (size_t k : {A::q, A::k, A::v}) {
+    const Value& gradient = attention.results[k];
+    const Type& like = attention.value(k)->type;
+    const Expr position = like.offset + dot(coordinates(like.sizes), like.strides);
+    if (buffer_after(&gradient) != buffer ||
+        !reads_in_place(buffer->operands[0], unflatten(position, type.sizes, order_of(type)),
+                        gradient)) {
+      return nullptr;
+    }
+    elements = elements + gradient.type.numel();
+  }
+  // With as many elements as the gradients have, the buffer holds nothing else.
+  return type.numel() == elements ? buffer : nullptr;
 }
 
 } // namespace
@@ -76,12 +84,12 @@ Graph join_gradients(const Graph& graph) {
     std::vector<Type> types{buffer->type()};
     for (size_t k = 3; k < node.results.size(); ++k) types.push_back(node.results[k].type);
     Node& added = out.add(std::move(joined), std::move(types));
-    out.replace(*buffer, {added.result()});
+    out[buffer->operands[0]] = out[&buffer->results[0]] = added.result();
     for (size_t k = 3; k < node.results.size(); ++k) out[&node.results[k]] = &added.results[k - 2];
     for (const Value& gradient : gradients_of(node)) {
-      for (const Node* user = users[&gradient][0]; user != buffer;
-           user = users[&user->results[0]][0]) {
-        replaced.insert(user);
+      for (const Value* value = &gradient; value != buffer->operands[0];) {
+        replaced.insert(users[value][0]);
+        value = users[value][0]->result();
       }
     }
     replaced.insert(buffer);
