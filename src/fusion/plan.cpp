@@ -72,6 +72,7 @@ Plan make_plan(const Graph& graph, const Options& options) {
   fuse(plan, options);
   fuse_transposes(plan, options);
   attach_epilogues(plan, options);
+  attach_bias_gradients(plan, options);
   tile(plan, options);
   if (options.uses(Optimization::horizontal_fusion)) fuse_horizontally(plan, options);
   overlap_collectives(plan);

@@ -47,6 +47,9 @@ struct Statement {
   /// The first runs where nothing can be timed.
   std::vector<std::vector<Statement>> ways;
 
+  /// Of a library's GEMM that has a second result: the sums of this factor over the terms.
+  std::optional<int> summed_factor;
+
   /// Nothing moves across it or fuses across it.
   bool is_barrier = false;
 
@@ -103,6 +106,9 @@ void fuse_transposes(Plan& plan, const Options& options);
 
 /// Moves the kernels that follow a template into its epilogue, where it has one that can run them.
 void attach_epilogues(Plan& plan, const Options& options);
+
+/// Lets cuBLASLt sum a bias gradient in the GEMM of the weight's gradient, if timing shows a gain.
+void attach_bias_gradients(Plan& plan, const Options& options);
 
 /// Chooses each kernel's shape and tiling, and splits the reductions that need it.
 void tile(Plan& plan, const Options& options);

@@ -210,12 +210,13 @@ private:
 
   Instance instantiate(const Statement& statement) {
     if (statement.node == nullptr) return fused_kernels_.instantiate(statement);
-    if (statement.ways.empty()) {
-      const ClaimedNode claimed{*statement.node, statement.operands, results_of(statement),
-                                statement.kernel, statement.part_distance};
-      return statement.claimed_by != nullptr ? statement.claimed_by->instantiate(claimed, options_)
-                                             : library_gemm(claimed);
+    if (statement.claimed_by != nullptr) {
+      return statement.claimed_by->instantiate({*statement.node, statement.operands,
+                                                results_of(statement), statement.kernel,
+                                                statement.part_distance},
+                                               options_);
     }
+    if (statement.ways.empty()) return library_gemm(statement);
     std::vector<std::vector<Instance>> ways;
     for (const std::vector<Statement>& way : statement.ways) {
       std::vector<Instance>& parts = ways.emplace_back();

@@ -9,9 +9,15 @@ namespace {
 /// Below this the host sets the pace, and a timing would measure only that.
 constexpr int64_t kLeastTimedFlops = int64_t{1} << 32;
 
+/// Thrown before the way has submitted anything.
+struct NoAlgorithm : Error {
+  using Error::Error;
+};
+
 class LibraryGemmLauncher : public Launcher {
 public:
-  LibraryGemmLauncher(DType input, DType output) : input_(input), output_(output) {}
+  LibraryGemmLauncher(DType input, DType output, cuda::VectorUse use)
+      : input_(input), output_(output), use_(use) {}
 
   size_t workspace_bytes(const LaunchArguments&) const override { return cuda::kBlasWorkspace; }
 
@@ -22,13 +28,16 @@ public:
     };
     const int64_t rows = in[0].sizes[0];
     if (rows == 0) return;
-    queue.multiply({input_, output_, 1, rows, in[1].sizes[1], in[0].sizes[1], matrix(0), matrix(1),
-                    matrix(3), in[2].data},
-                   arguments.workspace);
+    const cuda::Gemm problem{input_,         output_,      1,         rows,      in[1].sizes[1],
+                             in[0].sizes[1], matrix(0),    matrix(1), matrix(3), in[2].data,
+                             nullptr,        std::nullopt, use_};
+    if (!queue.multiply(problem, arguments.workspace))
+      fail<NoAlgorithm>("cuBLASLt has no algorithm for a GEMM of ", rows, " by ", problem.n);
   }
 
 private:
   DType input_, output_;
+  cuda::VectorUse use_;
 };
 
 /// One launch of a way, and where its share of the routines, operands and scalars begins.
@@ -58,10 +67,14 @@ public:
 
   void launch(const LaunchArguments& arguments, Queue& queue) const override {
     auto run = [&](size_t way) {
-      for (const Member& member : ways_[way]) {
-        queue.first_routine += member.routines;
-        member.launcher->launch(member.share_of(arguments), queue);
-        queue.first_routine -= member.routines;
+      try {
+        for (const Member& member : ways_[way]) {
+          queue.first_routine = member.routines;
+          member.launcher->launch(member.share_of(arguments), queue);
+        }
+      } catch (const NoAlgorithm&) {
+        if (way == 0) throw;
+        return false;
       }
       return true;
     };
@@ -72,7 +85,7 @@ public:
     std::atomic<uint8_t>& known = winners_[size_class];
     if (known == 0 && queue.is_direct())
       known = 1 + queue.fastest(str(question_, " at 4^", size_class), ways_.size(), run);
-    run(std::max(known - 1, 0));
+    if (!run(std::max(known - 1, 0))) run(0);
   }
 
 private:
@@ -83,13 +96,25 @@ private:
 
 } // namespace
 
-Instance library_gemm(const ClaimedNode& matmul) {
-  const Type& a = matmul.node.value(0)->type;
-  return {
-      .kind = WorkKind::matmul,
-      .name = str("matmul ", a.dtype),
-      .operands = {{matmul.place(0)}, {matmul.place(1)}, {matmul.place(2)}, {matmul.results[0]}},
-      .launcher = std::make_shared<LibraryGemmLauncher>(a.dtype, matmul.node.type().dtype)};
+Instance library_gemm(const Statement& matmul) {
+  const Node& node = *matmul.node;
+  const Type& a = node.value(0)->type;
+  auto place = [&](size_t k) {
+    const auto* operand = node.arguments[k].get<Argument::Operand>();
+    return operand != nullptr ? matmul.operands[operand->index] : Place{};
+  };
+  const auto use = !matmul.summed_factor        ? cuda::VectorUse::bias
+                   : *matmul.summed_factor == 0 ? cuda::VectorUse::sums_of_a
+                                                : cuda::VectorUse::sums_of_b;
+  const Place vector =
+      matmul.summed_factor
+          ? Place{matmul.results[1], {.dtype = node.type().dtype, .device = a.device}}
+          : place(2);
+  return {.kind = WorkKind::matmul,
+          .name = str("matmul ", a.dtype),
+          .operands = {{place(0)}, {place(1)}, {vector}, {{matmul.results[0], node.type()}}},
+          .launcher = std::make_shared<LibraryGemmLauncher>(a.dtype, node.type().dtype, use),
+          .flops = 2 * a.numel() * node.type().sizes[1]};
 }
 
 Instance fastest_of(std::vector<std::vector<Instance>> ways, const Node& matmul) {

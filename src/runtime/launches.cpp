@@ -98,14 +98,13 @@ void DeviceQueue::clear_words(void* first, size_t count) {
   std::memset(first, 0, count * sizeof(uint32_t));
 }
 
-void DeviceQueue::multiply(const cuda::Gemm& problem, void* workspace) {
+bool DeviceQueue::multiply(const cuda::Gemm& problem, void* workspace) {
   const Device device = action_.device;
-  const bool has_run = cuda::multiply(problem, device.cuda, frame_.use(device), workspace,
-                                      cuda::Tuning::when_frequent,
-                                      [&](const std::string& question, const Race& race) {
-                                        return frame_.choose(device, question, race);
-                                      });
-  HOTPASS_CHECK(has_run, "cuBLASLt has no algorithm for a GEMM of ", problem.m, " by ", problem.n);
+  return cuda::multiply(problem, device.cuda, frame_.use(device), workspace,
+                        cuda::Tuning::when_frequent,
+                        [&](const std::string& question, const Race& race) {
+                          return frame_.choose(device, question, race);
+                        });
 }
 
 cuda::TensorMap DeviceQueue::map_tensor(const cuda::TiledTensor& tensor) {

@@ -34,7 +34,7 @@ public:
   void* function(size_t routine, bool general) override;
   void submit(const cuda::KernelCall& call) override;
   void clear_words(void* first, size_t count) override;
-  void multiply(const cuda::Gemm& problem, void* workspace) override;
+  bool multiply(const cuda::Gemm& problem, void* workspace) override;
   cuda::TensorMap map_tensor(const cuda::TiledTensor& tensor) override;
   cpu::ParallelFor parallel_for() const override { return runtime::parallel_for; }
   bool is_direct() override;

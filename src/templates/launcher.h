@@ -43,8 +43,8 @@ public:
   virtual void submit(const cuda::KernelCall& call) = 0;
   /// Writes zeros to `count` times 4 bytes of the workspace.
   virtual void clear_words(void* first, size_t count) = 0;
-  /// Has cuBLASLt run a GEMM, with `kBlasWorkspace` bytes of workspace.
-  virtual void multiply(const cuda::Gemm& problem, void* workspace) = 0;
+  /// Has cuBLASLt run a GEMM, with `kBlasWorkspace` bytes of workspace. Gives whether it could.
+  virtual bool multiply(const cuda::Gemm& problem, void* workspace) = 0;
   virtual cuda::TensorMap map_tensor(const cuda::TiledTensor& tensor) = 0;
   /// Runs tasks on the CPU.
   virtual cpu::ParallelFor parallel_for() const = 0;
@@ -59,7 +59,7 @@ public:
   virtual size_t fastest(const std::string& question, size_t count,
                          const std::function<bool(size_t)>& run) = 0;
 
-  /// Where `function` counts from. A launcher that is made of others moves it for each of them.
+  /// Where `function` counts from. A launcher that is made of others sets it for each of them.
   size_t first_routine = 0;
 
 protected:

@@ -1,6 +1,7 @@
 """Our dense GEMM and its epilogues: on emulated tensor cores, and on any Hopper GPU."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,11 @@ from programs import BF16, Maker, assert_as_accurate_as_eager
 from test_grouped import on_hopper, programs_for
 
 import hotpass
-from hotpass._runtime import nvrtc
+from hotpass._runtime import autotune, nvrtc
+
+
+def linear(x, w, b):
+    return F.linear(x, w, b)
 
 
 def gelu_mlp(x, w, b, v):
@@ -101,6 +106,31 @@ def test_a_large_gemm_keeps_both_forms(name, forward, backward, texts):
         assert "epilogue" not in program.listing
 
 
+def force(way, monkeypatch):
+    """Makes this the winner of every timing, unless it is None."""
+    choices = SimpleNamespace(load=lambda *_: way, store=lambda *_: None)
+    monkeypatch.setattr(autotune, "disk_cache", choices)
+    monkeypatch.setattr(autotune, "_known", {})
+
+
+def test_cublas_may_sum_a_bias_gradient_on_any_gpu(texts):
+    hotpass.compile(linear)(*inputs_for(linear, "cpu", 77, 256, 512))
+    _, backward = programs_for(80, texts[0].replace("hint 77", "hint 65536"))
+    assert re.search(
+        r"(?m)^or\n#\d+: bf16\[512, 256\].*, #\d+: bf16\[.*512\].* = matmul", backward.listing
+    )
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("way", [0, 1])
+@pytest.mark.parametrize("function", [linear, lambda x, w, b: torch.addmm(b, x, w.T.contiguous())])
+def test_both_ways_of_a_bias_gradient(function, way, monkeypatch):
+    force(way, monkeypatch)
+    compiled = hotpass.compile(function)
+    for rows in (8192, 8191):
+        assert_as_accurate_as_eager(function, inputs_for(linear, "cuda", rows, 512, 1024), compiled)
+
+
 @pytest.fixture
 def only_ours(monkeypatch):
     monkeypatch.setenv("HOTPASS_SKIP", "gemm-library")
@@ -150,8 +180,10 @@ def test_any_size_on_a_gpu(name, dtype, only_ours):
 
 
 @on_hopper
+@pytest.mark.parametrize("way", [None, 0, 1])
 @pytest.mark.parametrize("name", ["gelu", "residual-norm"])
-def test_timing_leaves_the_right_result(name):
+def test_either_way_gives_the_right_result(name, way, monkeypatch):
+    force(way, monkeypatch)
     compiled = hotpass.compile(LAYERS[name])
     for rows in (8191, 5, 8191, 8191, 8191, 8191, 8191, 8191, 8000):
         assert_as_accurate_as_eager(

@@ -34,7 +34,8 @@ constexpr int kOperationBias = 8;
 constexpr int kOperationScaleA = 17;
 constexpr int kOperationScaleB = 18;
 constexpr int kOperationFastAccumulation = 25;
-constexpr uint32_t kEpilogueBias = 4;
+/// For each `VectorUse`. Our a is cuBLASLt's B, so they are BIAS, BGRADB and BGRADA.
+constexpr uint32_t kEpilogues[] = {4, 512, 256};
 constexpr int kLayoutBatch = 5;
 constexpr int kLayoutBatchStride = 6;
 constexpr int kPreferenceWorkspace = 1;
@@ -168,6 +169,7 @@ using Key = std::array<int64_t, 14>;
 Key key_of(const Gemm& p) {
   int64_t kind = (type_of(p.input) * 32 + type_of(p.b_input())) * 32 + type_of(p.output);
   kind = kind * 2 + (p.scaling && p.scaling->fast_accumulation ? 1 : 0);
+  kind = kind * 3 + static_cast<int>(p.use_of_bias);
   kind = kind * 4 + (p.bias ? 2 : 0) + (p.addend ? 1 : 0);
   for (const uint32_t alignment : alignments_of(p)) kind = kind * 512 + alignment;
   return {kind,
@@ -227,7 +229,9 @@ public:
     operation_.reset(operation);
     set(cublas().set_operation, operation_, kOperationTransposeA, int32_t{b->by_columns});
     set(cublas().set_operation, operation_, kOperationTransposeB, int32_t{a->by_columns});
-    if (problem.bias) set(cublas().set_operation, operation_, kOperationEpilogue, kEpilogueBias);
+    if (problem.bias)
+      set(cublas().set_operation, operation_, kOperationEpilogue,
+          kEpilogues[static_cast<int>(problem.use_of_bias)]);
     if (problem.scaling && problem.scaling->fast_accumulation)
       set(cublas().set_operation, operation_, kOperationFastAccumulation, int8_t{1});
     set_pointers(problem);

@@ -23,6 +23,10 @@ struct Scaling {
   bool fast_accumulation;
 };
 
+/// What becomes of a GEMM's vector: it is added to each row, or cuBLASLt fills it with the sums of
+/// a factor over k. In a weight-gradient GEMM, those are the gradient of the bias.
+enum class VectorUse : uint8_t { bias, sums_of_a, sums_of_b };
+
 /// c[m, n] = a[m, k] b[k, n] + bias[n] + addend[m, n], accumulated in float32. No size is 0.
 struct Gemm {
   DType input;
@@ -33,6 +37,7 @@ struct Gemm {
   const void* bias;   ///< Of type `output`, or null.
   const void* addend; ///< Laid out like c, and may be c.data; or null.
   std::optional<Scaling> scaling;
+  VectorUse use_of_bias = VectorUse::bias;
 
   DType b_input() const { return scaling ? scaling->b_input : input; }
 };
