@@ -106,6 +106,10 @@ CONTESTANTS = {
     "inductor-blocks-step": Contestant(
         "Inductor, per layer, compiled optimizer", by_block(), update=whole()
     ),
+    "inductor-step": Contestant("Inductor, compiled optimizer", whole(), update=whole()),
+    "inductor-graphs-step": Contestant(
+        "Inductor, CUDA graphs, compiled optimizer", whole(mode="reduce-overhead"), update=whole()
+    ),
     "inductor-float8": Contestant(
         "Inductor, per layer, torchao FP8", with_torchao_float8, float8=True
     ),

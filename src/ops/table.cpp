@@ -29,11 +29,10 @@ const Rule* OperatorTable::find(std::string_view name) const {
 const OperatorTable& operators() {
   static const OperatorTable table = [] {
     OperatorTable all;
-    for (auto* add :
-         {add_pointwise,   add_activations, add_creation,   add_views,         add_assembly,
-          add_indexing,    add_windows,     add_reductions, add_normalization, add_image_norms,
-          add_convolution, add_resizing,    add_random,     add_losses,        add_lists,
-          add_optimizers,  add_experts,     add_matmul,     add_float8,        add_attention}) {
+    for (auto* add : {add_pointwise, add_activations, add_creation, add_views, add_assembly,
+                      add_indexing, add_windows, add_reductions, add_normalization, add_image_norms,
+                      add_convolution, add_resizing, add_random, add_losses, add_lists, add_experts,
+                      add_matmul, add_float8, add_attention}) {
       add(all);
     }
     return all;

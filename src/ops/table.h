@@ -61,7 +61,6 @@ void add_resizing(OperatorTable& table);
 void add_random(OperatorTable& table);
 void add_losses(OperatorTable& table);
 void add_lists(OperatorTable& table);
-void add_optimizers(OperatorTable& table);
 void add_experts(OperatorTable& table);
 void add_matmul(OperatorTable& table);
 void add_float8(OperatorTable& table);

@@ -1,6 +1,7 @@
 // Nodes are appended as they stand, with no builder. Until `decompose` has run, two equal calls
 // are two tensors, which must not come to share memory.
 
+#include "passes/liveness.h"
 #include "passes/passes.h"
 
 namespace hotpass {
@@ -35,6 +36,18 @@ Value* conform(Graph& graph, const Node& call, Value* value, const Type& type) {
   return append_within(graph, call, std::move(clone), {type}).result();
 }
 
+/// The calls that are marked `effect` and have a backward, with those backwards.
+NodeSet calls_with_backward(const Graph& graph) {
+  NodeSet calls;
+  for (const auto& node : graph.nodes()) {
+    if (node->op != Op::call_backward || node->operands.empty()) continue;
+    const Node* forward = node->operands[0]->node;
+    if (forward->op == Op::call_forward && forward->marks.effect)
+      calls.insert({forward, node.get()});
+  }
+  return calls;
+}
+
 /// One call of a function: what its values and symbols are in the caller.
 class Instance {
 public:
@@ -53,6 +66,12 @@ public:
     bool backward = call.op == Op::call_backward;
     HOTPASS_CHECK(!backward || callee_.is_joint(), '@', callee_.name, " has no backward");
     pass_arguments(call, outer, backward);
+    std::vector<const Value*> diverted;
+    for (int position : call.inplace) {
+      HOTPASS_CHECK(!backward && position > 0, "only the arguments of a forward can be inplace");
+      diverted.push_back(callee_.parameters().at(position - 1));
+      written_[diverted.back()] = values_[diverted.back()];
+    }
     PerValue<bool> late(callee_); // It belongs to backward, or a tangent reaches it.
     for (const auto& node : callee_.nodes()) {
       bool is_late = node->marks.backward ||
@@ -66,6 +85,8 @@ public:
       const Value* value = callee_.finish().value(item);
       results.push_back(value != nullptr ? values_[value] : nullptr);
     }
+    if (!backward) results.push_back(nullptr); // The token.
+    for (const Value* parameter : diverted) results.push_back(written_[parameter]);
     return results;
   }
 
@@ -108,9 +129,9 @@ private:
   }
 
   void copy(const Node& model, const Node& call) {
-    HOTPASS_CHECK(model.op != Op::call_forward && model.op != Op::call_backward, '@', callee_.name,
-                  " calls a function, which only @main may do");
     Node node = translated(model, values_);
+    auto written = written_.find(model.name == "aten.copy_.default" ? model.value(0) : nullptr);
+    if (written != written_.end()) node.name = "aten.copy.default";
     for_each_leaf(node.arguments, [&](Argument& argument) {
       if (const auto* e = argument.get<Expr>()) argument = substitute_(*e);
     });
@@ -120,6 +141,7 @@ private:
     Node& added = append_within(caller_, call, std::move(node), std::move(types));
     for (size_t k = 0; k < added.results.size(); ++k)
       values_[&model.results[k]] = &added.results[k];
+    if (written != written_.end()) written->second = added.result();
   }
 
   const Graph& callee_;
@@ -127,18 +149,48 @@ private:
   PerValue<Value*> values_;
   std::unordered_map<const Atom*, Expr> symbols_;
   Substitution substitute_;
+  /// For each parameter whose writes the call takes as results, its new value.
+  std::unordered_map<const Value*, Value*> written_;
+};
+
+/// The functions of a module, each with its own calls inlined.
+class FlatFunctions {
+public:
+  explicit FlatFunctions(const Module& module) : module_(module) {}
+
+  Graph flatten(std::string_view name);
+
+  const Graph& operator[](const std::string& name) {
+    auto [entry, is_new] = flat_.try_emplace(name);
+    if (is_new) entry->second = flatten(name);
+    HOTPASS_CHECK(entry->second.has_value(), '@', name, " calls itself");
+    return *entry->second;
+  }
+
+private:
+  const Module& module_;
+  std::map<std::string, std::optional<Graph>> flat_;
 };
 
 class Inliner {
 public:
-  explicit Inliner(const Module& module) : module_(module), values_(module.function("main")) {}
+  Inliner(const Graph& caller, FlatFunctions& functions)
+      : functions_(functions), values_(caller), left_(calls_with_backward(caller)) {}
 
   void visit(const Node& node) {
-    if (node.op == Op::call_forward || node.op == Op::call_backward) return expand(node);
+    bool is_left = left_.contains(&node);
+    if (!is_left && (node.op == Op::call_forward || node.op == Op::call_backward))
+      return expand(node);
     std::vector<Type> types;
     types.reserve(node.results.size());
     for (const Value& value : node.results) types.push_back(value.type);
-    Node& added = graph.append(translated(node, values_), std::move(types));
+    Node copy = translated(node, values_);
+    if (is_left) {
+      copy.name = node.op == Op::call_forward ? kForwardHalf : kBackwardHalf;
+      copy.op = Op::call;
+      copy.marks.effect = true;
+    }
+    Node& added = graph.append(std::move(copy), std::move(types));
     for (size_t k = 0; k < added.results.size(); ++k) values_[&node.results[k]] = &added.results[k];
   }
 
@@ -147,7 +199,7 @@ public:
 private:
   Instance& instance_of(const Node& call) {
     if (call.op == Op::call_forward) {
-      const Graph& callee = module_.function(call.arguments[0].as<std::string>());
+      const Graph& callee = functions_[call.arguments[0].as<std::string>()];
       auto number = static_cast<int>(instances_.size());
       return instances_.try_emplace(&call, callee, graph, number).first->second;
     }
@@ -159,8 +211,7 @@ private:
 
   void expand(const Node& call) {
     std::vector<Value*> results = instance_of(call).run(call, values_);
-    HOTPASS_CHECK(results.size() + (call.op == Op::call_forward ? 1 : 0) == call.results.size(),
-                  "a call has the wrong number of results");
+    HOTPASS_CHECK(results.size() == call.results.size(), "a call has the wrong number of results");
     for (size_t k = 0; k < results.size(); ++k) {
       Value* value = conform(graph, call, results[k], call.results[k].type);
       // A checkpointed call ends here, whatever the nodes inside it are marked.
@@ -169,17 +220,24 @@ private:
     }
   }
 
-  const Module& module_;
+  FlatFunctions& functions_;
   PerValue<Value*> values_;
+  NodeSet left_;
   std::unordered_map<const Node*, Instance> instances_;
 };
 
+Graph FlatFunctions::flatten(std::string_view name) {
+  const Graph& function = module_.function(name);
+  Inliner inliner(function, *this);
+  inliner.graph.name = function.name;
+  for (const auto& node : function.nodes()) inliner.visit(*node);
+  return std::move(inliner.graph);
+}
+
 } // namespace
 
-Graph inline_calls(const Module& module) {
-  Inliner inliner(module);
-  for (const auto& node : module.function("main").nodes()) inliner.visit(*node);
-  return std::move(inliner.graph);
+Graph inline_calls(const Module& module, std::string_view name) {
+  return FlatFunctions(module).flatten(name);
 }
 
 } // namespace hotpass

@@ -39,10 +39,14 @@ NodeSet forward_nodes(const Graph& graph) {
   });
 }
 
-Graph prune(const Graph& graph) {
-  NodeSet live = with_dependencies(graph, {}, [](const Node& node) {
+NodeSet live_nodes(const Graph& graph) {
+  return with_dependencies(graph, {}, [](const Node& node) {
     return node.has_effect() || node.op == Op::parameter || node.op == Op::finish;
   });
+}
+
+Graph prune(const Graph& graph) {
+  NodeSet live = live_nodes(graph);
   return rewrite(graph, [&](Rewriter&, const Node& node) { return !live.contains(&node); });
 }
 

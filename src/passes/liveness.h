@@ -12,4 +12,7 @@ using NodeSet = std::unordered_set<const Node*>;
 /// told to `save` need.
 NodeSet forward_nodes(const Graph& graph);
 
+/// The parameters, and the nodes that a result or an effect depends on.
+NodeSet live_nodes(const Graph& graph);
+
 } // namespace hotpass

@@ -7,9 +7,11 @@
 // pipeline.cpp has their order.
 namespace hotpass {
 
-/// Gives @main with each `call_forward` and `call_backward` replaced by that part of its function,
-/// so that proofs and fusion see across the layers that were traced apart.
-Graph inline_calls(const Module& module);
+/// Gives a function with each `call_forward` and `call_backward` replaced by that part of its
+/// callee, so that proofs and fusion see across the layers that were traced apart.
+Graph inline_calls(const Module& module, std::string_view name = "main");
+/// What a pair of calls becomes instead if its forward is marked `effect`. See program/splice.h.
+constexpr std::string_view kForwardHalf = "function.forward", kBackwardHalf = "function.backward";
 
 /// Rewrites torch operators over primitives. One that has no rule, or whose rule refuses, stays a
 /// call, and gets its operands with eager's strides. Results get eager's strides and aliasing.

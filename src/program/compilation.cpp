@@ -7,6 +7,7 @@
 #include "passes/passes.h"
 #include "program/keeping.h"
 #include "program/reservations.h"
+#include "program/splice.h"
 
 namespace hotpass {
 
@@ -25,9 +26,11 @@ Program make_backward(const Partition& halves, const std::vector<bool>& missing,
 
 Compilation::Compilation(std::string_view text, Options options, const Observer& observe)
     : options_(std::move(options)) {
-  Graph graph = optimize(parse_module(text), options_, observe);
+  const Module module = parse_module(text);
+  Graph graph = optimize(module, options_, observe);
   if (!graph.is_joint()) {
-    halves_.forward = std::move(graph);
+    is_spliced_ = calls_halves(graph);
+    halves_.forward = is_spliced_ ? splice(graph, module, options_, observe) : std::move(graph);
     return;
   }
   halves_ = partition(graph);
@@ -36,6 +39,11 @@ Compilation::Compilation(std::string_view text, Options options, const Observer&
     if (options_.verify) verify(*half);
     if (observe) observe(half->name, *half);
   }
+}
+
+Program Compilation::forward() const {
+  return is_spliced_ ? make_program(without_dead_nodes(halves_.forward), options_)
+                     : make_forward(halves_, options_);
 }
 
 std::optional<std::vector<bool>> Compilation::likely_missing() const {

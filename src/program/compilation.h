@@ -42,7 +42,7 @@ public:
   /// What the likely step holds.
   MemoryPlan memory() const;
 
-  Program forward() const { return make_forward(halves_, options_); }
+  Program forward() const;
   Program backward(const std::vector<bool>& missing) const {
     return make_backward(halves_, missing, options_);
   }
@@ -51,6 +51,7 @@ private:
   Options options_;
   std::optional<Graph> joint_;
   Partition halves_;
+  bool is_spliced_ = false; ///< Forward is a whole training step.
 };
 
 } // namespace hotpass

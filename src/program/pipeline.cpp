@@ -87,8 +87,9 @@ Graph run(const Pass& pass, const Graph& graph, const Options& options) {
 
 } // namespace
 
-Graph optimize(const Module& module, const Options& options, const Observer& observe) {
-  Graph graph = inline_calls(module);
+Graph optimize(const Module& module, const Options& options, const Observer& observe,
+               std::string_view function) {
+  Graph graph = inline_calls(module, function);
   for (const Pass& pass : all_passes()) {
     if (options.skipped_passes.contains(pass.name)) continue;
     graph = run(pass, graph, options);

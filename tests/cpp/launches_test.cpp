@@ -59,26 +59,22 @@ TEST(Batches, HoldABoundedAmountAtAnyDepth) {
   EXPECT_LT(most_casts, 70U);
 }
 
-TEST(Batches, AdamUpdatesAnyNumberOfParametersInOneLaunch) {
+TEST(Batches, MomentumUpdatesAnyNumberOfParametersInOneLaunch) {
   static constexpr int kCount = 48;
   auto each = [](auto text) { return join(std::views::iota(0, kCount), ", ", text); };
   auto list = [&](char name) { return each([&](int k) { return str('%', name, k); }); };
-  auto typed = [&](char name, const char* type = "$X") {
-    return each([&](int k) { return str('%', name, k, ": ", type); });
-  };
-  std::string text =
-      str("func @main(", typed('p'), ", ", typed('g'), ", ", typed('m'), ", ", typed('v'), ", ",
-          typed('t', "$S"), ", %norm: $S, %rate: f64[]{}@cpu, %beta: f64[]{}@cpu) {",
-          "%sum: $S = aten.linalg_vector_norm.default(%norm, 2.0, none, false, none)",
-          "%clip: $S = aten.reciprocal.default(%sum)", typed('c'), " = aten._foreach_mul.Tensor([",
-          list('g'), "], %clip)", typed('P'), ", ", typed('M'), ", ", typed('V'), ", ",
-          typed('T', "$S"), " = hotpass.adam.default([", list('p'), "], [", list('c'), "], [",
-          list('m'), "], [", list('v'), "], [", list('t'),
-          "], %rate, %beta, %beta, %beta, none, true, false)");
+  auto typed = [&](char name) { return each([&](int k) { return str('%', name, k, ": $X"); }); };
+  std::string text = str(
+      "func @main(", typed('p'), ", ", typed('g'), ", ", typed('m'), ", %norm: $S, %rate: float) {",
+      "%sum: $S = aten.linalg_vector_norm.default(%norm, 2.0, none, false, none)",
+      "%clip: $S = aten.reciprocal.default(%sum)", typed('c'), " = aten._foreach_mul.Tensor([",
+      list('g'), "], %clip)", typed('M'), " = aten._foreach_lerp.Scalar([", list('m'), "], [",
+      list('c'), "], 0.1)", typed('P'), " = aten._foreach_add.List([", list('p'), "], [", list('M'),
+      "], %rate)");
   for (int k = 0; k < kCount; ++k) {
-    for (std::string_view pair : {"pP", "mM", "vV", "tT", "gc"}) {
-      text += str("%new", pair, k, pair == "tT" ? ": $S" : ": $X", " = aten.copy_.default(%",
-                  pair[0], k, ", %", pair[1], k, ", false)");
+    for (std::string_view pair : {"pP", "mM", "gc"}) {
+      text += str("%new", pair, k, ": $X = aten.copy_.default(%", pair[0], k, ", %", pair[1], k,
+                  ", false)");
     }
   }
   text = with_types(text + "return () }", {{'X', "bf16[4096]{1}"}, {'S', "f32[]{}"}}, "cuda:0");

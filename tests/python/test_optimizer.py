@@ -92,11 +92,8 @@ class Lion(torch.optim.Optimizer):
                 mean.lerp_(p.grad, 0.01)
 
 
-@pytest.mark.parametrize(
-    ("kind", "compiles"),  # some make their state in the first step, which is then another graph
-    [(AdamW, 1), (SGD, 2), (torch.optim.Adafactor, 1), (torch.optim.RMSprop, 1), (Lion, 2)],
-)
-def test_update_with_zero_grad_and_a_cycling_schedule_has_no_break(kind, compiles, device):
+@pytest.mark.parametrize("kind", [AdamW, SGD, torch.optim.Adafactor, torch.optim.RMSprop, Lion])
+def test_update_with_zero_grad_and_a_cycling_schedule_has_no_break(kind, device, texts):
     def train(compile):
         torch.manual_seed(0)
         model = nn.Linear(6, 4, device=device, dtype=torch.float64)
@@ -119,7 +116,7 @@ def test_update_with_zero_grad_and_a_cycling_schedule_has_no_break(kind, compile
 
     want = train(lambda function, fullgraph: function)
     torch.testing.assert_close(train(hotpass.compile), want, check_device=False)
-    assert graphs() == compiles
+    assert (graphs(), len(texts)) == (1, 2 if kind is SGD else 1)  # its first step is another
 
 
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
@@ -205,29 +202,3 @@ def test_gradients_cut_from_one_buffer_have_fixed_sizes_and_may_move(monkeypatch
     monkeypatch.setattr(aot, "lower", lower)
     torch.testing.assert_close(weights_after(hotpass.compile), weights_after(lambda f: f))
     assert (graphs(), symbols) == (1, [])
-
-
-@pytest.mark.parametrize("clears_first", [False, True])
-def test_whole_step_breaks_only_at_backward(clears_first, device):
-    def train(compile):
-        torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(6, 4), nn.Tanh(), nn.Linear(4, 2)).to(device)
-        optimizer = AdamW(model.parameters(), lr=0.01)
-
-        @compile
-        def step(x):
-            loss = model(x).square().mean()
-            if clears_first:
-                optimizer.zero_grad()
-            loss.backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            if not clears_first:
-                optimizer.zero_grad()
-            return loss.detach()
-
-        losses = [step(torch.randn(3 + n, 6, device=device)) for n in range(4)]
-        return losses, list(model.parameters()), [p.grad for p in model.parameters()]
-
-    torch.testing.assert_close(train(hotpass.compile), train(lambda function: function))
-    assert graphs() == 2

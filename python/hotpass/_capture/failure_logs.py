@@ -15,6 +15,7 @@ from hotpass._compat.modes import Modes
 from hotpass._compat.nodes import version
 
 EMIT = "hotpass_emit"  # in a point's `meta`: the call, as a function of the point's arguments
+UNREPEATABLE = "hotpass_unrepeatable"  # in the `meta` of a node that changes more than tensors
 
 Run = Callable[..., Any]
 
@@ -29,8 +30,10 @@ def take_points(graph: GraphModule) -> Callable[[Run], Run]:
     if not points:
         return lambda run: run
     prefix, copies = Graph(), dict[Node, Node]()
+    # An optimizer's step must not be made for the sake of a log.
+    last = min([points[-1], *(n.prev for n in graph.graph.nodes if UNREPEATABLE in n.meta)])
     for node in graph.graph.nodes:
-        if node.op == "placeholder" or node <= points[-1]:
+        if node.op == "placeholder" or node <= last:
             copies[node] = prefix.node_copy(node, copies.__getitem__)
             copies[node].meta = {EMIT: node.meta.get(EMIT)}
     written = [version(n) not in (0, None) for n in graph.graph.find_nodes(op="placeholder")]

@@ -13,7 +13,7 @@ from hotpass._capture import failure_logs
 from hotpass._capture.records import recording
 from hotpass._capture.settings import compiling
 from hotpass._check import compile_checked
-from hotpass._compat.table import FEATURES
+from hotpass._compat.table import FEATURES, WHOLE_STEP
 from hotpass._compat.transforms import unwound_on_failure
 from hotpass._executors import BUILT_IN, BuiltIn, Executor, claims_of
 from hotpass._lowering import corrections, eager_rng, pipeline
@@ -21,6 +21,7 @@ from hotpass._lowering.claims import ExecutorError
 from hotpass._runtime.budget import GraphBudget
 from hotpass._runtime.float8 import require_float8
 from hotpass._support.errors import BudgetError, fall_back
+from hotpass._support.history import GraphRecord
 from hotpass._support.lines import line_of_graph
 
 
@@ -47,6 +48,7 @@ def compile_graph(
     if float8:
         require_float8(inputs)
     order = None if executors == BUILT_IN else claims_of(executors)
+    compiler = pipeline.Compiler(order, float8)
     with_logs = failure_logs.take_points(graph)
     parts = pipeline.parts_of(graph)
     try:
@@ -59,6 +61,8 @@ def compile_graph(
             record.has_budget = budget is not None
             if check:
                 run = compile_checked(graph, inputs, order, record)
+            elif (step := _lower_step(graph, inputs, compiler, record)) is not None:
+                run = step
             else:
                 graph_budget = GraphBudget(budget, graph, inputs) if budget else None
                 run = pipeline.lower(graph, inputs, graph_budget, order, record, float8=float8)
@@ -75,6 +79,17 @@ def compile_graph(
     for part in parts:
         corrections.drop_checkpoints(part)
     return with_logs(graph.forward if run is graph else run)
+
+
+def _lower_step(
+    graph: GraphModule, inputs: Sequence[Any], compiler: pipeline.Compiler, record: GraphRecord
+) -> Callable[..., Any] | None:
+    """Gives None unless the graph holds a backward or an update."""
+    if not WHOLE_STEP.is_on:
+        return None
+    from hotpass._capture.tracer import steps
+
+    return steps.lower(graph, inputs, compiler, record)
 
 
 def _retry_with_fixed_sizes() -> None:

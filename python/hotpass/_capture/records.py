@@ -51,14 +51,14 @@ def _frame() -> _Frame:
 
 def note(kind: history.Kind, line: Line | None, reason: str, cause: history.Cause) -> None:
     """Makes a note on the frame that is being traced. With no `line`, on the line that is."""
-    line = line or _traced_line()
+    line = line or traced_line()
     if line is not None:
         _frame().notes.append(history.note(kind, line, reason, cause))
 
 
 def layer_tally(output: Any, kind: type) -> history.LayerTally:
     """Counts the calls to layers of one class at the line that is being traced."""
-    line = _traced_line() or Line("<unknown>", 0)
+    line = traced_line() or Line("<unknown>", 0)
     file = getattr(getattr(getattr(kind, "forward", None), "__code__", None), "co_filename", "")
     tally = history.LayerTally(kind.__name__, line, is_editable(file))
     return _tallies(output).setdefault((kind.__name__, line), tally)
@@ -72,7 +72,7 @@ def _tallies(output: Any) -> dict[tuple[str, Line], history.LayerTally]:
     return tallies
 
 
-def _traced_line() -> Line | None:
+def traced_line() -> Line | None:
     stack = TracingContext.extract_stack()
     return innermost(Line(frame.filename, frame.lineno or 0) for frame in stack)
 

@@ -207,14 +207,22 @@ def counts_of_choices(compile: Compile) -> list[Any]:
     return [compile(count)(_values(5, 4))]
 
 
-def adam_steps(compile: Compile) -> list[Any]:
+def whole_steps(compile: Compile) -> list[Any]:
     scale = _Scale(1)
     optimizer = torch.optim.AdamW(scale.parameters(), lr=0.1)
-    step = compile(lambda: optimizer.step())
+
+    def train(x: Tensor) -> Tensor:
+        (scale.weight * x).square().sum().backward()
+        norm = torch.nn.utils.clip_grad_norm_(scale.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return norm
+
+    step, norms = compile(train), []
     for rate in (0.1, 0.3):
-        optimizer.param_groups[0]["lr"], scale.weight.grad = rate, _values(4, start=rate)
-        step()
-    return [scale.weight, optimizer.state[scale.weight]]
+        optimizer.param_groups[0]["lr"] = rate
+        norms.append(step(_values(4, start=rate)))
+    return [norms, scale.weight, optimizer.state[scale.weight]]
 
 
 def restarts(compile: Compile) -> list[Any]:

@@ -72,7 +72,7 @@ COMPILER = Feature(
     torch: _C._functorch.set_inplace_requires_grad_allowed _C._get_sdp_priority_order
     torch: _C._has_storage _C._is_fwd_grad_enabled _C._set_fwd_grad_enabled _C._set_grad_enabled
     torch: _C._nn.scaled_dot_product_attention _from_functional_tensor
-    torch: _C._storage_id _VF _assert_async _check _check_tensor_all _foreach_copy_ _grouped_mm
+    torch: _C._storage_id _VF _assert_async _check _check_tensor_all _grouped_mm
     torch._dispatch.python: enable_python_dispatcher no_python_dispatcher
     torch._dynamo: optimize
     torch._dynamo.config: assume_static_by_default automatic_dynamic_shapes capture_scalar_outputs
@@ -396,6 +396,44 @@ DEFAULT_DEVICE = Feature(
     ),
 )
 
+WHOLE_STEP = Feature(
+    "compiling backward and the update into one program",
+    "backward breaks the graph, and optimizers take long to trace",
+    modules=("_capture.tracer.steps", "_capture.tracer.updates", "_step"),
+    uses="""
+    torch: Tensor._make_wrapper_subclass Tensor._use_count _C.DisableTorchFunction
+    torch: _C._are_functorch_transforms_active _C._disabled_torch_function_impl
+    torch: _C._dynamo.guards.TensorGuards _foreach_copy_
+    torch._dynamo.exc: UnspecializeRestartAnalysis
+    torch._dynamo.guards: GuardBuilder.ID_MATCH
+    torch._dynamo.variables: ListVariable TensorVariable TupleVariable
+    torch._dynamo.variables.functions: LocalGeneratorObjectVariable
+    torch.amp.autocast_mode: _enter_autocast _exit_autocast
+    torch.optim.optimizer: _global_optimizer_post_hooks _global_optimizer_pre_hooks
+    """,
+    patches=(
+        Patch(_CALL_TENSOR, "_capture.tracer.steps:call_tensor_method", Scope.SHORTCUT),
+        Patch(
+            f"{_VARIABLES}.tensor:TensorVariable.dynamic_getattr",
+            "_capture.tracer.steps:get_attribute",
+            Scope.SHORTCUT,
+        ),
+        Patch(_CALL_FUNCTION, "_capture.tracer.updates:call_function", Scope.SHORTCUT),
+        Patch(
+            f"{_VARIABLES}.optimizer:OptimizerVariable.graph_break_if_pending_mutation",
+            "_capture.tracer.updates:init_group",
+            Scope.SHORTCUT,
+            observes=True,
+        ),
+        Patch(
+            "torch._dynamo.decorators:mark_static_address",
+            "_capture.tracer.updates:mark_static",
+            Scope.SHORTCUT,
+        ),
+    ),
+    self_test="whole_steps",
+)
+
 OPTIMIZERS = Feature(
     "its own tracing of optimizers",
     "Their steps are traced as torch writes them, with graph breaks",
@@ -423,7 +461,6 @@ OPTIMIZERS = Feature(
             observes=True,
         ),
     ),
-    self_test="adam_steps",
 )
 
 TOPK_COUNTS = Feature(
@@ -703,6 +740,7 @@ FEATURES = (
     COUNTERS,
     LEAVES,
     TO_LIST,
+    WHOLE_STEP,
     OPTIMIZERS,
     TOPK_COUNTS,
     LIBRARIES,

@@ -1,6 +1,7 @@
 """Takes one Dynamo graph to something that runs."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,15 +13,17 @@ from hotpass._lowering.attention import substitute_attention
 from hotpass._lowering.claims import Order
 from hotpass._lowering.core import Traced, build, compile_main, shape_env
 from hotpass._lowering.guards import guard_current_device, guard_functionals
-from hotpass._lowering.importer import Module
+from hotpass._lowering.importer import Module, write_function
 from hotpass._lowering.importer.calls import attribute
 from hotpass._lowering.layer_functions import layer_graphs_in, opaque_layers
 from hotpass._lowering.output_uses import find_output_uses
 from hotpass._lowering.trace_cache import Trace, TraceCache
+from hotpass._lowering.unused_outputs import backward_effects
 from hotpass._runtime.activation_share import ActivationShare
 from hotpass._runtime.autograd_node import CompiledGraph, Layout
 from hotpass._runtime.budget import GraphBudget
 from hotpass._runtime.compiled import Compiled
+from hotpass._runtime.executable import Executable
 from hotpass._runtime.gradient_buckets import GradientBuckets
 from hotpass._runtime.overlaps import guard_overlaps
 from hotpass._support.history import GraphRecord
@@ -111,6 +114,38 @@ def lower(
     trace = Trace(module.text(), module.objects, lowered.layout, lowered.only_reads_inputs, float8)
     cache.store(trace)
     return runner(trace, lowered.compiled)
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """The two ends of `lower`, for a caller that puts several traces into one module."""
+
+    order: Order
+    float8: bool
+
+    def trace(self, graph: GraphModule, inputs: Sequence[Any]) -> tuple[Trace | None, bool]:
+        """None if the graph needs AOTAutograd's wrappers. Also gives whether it was cached."""
+        cache = TraceCache(
+            graph, float8=self.float8, enabled=self.order is None and TRACE_CACHE.is_on
+        )
+        if (trace := cache.load()) is not None:
+            return trace, True
+        module = Module(shape_env(), self.order, self.float8)
+        with opaque_layers(graph, module):
+            traced, layout = aot.trace(graph, inputs)
+            if layout is None:
+                return None, False
+            if traced.returns is None:
+                layout = replace(layout, writes_in_backward=False)
+                for write in backward_effects(traced):  # torch tags them so in any graph
+                    del write.meta["partitioner_tag"]
+            module.functions.append(write_function(module, "main", traced.graph, traced.returns))
+        trace = Trace(module.text(), module.objects, layout, False, self.float8)
+        cache.store(trace)
+        return trace, False
+
+    def build(self, text: str, objects: Sequence[object]) -> Executable:
+        return build(text, objects, None, self.order, self.float8)
 
 
 def make_compiled_graph(

@@ -57,6 +57,11 @@ def guard_overlaps(
     return run
 
 
+def find_overlaps(args: Sequence[Any], positions: list[int], written: Collection[int]) -> set[Any]:
+    """Each pair of the tensors at `positions` that overlap, if one of the two is `written`."""
+    return _overlaps(args, _sharers(args, positions), written) if len(positions) > 1 else set()
+
+
 def _sharers(args: Sequence[Any], positions: list[int]) -> list[list[int]]:
     """The positions of the inputs in each storage that has several."""
     storages = list(map(storage_of, operator.itemgetter(*positions)(args)))

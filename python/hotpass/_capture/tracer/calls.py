@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch._dynamo.utils import proxy_args_kwargs
+from torch._dynamo.variables import UserFunctionVariable
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
 
@@ -13,3 +14,8 @@ def add_call(tx: Any, function: Callable[..., Any], args: Any, kwargs: Any, *fir
     return wrap_fx_proxy(
         tx, tx.output.create_proxy("call_function", function, (*first, *proxies), named)
     )
+
+
+def inline(tx: Any, function: Callable[..., Any], *args: Any) -> Any:
+    """Has Dynamo trace one of Hotpass's functions instead, as if the user had called it."""
+    return UserFunctionVariable(function).call_function(tx, list(args), {})

@@ -1,4 +1,7 @@
-"""Traces the step of any optimizer with no graph break, and a stock Adam as `_ops/adam.py`."""
+"""Has Dynamo trace an optimizer as it is written, with no graph break.
+
+That is for those which `updates.py` leaves to it, such as one with sharded parameters.
+"""
 
 import functools
 import inspect
@@ -10,14 +13,13 @@ import torch
 from torch._dynamo.guards import _get_closure_vars, install_guard
 from torch._dynamo.pgo import FrameStateSizeEntry, process_automatic_dynamic
 from torch._dynamo.source import AttrSource, GradSource
-from torch._dynamo.variables import UserFunctionVariable, VariableTracker
+from torch._dynamo.variables import VariableTracker
 from torch._dynamo.variables.optimizer import OptimizerVariable
 from torch.optim.optimizer import _use_grad_for_differentiable
 
-from hotpass._ops import adam
+from hotpass._capture.tracer.calls import inline
 
-_ADAM_STEP = inspect.unwrap(torch.optim.Adam.step)
-_IN_GRAD_MODE = _use_grad_for_differentiable(_ADAM_STEP).__code__
+_IN_GRAD_MODE = _use_grad_for_differentiable(inspect.unwrap(torch.optim.Adam.step)).__code__
 _SETTING = re.compile(r"(.*\.param_groups\[\d+\])(\['lr'\]|\['momentum'\]|\['betas'\]\[0\])")
 
 
@@ -28,12 +30,10 @@ def call_function(
     given = [*function.self_args(), *args, *kwargs.values()]
     if function.get_code() is _IN_GRAD_MODE and given and _is_plain_step(given[0], given[1:]):
         step = function.fn.__wrapped__
-        if step is _ADAM_STEP and adam.is_stock(given[0].value):
-            return _inline(tx, adam.step, given[0])
         source = function.source and AttrSource(function.source, "__wrapped__")
-        return _inline(tx, _step_in_grad_mode, VariableTracker.build(tx, step, source), given[0])
+        return inline(tx, _step_in_grad_mode, VariableTracker.build(tx, step, source), given[0])
     if _is_zero_grad(function) and _drops_known_gradients(tx, given):
-        return _inline(tx, _drop_gradients, given[0])
+        return inline(tx, _drop_gradients, given[0])
     return original(function, tx, args, kwargs)
 
 
@@ -48,7 +48,7 @@ def call_skipped(
             optimizer = VariableTracker.build(tx, owner, source.base)
             if _is_plain_step(optimizer, [*args, *kwargs.values()]):
                 owner._opt_called = True  # all that the wrapper adds, and it stays so
-                return _inline(tx, _unscheduled_step, optimizer)
+                return inline(tx, _unscheduled_step, optimizer)
     return original(function, tx, args, kwargs)
 
 
@@ -130,7 +130,3 @@ def _is_plain_step(optimizer: Any, arguments: list[Any]) -> bool:
     return isinstance(optimizer.realize(), OptimizerVariable) and all(
         x.is_python_constant() and x.as_python_constant() is None for x in arguments
     )
-
-
-def _inline(tx: Any, function: Any, *args: Any) -> Any:
-    return UserFunctionVariable(function).call_function(tx, list(args), {})
