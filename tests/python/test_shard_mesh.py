@@ -269,30 +269,44 @@ def _one(x):
     return collectives.wait_tensor(collectives.all_reduce(ones, "max", dist.group.WORLD))
 
 
+@torch.library.custom_op("shard_mesh::meet", mutates_args=())
+def _meet_inside(x: torch.Tensor) -> torch.Tensor:
+    dist.all_reduce(one := torch.ones(1), dist.ReduceOp.MAX)
+    return x * one
+
+
+_meet_inside.register_fake(torch.empty_like)
+_meet_inside.register_autograd(lambda ctx, gradient: _meet_inside(gradient))
+
+
 class Meeting(Net):
     """Eager code needs a layer's weights before its collective, and compiled code after it."""
 
-    def __init__(self):
+    def __init__(self, is_hidden):
         super().__init__(layers=3)
+        meet = _meet_inside if is_hidden else lambda x: _Meet.apply(x)
         for layer in self.layers:
-            layer.norm.register_forward_pre_hook(lambda module, args: _Meet.apply(args[0]))
+            layer.norm.register_forward_pre_hook(lambda module, args: meet(args[0]))
 
 
-def has_collectives_of_its_own():
+def has_collectives_of_its_own(is_hidden):
+    make = functools.partial(Meeting, is_hidden)
+
     def loss(net, ids, rank):
         with torch.compiler.set_stance("force_eager" if dist.get_rank() == 1 else "default"):
             return net(ids)
 
     settings = {"stage": 3, "max_shapes": {"ids": (2, 20)}}
     with pytest.raises(hotpass.BudgetError) as refusal:
-        loss(hotpass.shard(Meeting(), memory_budget=1, **settings), batch(0, 0, 0), 0)
+        loss(hotpass.shard(make(), memory_budget=1, **settings), batch(0, 0, 0), 0)
     # The least budget has no room to start an all-gather early.
     wrap = functools.partial(hotpass.shard, memory_budget=refusal.value.least, **settings)
-    matches_one_process(wrap, Meeting, 2, dist.get_rank(), loss=loss, steps=range(2))
+    matches_one_process(wrap, make, 2, dist.get_rank(), loss=loss, steps=range(2))
 
 
-def test_the_models_own_collectives_do_not_deadlock_with_the_schedule(pool):
-    pool.run(2, has_collectives_of_its_own)
+@pytest.mark.parametrize("is_hidden", [False, True], ids=["plain", "in a custom operator"])
+def test_the_models_own_collectives_do_not_deadlock_with_the_schedule(pool, is_hidden):
+    pool.run(2, has_collectives_of_its_own, is_hidden)
 
 
 def refuses_bad_meshes():

@@ -699,6 +699,7 @@ SHARDING = Feature(
     modules=("_distributed", "_distributed.api", "_integrations.sharding"),
     uses="""
     torch: _C.DisableTorchFunctionSubclass _C._distributed_c10d._resolve_process_group
+    torch: _C.DispatchKey.Python _C._dispatch_keys _C._dispatch_keyset_full_after
     torch: _C._is_cow_tensor _chunk_cat _foreach_add_ _lazy_clone
     torch._functorch._aot_autograd.descriptors: ForwardTokenAOTInput
     torch._guards: detect_fake_mode

@@ -1,13 +1,19 @@
 """Dispatch modes that see what code does with a sharded model's weights and with other ranks."""
 
 import contextlib
+import functools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
+from torch._ops import OpOverload
 from torch.distributed.tensor import DTensor
 from torch.utils import _python_dispatch as dispatch
 
 from hotpass._distributed.sharding import Sharding, write_error
+
+_PLAIN = {torch.Tensor, torch.nn.Parameter}
 
 
 class CollectiveWatcher(dispatch.TorchDispatchMode):
@@ -33,6 +39,9 @@ class CollectiveWatcher(dispatch.TorchDispatchMode):
             for sharding in self._shardings:
                 sharding.before_collective()
         self._before(func, args, kwargs)
+        if _is_custom(func) and not set(types) - _PLAIN and (keys := _kernel_keys(args, kwargs)):
+            with CollectiveWatcher(self._shardings):  # its kernel may call a collective
+                return func.redispatch(keys, *args, **kwargs)
         return func(*args, **kwargs)
 
     def _before(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -65,6 +74,19 @@ def unwatched() -> Iterator[None]:
     is_watched = isinstance(dispatch._get_current_dispatch_mode(), CollectiveWatcher)
     with dispatch._pop_mode_temporarily() if is_watched else contextlib.nullcontext():
         yield
+
+
+def _is_custom(func: Any) -> bool:
+    is_known = func.namespace in ("aten", "prim", "prims", "hotpass") or "c10d" in func.namespace
+    return isinstance(func, OpOverload) and not is_known
+
+
+def _kernel_keys(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """What leads the dispatcher past all modes to an operator's kernel. None without tensors."""
+    tensors = filter(torch.is_tensor, _leaves([*args, *kwargs.values()]))
+    sets = list(map(torch._C._dispatch_keys, tensors))
+    below_modes = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python)
+    return functools.reduce(operator.or_, sets) & below_modes if sets else None
 
 
 def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Any]:
