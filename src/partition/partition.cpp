@@ -7,6 +7,7 @@
 #include "ir/template_call.h"
 #include "partition/checkpoints.h"
 #include "partition/segments.h"
+#include "partition/weights.h"
 #include "passes/storage.h"
 #include "support/min_cut.h"
 
@@ -80,7 +81,7 @@ public:
         stored_(choose_stored(joint, &forward_)), unsafe_(find_unsafe_values()),
         crosses_(prices.early > 0 ? find_crossings(joint, forward_, stored_)
                                   : PerValue<bool>(joint)),
-        checkpointed_(find_checkpointed(joint)), saved_(joint) {}
+        checkpointed_(find_checkpointed(joint)), decoding_(find_decoding(joint)), saved_(joint) {}
 
   Partition run() {
     cut();
@@ -168,7 +169,7 @@ private:
     if (!node.is_pure()) return is_checkpointed && can_repeat(node) ? kGeneratorBytes : kNever;
     if (node.op == Op::alias || node.op == Op::held || node.operands.empty()) return 0;
     if (node.marks.save && node.op != Op::view && node.op != Op::upload) return kNever;
-    if (is_checkpointed || node.marks.recompute) return 0;
+    if (is_checkpointed || node.marks.recompute || decoding_.contains(&node)) return 0;
     if (crosses_[&value]) return kNever;
     if (is_heavy(node))
       return price == 0 ? kNever : std::min(heavy_work(node) + 2 * bytes(value), kNever);
@@ -391,6 +392,7 @@ private:
   PerValue<bool> unsafe_;
   PerValue<bool> crosses_;
   PerValue<Checkpoint> checkpointed_;
+  NodeSet decoding_;
   PerValue<bool> saved_; ///< Whether backward, if it needs the value, gets it from forward.
   std::vector<const Node*> repeated_; ///< The calls marked `random` that backward runs again.
 };

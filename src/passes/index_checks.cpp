@@ -70,6 +70,42 @@ Tensor without_repeats(Tensor x) {
   return x;
 }
 
+/// A bound on an index that is cut from the bits of a byte, as the code of a packed weight is. It
+/// is never negative. Nothing for any other index.
+std::optional<int64_t> largest_code(const Value* index, int depth = 0) {
+  constexpr int kDeepest = 8;
+  const Node& node = *index->node;
+  auto operand = [&](size_t k) {
+    return depth < kDeepest ? largest_code(node.operands[k], depth + 1) : std::nullopt;
+  };
+  if (auto number = constant_of(index); number && !is_float(index->type.dtype)) {
+    const int64_t whole = std::get<int64_t>(*number);
+    return whole >= 0 ? std::optional(whole) : std::nullopt;
+  }
+  if (node.op == Op::view || (is_math(node, Math::convert) && index->type.dtype == DType::i64))
+    return operand(0);
+  if (is_math(node, Math::bit_and) && constant_of(node.operands[1])) return operand(1);
+  if (is_math(node, Math::shift_right) && constant_of(node.operands[1])) {
+    auto bits = operand(0), shift = operand(1);
+    return bits && shift && *shift < 64 ? std::optional(*bits >> *shift) : std::nullopt;
+  }
+  if (is_math(node, Math::where)) {
+    // Indexing adds the extent to a negative index.
+    const Node& test = *node.operands[0]->node;
+    const bool wraps = is_math(test, Math::lt) && test.operands[0] == node.operands[2] &&
+                       is_constant(test.operands[1], 0);
+    auto chosen = wraps ? 0 : operand(1), other = operand(2);
+    if (chosen && other) return std::max(*chosen, *other);
+  }
+  return index->type.dtype == DType::u8 ? std::optional(limits(DType::u8).high) : std::nullopt;
+}
+
+bool cannot_fail(const Node& node) {
+  if (node.op != Op::gather || node.operands.size() != 2) return false;
+  auto largest = largest_code(node.operands[1]);
+  return largest && proves_within(*largest, node.arguments[1].shape()[0]);
+}
+
 void add_check(Rewriter& out, const Node& node) {
   out.continue_from({.origin = node.origin});
   auto keep = [&](Tensor checked) {
@@ -97,7 +133,7 @@ Graph keep_index_checks(Graph graph) {
   PerValue<bool> follows_check(graph);
   for (const auto& node : graph.nodes()) {
     bool checks = node->op == Op::gather || node->op == Op::scatter || node->op == Op::require;
-    if (checks && !node->marks.backward) checking.push_back(node.get());
+    if (checks && !node->marks.backward && !cannot_fail(*node)) checking.push_back(node.get());
     for (const Value* operand : node->operands) checks |= follows_check[operand];
     for (const Value& result : node->results)
       follows_check[&result] = checks && !has_layout(node->op);

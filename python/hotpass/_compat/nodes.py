@@ -35,6 +35,11 @@ def is_backward(node: Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
+def mark_backward(node: Node) -> None:
+    """The nodes that are traced from it inherit the mark."""
+    node.meta["partitioner_tag"] = "is_backward"
+
+
 def has_second_name(node: Node) -> bool:
     """Whether a call such as `y.contiguous()` has returned this very tensor, as another node."""
     return any(example(x) is example(node) and _returns_its_input(x) for x in node.graph.nodes)

@@ -1,7 +1,7 @@
 """What the table of patches routes to the libraries' integrations."""
 
 from hotpass._capture import sharded_models
-from hotpass._integrations import deepspeed
+from hotpass._integrations import bitsandbytes, deepspeed
 from hotpass._integrations.transformers import (
     experts,
     image_grids,
@@ -10,8 +10,10 @@ from hotpass._integrations.transformers import (
     recorders,
     stand_ins,
 )
+from hotpass._lowering.substitutes import SUBSTITUTES
 
 sharded_models.REMEDIES.append(deepspeed.remedy)
+SUBSTITUTES.update(bitsandbytes.SUBSTITUTES)
 
 prepare_call = recorders.call_function
 replace_function = experts.call_function

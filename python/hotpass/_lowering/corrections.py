@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 from torch.nn import functional
 
-from hotpass._compat.nodes import example, may_be_written
+from hotpass._compat.nodes import example, mark_backward, may_be_written
 from hotpass._lowering import resizing
 from hotpass._lowering.importer.calls import attribute
 from hotpass._runtime.overlaps import memory_of
@@ -134,6 +134,14 @@ def differentiate_backwards(graph: GraphModule) -> None:
             backward.graph.erase_node(min(switches))
             backward.graph.erase_node(max(switches))
             backward.recompile()
+
+
+def mark_backwards(graph: GraphModule) -> None:
+    """AOTAutograd does not say that the backward of such a function is backward. What it computes
+    from saved tensors alone, such as a decoded weight, would then pass for work of forward."""
+    for node in own_function_calls(graph):
+        for inner in attribute(node.args[1]).graph.nodes:
+            mark_backward(inner)
 
 
 def takes_gradients(graph: GraphModule) -> bool:

@@ -17,6 +17,7 @@ from hotpass._lowering.importer import Module, write_function
 from hotpass._lowering.importer.calls import attribute
 from hotpass._lowering.layer_functions import layer_graphs_in, opaque_layers
 from hotpass._lowering.output_uses import find_output_uses
+from hotpass._lowering.substitutes import substitute_operators
 from hotpass._lowering.trace_cache import Trace, TraceCache
 from hotpass._lowering.unused_outputs import backward_effects
 from hotpass._runtime.activation_share import ActivationShare
@@ -49,6 +50,9 @@ def rewrite(graph: GraphModule, inputs: Sequence[Any], order: Order, *, check_ra
         else:
             corrections.refuse_rank_from_data(part)
         corrections.differentiate_backwards(part)
+        corrections.mark_backwards(part)
+        if order is None:  # else an executor of the user's may want those operators
+            substitute_operators(part)
         # Our attention has no second derivative.
         if (order is None or "attention" in order) and not corrections.takes_gradients(graph):
             substitute_attention(part)
