@@ -1,6 +1,8 @@
 #include "cpu/codegen.h"
 
 #include "cpu/arithmetic.h"
+#include "cpu/scans.h"
+#include "kernel/scan.h"
 #include "kernel/schedule.h"
 
 namespace hotpass::cpu {
@@ -13,7 +15,7 @@ public:
   explicit Generator(const KernelSpec& spec)
       : spec_(spec), lanes_(spec.tiling.lanes), kernel_(lower(spec.kernel, lanes_, DType::i64)),
         schedule_(make_schedule(kernel_, false)), values_(kernel_.code.size()),
-        memory_(kernel_.code.size()) {}
+        memory_(kernel_.code.size()), scans_(kernel_.code.size()) {}
 
   KernelSource run() {
     read_arguments();
@@ -30,6 +32,9 @@ public:
       sweep([&] {
         for (Id id : sums) f_.write(column_sum(id), start_of(at(id)));
       });
+    }
+    for (Id id = 0; id < std::ssize(kernel_.code); ++id) {
+      if (at(id).combiner) allocate_carry(id);
     }
     f_.loop(top, bottom, 1, [&](const Register& row) {
       row_ = row;
@@ -114,7 +119,7 @@ private:
   void write_phase(const Schedule::Phase& phase) {
     for (Id id : phase.setup) write(id, at(id));
     for (Id id : phase.sweep) {
-      if (at(id).code != Code::reduce_row && at(id).code != Code::scan) continue;
+      if (at(id).code != Code::reduce_row) continue;
       memory_[id] = f_.allocate(type_name(at(id).dtype, lanes_));
       f_.write(memory_[id], start_of(at(id)));
     }
@@ -133,7 +138,7 @@ private:
     }
   }
 
-  /// The operand of a reduction or a scan, with nothing from the lanes past the row's end.
+  /// The operand of a reduction, with nothing from the lanes past the row's end.
   Register term(const Operation& op) {
     Register value = vector(op.operands[0]);
     return tail_ ? f_.select(*tail_, value, start_of(op)) : value;
@@ -144,16 +149,44 @@ private:
     f_.write(address, combine(op, term(op), sum));
   }
 
-  Register scan(Id id, const Operation& op) {
-    Register value = term(op);
-    for (int gap = 1; gap < lanes_; gap *= 2) {
-      value = combine(
-          op, f_.shuffle(value, start_of(op), [&](int k) { return k >= gap ? k - gap : lanes_; }),
-          value);
+  /// Where a member is kept until the next chunk of its row, or until the next row.
+  std::string carry_of(Id id, size_t member, DType dtype) {
+    const std::string& memory = scans_[id].carry[member];
+    if (at(id).code == Code::scan_row) return memory;
+    Register chunk = f_.binary("udiv exact", f_.binary("sub", column_, left_), integer(lanes_));
+    return f_.assign("getelementptr ", type_name(dtype, lanes_), ", ptr ", memory, ", ",
+                     typed(chunk));
+  }
+
+  /// The first element ignores its carry, but LLVM must not see arithmetic on undefined values.
+  void allocate_carry(Id id) {
+    const bool is_down = at(id).code == Code::scan_column;
+    for (Id link : tuple_of(kernel_.code, id)) {
+      const Register zero = constant(int64_t{0}, at(link).dtype, lanes_);
+      std::vector<std::string>& carry = scans_[id].carry;
+      carry.push_back(
+          f_.allocate(type_name(zero.dtype, lanes_), is_down ? kWidestColumnTile / lanes_ + 2 : 1));
+      auto clear = [&] { f_.write(carry_of(id, carry.size() - 1, zero.dtype), zero); };
+      is_down ? sweep(clear) : clear();
     }
-    value = combine(op, f_.read(memory_[id], op.dtype, lanes_), value);
-    f_.write(memory_[id], f_.shuffle(value, value, [&](int) { return lanes_ - 1; }));
-    return value;
+  }
+
+  void scan(Id id, const Operation& op) {
+    const bool is_down = op.code == Code::scan_column;
+    Tuple x;
+    Tuple carry;
+    std::vector<std::string> addresses;
+    for (Id link : tuple_of(kernel_.code, id)) {
+      addresses.push_back(carry_of(id, x.size(), at(link).dtype));
+      carry.push_back(f_.read(addresses.back(), at(link).dtype, lanes_));
+      x.push_back(vector(at(link).operands[0]));
+    }
+    if (!is_down) x = scan_lanes(f_, *op.combiner, x, lane_numbers());
+    const Register is_first = f_.compare("icmp eq", is_down ? row_ : column_, integer(0));
+    x = scans_[id].value = continue_scan(f_, *op.combiner, is_first, carry, x);
+    auto last = [&](int) { return lanes_ - 1; };
+    for (size_t k = 0; k < x.size(); ++k)
+      f_.write(addresses[k], is_down ? x[k] : f_.shuffle(x[k], x[k], last));
   }
 
   void write(Id id, const Operation& op) {
@@ -190,7 +223,9 @@ private:
     case Code::load: result = from_memory(f_, load(op, op.operands[1]), op.dtype); break;
     case Code::store: store(op); break;
     case Code::reduce_row: accumulate(memory_[id], op); break;
-    case Code::scan: result = scan(id, op); break;
+    case Code::scan_row:
+    case Code::scan_column: scan(id, op); break;
+    case Code::member: result = scans_[op.operands[0]].value[op.buffer]; break;
     default: break;
     }
   }
@@ -264,7 +299,12 @@ private:
   KernelSource source_;
   Function f_;
   std::vector<Register> values_;
-  std::vector<std::string> memory_; ///< The accumulator of each reduction or scan.
+  std::vector<std::string> memory_; ///< The accumulator of each reduction.
+  struct Scan {
+    std::vector<std::string> carry; ///< The stack memory of each member.
+    Tuple value;
+  };
+  std::vector<Scan> scans_;
   std::vector<std::string> buffers_;
   Register left_, right_, row_, column_;
   std::optional<Register> tail_; ///< The lanes in use, while the short chunk is being written.

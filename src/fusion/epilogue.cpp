@@ -72,7 +72,7 @@ Epilogue::Epilogue(const Statement& gemm, Expr part_distance, int first_new_buff
 }
 
 std::optional<Kernel> Epilogue::take(const Kernel& whole) {
-  if (whole.scatters() || whole.has(Code::scan) || reads_own_stores(whole)) return std::nullopt;
+  if (whole.scatters() || whole.has(Code::tuple) || reads_own_stores(whole)) return std::nullopt;
   if (std::ranges::none_of(whole.code, is_reduction))
     return take_flat(whole) ? std::optional(Kernel{}) : std::nullopt;
   const Kernel merged = merge_softmax_walks(whole);

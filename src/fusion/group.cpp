@@ -16,8 +16,8 @@ bool is_at_hand(Level written, Level read, bool rows_are_split) {
 Group::Group(Statement statement, int position)
     : positions_{position}, rows_(statement.kernel.rows), columns_(statement.kernel.columns),
       rowwise_(statement.kernel.is_rowwise()),
-      columnwise_(statement.kernel.has(Code::reduce_column)),
-      scans_(statement.kernel.has(Code::scan)), scatters_(statement.kernel.scatters()),
+      columnwise_(statement.kernel.is_columnwise()),
+      scans_rows_(statement.kernel.has(Code::scan_row)), scans_columns_(statement.kernel.has(Code::scan_column)), scatters_(statement.kernel.scatters()),
       length_(statement.kernel.code.size()) {
   for (const Instruction& i : statement.kernel.code) {
     if (!i.is_access()) continue;
@@ -60,10 +60,11 @@ std::string_view Group::obstacle_to(const Group& other, const Target& target) co
     return in_place_ || other.in_place_ ? "one of them overwrites what it reads" : "";
   if (rows_ != other.rows_ || columns_ != other.columns_)
     return "they run over different rows and columns";
-  if (scans_ != other.scans_ && splits_rows(rows_, columns_, target))
+  if (scans_columns_ != other.scans_columns_) return "one of them must walk its columns in order";
+  if (scans_rows_ != other.scans_rows_ && splits_rows(rows_, columns_, target))
     return "one of them must walk its long rows in order";
   if (!(rowwise_ || other.rowwise_) || !(columnwise_ || other.columnwise_)) return "";
-  bool is_resident = !scans_ && !other.scans_ && columns_ != 0 &&
+  bool is_resident = !scans_rows_ && !other.scans_rows_ && columns_ != 0 &&
                      columns_.constant().value_or(kUnbounded) <= kLongestResidentRow;
   return is_resident ? "" : "one reduces rows and one columns, and a row may not fit in registers";
 }
@@ -106,7 +107,7 @@ std::optional<Group::Match> Group::match(const Group& later, const Plan& plan,
     bool fits = level == Level::element ? guest.rows_ * guest.columns_ == host.rows_ * host.columns_
                 : level == Level::row
                     ? guest.is_flat() && host.rowwise_ && guest.columns_ == host.rows_
-                    : guest.is_flat() && host.columnwise_ && guest.columns_ == host.columns_;
+                    : guest.is_flat() && host.columnwise_ && !host.scans_columns_ && guest.columns_ == host.columns_;
     if (int64_t saving = fits ? saving_at(level) : 0; saving > 0) return Match{level, saving};
   }
   return std::nullopt;
@@ -129,7 +130,8 @@ void Group::absorb(Group later, Level level) {
   in_place_ |= later.in_place_;
   rowwise_ |= later.rowwise_;
   columnwise_ |= later.columnwise_;
-  scans_ |= later.scans_;
+  scans_rows_ |= later.scans_rows_;
+  scans_columns_ |= later.scans_columns_;
   length_ += later.length_;
   positions_.insert(positions_.end(), later.positions_.begin(), later.positions_.end());
   uses_.insert(uses_.end(), later.uses_.begin(), later.uses_.end());

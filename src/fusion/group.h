@@ -58,7 +58,7 @@ private:
   std::vector<int> positions_;
   std::vector<Use> uses_;
   Expr rows_, columns_;
-  bool rowwise_, columnwise_, scans_, scatters_;
+  bool rowwise_, columnwise_, scans_rows_, scans_columns_, scatters_;
   bool in_place_ = false; ///< It overwrites what it reads, so it may read that only once.
   size_t length_;
 };

@@ -1,5 +1,7 @@
 #include "fusion/plan.h"
+#include "ir/scan.h"
 #include "kernel/formula.h"
+#include "kernel/scan.h"
 #include "passes/storage.h"
 #include "templates/template.h"
 
@@ -24,6 +26,7 @@ public:
       for (Statement& write : writes_) plan.statements.push_back(std::move(write));
     }
     if (is_step(node.op)) return external(node);
+    if (node.op == Op::scan) return scan(node);
     const Value* value = &node.results[0];
     if (node.op == Op::alias) {
       places_[value] = {places_[node.operands[0]].buffer, value->type};
@@ -34,8 +37,8 @@ public:
     Place place = allocate(has_layout(node.op) ? value->type : dense(value->type, value->order()));
     plan.buffers[place.buffer].is_output = node.op == Op::output;
     plan.buffers[place.buffer].origin = origin_of_elements(node);
-    if (node.op == Op::scan || (node.op == Op::reduce && !is_unrolled(node))) {
-      combine(node, place);
+    if (node.op == Op::reduce && !is_unrolled(node)) {
+      reduce(node, place);
     } else {
       push(fill(place, [&](FormulaWriter& out, const Shape& at) { return out.compute(node, at); }));
     }
@@ -83,11 +86,25 @@ private:
     return fill(to, [&](FormulaWriter& out, const Shape& at) { return out.element(value, at); });
   }
 
-  /// A reduction or a scan. Vectors follow the axis that is innermost in memory, so a reduction
-  /// that keeps that axis runs down columns.
-  void combine(const Node& node, const Place& place) {
+  /// A kernel over the elements of a node's operand, with these axes as its rows and its columns.
+  struct Domain {
+    Domain(const PerValue<Place>& places, const Node& node, const Order& down, const Order& across)
+        : sizes(node.operands[0]->type.sizes),
+          out(places, product(pick(sizes, down)), product(pick(sizes, across))),
+          at(unflatten(out.kernel.row(), sizes, down)) {
+      out.origins.push_back(node.origin.get());
+      Shape columns = unflatten(out.kernel.column(), sizes, across);
+      for (int axis : across) at[axis] = columns[axis];
+    }
+    const Shape& sizes;
+    FormulaWriter out;
+    Shape at;
+  };
+
+  /// Vectors follow the axis that is innermost in memory, so a reduction that keeps that axis runs
+  /// down columns.
+  void reduce(const Node& node, const Place& place) {
     const Value* source = node.operands[0];
-    const Shape& sizes = source->type.sizes;
     Shape named = node.arguments[0].shape();
     Order combined;
     Order kept;
@@ -95,31 +112,36 @@ private:
     for (int axis : source->order()) {
       bool is_named = std::find(named.begin(), named.end(), Expr(axis)) != named.end();
       (is_named ? combined : kept).push_back(axis);
-      if (sizes[axis] != 1) along_rows = is_named || node.op == Op::scan;
+      if (source->type.sizes[axis] != 1) along_rows = is_named;
     }
-    const Order& down = along_rows ? kept : combined;
-    const Order& across = along_rows ? combined : kept;
-    FormulaWriter out(places_, product(pick(sizes, down)), product(pick(sizes, across)));
-    out.origins.push_back(node.origin.get());
-    Shape at = unflatten(out.kernel.row(), sizes, down);
-    Shape columns = unflatten(out.kernel.column(), sizes, across);
-    for (int axis : across) at[axis] = columns[axis];
-
-    Code code = node.op == Op::scan ? Code::scan
-                : along_rows        ? Code::reduce_row
-                                    : Code::reduce_column;
-    Id value = out.add({.code = code,
+    auto [sizes, out, at] =
+        Domain(places_, node, along_rows ? kept : combined, along_rows ? combined : kept);
+    Id value = out.add({.code = along_rows ? Code::reduce_row : Code::reduce_column,
                         .dtype = place.type.dtype,
                         .math = node.math,
                         .operands = {out.element(source, at), kNone, kNone}});
-    if (node.op == Op::reduce) {
-      for (int axis : combined) at[axis] = 0;
-    }
-    out.store(place.buffer, position_in(place, at), value,
-              node.op == Op::scan ? Level::element
-              : along_rows        ? Level::row
-                                  : Level::column);
+    for (int axis : combined) at[axis] = 0;
+    out.store(place.buffer, position_in(place, at), value, along_rows ? Level::row : Level::column);
     push(statement_of(out, place.type.device));
+  }
+
+  void scan(const Node& node) {
+    const Order order = node.results[0].order();
+    const Order own{scan_axis(node)};
+    Order others = order;
+    std::erase(others, own[0]);
+    const bool is_down = scans_columns(node);
+    auto [sizes, out, at] = Domain(places_, node, is_down ? own : others, is_down ? others : own);
+    std::vector<Id> members;
+    members.reserve(node.operands.size());
+    for (const Value* operand : node.operands) members.push_back(out.element(operand, at));
+    members = add_scan(out, is_down ? Code::scan_column : Code::scan_row, node, members);
+    for (size_t k = 0; k < members.size(); ++k) {
+      const Place& place = places_[&node.results[k]] = allocate(dense(node.results[k].type, order));
+      plan.buffers[place.buffer].origin = node.origin.get();
+      out.store(place.buffer, position_in(place, at), members[k], Level::element);
+    }
+    push(statement_of(out, node.type().device));
   }
 
   void scatter(const Node& node, const Place& place) {

@@ -1,5 +1,6 @@
 #include "ir/builder.h"
 
+#include "ir/scan.h"
 #include "support/hash.h"
 #include "symbolic/complexity.h"
 
@@ -167,6 +168,11 @@ std::vector<Value*> Builder::copy(const Node& model, std::vector<Value*> operand
     for (Expr axis : arguments[0].shape()) result.push_back(static_cast<int>(axis.hint()));
     return result;
   };
+  if (model.op == Op::scan) {
+    std::vector<Value*> members = scan_like(*this, model, operands, scan_axis(model));
+    members[0]->node->marks.save |= model.marks.save;
+    return members;
+  }
   auto simplified = [&]() -> Value* {
     switch (model.op) {
     case Op::pointwise: return pointwise(model.math, operands, model.type().dtype);
@@ -176,7 +182,6 @@ std::vector<Value*> Builder::copy(const Node& model, std::vector<Value*> operand
       return gather(operands[0], model.type().sizes, arguments[0].shape(), from(1),
                     arguments[1].shape());
     case Op::reduce: return reduce(model.math, operands[0], axes());
-    case Op::scan: return scan(model.math, operands[0], axes().at(0));
     case Op::buffer: return buffer(operands[0], model.type());
     case Op::alias: return alias(operands[0], model.type());
     default: return nullptr;

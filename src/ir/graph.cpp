@@ -132,7 +132,8 @@ const Graph& Module::function(std::string_view name) const {
 void for_each_expr(const Node& node, const std::function<void(Expr)>& visit) {
   for_each_leaf(node.arguments, [&](const Argument& argument) {
     if (const auto* e = argument.get<Expr>()) visit(*e);
-    if (const auto* region = argument.get<Argument::Region>()) {
+    // A function that a call holds binds its symbols by its own parameters.
+    if (const auto* region = argument.get<Argument::Region>(); region && node.op != Op::call) {
       for (const auto& inner : region->graph->nodes()) for_each_expr(*inner, visit);
     }
   });

@@ -45,8 +45,8 @@ std::string operator_text(const Node& node) {
   switch (node.op) {
   case Op::call: return node.name;
   case Op::pointwise: return str(node.math);
+  case Op::scan: return node.math == Math::second ? str(node.op) : str(node.op, '.', node.math);
   case Op::reduce:
-  case Op::scan:
   case Op::scatter: return str(node.op, '.', node.math);
   default: return str(node.op);
   }
@@ -101,15 +101,24 @@ std::string function_text(const Graph& graph) {
   return str("func @", graph.name, body_text(graph, "  "), '\n');
 }
 
+/// Unlike `for_each_expr`, it enters the functions that calls hold.
+void for_each_written_expr(const Graph& graph, const std::function<void(Expr)>& visit) {
+  for (const auto& node : graph.nodes()) {
+    for_each_expr(*node, visit);
+    for (const Argument& argument : node->arguments) {
+      if (const auto* region = argument.get<Argument::Region>())
+        for_each_written_expr(*region->graph, visit);
+    }
+  }
+}
+
 std::string module_text(std::span<const Graph> graphs) {
   std::map<std::string, const Atom*> symbols;
   std::function<void(const Atom&)> note = [&](const Atom& atom) {
     if (atom.kind == Atom::symbol) symbols[atom.name] = &atom;
   };
-  for (const Graph& graph : graphs) {
-    for (const auto& node : graph.nodes())
-      for_each_expr(*node, [&](Expr e) { for_each_atom(e, note); });
-  }
+  for (const Graph& graph : graphs)
+    for_each_written_expr(graph, [&](Expr e) { for_each_atom(e, note); });
   std::string text;
   for (const auto& [name, symbol] : symbols) {
     text += "symbol " + name;

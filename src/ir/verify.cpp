@@ -5,6 +5,8 @@
 #include "ir/attention.h"
 #include "ir/convolution.h"
 #include "ir/grouped_matmul.h"
+#include "ir/loop.h"
+#include "ir/scan.h"
 #include "ir/scaled_matmul.h"
 
 namespace hotpass {
@@ -84,6 +86,29 @@ void verify_axes(const Node& node) {
     if (node.op == Op::reduce) sizes[axis.integer()] = 1;
   }
   EXPECT(sizes == node.type().sizes, "keeps each reduced axis with size 1");
+}
+
+void verify_scan(const Node& node) {
+  EXPECT(!node.arguments.empty() && node.arguments[0].shape().size() == 1, "runs along one axis");
+  if (node.math != Math::second) return verify_axes(node);
+  const size_t count = std::max<size_t>(node.operands.size(), 1);
+  expect_counts(node, count, 2, count);
+  const int64_t axis = node.arguments[0].as<Argument::List>()[0].integer();
+  EXPECT(axis >= 0 && axis < node.type().rank(), "names an axis of its operands");
+  const Graph& combiner = *node.arguments[1].as<Argument::Region>().graph;
+  const std::vector<Value*> both = combiner.parameters();
+  EXPECT(is_elementwise(combiner) && both.size() == 2 * count && combiner.outputs().size() == count,
+         "has an elementwise combiner from two tuples to one");
+  for (size_t k = 0; k < count; ++k) {
+    const Type& result = node.results[k].type;
+    expect_like(node, node.operands[k], true, false);
+    expect_like(node, &node.results[k], true, false);
+    for (const Value* member :
+         {node.operands[k], both[k], both[count + k], combiner.finish().operands[k]}) {
+      EXPECT(member->type.has_elements() && member->type.dtype == result.dtype,
+             "keeps the dtype of each member");
+    }
+  }
 }
 
 void verify_matmul(const Node& node) {
@@ -187,9 +212,12 @@ void verify_dense_attention(const Node& node) {
   EXPECT(fits, "has the arguments and results of attention");
 }
 
-/// A region is evaluated one element at a time, inside another kernel.
+/// A call holds whole functions. Any other region is evaluated one element at a time, inside
+/// another kernel.
 void verify_region(const Node& node, const Graph& region) {
-  EXPECT(is_external(node.op) && !region.is_joint(), "takes no such region");
+  EXPECT((is_external(node.op) || node.op == Op::scan) && !region.is_joint(),
+         "takes no such region");
+  if (node.op == Op::call) return verify(region);
   for (const auto& inner : region.nodes()) {
     EXPECT(may_stand_in_region(inner->op) || inner->op == Op::parameter || inner->op == Op::finish,
            str("has no ", inner->op, " node in its regions"));
@@ -252,8 +280,8 @@ void verify(const Node& node) {
   case Op::scatter:
     verify_indexed(node, 2);
     return node.math == Math::second ? void() : verify_combining(node);
-  case Op::reduce:
-  case Op::scan: return verify_axes(node);
+  case Op::reduce: return verify_axes(node);
+  case Op::scan: return verify_scan(node);
   case Op::random:
     expect_counts(node, 1, 1);
     return EXPECT(node.operands[0]->type.rank() == 0 && node.type().dtype == DType::f32,
@@ -298,7 +326,7 @@ void verify(const Node& node) {
   case Op::dense_scores_backward: return verify_dense_attention(node);
   case Op::call:
     for (const Value* operand : node.operands) expect_placed(node, operand);
-    return;
+    return node.name == kLoop ? verify_loop(node) : void();
   case Op::finish: return; // A region's results have no place, so see `verify_results`.
   case Op::call_forward:
   case Op::call_backward:

@@ -13,7 +13,7 @@ uint64_t bits_of(Scalar number) {
 
 auto fields(const Instruction& i) {
   return std::tuple(i.code, i.dtype, i.math, i.operands, i.buffer, i.expr, bits_of(i.number),
-                    i.level, std::string_view(i.failure.message));
+                    i.level, std::string_view(i.failure.message), i.combiner.get());
 }
 
 /// Whether just one of two conditions holds.
@@ -36,7 +36,7 @@ bool Kernel::scatters() const {
 std::string to_string(const Kernel& kernel) {
   constexpr std::string_view kCodes[] = {
       "constant",   "index",   "argument",      "math", "load",     "random",   "require",
-      "reduce_row", "sum_exp", "reduce_column", "scan", "store",    "input",    "row",
+      "reduce_row", "sum_exp", "reduce_column", "tuple", "scan_row", "scan_column", "member", "store",    "input",    "row",
       "chunk",      "lane",    "part",          "size", "quotient", "remainder"};
   constexpr std::string_view kLevels[] = {"", " per row", " per column"};
   std::string text = str("kernel [", kernel.rows, ", ", kernel.columns, "]\n");
@@ -50,6 +50,7 @@ std::string to_string(const Kernel& kernel) {
     if (i.code == Code::index || i.code == Code::argument) text += str(' ', i.expr);
     text += str(kLevels[static_cast<int>(i.level)], i.scattered ? " scattered" : "",
                 i.code == Code::require ? " else " + i.failure.message : "", '\n');
+    if (i.combiner) text += str("  with the combiner ", *i.combiner, "  end\n");
   }
   return text;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <memory>
 
 #include "ir/math.h"
 #include "kernel/failure.h"
@@ -30,7 +31,10 @@ enum class Code : uint8_t {
   reduce_row,    ///< (value), combined over the row by `math`.
   sum_exp,       ///< (value, its row's maximum): the row's sum of exp(value - maximum).
   reduce_column, ///< (value), combined over the column.
-  scan,          ///< (value), combined from the start of the row to here.
+  tuple,         ///< (value, the tuple so far): the members of a scan. See kernel/scan.h.
+  scan_row,      ///< (tuple), combined from the start of the row to here.
+  scan_column,   ///< (tuple), combined from the top of the column to here.
+  member,        ///< (scan): member number `buffer` of its result.
   store,         ///< (position, value), and in a hook maybe a guard. A `math` other than `second`
                  ///< combines it atomically.
   input,         ///< In a hook: the value that its template numbers `buffer`.
@@ -48,6 +52,8 @@ enum class Code : uint8_t {
 using Id = int;
 constexpr Id kNone = -1;
 
+struct Kernel;
+
 /// A narrow float is held in an f32 that has been rounded to it.
 struct Instruction {
   Code code = Code::constant;
@@ -60,6 +66,7 @@ struct Instruction {
   Level level = Level::element; ///< Of a store or a require.
   bool scattered = false;       ///< Of a store: several elements may go to one position.
   Failure failure;              ///< Of a require.
+  std::shared_ptr<const Kernel> combiner; ///< Of a scan.
 
   bool is_access() const { return code == Code::load || code == Code::store; }
   bool is_sink() const { return code == Code::store || code == Code::require; }
@@ -76,7 +83,9 @@ struct Kernel {
   Expr column() const { return Expr::variable(kColumn, columns); }
   bool has(Code wanted) const;
   /// Whether a row must be walked as a whole.
-  bool is_rowwise() const { return has(Code::reduce_row) || has(Code::scan); }
+  bool is_rowwise() const { return has(Code::reduce_row) || has(Code::scan_row); }
+  /// Whether a column has a value that passes from row to row.
+  bool is_columnwise() const { return has(Code::reduce_column) || has(Code::scan_column); }
   bool scatters() const;
 };
 

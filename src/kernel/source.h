@@ -40,9 +40,9 @@ public:
     line(parts..., sizeof...(parts) > 0 ? " {" : "{");
     ++depth_;
   }
-  void close() {
+  void close(std::string_view after = "") {
     --depth_;
-    line('}');
+    line('}', after);
   }
 
   std::string text;

@@ -73,11 +73,11 @@ int cuda_lanes(const Kernel& kernel, const Target& target) {
 void tile_rows(Tiling& t, const Kernel& kernel, Expr chunks, bool is_split) {
   bool sums_columns = kernel.has(Code::reduce_column);
   int64_t count = std::max<int64_t>(chunks.hint(), 1);
-  t.loops = is_split || kernel.has(Code::scan) || kernel.columns == 0 ||
+  t.loops = is_split || kernel.has(Code::scan_row) || kernel.columns == 0 ||
             kernel.columns.constant().value_or(kUnbounded) >
                 (sums_columns ? kLongestResidentRow : 2 * kLongestResidentRow);
   if (t.loops) {
-    t.unroll = kernel.has(Code::scan) ? 1 : t.lanes == 1 ? 8 : 2;
+    t.unroll = kernel.has(Code::scan_row) ? 1 : t.lanes == 1 ? 8 : 2;
     t.across = power_of_two(count / t.unroll / 2, kWarp, is_split ? kBlock : kLargestBlock);
     t.unroll = static_cast<int>(std::min<int64_t>(t.unroll, divide_up(count, t.across)));
   } else if (count <= kWarp) {
@@ -180,14 +180,27 @@ Tiling transposing_tiling(const Kernel& kernel, TileShape tile) {
           .tile = tile};
 }
 
+/// Each thread walks down its own columns, so only its loads of later rows hide the wait for memory.
+Tiling column_scan_tiling(const Kernel& kernel, const Target& target) {
+  constexpr int kMostLoaded = 32; // Registers.
+  Tiling t{.lanes = cuda_lanes(kernel, target), .loops = false};
+  auto threads_each = [&] { return kernel.columns.hint() / t.lanes / target.processors; };
+  while (t.lanes > 1 && threads_each() < 2 * kBlock) t.lanes /= 2;
+  t.across = power_of_two(threads_each() / 4, kWarp, kBlock / 2);
+  t.depth = std::clamp(kMostLoaded / std::max(column_walk(kernel, t).loaded, 1), 1, 8);
+  t.grid_across = max(ceil_div(kernel.columns, t.lanes * t.across), 1);
+  return t;
+}
+
 Tiling cuda_tiling(const Kernel& kernel, const Target& target, bool may_split) {
   if (!transposed_stores(kernel).empty()) return transposing_tiling(kernel, kStoreTile);
   if (!transposed_loads(kernel).empty()) return transposing_tiling(kernel, tile_for_loads(kernel));
+  if (kernel.has(Code::scan_column)) return column_scan_tiling(kernel, target);
   Tiling t{.lanes = cuda_lanes(kernel, target)};
   Expr chunks = ceil_div(kernel.columns, t.lanes);
   if (!kernel.is_rowwise()) {
     tile_elements(t, kernel, chunks, may_split);
-  } else if (may_split && !kernel.has(Code::scan) &&
+  } else if (may_split && !kernel.has(Code::scan_row) &&
              splits_rows(kernel.rows, kernel.columns, target)) {
     tile_rows(t, kernel, chunks, true);
     t.split = Code::reduce_row;
@@ -239,6 +252,9 @@ Tiling cpu_tiling(const Kernel& kernel, const Target& target, bool may_split) {
       if (access.scattered && !access.has_adjacent_lanes()) t.lanes = 1;
     }
     if (keeps_columns_apart(kernel)) t.grid_across = between(1, kernel.columns / 128, tasks);
+  } else if (kernel.has(Code::scan_column)) {
+    t.grid_across =
+        max(ceil_div(kernel.columns, kWidestColumnTile), between(1, kernel.columns / 256, tasks));
   } else if (kernel.has(Code::reduce_column)) {
     if (!kernel.is_rowwise()) t.grid_across = max(ceil_div(kernel.columns, kWidestColumnTile), 1);
     Expr parts = between(1, kernel.rows / 64, tasks);
@@ -248,7 +264,7 @@ Tiling cpu_tiling(const Kernel& kernel, const Target& target, bool may_split) {
     }
   } else {
     t.grid_down = between(1, kernel.rows, tasks);
-    if (may_split && kernel.has(Code::reduce_row) && !kernel.has(Code::scan) &&
+    if (may_split && kernel.has(Code::reduce_row) && !kernel.has(Code::scan_row) &&
         splits_rows(kernel.rows, kernel.columns, target)) {
       t.split = Code::reduce_row;
     }

@@ -17,7 +17,7 @@ bool is_math(const Instruction& i, Math math) { return i.code == Code::math && i
 } // namespace
 
 Kernel choose_width(const Kernel& kernel) {
-  if (kernel.rows != 1 || kernel.is_rowwise() || kernel.has(Code::reduce_column)) return kernel;
+  if (kernel.rows != 1 || kernel.is_rowwise() || kernel.is_columnwise()) return kernel;
   Expr width = kernel.columns;
   for_each_index_atom(kernel, [&](const Atom& atom) {
     bool divides = atom.kind == Atom::floor_div || atom.kind == Atom::mod;
@@ -35,7 +35,7 @@ Kernel choose_width(const Kernel& kernel) {
 
 Kernel overlap_pieces(const Kernel& kernel) {
   auto columns = kernel.columns.constant();
-  if (!columns || *columns < 2 || kernel.is_rowwise() || kernel.scatters()) return kernel;
+  if (!columns || *columns < 2 || kernel.is_rowwise() || kernel.scatters() || kernel.has(Code::scan_column)) return kernel;
   int64_t width = *columns;
   for_each_index_atom(kernel, [&](const Atom& atom) {
     if (atom.kind != Atom::nonneg) return;

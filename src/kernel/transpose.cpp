@@ -26,7 +26,7 @@ int64_t step_along(Expr position, KernelVariable variable) {
 }
 
 bool may_have_tiles(const Kernel& kernel) {
-  return !kernel.is_rowwise() && !kernel.has(Code::reduce_column) && !kernel.scatters() &&
+  return !kernel.is_rowwise() && !kernel.is_columnwise() && !kernel.scatters() &&
          kernel.rows.hint() >= kLeastRows &&
          (kernel.rows * kernel.columns).hint() >= kLeastElements;
 }

@@ -1,5 +1,3 @@
-// Reductions and running totals.
-
 #include "ops/reductions.h"
 
 #include "ops/table.h"
@@ -23,12 +21,6 @@ Results extreme(Math math, Tensor x, const Order& axes) {
   Tensor position = x.formula(dot(pick(coordinates(x.sizes()), axes), dense_strides(sizes)));
   Tensor found = is_float(x.dtype()) ? eq(x, best) | is_nan(x) : eq(x, best);
   return {best, where(found, position, position.number(product(sizes))).reduce(Math::min, axes)};
-}
-
-/// The extreme so far and its position: the last of equals, or the last NaN.
-Results running_extreme(Math math, Tensor x, int axis) {
-  Tensor best = x.scan(math, axis);
-  return {best, where(eq(x, best) | is_nan(x), x.position(axis), 0).scan(Math::max, axis)};
 }
 
 Decomposition variance(bool root, bool with_mean) {
@@ -88,9 +80,6 @@ void add_reductions(OperatorTable& t) {
           [=](const Call& c) { return c.tensor(0).reduce(math, given_axes(c)); });
     t.add(str(math, ".dim"),
           [=](const Call& c) { return extreme(math, c.tensor(0), given_axes(c)); });
-    t.add(str("cum", math, ".default"), [=](const Call& c) {
-      return running_extreme(math, c.tensor(0).at_least_1d(), c.axis(1, c.out().rank()));
-    });
     t.add(str("arg", math),
           [=](const Call& c) { return extreme(math, c.tensor(0), given_axes(c))[1]; });
   }
@@ -122,16 +111,6 @@ void add_reductions(OperatorTable& t) {
     return summand(c).view(length, Shape(2, coordinates(length)[0])).sum({0});
   });
   t.add("logsumexp.default", logsumexp);
-
-  for (auto [name, math] :
-       {std::pair{"cumsum.default", Math::add}, {"cumprod.default", Math::mul}}) {
-    t.add(name, [math = math](const Call& c) {
-      // On a CPU, eager keeps the running value of f32 in f64.
-      bool is_doubled = c.out().dtype == DType::f32 && !c.device().is_cuda();
-      Tensor x = is_doubled ? summand(c).to(DType::f64) : summand(c);
-      return x.at_least_1d().scan(math, c.axis(1, c.out().rank()));
-    });
-  }
 }
 
 } // namespace hotpass

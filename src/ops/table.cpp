@@ -1,5 +1,7 @@
 #include "ops/table.h"
 
+#include "ops/scans.h"
+
 #include "ops/float8.h"
 
 namespace hotpass {
@@ -29,10 +31,11 @@ const Rule* OperatorTable::find(std::string_view name) const {
 const OperatorTable& operators() {
   static const OperatorTable table = [] {
     OperatorTable all;
-    for (auto* add : {add_pointwise, add_activations, add_creation, add_views, add_assembly,
-                      add_indexing, add_windows, add_reductions, add_normalization, add_image_norms,
-                      add_convolution, add_resizing, add_random, add_losses, add_lists, add_experts,
-                      add_matmul, add_float8, add_attention}) {
+    for (auto* add :
+         {add_pointwise,   add_activations, add_creation,   add_views,  add_assembly,
+          add_indexing,    add_windows,     add_reductions, add_scans,  add_normalization,
+          add_image_norms, add_convolution, add_resizing,   add_random, add_losses,
+          add_lists,       add_experts,     add_matmul,     add_float8, add_attention}) {
       add(all);
     }
     return all;

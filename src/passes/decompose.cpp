@@ -1,7 +1,7 @@
 #include <ranges>
 #include <unordered_set>
 
-#include "ops/table.h"
+#include "ops/scans.h"
 #include "passes/index_checks.h"
 #include "passes/passes.h"
 #include "templates/attention/written.h"
@@ -89,6 +89,7 @@ public:
     rebase_offset(node, call);
     order_transfer(node, call);
     if (!node.origin->fallback.empty()) call.name = node.origin->fallback;
+    if (node.name == kAssociativeScan) call.arguments.pop_back(); // Its fallback has the combiner.
     std::vector<Type> types;
     for (const Value& result : node.results) {
       types.push_back(result.type);
@@ -155,7 +156,11 @@ private:
 
   /// Gives nothing if a rule took the call. Else why its rule refused, or "" if it has none.
   std::optional<std::string> apply_rule(const Node& node, bool binds) {
-    const Rule* rule = operators().find(node.name);
+    const Rule scan{[this](const Call& call) {
+      const Graph& combiner = *call.node.arguments.back().as<Argument::Region>().graph;
+      return associative_scan(call, prune(decompose(combiner, out_.options)));
+    }};
+    const Rule* rule = node.name == kAssociativeScan ? &scan : operators().find(node.name);
     if (rule == nullptr || !node.origin->refusal.empty()) return node.origin->refusal;
     if (binds) return "the size of its result depends on data";
     if (node.marks.random && node.marks.effect) return "it must draw the numbers that eager would";

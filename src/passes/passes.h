@@ -77,6 +77,9 @@ Graph pad_matmuls(const Graph& graph);
 /// up in a buffer of their own size. The table is then never filled, updated and read again.
 Graph compact_scatters(const Graph& graph);
 
+/// Cuts the axis of a long scan into parts that a GPU can walk at once.
+Graph split_scans(const Graph& graph, const Options& options);
+
 /// Gives each operand of a library node a place in memory that the library accepts, with no copy
 /// where strides can express it.
 Graph place_operands(const Graph& graph);

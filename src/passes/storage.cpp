@@ -1,6 +1,6 @@
 #include "passes/storage.h"
 
-#include "ir/builder.h"
+#include "ir/scan.h"
 
 namespace hotpass {
 namespace {
@@ -151,6 +151,13 @@ bool is_read_anyway(const Value& value, const std::vector<const Node*>& readers,
 
 bool is_unrolled(const Node& node) {
   return node.op == Op::reduce && reduced_extent(node) <= kLongestUnrolled;
+}
+
+bool scans_columns(const Node& scan) {
+  constexpr int64_t kNarrowest = 8;
+  Order inner = scan.results[0].order();
+  inner.erase(inner.begin(), std::ranges::find(inner, scan_axis(scan)) + 1);
+  return product(pick(scan.type().sizes, inner)).hint() >= kNarrowest;
 }
 
 bool is_view_like(const Node& node) {

@@ -40,6 +40,7 @@ constexpr Pass kPasses[] = {
     {"compact-scatters", plain<compact_scatters>},
     {"sort-scatters", sort_scatters},
     {"privatize-scatters", privatize_scatters},
+    {"split-scans", split_scans},
     // After all that looks through views for patterns.
     {"place-operands", plain<place_operands>, true},
     {"share-buffers", plain<share_buffers>, true},

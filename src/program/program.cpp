@@ -4,8 +4,10 @@
 #include "program/program.h"
 
 #include "ir/convolution.h"
+#include "ir/loop.h"
 #include "ops/table.h"
 #include "program/fused_kernels.h"
+#include "program/loop.h"
 #include "program/ways.h"
 
 namespace hotpass {
@@ -295,6 +297,15 @@ private:
     action.summary.reason = lacks_rule ? "it has no rule" : std::string_view(node.origin->refusal);
   }
 
+  void link_loop(const Statement& statement, Action& action) {
+    std::vector<bool> is_used;
+    is_used.reserve(statement.results.size());
+    for (int buffer : statement.results)
+      is_used.push_back(&plan_.statements[uses_[buffer].last.value_or(0)] != &statement);
+    std::get<TorchCall>(action.work).loop = compile_loop(*statement.node, is_used, options_);
+    action.summary.reason = {};
+  }
+
   void link_check(const Node& node, Action& action) {
     const std::string& line = node.origin->line;
     action.work = Check{program_.sizes.add(node.arguments[0].as<Expr>()),
@@ -325,7 +336,10 @@ private:
     case Op::convolution:
     case Op::convolution_input_gradient:
     case Op::convolution_weight_gradient: link_convolution(statement, action); break;
-    case Op::call: link_call(statement, action); break;
+    case Op::call:
+      link_call(statement, action);
+      if (node.name == kLoop) link_loop(statement, action);
+      break;
     case Op::check: link_check(node, action); break;
     default: fail("a ", node.op, " node cannot run");
     }

@@ -75,11 +75,14 @@ struct LibraryCall {
   std::vector<View> results;
 };
 
-/// Calls a torch operator or a Python function, which allocates its own results.
+struct LoopPrograms;
+
+/// Calls a torch operator, a Python function or a loop, which allocates its own results.
 struct TorchCall {
   const Node* node;
   std::vector<View> operands;
-  Arrivals results; ///< Without those that it writes in place.
+  Arrivals results;                   ///< Without those that it writes in place.
+  std::shared_ptr<LoopPrograms> loop; ///< The runner takes them over.
 };
 
 /// Fails the run unless a condition on sizes holds.

@@ -8,6 +8,7 @@
 #include "passes/passes.h"
 #include "program/stops.h"
 #include "runtime/convolution.h"
+#include "runtime/loop.h"
 #include "runtime/matmul.h"
 
 namespace hotpass::runtime {
@@ -26,6 +27,8 @@ Runner::Runner(Program program, std::shared_ptr<Host> host)
   for (const View& output : program_.outputs) ++times_returned_[output.buffer];
   for (const Action& action : program_.actions) {
     const auto* call = std::get_if<TorchCall>(&action.work);
+    if (call != nullptr && call->loop)
+      loops_[call->node] = std::make_shared<LoopRunner>(*call->node, std::move(*call->loop), host_);
     auto route = call != nullptr
                      ? Dispatched::plan(host_->schema(call->node->name), call->node->arguments)
                      : std::nullopt;
@@ -61,6 +64,12 @@ void Runner::perform(Frame& frame, const TorchCall& call) {
   operands.reserve(call.operands.size());
   for (const View& view : call.operands) operands.push_back(frame.item(view));
   Arguments arguments{call.node->arguments, operands, [&](Expr e) { return frame.evaluate(e); }};
+  if (call.loop)
+    return frame.receive(call.results, loops_.at(call.node)->run(frame, arguments), "a loop");
+  if (reads_integer(*call.node)) {
+    operands[0] = read_integer(frame, std::move(operands[0]));
+    return frame.receive(call.results, std::move(operands), call.node->name);
+  }
   auto route = dispatched_.find(call.node);
   auto results = route != dispatched_.end() ? route->second.call(arguments) : std::nullopt;
   frame.receive(call.results,

@@ -12,6 +12,8 @@
 
 namespace hotpass::runtime {
 
+class LoopRunner;
+
 /// A program with its code loaded. Several threads may run it at once.
 class Runner {
 public:
@@ -71,6 +73,7 @@ private:
   std::vector<Item> held_;
   LoadedRoutines routines_;
   std::unordered_map<const Node*, Dispatched> dispatched_;
+  std::unordered_map<const Node*, std::shared_ptr<LoopRunner>> loops_;
   std::vector<int> times_returned_; ///< For each buffer.
   std::vector<std::optional<size_t>> first_uses_;
   std::deque<SegmentReplayer> replayers_;

@@ -13,7 +13,9 @@ from hotpass._commands import main
 PAGES = [*DOCS.glob("*.md"), *DOCS.parent.glob("*.md")]
 
 
-@pytest.mark.parametrize("page", ["api", "executors", "explain", "migrating", "troubleshooting"])
+@pytest.mark.parametrize(
+    "page", ["api", "executors", "explain", "loops", "migrating", "troubleshooting"]
+)
 def test_python_samples_run(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(logging.root, "handlers", [])

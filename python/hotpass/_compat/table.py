@@ -128,7 +128,7 @@ COMPILER = Feature(
     torch.fx.experimental.symbolic_shapes: guard_or_false
     torch.fx.experimental.symbolic_shapes: DimDynamic.DYNAMIC GuardOnDataDependentSymNode
     torch.fx.experimental.symbolic_shapes: PendingUnbackedSymbolNotFound ShapeEnv free_symbols
-    torch.fx.experimental.symbolic_shapes: has_free_unbacked_symbols statically_known_true
+    torch.fx.experimental.symbolic_shapes: has_free_unbacked_symbols statically_known_true sym_eq
     torch.library: _impls
     torch.nn.parallel: DistributedDataParallel._get_active_ddp_module
     torch.utils._python_dispatch: TorchDispatchMode _disable_current_modes
@@ -510,6 +510,25 @@ RECURRENT = Feature(
     ),
 )
 
+SCANS = Feature(
+    "associative scans as one kernel",
+    "Each is traced as a tree of slices, for one length",
+    modules=("_capture.tracer.scans", "_ops.associative_scan"),
+    uses="""
+    torch._higher_order_ops.associative_scan: associative_scan associative_scan_op
+    torch._higher_order_ops.associative_scan: generic_associative_scan
+    torch._higher_order_ops.utils: materialize_as_graph
+    torch._inductor.utils: is_pointwise_use
+    """,
+    patches=(
+        Patch(_CALL_FUNCTION, "_capture.tracer.scans:call_function"),
+        Patch(
+            f"{_VARIABLES}.higher_order_ops:_call_function_and_unflatten_output",
+            "_capture.tracer.scans:call_operator",
+        ),
+    ),
+)
+
 LIBRARIES = Feature(
     "its support for model libraries",
     "Their experts and output recorders break the graph, and their recurrences are unrolled",
@@ -731,6 +750,7 @@ FEATURES = (
     UNIQUE,
     DERIVATIVES,
     RECURRENT,
+    SCANS,
     FLEX_ON_CPU,
     SYMBOLIC_SIZES,
     IMAGE_SIZES,

@@ -40,7 +40,12 @@ _KIND = "trace"
 _PACKAGE = Path(__file__).parents[1]
 _HINT = re.compile(r"^(symbol (\w+).* hint )(\d+)$", re.MULTILINE)
 _TRUSTED_NAMESPACES = ("aten", "prims", "hotpass")
-_TRUSTED_HIGHER_ORDER = ("tag_activation_checkpoint", "autograd_function_apply")
+_TRUSTED_HIGHER_ORDER = (
+    "tag_activation_checkpoint",
+    "autograd_function_apply",
+    "scan",
+    "while_loop",
+)
 _VALUES = (str, torch.dtype, torch.device, torch.layout, torch.memory_format, types.EllipsisType)
 
 

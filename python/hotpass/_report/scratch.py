@@ -1,6 +1,6 @@
 """The memory that a reference implementation takes while it runs, which no plan sees.
 
-Torch runs a higher-order operator such as `while_loop` as plain Python. That code is run here
+Torch runs a higher-order operator such as `cond` as plain Python. That code is run here
 on fake tensors of the sizes of its latest call.
 """
 

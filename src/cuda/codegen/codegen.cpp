@@ -8,7 +8,9 @@
 
 #include "cuda/codegen/entry.h"
 #include "cuda/codegen/expressions.h"
+#include "cuda/codegen/scans.h"
 #include "cuda/codegen/threads.h"
+#include "kernel/scan.h"
 #include "kernel/schedule.h"
 #include "support/integers.h"
 
@@ -47,6 +49,8 @@ public:
       declare(id);
       out_.line("EACH(k, kUnroll) EACH(l, kLanes) ", name(id), " = ", start_of(op), ';');
     });
+    for_each(Code::scan_column,
+             [&](Id id, const Operation&) { out_.line("Tuple", id, " carry", id, "[kLanes]{};"); });
     open_rows(out_, spec_, kernel_.has_tail);
     // NVRTC would else work out each lane's conditions ahead of this loop, and hold them all.
     if (has_two_versions()) out_.line("EACH(k, kUnroll) forget(chunk[k]);");
@@ -89,6 +93,8 @@ private:
     return at(id).by_lane ? each_lane : at(id).by_column ? each_chunk : once;
   }
 
+  const char* row() const { return tiling_.depth == 1 ? "row" : "row[k]"; }
+
   /// The value as seen from inside the loops over k and l.
   std::string name(Id id) const {
     if (id == kNone) return "";
@@ -97,7 +103,7 @@ private:
     switch (op.code) {
     case Code::constant: return literal(op.number, op.dtype);
     case Code::size: return str('s', first_size_ + op.buffer);
-    case Code::row: return tiling_.depth == 1 ? "row" : "row[k]";
+    case Code::row: return row();
     case Code::reduce_column: return str('v', id, tiling_.depth == 1 ? "[k][l]" : "[0][l]");
     case Code::chunk: return "chunk[k]";
     case Code::lane: return "Index(l)";
@@ -108,7 +114,7 @@ private:
   }
 
   void declare(Id id) {
-    out_.line(register_type(at(id).dtype), " v", id,
+    out_.line(at(id).combiner ? str("Tuple", id) : register_type(at(id).dtype), " v", id,
               at(id).by_lane ? "[kUnroll][kLanes];" : "[kUnroll];");
   }
 
@@ -135,7 +141,10 @@ private:
   void declare_exchanges() {
     for (Id id = 0; id < std::ssize(kernel_.code); ++id) {
       bool reduces = at(id).code == Code::reduce_row || at(id).code == Code::sum_exp;
-      if (at(id).code == Code::scan || (reduces && exchanges()))
+      if (at(id).combiner) declare_tuple(out_, kernel_, id);
+      if (at(id).code == Code::scan_row)
+        out_.line("__shared__ Tuple", id, " exchange", id, "[kDown][kWarps];");
+      if (reduces && exchanges())
         out_.line("__shared__ Exchange<", at(id).dtype, "> exchange", id, ';');
     }
     if (exchanges()) out_.line("int turn = 0;");
@@ -150,8 +159,7 @@ private:
     std::vector<Id> reductions;
     for (Id id : phase.sweep) {
       const Operation& op = at(id);
-      if (op.code == Code::scan)
-        out_.line(op.dtype, " carry", id, '_', sweeps_, " = ", start_of(op), ';');
+      if (op.code == Code::scan_row) out_.line("Tuple", id, " carry", id, '_', sweeps_, "{};");
       if (op.code != Code::reduce_row && op.code != Code::sum_exp) continue;
       out_.line(op.dtype, ' ', name(id), " = ", start_of(op), ';');
       if (op.code == Code::sum_exp)
@@ -252,7 +260,7 @@ private:
     for (Id id : ids) {
       Code code = at(id).code;
       bool is_named = code == Code::store || code == Code::reduce_column || code == Code::chunk ||
-                      code == Code::row || code == Code::lane;
+                      code == Code::row || code == Code::lane || code == Code::tuple;
       if (at(id).by_column && !is_named) declare(id);
     }
     Id guard = lane_guard(ids);
@@ -311,13 +319,24 @@ private:
       return out_.line(name(id), " = ", combiner(op.math), "::of(", name(id), ", ",
                        is_live(each_lane), " ? ", x[0], " : ", start_of(op), ");");
     case Code::sum_exp: return write_sum_exp(id, op);
-    case Code::scan:
-      define(id, str(is_live(each_lane), " ? ", x[0], " : ", start_of(op)));
-      enter(each_chunk);
-      return out_.line("scan_row<", combiner(op.math), ">(v", id, "[k], carry", id, '_', sweeps_,
-                       ", exchange", id, ");");
+    case Code::scan_row:
+    case Code::scan_column: return write_scan(id, op);
+    case Code::member: return define(id, str(x[0], ".m", op.buffer));
     default: return;
     }
+  }
+
+  /// The elements that are not live come after all that are, so they need no mask.
+  void write_scan(Id id, const Operation& op) {
+    define(id, str("Tuple", id, '{', join(tuple_of(kernel_.code, id), ", ", [&](Id link) {
+                     return str(register_type(at(link).dtype), '(', name(at(link).operands[0]), ')');
+                   }), '}'));
+    if (op.code == Code::scan_column) {
+      return out_.line("scan_column(", name(id), ", carry", id, "[l], ", row(), " == 0);");
+    }
+    enter(each_chunk);
+    out_.line("scan_row(v", id, "[k], carry", id, '_', sweeps_, ", first == 0, exchange", id,
+              "[threadIdx.y]);");
   }
 
   /// The sum is kept relative to the thread's maximum so far, and rescaled when that grows.

@@ -355,28 +355,43 @@ template <class T> struct Exchange {
   }
 };
 
-/// Running totals of one chunk for each thread of a row. `carry` is the total of all before them.
-template <class Op, class T, int N>
-INLINE void scan_row(T (&x)[N], T& carry, Exchange<T>& exchange) {
-  EACH(l, N - 1) x[l + 1] = Op::of(x[l], x[l + 1]);
+// A scan's `Tuple` has its combiner as `of`. That need have no identity, so the first element is
+// told apart. `carry` is the combination of all that came before.
+
+template <class Tuple> INLINE Tuple from_lane_below(Tuple x, int gap) {
+  u32 words[(sizeof x + 3) / 4]{};
+  memcpy(words, &x, sizeof x);
+  EACH(k, int(sizeof words / 4)) words[k] = __shfl_up_sync(kWholeWarp, words[k], gap);
+  memcpy(&x, words, sizeof x);
+  return x;
+}
+
+/// Takes one chunk from each thread of a row.
+template <class Tuple, int N>
+INLINE void scan_row(Tuple (&x)[N], Tuple& carry, bool is_first, Tuple* of_warp) {
+  EACH(l, N - 1) x[l + 1] = Tuple::of(x[l], x[l + 1]);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  T total = x[N - 1];
+  Tuple total = x[N - 1];
   EACH(step, 5) {
-    T below = __shfl_up_sync(kWholeWarp, total, 1 << step);
-    if (lane >= 1 << step) total = Op::of(below, total);
+    const Tuple below = from_lane_below(total, 1 << step);
+    if (lane >= 1 << step) total = Tuple::of(below, total);
   }
-  T* of_warp = exchange.of_warp[0][threadIdx.y];
   if (lane == 31) of_warp[warp] = total;
   __syncthreads();
-  T before = carry;
+  Tuple before = carry;
   for (int k = 0; k < kWarps; ++k) {
-    carry = Op::of(carry, of_warp[k]);
+    carry = is_first && k == 0 ? of_warp[k] : Tuple::of(carry, of_warp[k]);
     if (k + 1 == warp) before = carry;
   }
   __syncthreads();
-  T below = __shfl_up_sync(kWholeWarp, total, 1);
-  if (lane > 0) before = Op::of(before, below);
-  EACH(l, N) x[l] = Op::of(before, x[l]);
+  const Tuple below = from_lane_below(total, 1);
+  if (lane > 0) before = is_first && warp == 0 ? below : Tuple::of(before, below);
+  if (!is_first || threadIdx.x > 0) EACH(l, N) x[l] = Tuple::of(before, x[l]);
+}
+
+template <class Tuple> INLINE void scan_column(Tuple& x, Tuple& carry, bool is_first) {
+  if (!is_first) x = Tuple::of(carry, x);
+  carry = x;
 }
 
 /// Combines what the rows of a block hold for each column. The block's first row gets the result.

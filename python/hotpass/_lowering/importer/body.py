@@ -22,6 +22,7 @@ class Body:
         self.lines: list[str] = []
         self.offsets = Offsets()
         self.floats: dict[sympy.Basic, str] = {}  # the value that holds each symbolic float
+        self.definitions: dict[sympy.Basic, str] = {}  # of symbols that need no value of their own
         self.in_backward = False  # of the node that is being written
         self._module = module
         self._expressions = ExpressionWriter(self._symbol_for)
@@ -35,16 +36,18 @@ class Body:
 
     def type_of(self, value: Any) -> str:
         if has_tensor_type(value):
-            sizes = self._integers(map(one_if_known, value.shape))
-            strides = self._integers(value.stride())
-            offset = self.integer(self.offsets.of(value))
-            start = "" if offset == "0" else f"+({offset})"
-            return f"{DTYPES[value.dtype]}[{sizes}]{{{strides}}}{start}@{device_name(value.device)}"
+            return self.tensor_type(value, value.stride(), self.offsets.of(value))
         if isinstance(value, (float, torch.SymFloat)):
             return "float"
         if isinstance(value, (int, torch.SymInt, torch.SymBool)):
             return f"int({self.integer(value)})"
         return "none" if value is None else "object"
+
+    def tensor_type(self, value: torch.Tensor, strides: Iterable[Any], offset: Any = 0) -> str:
+        sizes = self._integers(map(one_if_known, value.shape))
+        layout, offset = f"{{{self._integers(strides)}}}", self.integer(offset)
+        start = "" if offset == "0" else f"+({offset})"
+        return f"{DTYPES[value.dtype]}[{sizes}]{layout}{start}@{device_name(value.device)}"
 
     def constant(self, value: Any) -> str:
         """An argument that is not the result of an operator."""
@@ -74,6 +77,8 @@ class Body:
 
     def _symbol_for(self, expression: sympy.Basic) -> str:
         """The symbol that stands for `expression`, computed in Python if the IR cannot do it."""
+        if expression in self.definitions:
+            return self.definitions[expression]
         if expression.is_Symbol:
             return self._module.declare(expression)
         symbol = self._module.fresh_symbol()

@@ -9,11 +9,15 @@ import sympy
 import torch
 from torch._ops import OperatorBase, OpOverload
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import (
+    has_free_unbacked_symbols,
+    statically_known_true,
+    sym_eq,
+)
 
 from hotpass._compat.nodes import is_backward
-from hotpass._lowering import claims
-from hotpass._lowering.importer import calls, operators
+from hotpass._lowering import claims, eager_rng
+from hotpass._lowering.importer import calls, loops, operators
 from hotpass._lowering.importer.body import Body
 from hotpass._lowering.importer.constants import written_number
 from hotpass._lowering.importer.examples import (
@@ -46,20 +50,16 @@ class _FunctionWriter:
         # The name of each node's result, or of its results, nested as they are in torch.
         self._names: dict[Node, Any] = {}
         self._bound: set[sympy.Symbol] = set()  # the symbols that have a value by now
+        self._marks: set[str] = set()  # that any of its calls has
 
     def write(self, name: str, graph: Graph, returns: int | None) -> str:
         parameters: list[str] = []
         tangents: list[str] = []
         for node in graph.nodes:
-            self._body.in_backward = is_backward(node)
             if node.op == "placeholder":
                 (tangents if is_tangent(node) else parameters).append(self._parameter(node))
-            elif node.op == "call_function":
-                self._call(node, node.target, node.args, node.meta.get("val"))
-            elif node.op == "get_attr":
-                self._attribute(node)
-            elif node.op != "output":
-                raise NotImplementedError(f"cannot import the node {node.format_node()}")
+            else:
+                self._statement(node)
 
         outputs = [self._argument(output) for output in calls.leaves(graph.output_node().args[0])]
         header = f"func @{name}({', '.join(parameters)})"
@@ -68,6 +68,27 @@ class _FunctionWriter:
             header += f" tangents({', '.join(tangents)})"
             footer += f" gradients ({', '.join(outputs[returns:])})"
         return "\n  ".join([f"{header} {{", *self._body.lines, footer]) + "\n}\n"
+
+    def write_region(self, graph: Graph, symbols: list[sympy.Symbol]) -> str:
+        """`symbols` become its last parameters."""
+        parameters = [self._parameter(node) for node in graph.find_nodes(op="placeholder")]
+        parameters += (f"%_{symbol}: int({self._body.integer(symbol)})" for symbol in symbols)
+        self._bound.update(symbols)
+        for node in graph.nodes:
+            if node.op != "placeholder":
+                self._statement(node)
+        outputs = ", ".join(map(self._loop_argument, calls.leaves(graph.output_node().args[0])))
+        lines = [f"region({', '.join(parameters)}) {{", *self._body.lines, f"return ({outputs})"]
+        return "\n    ".join(lines) + "\n  }"
+
+    def _statement(self, node: Node) -> None:
+        self._body.in_backward = is_backward(node)
+        if node.op == "call_function":
+            self._call(node, node.target, node.args, node.meta.get("val"))
+        elif node.op == "get_attr":
+            self._attribute(node)
+        elif node.op != "output":
+            raise NotImplementedError(f"cannot import the node {node.format_node()}")
 
     def _parameter(self, node: Node) -> str:
         value = node.meta.get("val")
@@ -115,6 +136,10 @@ class _FunctionWriter:
             call = self._spell(node, "call_backward", [name, token, *tangents])
             names = self._define(node, gradients, call)
             self._names[node] = list(itertools.compress(names, present))
+        elif (loop := loops.find_loop(node)) is not None:
+            self._names[node] = self._loop(node, loop, value)
+        elif (combiner := loops.find_combiner(node)) is not None:
+            self._names[node] = self._scan(node, combiner, value)
         elif not _is_arithmetic(target, value):
             marks = ["effect"] if "hotpass_effect" in node.meta else []
             self._names[node] = self._operator(node, target, args, value, *marks)
@@ -125,6 +150,8 @@ class _FunctionWriter:
             op = operators.describe(target)
             operands = [_with_index(x, value) for x in op.bind(args, node.kwargs)]
             self._body.offsets.follow(node, operands, aliases="aliases" in op.marks)
+            if target is torch.ops.aten.select.int and node.meta.get("unbacked_bindings"):
+                self._define_offset(value, *operands)
             callee, offers = self._offer(node, target, args, value)
             call = self._spell(node, callee, operands, (*op.marks, *marks, *offers))
             if not target._schema.returns:
@@ -142,6 +169,72 @@ class _FunctionWriter:
                 self._names.update(zip(blanks.values(), names[len(value) :], strict=True))
                 return names[: len(value)]
         return self._define(node, value, call)
+
+    def _scan(self, node: Node, combiner: Graph, value: Any) -> Any:
+        """Torch runs it if the core has no elementwise rule for an operator of the combiner."""
+        python = calls.python_call(node.target, node.args, node.kwargs, ())
+        region = _FunctionWriter(self._module).write_region(combiner, [])
+        arguments = ", ".join([*map(self._argument, python.operands), region])
+        marks = [f'else "python.{self._module.add_object(python.function)}"', *context_marks(node)]
+        call = f"hotpass.associative_scan.default({arguments}) {' '.join(marks)}"
+        return self._define(node, value, call)
+
+    def _loop(self, node: Node, loop: loops.Loop, value: Any) -> list[str]:
+        symbols = sorted(set().union(*map(loops.outer_symbols, loop.regions)), key=str)
+        regions, marks = ["none"], set()
+        for graph in loop.regions:
+            eager_rng.rewrite_draws(graph)  # a replay of the graph's own masks would miss these
+            writer = _FunctionWriter(self._module)
+            regions.append(writer.write_region(graph, symbols))
+            marks |= writer._marks & {"random", "effect"}
+        self._marks |= marks
+
+        parameters = loops.parameters_of(loop.body)
+        carried, slices = len(loop.carried), len(loop.sliced)
+        others = list(map(self._laid_out, [*loop.sliced, *loop.captured], parameters[carried:]))
+        lists = (
+            map(self._loop_argument, loop.carried),
+            others[:slices],
+            [*others[slices:], *map(self._body.constant, symbols)],
+        )
+        count = self._body.constant(loop.sliced[0].meta["val"].size(0)) if slices else "none"
+        arguments = [count, *regions[-2:], *(f"[{', '.join(items)}]" for items in lists)]
+        call = f"runtime.loop({', '.join(arguments)}, {self._body.constant(loop.has_history)})"
+
+        examples = [*(parameters[:carried] if loop.has_history else ()), *value]
+        names, results = [f"%{node.name}_r{k}" for k in range(len(examples))], []
+        for name, example in zip(names, examples, strict=True):
+            for number in example.shape[:1] if has_tensor_type(example) else [example]:
+                if isinstance(number, torch.SymInt):  # it may depend on the trip count
+                    self._bind(number, is_size=number is not example)
+            results.append(f"{name}: {self._body.type_of(example)}")
+        line = [", ".join(results), "=", call, *sorted(marks), *context_marks(node)]
+        self._body.lines.append(" ".join(line))
+        return ["none" if x is None else name for name, x in zip(names, examples, strict=True)][
+            -len(value) :
+        ]
+
+    def _laid_out(self, operand: Any, parameter: Any) -> str:
+        """An operand with the strides that a region expects of it, or of each slice of it."""
+        name = self._loop_argument(operand)
+        if not has_tensor_type(parameter):
+            return name
+        example, strides = operand.meta["val"], parameter.stride()
+        if example.ndim > parameter.ndim:
+            is_right = statically_known_true(sym_eq(example.stride()[1:], strides))
+            strides = (example.stride(0) if is_right else parameter.numel(), *strides)
+        wanted = self._body.tensor_type(example, strides)
+        if wanted == self._body.tensor_type(example, example.stride()):
+            return name
+        clone = f"aten.clone.default({name}, format(preserve))"
+        return self._body.add(wanted, clone + " backward" * self._body.in_backward)
+
+    def _loop_argument(self, value: Any) -> str:
+        """A loop takes a condition as an integer, which needs no Python to work out."""
+        example = value.meta.get("val") if isinstance(value, Node) else value
+        if isinstance(example, (bool, torch.SymBool)):
+            return f"({self._body.integer(example)})"
+        return self._argument(value)
 
     def _offer(self, node: Node, op: OpOverload, args: Any, value: Any) -> tuple[str, list[str]]:
         """The callee and the marks that put a call to the executors in their order."""
@@ -216,6 +309,19 @@ class _FunctionWriter:
             if has_free_unbacked_symbols(size) and (symbol := self._bind(size, is_size=True)):
                 self._body.add(f"int({symbol})", f"aten.size.int({name}, {axis})")
 
+    def _define_offset(self, view: Any, source: Node, axis: int, index: Node) -> None:
+        """Torch has a new symbol for the offset of `select` by an index of unknown sign."""
+        offset, whole = view.storage_offset(), source.meta["val"]
+        symbol = symbol_of(offset) if isinstance(offset, torch.SymInt) else None
+        if symbol is None or symbol in self._bound or not has_tensor_type(view):
+            return
+        numbers = whole.storage_offset(), whole.stride(axis), whole.size(axis), index.meta["val"]
+        start, stride, size, at = (f"({self._body.integer(number)})" for number in numbers)
+        self._body.definitions[symbol] = (
+            f"({start} + {stride} * ({at} + {size} * nonneg(-{at} - 1)))"
+        )
+        self._bound.add(symbol)
+
     def _bind_offset(self, name: str, offset: Any) -> None:
         """A view that starts at a place read from data has a new symbol for its offset."""
         if has_free_unbacked_symbols(offset) and (symbol := self._bind(offset, is_size=False)):
@@ -236,7 +342,9 @@ class _FunctionWriter:
 
     def _spell(self, node: Node, callee: str, operands: Any, marks: Iterable[str] = ()) -> str:
         call = f"{callee}({', '.join(map(self._argument, operands))})"
-        return " ".join([call, *dict.fromkeys(marks), *context_marks(node)])
+        marks = dict.fromkeys(marks)
+        self._marks.update(marks)
+        return " ".join([call, *marks, *context_marks(node)])
 
     def _argument(self, value: Any) -> str:
         if isinstance(value, (list, tuple)):

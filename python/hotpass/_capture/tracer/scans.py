@@ -1,0 +1,50 @@
+"""Traces `associative_scan`, in both of its modes, as one call of `_ops/associative_scan.py`."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._dynamo.variables import UserFunctionVariable
+from torch._higher_order_ops.associative_scan import associative_scan, associative_scan_op
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from hotpass._ops import associative_scan as ours
+
+
+def call_function(
+    original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any
+) -> Any:
+    if function.get_code() is not associative_scan.__code__:
+        return original(function, tx, args, kwargs)
+    mode = inspect.signature(associative_scan).bind(*args, **kwargs).arguments.get("combine_mode")
+    if mode is None or mode.as_python_constant() != "generic":
+        return original(function, tx, args, kwargs)
+    # Dynamo would trace the whole tree of slices. Its operator wants a pointwise combiner.
+    with mock.patch("torch._inductor.utils.is_pointwise_use", lambda use: True):
+        return UserFunctionVariable(_generic).call_function(tx, args, kwargs)  # type: ignore[arg-type]
+
+
+def call_operator(
+    original: Callable[..., Any], tx: Any, operator: Any, *rest: Any, **named: Any
+) -> Any:
+    """Dynamo has traced the operator's functions, and now adds its call."""
+    return original(
+        tx, ours.associative_scan if operator is associative_scan_op else operator, *rest, **named
+    )
+
+
+def _generic(
+    combine_fn: Callable[..., Any], xs: Any, dim: int, reverse: bool = False, combine_mode: str = ""
+) -> Any:
+    leaves, spec = tree_flatten(xs)
+    count, dim = len(leaves), range(leaves[0].ndim)[dim]
+
+    def on_leaves(*both: torch.Tensor) -> list[torch.Tensor]:
+        result = combine_fn(tree_unflatten(both[:count], spec), tree_unflatten(both[count:], spec))
+        return [x.clone() for x in tree_leaves(result)]  # the operator allows no aliases
+
+    leaves = [(x.flip(dim) if reverse else x).movedim(dim, 0) for x in leaves]
+    results = associative_scan_op(on_leaves, leaves, ())
+    return tree_unflatten([(x.flip(0) if reverse else x).movedim(0, dim) for x in results], spec)
