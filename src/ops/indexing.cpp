@@ -209,6 +209,31 @@ Tensor embedding_backward(const Call& c) {
   return selected_places(c.zeros(), 0, ids).scatter(c, Math::add, c.zeros(), gradient);
 }
 
+/// Forward stays with ATen, since each bag is one segment of the indices. Its backward would sort
+/// them, where a scatter needs at most one pass for that.
+Tensor embedding_bag_backward(const Call& c) {
+  constexpr int kMean = 1, kMax = 2;
+  if (!c.decomposer.options.target(c.device()).cuda) refuse("ATen's kernel shares out the rows");
+  if (c.flag(7) || c.flag(9) || c.size(8) == kMax)
+    refuse("it scales by frequency, is sparse or takes a maximum");
+  Tensor ids = c.tensor(1).to(DType::i64);
+  Tensor bags = c.tensor(3);
+  if (ids.rank() != 1 || bags.sizes() != ids.sizes())
+    refuse("forward does not give each one's bag");
+  Tensor by_bag = c.wide(0);
+  Tensor counts = ne(ids, ids.number(c.size(11)));
+  if (c.size(8) == kMean) {
+    Tensor none = c.scalar(int64_t{0}, DType::i32).broadcast({by_bag.size(0)});
+    Tensor sizes = selected_places(none, 0, bags).scatter(c, Math::add, none, counts);
+    by_bag = by_bag / maximum(sizes, 1).to(by_bag.dtype()).unsqueeze(1);
+  }
+  Tensor rows = selected_places(by_bag, 0, bags).gather(by_bag);
+  if (c.has(10)) rows = rows * c.wide(10).unsqueeze(1);
+  if (c.size(11) != -1) rows = where(counts.unsqueeze(1), rows, 0);
+  Tensor table = c.zeros().widen();
+  return selected_places(table, 0, ids).scatter(c, Math::add, table, rows);
+}
+
 } // namespace
 
 void add_indexing(OperatorTable& t) {
@@ -236,6 +261,7 @@ void add_indexing(OperatorTable& t) {
   t.add("index_put.default _unsafe_index_put", index_put);
   t.add("put", put);
   t.add("embedding_dense_backward", embedding_backward);
+  t.add("_embedding_bag_backward", embedding_bag_backward);
   t.add("masked_scatter", masked_scatter);
   t.add("masked_scatter_backward", masked_scatter_backward);
 

@@ -68,6 +68,12 @@ AS_GEMMS = {
 SHORT_DEPTHWISE = {
     "causal": (lambda x, w: F.conv1d(x.mT, w, padding=3, groups=8)[..., :9], (2, 9, 8), (8, 1, 4)),
     "dilated": (lambda x, w: F.conv1d(x, w, None, 1, 1, 2, 4), (2, 4, 11), (4, 1, 3)),
+    "3 x 3": (lambda x, w: F.conv2d(x, w, None, 1, 1, 1, 8), (2, 8, 5, 6), (8, 1, 3, 3)),
+    "strided": (
+        lambda x, w: F.conv2d(x, w, None, 2, 1, (2, 1), 8),
+        (2, 8, 6, 7),
+        (8, 1, 2, 3),
+    ),
 }
 
 
@@ -81,6 +87,21 @@ def test_convolutions_that_a_gpu_does_without_cudnn(name, device, request, dumpe
     plans = dumped("forward-plan") + dumped("backward-plan")
     assert "aten.convolution" not in plans
     assert ("matmul" in plans) == (name in AS_GEMMS)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_gradient_of_embedding_bags_is_a_scatter(mode, device, request, dumped):
+    if device == "cpu":
+        request.getfixturevalue("emulated_cuda")
+    ids = torch.tensor([3, 1, 2, 2, 9, 3, 3, 0], device=device)
+    starts = torch.tensor([0, 2, 2, 4, 8], device=device)
+
+    def bags(table, scales):
+        settings = {"per_sample_weights": scales if mode == "sum" else None, "padding_idx": 2}
+        return F.embedding_bag(ids, table, starts, mode=mode, include_last_offset=True, **settings)
+
+    assert_like_eager(bags, Maker(device)(10, 12), Maker(device)(8).detach())
+    assert "scatter.add" in dumped("backward")
 
 
 NORMS = {
