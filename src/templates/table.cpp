@@ -2,7 +2,7 @@
 
 namespace hotpass {
 
-extern const KernelTemplate kAttention, kGemm, kRecurrence;
+extern const KernelTemplate kAttention, kGemm, kRecurrence, kSelectiveScan;
 
 namespace {
 
@@ -10,6 +10,7 @@ constexpr const KernelTemplate* kTemplates[] = {
     &kAttention,
     &kGemm,
     &kRecurrence,
+    &kSelectiveScan,
 };
 
 } // namespace

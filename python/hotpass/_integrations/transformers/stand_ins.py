@@ -15,7 +15,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import UserFunctionVariable
 
-from hotpass._integrations.transformers import convolution, delta_rule, mamba2, stock
+from hotpass._integrations.transformers import convolution, delta_rule, mamba, mamba2, stock
 
 _DISPATCHERS = "transformers.integrations.hub_kernels"
 
@@ -37,6 +37,10 @@ STAND_INS: dict[str, StandIn] = {
     "mamba2_chunk_scan": StandIn(("86b636dd3929dc67",), mamba2.for_reference, mamba2.for_extension),
     "mamba2_split_conv1d_scan_combined": StandIn(
         ("41698a7e5eb8f9ff",), None, mamba2.for_fused_mixer
+    ),
+    "mamba_inner_fn": StandIn(("5f3a543c4ba3ae44",), None, mamba.for_fused_mixer),
+    "mamba_selective_scan": StandIn(
+        ("e0cf8e9cca2d1615", "49e63ca81296c1c8"), mamba.for_reference, mamba.for_extension
     ),
     "torch_chunk_gated_delta_rule": StandIn(
         ("7f6846d189defd14",), delta_rule.for_reference, delta_rule.for_extension
