@@ -15,10 +15,10 @@ bool is_at_hand(Level written, Level read, bool rows_are_split) {
 
 Group::Group(Statement statement, int position)
     : positions_{position}, rows_(statement.kernel.rows), columns_(statement.kernel.columns),
-      rowwise_(statement.kernel.is_rowwise()),
-      columnwise_(statement.kernel.is_columnwise()),
-      scans_rows_(statement.kernel.has(Code::scan_row)), scans_columns_(statement.kernel.has(Code::scan_column)), scatters_(statement.kernel.scatters()),
-      length_(statement.kernel.code.size()) {
+      rowwise_(statement.kernel.is_rowwise()), columnwise_(statement.kernel.is_columnwise()),
+      scans_rows_(statement.kernel.has(Code::scan_row)),
+      scans_columns_(statement.kernel.has(Code::scan_column)),
+      scatters_(statement.kernel.scatters()), length_(statement.kernel.code.size()) {
   for (const Instruction& i : statement.kernel.code) {
     if (!i.is_access()) continue;
     Expr at = position_of(statement.kernel, i);
@@ -107,7 +107,8 @@ std::optional<Group::Match> Group::match(const Group& later, const Plan& plan,
     bool fits = level == Level::element ? guest.rows_ * guest.columns_ == host.rows_ * host.columns_
                 : level == Level::row
                     ? guest.is_flat() && host.rowwise_ && guest.columns_ == host.rows_
-                    : guest.is_flat() && host.columnwise_ && !host.scans_columns_ && guest.columns_ == host.columns_;
+                    : guest.is_flat() && host.columnwise_ && !host.scans_columns_ &&
+                          guest.columns_ == host.columns_;
     if (int64_t saving = fits ? saving_at(level) : 0; saving > 0) return Match{level, saving};
   }
   return std::nullopt;

@@ -35,8 +35,9 @@ std::vector<Value*> scan(Builder& builder, const std::vector<Value*>& members, i
   // The member that is broadcast least has the most to say about the layout.
   const Value* like = *std::ranges::min_element(
       members, {}, [](const Value* member) { return std::ranges::count(member->steps, 0); });
-  Node& node = builder.add(
-      {.op = Op::scan, .operands = members, .arguments = {Shape{axis}, combiner}}, std::move(types));
+  Node& node =
+      builder.add({.op = Op::scan, .operands = members, .arguments = {Shape{axis}, combiner}},
+                  std::move(types));
   std::vector<Value*> results;
   for (Value& result : node.results) {
     result.steps = like->steps;

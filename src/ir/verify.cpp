@@ -6,8 +6,8 @@
 #include "ir/convolution.h"
 #include "ir/grouped_matmul.h"
 #include "ir/loop.h"
-#include "ir/scan.h"
 #include "ir/scaled_matmul.h"
+#include "ir/scan.h"
 
 namespace hotpass {
 namespace {

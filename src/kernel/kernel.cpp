@@ -35,9 +35,10 @@ bool Kernel::scatters() const {
 
 std::string to_string(const Kernel& kernel) {
   constexpr std::string_view kCodes[] = {
-      "constant",   "index",   "argument",      "math", "load",     "random",   "require",
-      "reduce_row", "sum_exp", "reduce_column", "tuple", "scan_row", "scan_column", "member", "store",    "input",    "row",
-      "chunk",      "lane",    "part",          "size", "quotient", "remainder"};
+      "constant",    "index",      "argument", "math",          "load",     "random",
+      "require",     "reduce_row", "sum_exp",  "reduce_column", "tuple",    "scan_row",
+      "scan_column", "member",     "store",    "input",         "row",      "chunk",
+      "lane",        "part",       "size",     "quotient",      "remainder"};
   constexpr std::string_view kLevels[] = {"", " per row", " per column"};
   std::string text = str("kernel [", kernel.rows, ", ", kernel.columns, "]\n");
   for (size_t id = 0; id < kernel.code.size(); ++id) {

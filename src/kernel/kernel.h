@@ -63,9 +63,9 @@ struct Instruction {
   int buffer = -1;
   Expr expr;
   Scalar number;
-  Level level = Level::element; ///< Of a store or a require.
-  bool scattered = false;       ///< Of a store: several elements may go to one position.
-  Failure failure;              ///< Of a require.
+  Level level = Level::element;           ///< Of a store or a require.
+  bool scattered = false;                 ///< Of a store: several elements may go to one position.
+  Failure failure;                        ///< Of a require.
   std::shared_ptr<const Kernel> combiner; ///< Of a scan.
 
   bool is_access() const { return code == Code::load || code == Code::store; }

@@ -39,7 +39,8 @@ private:
       if (op.is_access()) op.access = access;
       bool spans_lanes = op.access != Access::uniform || op.code == Code::lane ||
                          op.code == Code::tuple || op.code == Code::reduce_column;
-      op.by_row = (op.by_row || op.code == Code::row || op.code == Code::scan_column) && op.code != Code::reduce_column;
+      op.by_row = (op.by_row || op.code == Code::row || op.code == Code::scan_column) &&
+                  op.code != Code::reduce_column;
       op.by_lane |= spans_lanes;
       op.by_column |= spans_lanes || op.code == Code::chunk ||
                       (op.code == Code::store && op.level != Level::row);

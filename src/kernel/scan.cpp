@@ -14,7 +14,8 @@ Kernel combiner_of(const Node& scan) {
   FormulaWriter out(nowhere, 1, 1);
   int count = 0;
   for (const Value* input : graph.parameters())
-    out.bind(input, {}, out.add({.code = Code::input, .dtype = input->type.dtype, .buffer = count++}));
+    out.bind(input, {},
+             out.add({.code = Code::input, .dtype = input->type.dtype, .buffer = count++}));
   count = 0;
   for (const Value* result : graph.finish().operands)
     out.store(count++, 0, out.element(result, {}), Level::element);

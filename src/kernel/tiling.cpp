@@ -180,7 +180,8 @@ Tiling transposing_tiling(const Kernel& kernel, TileShape tile) {
           .tile = tile};
 }
 
-/// Each thread walks down its own columns, so only its loads of later rows hide the wait for memory.
+/// Each thread walks down its own columns, so only its loads of later rows hide the wait for
+/// memory.
 Tiling column_scan_tiling(const Kernel& kernel, const Target& target) {
   constexpr int kMostLoaded = 32; // Registers.
   Tiling t{.lanes = cuda_lanes(kernel, target), .loops = false};

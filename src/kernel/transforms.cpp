@@ -35,7 +35,9 @@ Kernel choose_width(const Kernel& kernel) {
 
 Kernel overlap_pieces(const Kernel& kernel) {
   auto columns = kernel.columns.constant();
-  if (!columns || *columns < 2 || kernel.is_rowwise() || kernel.scatters() || kernel.has(Code::scan_column)) return kernel;
+  if (!columns || *columns < 2 || kernel.is_rowwise() || kernel.scatters() ||
+      kernel.has(Code::scan_column))
+    return kernel;
   int64_t width = *columns;
   for_each_index_atom(kernel, [&](const Atom& atom) {
     if (atom.kind != Atom::nonneg) return;

@@ -40,7 +40,9 @@ PerValue<Checkpoint> find_checkpointed(const Graph& graph) {
 
 bool can_repeat(const Node& node) {
   auto is_object = [](const Argument& argument) {
- return argument.get<Argument::Object>() != nullptr || argument.get<Argument::Region>() != nullptr; };
+    return argument.get<Argument::Object>() != nullptr ||
+           argument.get<Argument::Region>() != nullptr;
+  };
   // The type `object` does not say which device's generator the call would draw from.
   auto is_untyped = [](const Value& result) { return result.type.kind == Type::object; };
   return node.op == Op::call && std::ranges::none_of(node.arguments, is_object) &&

@@ -89,7 +89,8 @@ std::shared_ptr<LoopPrograms> compile_loop(const Node& loop, const std::vector<b
   }
   programs->body = RegionCompiler(loop.arguments[L::body], written).compile(carried, true, options);
   if (has_condition)
-    programs->condition = RegionCompiler(loop.arguments[L::condition], {}).compile(1, false, options);
+    programs->condition =
+        RegionCompiler(loop.arguments[L::condition], {}).compile(1, false, options);
   return programs;
 }
 

@@ -328,9 +328,13 @@ private:
 
   /// The elements that are not live come after all that are, so they need no mask.
   void write_scan(Id id, const Operation& op) {
-    define(id, str("Tuple", id, '{', join(tuple_of(kernel_.code, id), ", ", [&](Id link) {
-                     return str(register_type(at(link).dtype), '(', name(at(link).operands[0]), ')');
-                   }), '}'));
+    define(id, str("Tuple", id, '{',
+                   join(tuple_of(kernel_.code, id), ", ",
+                        [&](Id link) {
+                          return str(register_type(at(link).dtype), '(', name(at(link).operands[0]),
+                                     ')');
+                        }),
+                   '}'));
     if (op.code == Code::scan_column) {
       return out_.line("scan_column(", name(id), ", carry", id, "[l], ", row(), " == 0);");
     }

@@ -10,7 +10,8 @@ void declare_tuple(CodeWriter& out, const LoweredKernel& kernel, Id scan) {
   const auto count = static_cast<int>(members.size());
   const std::string type = str("Tuple", scan);
   out.open("struct ", type);
-  for (int k = 0; k < count; ++k) out.line(register_type(kernel.code[members[k]].dtype), " m", k, ';');
+  for (int k = 0; k < count; ++k)
+    out.line(register_type(kernel.code[members[k]].dtype), " m", k, ';');
   out.open("static INLINE ", type, " of(", type, " earlier, ", type, " later)");
   out.line(type, " both;");
   const std::vector<Instruction>& code = kernel.code[scan].combiner->code;
