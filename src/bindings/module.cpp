@@ -127,6 +127,13 @@ void bind_compiler(nb::module_& m) {
           [](const Compilation& self, const std::vector<bool>& missing) {
             return std::make_unique<Program>(self.backward(missing));
           },
+          Unlocked())
+      .def(
+          "accumulating_backward",
+          [](const Compilation& self, const std::vector<bool>& missing,
+             const std::vector<size_t>& positions) {
+            return std::make_unique<Program>(self.accumulating_backward(missing, positions));
+          },
           Unlocked());
 
   nb::class_<Callable> runner(m, "Runner");

@@ -6,6 +6,8 @@
 //     t = scatter.add(zeros, rows, ids)   =>   sums = scatter.add(zeros[n + 1], rows, slot[ids])
 //     y = f(t)                                 y = f(gather(sums, slot))
 
+#include "passes/compact_scatters.h"
+
 #include "ir/rewriter.h"
 #include "ops/tensor.h"
 #include "passes/passes.h"
@@ -57,7 +59,35 @@ Tensor compact(Tensor rows, Tensor index, const Shape& table) {
   return rows.with(out.gather(sums, table, by_slot, {spread(slots)}, {count + 1}));
 }
 
+/// The slots that `compact` has spread into this index, or null.
+const Node* slots_behind(Value* index) {
+  Window window = window_of(index);
+  const Node& wide = *window.source->node;
+  bool is_spread = window.valid == 1 && index->type.rank() == 2 &&
+                   window.map == Shape{coordinates(index->type.sizes)[0]};
+  return is_spread && is_math(wide, Math::convert) ? wide.operands[0]->node : nullptr;
+}
+
 } // namespace
+
+Value* compacted_rows(Value* table) {
+  const Node& read = *table->node;
+  if (read.op != Op::gather || read.operands.size() != 2 ||
+      !adds_rows_to_zeros(*read.operands[0]->node))
+    return nullptr;
+  const Node& sums = *read.operands[0]->node;
+  const Node* slots = slots_behind(read.operands[1]);
+  const Node* slot_of_row = slots_behind(sums.operands[2]);
+  if (slots == nullptr || slots->op != Op::scatter || slots->math != Math::min ||
+      slots->operands.size() != 3 || slot_of_row == nullptr || slot_of_row->op != Op::gather)
+    return nullptr;
+  Value* rows = slots->operands[2];
+  bool has_spare_slot = sums.type().sizes[0] == rows->type.numel() + 1;
+  return has_spare_slot && slot_of_row->operands[0]->node == slots &&
+                 slot_of_row->operands[1] == rows
+             ? rows
+             : nullptr;
+}
 
 Graph compact_scatters(const Graph& graph) {
   auto users = users_of(graph);

@@ -11,14 +11,16 @@ namespace {
 /// With fewer ignored rows than one in this many, a GPU gains less than waiting for them costs.
 constexpr int64_t kLeastShareOnGpu = 4;
 
-Tensor pick_rows(Tensor x, Tensor rows) {
-  Shape sizes{rows.size(0), x.size(1)};
-  return x.with(x.builder().gather(x.value(), sizes,
-                                   {Expr::variable(2, x.size(0)), coordinates(sizes)[1]},
-                                   {rows.unsqueeze(1).broadcast(sizes).value()}, {x.size(0)}));
-}
-
 } // namespace
+
+Tensor pick_rows(Tensor x, Tensor rows) {
+  Shape sizes = x.sizes();
+  sizes[0] = rows.size(0);
+  Shape map = coordinates(sizes);
+  map[0] = Expr::variable(x.rank(), x.size(0));
+  Value* index = rows.along(0, x.rank()).broadcast(sizes).value();
+  return x.with(x.builder().gather(x.value(), sizes, map, {index}, {x.size(0)}));
+}
 
 Tensor RowPermutation::shrink(Tensor x) const { return pick_rows(x, order); }
 

@@ -4,6 +4,9 @@
 
 namespace hotpass {
 
+/// The entries along the first axis of `x` that the vector `rows` names.
+Tensor pick_rows(Tensor x, Tensor rows);
+
 /// The rows of a matrix, sorted so that those that count come first. In eager, an ignored row whose
 /// logits are not finite has a gradient of NaN, which reaches all of the weight's. Such rows come
 /// next, and at least one more row is kept than counts, so the first of them has the same effect.

@@ -12,6 +12,7 @@
 #include "ir/rewriter.h"
 #include "ops/tensor.h"
 #include "passes/passes.h"
+#include "passes/row_permutation.h"
 
 namespace hotpass {
 namespace {
@@ -54,13 +55,6 @@ Tensor order_by_part(Tensor ids, Expr extent) {
   Type order = keys.value()->type;
   order.dtype = DType::i64;
   return ids.with(&ids.builder().add(std::move(sort), {keys.value()->type, order}).results[1]);
-}
-
-Tensor pick_rows(Tensor x, Tensor order) {
-  Shape map = coordinates(x.sizes());
-  map[0] = Expr::variable(x.rank(), x.size(0));
-  Value* index = order.along(0, x.rank()).broadcast(x.sizes()).value();
-  return x.with(x.builder().gather(x.value(), x.sizes(), map, {index}, {x.size(0)}));
 }
 
 } // namespace

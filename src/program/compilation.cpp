@@ -4,6 +4,7 @@
 #include "ir/text.h"
 #include "ir/verify.h"
 #include "partition/weights.h"
+#include "passes/accumulate_gradients.h"
 #include "passes/passes.h"
 #include "program/keeping.h"
 #include "program/reservations.h"
@@ -101,6 +102,22 @@ void Compilation::recompute_from_weights(std::span<const int> positions) {
   if (!joint_) return;
   mark_weights(*joint_, positions);
   halves_ = partition(*joint_);
+}
+
+Program Compilation::accumulating_backward(const std::vector<bool>& missing,
+                                           std::span<const size_t> positions) const {
+  HOTPASS_CHECK(joint_.has_value(), "the graph has no backward");
+  const std::vector<Value*> parameters = joint_->parameters();
+  const bool is_skipped = options_.skipped_passes.contains(kAccumulateGradients);
+  std::vector<ExistingGradient> existing;
+  for (size_t position : positions) {
+    existing.push_back(
+        {position, is_skipped ? Type{.kind = Type::object} : parameters.at(position)->type});
+  }
+  Graph graph =
+      prune(accumulate_gradients(prune(drop_absent(halves_.backward, missing)), existing));
+  if (options_.verify) verify(graph);
+  return make_program(std::move(graph), options_);
 }
 
 MemoryPlan Compilation::memory() const {

@@ -46,6 +46,9 @@ public:
   Program backward(const std::vector<bool>& missing) const {
     return make_backward(halves_, missing, options_);
   }
+  /// A backward that also takes the `.grad` of the parameters at these positions, and adds to it.
+  Program accumulating_backward(const std::vector<bool>& missing,
+                                std::span<const size_t> positions) const;
 
 private:
   Options options_;

@@ -1,6 +1,7 @@
 #include "program/pipeline.h"
 
 #include "ir/verify.h"
+#include "passes/accumulate_gradients.h"
 #include "passes/passes.h"
 #include "templates/template.h"
 
@@ -102,10 +103,10 @@ Graph optimize(const Module& module, const Options& options, const Observer& obs
 void skip(Options& options, std::string_view name) {
   std::vector<std::string_view> known;
   for (const Pass& pass : all_passes()) {
-    if (pass.is_needed) continue;
-    if (pass.name == name) return void(options.skipped_passes.emplace(name));
-    known.push_back(pass.name);
+    if (!pass.is_needed) known.push_back(pass.name);
   }
+  known.push_back(kAccumulateGradients);
+  if (std::ranges::count(known, name) != 0) return void(options.skipped_passes.emplace(name));
   for (auto [spelling, optimization] : kOptimizations) {
     if (spelling == name) return void(options.skipped.insert(optimization));
     known.push_back(spelling);

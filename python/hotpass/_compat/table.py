@@ -73,6 +73,7 @@ COMPILER = Feature(
     torch: _C._has_storage _C._is_fwd_grad_enabled _C._set_fwd_grad_enabled _C._set_grad_enabled
     torch: _C._nn.scaled_dot_product_attention _from_functional_tensor
     torch: _C._storage_id _VF _assert_async _check _check_tensor_all _grouped_mm
+    torch.autograd: _is_checkpoint_valid
     torch._dispatch.python: enable_python_dispatcher no_python_dispatcher
     torch._dynamo: optimize
     torch._dynamo.config: assume_static_by_default automatic_dynamic_shapes capture_scalar_outputs
@@ -722,7 +723,6 @@ SHARDING = Feature(
     torch: _C._is_cow_tensor _chunk_cat _foreach_add_ _lazy_clone
     torch._functorch._aot_autograd.descriptors: ForwardTokenAOTInput
     torch._guards: detect_fake_mode
-    torch.autograd: _is_checkpoint_valid
     torch.distributed.device_mesh: DeviceMesh._concatenate
     torch.utils._python_dispatch: _get_current_dispatch_mode _pop_mode_temporarily
     torch.utils._pytree: tree_map

@@ -10,6 +10,7 @@ from torch._C import _autograd, _DisableAutocast, _functorch
 from torch.autograd import forward_ad
 from torch.fx import GraphModule
 
+from hotpass._runtime.accumulation import Accumulation
 from hotpass._runtime.compiled import Compiled
 from hotpass._runtime.eager_rerun import Rerun, refuse_second_derivative
 from hotpass._runtime.executable import Executable, Randomness
@@ -68,6 +69,7 @@ class CompiledGraph:
     randomness: Randomness | None = None
     # For each pattern of absent tangents that has come up, whether its backward compiled.
     compiles: dict[tuple[bool, ...], bool] = field(default_factory=dict)
+    accumulation: Accumulation = field(default_factory=Accumulation)
 
     def run(self, *args: Any) -> Sequence[Any]:
         if forward_ad._current_level >= 0:  # the inputs may carry derivatives of their own
@@ -168,9 +170,13 @@ class HotpassGraph(torch.autograd.Function):
             return (None, *results)
         if compiles:
             rerun = None  # it holds the inputs
+        backward = ctx.executable.backward
+        may_accumulate = isinstance(graph.executable, Executable) and not creates_graph
+        if may_accumulate and (existing := graph.accumulation.existing_gradients(ctx, args)):
+            backward = functools.partial(backward, existing=existing)
         try:
             with torch.no_grad(), _DisableAutocast():
-                results = ctx.executable.backward(args)
+                results = backward(args)
         except CompileError as error:
             if not (results := rerun and rerun.differentiate(graph.run_eagerly, gradients)):
                 raise

@@ -18,10 +18,14 @@ from hotpass._runtime.host import Host
 from hotpass._runtime.skipping import apply_skip_variable
 from hotpass._support import reproducer
 from hotpass._support.dtypes import float8_overflows
-from hotpass._support.errors import CompileError, summarize
+from hotpass._support.errors import CompileError, is_strict, summarize
 from hotpass._support.progress import progress
 
 _numbers = itertools.count()
+# How many sets of existing gradients get a backward. Others are added by autograd.
+_MOST_ACCUMULATING = 4
+
+Gradients = Mapping[int, torch.Tensor]  # by the position of their input
 
 
 class Randomness(NamedTuple):
@@ -76,6 +80,7 @@ class Executable:
         self._forward: _core.Runner | None = None
         self._kept: tuple[int, list[int]] | None = None
         self._backwards: dict[tuple[bool, ...], _core.Runner] = {}
+        self._accumulating: dict[tuple[tuple[bool, ...], tuple[int, ...]], _core.Runner | None] = {}
 
     def memory(self) -> _core.MemoryPlan:
         """What the likeliest step holds."""
@@ -114,7 +119,8 @@ class Executable:
 
     def describe(self) -> dict[str, Any]:
         """The actions, code and buffers of forward and of the backward that has run most."""
-        backward = max(list(self._backwards.values()), key=lambda runner: runner.runs, default=None)
+        runners = [*self._backwards.values(), *filter(None, list(self._accumulating.values()))]
+        backward = max(runners, key=lambda runner: runner.runs, default=None)
         step = _core.describe(self._compilation, self.prepare(), backward)
         for action in step["actions"]:
             if action["name"].startswith("python."):
@@ -130,17 +136,25 @@ class Executable:
         """Gives the outputs, the saved tensors and the saved sizes. Empties `args`."""
         return self.prepare().run(args)
 
-    def backward(self, args: list[Any]) -> list[Any]:
-        """Takes the saved sizes, the saved tensors and the tangents. Empties `args`."""
-        return self.choose_backward(args).run(args)
+    def backward(self, args: list[Any], existing: Gradients | None = None) -> list[Any]:
+        """Takes the saved sizes, the saved tensors and the tangents. Empties `args`.
 
-    def choose_backward(self, args: list[Any]) -> _core.Runner:
+        It may add a gradient to its entry of `existing`, and then gives None for it.
+        """
+        return self.choose_backward(args, existing).run(args)
+
+    def choose_backward(self, args: list[Any], existing: Gradients | None = None) -> _core.Runner:
         """The program for these arguments of `backward`. Leaves in `args` what that takes.
 
         A tangent may be None. Each pattern of those gets a program that skips the work on them.
         """
         first = len(args) - self._tangents
         missing = tuple(tangent is None for tangent in args[first:])
+        args[first:] = [_in_memory(tangent) for tangent in args[first:] if tangent is not None]
+        if existing and (runner := self._accumulating_backward(missing, tuple(existing))):
+            torch.autograd.graph.increment_version(list(existing.values()))
+            args += existing.values()
+            return runner
         runner = self._backwards.get(missing)
         if runner is None:
             try:
@@ -149,7 +163,6 @@ class Executable:
             except Exception as error:  # forward has run, so it is too late for eager
                 problem = f"Hotpass could not compile a backward pass ({summarize(error)})"
                 raise CompileError(f"{problem}. {reproducer.save(error)}") from error
-        args[first:] = [_in_memory(tangent) for tangent in args[first:] if tangent is not None]
         return runner
 
     def with_native_saves(self) -> "NativeSaves":
@@ -186,6 +199,21 @@ class Executable:
         self._backwards[missing] = self._load("backward", self._compilation.backward(missing))
         return self._backwards[missing]
 
+    def _accumulating_backward(
+        self, missing: tuple[bool, ...], positions: tuple[int, ...]
+    ) -> _core.Runner | None:
+        key = missing, positions
+        if key not in self._accumulating and len(self._accumulating) < _MOST_ACCUMULATING:
+            self._accumulating[key] = None
+            try:
+                with progress(), self._phase("kernels"):
+                    program = self._compilation.accumulating_backward(missing, positions)
+                    self._accumulating[key] = self._load("accumulating-backward", program)
+            except Exception:
+                if is_strict():  # Else the plain backward gives the same.
+                    raise
+        return self._accumulating.get(key)
+
     def _load(self, name: str, program: _core.Program) -> _core.Runner:
         if self._dump_folder:
             self._dump(f"{name}-plan", program.listing)
@@ -220,11 +248,11 @@ class NativeSaves:
         *results, kept = self._executable.prepare().run_and_keep(args)
         return [*results, *watched, kept]
 
-    def backward(self, args: list[Any]) -> list[Any]:
+    def backward(self, args: list[Any], existing: Gradients | None = None) -> list[Any]:
         kept = args.pop(0)
         del args[self._others : self.saved_tensors]
         again = torch._C._autograd._get_current_graph_task_keep_graph()
-        return self._executable.choose_backward(args).run_with(kept, args, again)
+        return self._executable.choose_backward(args, existing).run_with(kept, args, again)
 
 
 def _in_memory(tangent: Any) -> Any:
