@@ -33,6 +33,9 @@ CONDITIONS = {
     "not": lambda pads: not (~pads).all(),
     "item": lambda pads: pads.sum().item() > 0,
     "bool": lambda pads: bool(pads[:, -1].any()),
+    "equal": lambda pads: not torch.equal(pads, torch.zeros_like(pads)),
+    "count": lambda pads: len(pads.nonzero()) > 0,
+    "filled": lambda pads: torch.zeros_like(pads, dtype=torch.float).masked_fill_(pads, 1).mean(),
 }
 
 
@@ -45,6 +48,16 @@ def test_branch_in_a_loop_gives_one_graph_for_each_outcome(condition, device):
         return x
 
     assert_follows_eager(encode, batches(device), fullgraph=True)
+    assert graphs() == 2
+
+
+def test_stock_encoder_that_detects_a_causal_mask_is_one_graph():
+    layer = nn.TransformerEncoderLayer(16, 2, 16, dropout=0, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+    causal = torch.ones(5, 5, dtype=torch.bool).triu(1)
+    assert_follows_eager(
+        encoder, [(torch.randn(2, 5, 16), mask) for mask in (causal, causal.flip(0))]
+    )
     assert graphs() == 2
 
 

@@ -317,8 +317,10 @@ CONDITIONS = Feature(
     uses="""
     torch._dynamo.variables: TensorVariable
     """,
-    patches=_on_instructions(
-        "_IF_TRUE|_IF_FALSE|UNARY_NOT", "_capture.tracer.conditions:test_truth"
+    patches=(
+        *_on_instructions("_IF_TRUE|_IF_FALSE|UNARY_NOT", "_capture.tracer.conditions:test_truth"),
+        Patch(_CALL_TORCH, "_capture.tracer.conditions:call_torch"),
+        Patch(_CALL_TENSOR, "_capture.tracer.conditions:call_method"),
     ),
     self_test="branches_in_a_loop",
 )

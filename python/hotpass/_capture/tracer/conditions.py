@@ -7,6 +7,7 @@
 Each outcome gets a graph of its own. A graph break would instead leave the whole loop to Python.
 """
 
+import collections
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,13 +30,18 @@ _MOST_COMPILES = 16  # of one frame, after which its outcomes are taken not to s
 # Operators that only read, draw no random numbers, and cost one pass over their input at most.
 _CHEAP = frozenset(
     """
-    abs add all amax amin and and_ any arange bitwise_and bitwise_not bitwise_or bool clone
-    contiguous count_nonzero cumsum detach diff eq equal expand flatten float floordiv ge getitem gt
-    int invert is_nonzero isfinite isin isinf isnan item le logical_and logical_not logical_or long
-    lt max min mod mul ne neg not_ numel ones ones_like or or_ permute prod reshape size squeeze
-    sub sum sym_not t tensor to transpose unsqueeze view where xor zeros zeros_like
+    abs add all allclose amax amin and and_ any arange argmax argmin bitwise_and bitwise_not
+    bitwise_or bitwise_xor bool chunk clamp clone contiguous count_nonzero cpu cumprod cumsum detach
+    diff div double eq equal expand expand_as flatten flip float floordiv full full_like ge getitem
+    gt half int invert is_nonzero isclose isfinite isin isinf isnan item le logical_and logical_not
+    logical_or logical_xor long lt masked_fill max mean min mod mul narrow ne neg new_full new_ones
+    new_zeros nonzero not_ numel ones ones_like or or_ permute prod reshape roll rsub select size
+    split squeeze sub sum sym_float sym_int sym_not t tensor to transpose tril triu truediv type
+    type_as unbind unsqueeze view view_as where xor zeros zeros_like
     """.split()  # noqa: SIM905
 )
+# They may write into a tensor that the condition itself has made.
+_CHEAP_WRITES = frozenset(("fill_", "masked_fill_", "tril_", "triu_"))
 
 
 def test_truth(original: Callable[..., Any], tx: Any, instruction: Any) -> Any:
@@ -51,6 +57,42 @@ def test_truth(original: Callable[..., Any], tx: Any, instruction: Any) -> Any:
     return None
 
 
+def call_torch(original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Torch's functions branch on their flags, such as `is_causal`, out of Dynamo's sight."""
+    if function.value is torch.equal and (same := _equal(tx, *args, **kwargs)) is not None:
+        return same
+
+    def decided(value: Any) -> Any:
+        is_flag = _is_from_data(value) and isinstance(getattr(value, "sym_num", 0), torch.SymBool)
+        outcome = _decide(tx, value) if is_flag else None
+        return value if outcome is None else ConstantVariable.create(outcome)
+
+    if getattr(function.value, "__module__", None) == "torch.nn.functional":
+        args, kwargs = list(map(decided, args)), {k: decided(v) for k, v in kwargs.items()}
+    return original(function, tx, args, kwargs)
+
+
+def call_method(
+    original: Callable[..., Any], tensor: Any, tx: Any, name: str, args: Any, kwargs: Any
+) -> Any:
+    same = _equal(tx, tensor, *args, **kwargs) if name == "equal" else None
+    return original(tensor, tx, name, args, kwargs) if same is None else same
+
+
+def _equal(tx: Any, input: Any, other: Any) -> Any:
+    """Dynamo cannot trace `torch.equal`, which gives a Python bool."""
+    if not all(type(x.realize()) is TensorVariable for x in (input, other)):
+        return None
+    node = tx.output.graph.call_function(
+        torch.equal, (input.as_proxy().node, other.as_proxy().node)
+    )
+    try:
+        outcome = _decide_node(tx, node)
+    finally:
+        tx.output.graph.erase_node(node)
+    return None if outcome is None else ConstantVariable.create(outcome)
+
+
 def _is_from_data(value: Any) -> bool:
     if not value.is_realized():
         return value.peek_type() is torch.Tensor
@@ -60,10 +102,14 @@ def _is_from_data(value: Any) -> bool:
 
 
 def _decide(tx: Any, value: Any) -> bool | None:
+    return _decide_node(tx, value.as_proxy().node)
+
+
+def _decide_node(tx: Any, node: Node) -> bool | None:
     output = tx.output
     if not output.is_root_tracer() or _is_assertion(tx):  # which is checked without waiting
         return None
-    nodes = _computation(value.as_proxy().node)
+    nodes = _computation(node)
     if nodes is None or not (_is_in_loop(tx) or _is_about_masks(tx, nodes)):
         return None
     if _may_have_been_written(nodes):
@@ -123,7 +169,9 @@ def _can_run_first(node: Node) -> bool:
             return False
         return type(_real(node)) in (torch.Tensor, int)
     if node.op == "call_method":
-        return str(node.target).removeprefix("__").removesuffix("__") in _CHEAP
+        return str(node.target).removeprefix("__").removesuffix("__") in _CHEAP | _CHEAP_WRITES
+    if node.target is torch.ops.aten.sym_size.int:
+        return True
     home = (getattr(node.target, "__module__", None) or "").partition(".")[0]
     return (
         node.op == "call_function"
@@ -140,11 +188,20 @@ def _real(node: Node) -> Any:
 
 
 def _may_have_been_written(nodes: list[Node]) -> bool:
-    """Whether the graph so far writes into the memory of any of `nodes`, by any alias."""
-    tensors = [n for n in nodes[0].graph.nodes if isinstance(example(n), torch.Tensor)]
-    read = {storage_of(example(n)) for n in nodes if isinstance(example(n), torch.Tensor)}
-    written = (n for n in tensors if version(n) != 0 and example(n).layout == torch.strided)
-    return any(storage_of(example(n)) in read for n in written)
+    """Whether the graph so far writes into their memory, by any alias, other than through them."""
+    tensors = [n for n in nodes if isinstance(example(n), torch.Tensor)]
+    inputs = {storage_of(example(n)) for n in tensors if _is_input(n)}
+    own_writes = collections.Counter(
+        storage_of(example(n)) for n in tensors if n.target in _CHEAP_WRITES
+    )
+    read = {storage_of(example(n)) for n in tensors}
+    return not inputs.isdisjoint(own_writes) or any(
+        version(n) != own_writes[storage_of(x)]
+        for n in nodes[0].graph.nodes
+        if isinstance(x := example(n), torch.Tensor)
+        and x.layout == torch.strided
+        and storage_of(x) in read
+    )
 
 
 @dataclass(frozen=True)
