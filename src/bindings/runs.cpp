@@ -29,8 +29,9 @@ template <class Work> nb::list unlocked(const PythonHost& host, const Work& work
 }
 
 struct Run {
-  Run(Callable& callable, Items inputs, const std::vector<int>& late)
-      : host(*callable.host), run(callable.runner, std::move(inputs), late) {}
+  Run(Callable& callable, Items inputs, const std::vector<int>& late, std::vector<size_t> pauses)
+      : host(*callable.host),
+        run(callable.runner, std::move(inputs), {.pauses = std::move(pauses)}, late) {}
 
   const PythonHost& host;
   runtime::Runner::Run run;
@@ -74,7 +75,8 @@ void bind_runs(nb::module_& m, nb::class_<Callable>& callable) {
              Items inputs = take_over(*self.host, arguments);
              std::unique_ptr<runtime::Kept> kept;
              nb::list results = unlocked(*self.host, [&] {
-               Items all = runtime::Runner::Run(self.runner, std::move(inputs), {}, true).finish();
+               Items all =
+                   runtime::Runner::Run(self.runner, std::move(inputs), {.keeps = true}).finish();
                kept = std::make_unique<runtime::Kept>(self.runner.program().keeping, all);
                return all;
              });
@@ -96,10 +98,12 @@ void bind_runs(nb::module_& m, nb::class_<Callable>& callable) {
                    })
       .def(
           "start",
-          [](Callable& self, nb::list arguments, const std::vector<int>& late) {
-            return std::make_unique<Run>(self, take_over(*self.host, arguments), late);
+          [](Callable& self, nb::list arguments, const std::vector<int>& late,
+             std::vector<size_t> pauses) {
+            return std::make_unique<Run>(self, take_over(*self.host, arguments), late,
+                                         std::move(pauses));
           },
-          "arguments"_a, "late"_a, nb::keep_alive<0, 1>())
+          "arguments"_a, "late"_a, "pauses"_a = std::vector<size_t>(), nb::keep_alive<0, 1>())
       .def("stops",
            [](const Callable& self, const std::vector<int>& inputs,
               const std::vector<int>& results) {

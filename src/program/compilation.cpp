@@ -7,7 +7,6 @@
 #include "passes/accumulate_gradients.h"
 #include "passes/passes.h"
 #include "program/keeping.h"
-#include "program/reservations.h"
 #include "program/splice.h"
 
 namespace hotpass {
@@ -15,14 +14,16 @@ namespace hotpass {
 Program make_forward(const Partition& halves, const Options& options) {
   Program program = make_program(prune(halves.forward), options);
   if (!halves.backward.nodes().empty()) plan_keeping(program, halves);
-  if (options.uses(Optimization::reservations)) program.reservations = find_reservations(program);
+  program.reserves = options.uses(Optimization::reservations);
   return program;
 }
 
 Program make_backward(const Partition& halves, const std::vector<bool>& missing,
                       const Options& options) {
   HOTPASS_CHECK(!halves.backward.nodes().empty(), "the graph has no backward");
-  return make_program(prune(drop_absent(halves.backward, missing)), options);
+  Program program = make_program(prune(drop_absent(halves.backward, missing)), options);
+  mark_freed_inputs(program, halves);
+  return program;
 }
 
 Compilation::Compilation(std::string_view text, Options options, const Observer& observe)

@@ -1,5 +1,7 @@
 #include "program/keeping.h"
 
+#include "program/capturable_calls.h"
+
 namespace hotpass {
 namespace {
 
@@ -7,7 +9,7 @@ namespace {
 std::vector<bool> seen_by_torch(const Partition& halves) {
   PerValue<bool> is_seen(halves.backward);
   for (const auto& node : halves.backward.nodes()) {
-    if (node->op != Op::call && node->op != Op::finish) continue;
+    if (node->op != Op::finish && (node->op != Op::call || is_capturable_call(*node))) continue;
     for (Value* operand : node->operands) is_seen[storage_of(operand)] = true;
   }
   auto parameters = halves.backward.parameters();
@@ -25,7 +27,7 @@ void plan_keeping(Program& forward, const Partition& halves) {
     for (Allocation& allocation : action.allocations) {
       if (allocation.owner == Allocation::backward) own[allocation.view.buffer] = &allocation;
     }
-    if (const auto* call = std::get_if<TorchCall>(&action.work)) {
+    if (const auto* call = std::get_if<TorchCall>(&action.work); call && !call->has_targets()) {
       for (const View& operand : call->operands) needs_tensor[operand.buffer] = true;
     }
   }
@@ -62,6 +64,23 @@ void plan_keeping(Program& forward, const Partition& halves) {
   }
   for (Allocation* allocation : kept) {
     if (!needs_tensor[allocation->view.buffer]) allocation->owner = Allocation::kept;
+  }
+}
+
+void mark_freed_inputs(Program& backward, const Partition& halves) {
+  const Node& finish = halves.forward.finish();
+  const Argument::List& results = halves.forward.outputs();
+  const size_t first = results.size() - halves.saved_sizes - halves.saved_tensors;
+  PerValue<bool> is_output(halves.forward);
+  for (size_t k = 0; k < first + halves.saved_tensors; ++k) {
+    Value* value = finish.value(results[k]);
+    if (value == nullptr) continue;
+    Value* storage = storage_of(value);
+    if (k < first) {
+      is_output[storage] = true;
+    } else if (storage->node->op != Op::parameter && storage->node->op != Op::held) {
+      backward.inputs.values[halves.saved_sizes + k - first].is_freed = !is_output[storage];
+    }
   }
 }
 

@@ -12,4 +12,8 @@ namespace hotpass {
 /// came. What may share memory with an output stays with autograd, which notices writes into it.
 void plan_keeping(Program& forward, const Partition& halves);
 
+/// Marks the saved tensors whose memory is free once backward has used them: those that are neither
+/// inputs nor outputs of forward.
+void mark_freed_inputs(Program& backward, const Partition& halves);
+
 } // namespace hotpass

@@ -1,11 +1,11 @@
-// Linking: from a plan to a program. Each buffer is allocated just before its first use and
-// released just after its last.
+// Linking: from a plan to a program, whose actions say where each buffer is first and last used.
 
 #include "program/program.h"
 
 #include "ir/convolution.h"
 #include "ir/loop.h"
 #include "ops/table.h"
+#include "program/capturable_calls.h"
 #include "program/fused_kernels.h"
 #include "program/loop.h"
 #include "program/ways.h"
@@ -61,8 +61,8 @@ public:
       std::vector<int> releases;
       statement.for_each_buffer([&](int buffer, bool) {
         Use& use = uses_[buffer];
-        if (!use.is_allocated && plan_.buffers[buffer].source == Buffer::allocated)
-          allocations.push_back(allocation(buffer));
+        bool is_ours = plan_.buffers[buffer].source == Buffer::allocated || is_target(buffer, k);
+        if (!use.is_allocated && is_ours) allocations.push_back(allocation(buffer));
         use.is_allocated = true;
         if (use.last == k && std::find(releases.begin(), releases.end(), buffer) == releases.end())
           releases.push_back(buffer);
@@ -86,7 +86,17 @@ private:
     bool is_tensor = false; ///< Torch gets to see it.
     bool is_allocated = false;
     bool is_assigned = false;
+    std::optional<size_t> copied_at; ///< The capturable call that returns it.
   };
+
+  static bool is_capturable(const Statement& statement) {
+    return statement.goes_to_torch() && is_capturable_call(*statement.node);
+  }
+
+  /// Whether the statement at `position` copies a result of its call there.
+  bool is_target(int buffer, size_t position) const {
+    return uses_[buffer].copied_at == position && uses_[buffer].last != position;
+  }
 
   bool is_whole(const Place& place) const {
     const Type& all = plan_.buffers[place.buffer].type;
@@ -99,7 +109,11 @@ private:
     for (size_t k = 0; k < plan_.statements.size(); ++k) {
       Statement& statement = plan_.statements[k];
       if (statement.is_input()) continue;
-      bool goes_to_torch = statement.goes_to_torch();
+      bool goes_to_torch = statement.goes_to_torch() && !is_capturable(statement);
+      for (int buffer : statement.results) {
+        if (is_capturable(statement) && plan_.buffers[buffer].type.has_elements())
+          uses_[buffer].copied_at = k;
+      }
       statement.for_each_buffer([&](int buffer, bool) {
         uses_[buffer].last = k;
         uses_[buffer].is_addressed |= !goes_to_torch;
@@ -277,8 +291,9 @@ private:
     const Type& a = node.value(0)->type;
     const Type& b = node.value(1)->type;
     action.work = library_call(statement);
+    // Others go through ATen.
     action.only_queues =
-        node.op != Op::grouped_matmul && is_narrow_float(a.dtype); // Others go through ATen.
+        node.op != Op::grouped_matmul && (is_narrow_float(a.dtype) || a.dtype == DType::f32);
     action.summary.kind = WorkKind::matmul;
     action.summary.name = str("matmul ", a.dtype);
     action.summary.shapes = {a.sizes, b.sizes};
@@ -290,7 +305,16 @@ private:
     expect_bound(node);
     std::vector<View> operands = views(statement.operands);
     auto returned = std::span(statement.results).first(node.results.size() - node.inplace.size());
-    action.work = TorchCall{&node, std::move(operands), arrivals(returned)};
+    TorchCall call{&node, std::move(operands)};
+    action.only_queues = is_capturable(statement);
+    if (action.only_queues) {
+      size_t position = &statement - plan_.statements.data();
+      for (const Place& result : results_of(statement))
+        call.targets.push_back(is_target(result.buffer, position) ? view(result) : View{});
+    } else {
+      call.results = arrivals(returned);
+    }
+    action.work = std::move(call);
     action.summary.kind = WorkKind::torch_call;
     action.summary.name = node.name;
     bool lacks_rule = node.origin->op == node.name && operators().find(node.name) == nullptr;

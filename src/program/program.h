@@ -37,6 +37,7 @@ struct Arrival {
   bool is_addressed = false;
   bool is_assigned = false; ///< The caller must see what the program writes into it.
   bool is_tensor = false;   ///< Torch gets to see it.
+  bool is_freed = false;    ///< Of a parameter: nothing else holds its memory, as a rule.
 
   /// A symbol that gets its value from here.
   struct Binding {
@@ -83,6 +84,11 @@ struct TorchCall {
   std::vector<View> operands;
   Arrivals results;                   ///< Without those that it writes in place.
   std::shared_ptr<LoopPrograms> loop; ///< The runner takes them over.
+  /// Where a capturable call's results are copied, in place of arriving. An unused one has no
+  /// buffer.
+  std::vector<View> targets;
+
+  bool has_targets() const { return !targets.empty(); }
 };
 
 /// Fails the run unless a condition on sizes holds.
@@ -109,7 +115,7 @@ struct Summary {
 };
 
 struct Action {
-  std::vector<Allocation> allocations; ///< Made before it.
+  std::vector<Allocation> allocations; ///< The buffers whose first use it is.
   std::variant<Launch, LibraryCall, TorchCall, Check> work;
   std::vector<int> releases; ///< The buffers whose last use it is.
 
@@ -136,13 +142,13 @@ struct Program {
   Arrivals inputs;       ///< The parameters, then the held constants.
   std::vector<int> held; ///< Where those constants are in the table of objects.
   std::vector<int> unused_inputs;
-  std::vector<Allocation> reservations; ///< See `find_reservations`.
   std::vector<Action> actions;
   std::vector<Allocation> empty_outputs; ///< No action writes them.
   std::vector<View> outputs;             ///< The operands of the graph's `finish`.
   Keeping keeping;
   bool is_deterministic = false; ///< Neither timing nor earlier runs may change its results.
   bool uses_cuda_graphs = true;
+  bool reserves = false; ///< See `ArenaRules`.
   MemoryPlan memory;
   std::string listing; ///< The plan as text, if the options ask to verify.
 };

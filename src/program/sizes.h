@@ -13,7 +13,7 @@ using SizeSlot = int;
 ///
 /// Symbols become known in epochs: the parameters give most, and each call whose result depends on
 /// data gives more. An expression is evaluated as soon as all its symbols are known, since memory
-/// may be reserved long before its first use.
+/// is planned long before its first use.
 class SizeTable {
 public:
   /// Throws if `e` has a symbol that is not bound yet.
@@ -21,6 +21,8 @@ public:
   /// The first of adjacent slots.
   SizeSlot add(const Shape& shape);
   void expect_bound(Expr e) const { std::ignore = epoch_of(e); }
+  /// The first in which all its symbols are known.
+  size_t epoch_of(Expr e) const;
 
   /// If `e` is a symbol that has no value yet, the slot that the next epoch must give one.
   std::optional<SizeSlot> bind(Expr e);
@@ -42,7 +44,6 @@ private:
     SizeSlot slot;
     size_t epoch;
   };
-  size_t epoch_of(Expr e) const;
 
   std::vector<int64_t> constants_;
   std::unordered_map<const Atom*, Symbol> symbols_;

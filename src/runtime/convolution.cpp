@@ -7,9 +7,6 @@ namespace {
 
 using Problem = cuda::ConvolutionProblem;
 
-/// The bits of `Frame::cudnn_settings`. The number of engines to time is above them.
-enum CudnnFlag : uint8_t { kEnabled = 1, kAllowsTf32 = 2, kDeterministic = 4, kFlagBits = 3 };
-
 /// The input, the weight and the output.
 std::array<const View*, 3> by_role(const LibraryCall& call, Problem::Role result) {
   const View* first = call.arguments.data();
@@ -25,13 +22,13 @@ std::array<const View*, 3> by_role(const LibraryCall& call, Problem::Role result
 void convolve(Frame& frame, const LibraryCall& call) {
   const Node& node = *call.node;
   Device device = call.results[0].device;
-  int64_t flags = frame.cudnn_settings();
+  const LibrarySettings settings = frame.library_settings();
   Problem problem{.result = node.op == Op::convolution                  ? Problem::output
                             : node.op == Op::convolution_input_gradient ? Problem::input
                                                                         : Problem::weight,
                   .dtype = call.results[0].dtype,
-                  .settings = {(flags & kAllowsTf32) != 0, (flags & kDeterministic) != 0,
-                               static_cast<int>(flags >> kFlagBits)}};
+                  .settings = {settings.convolves_in_tf32(), settings.convolves_deterministically(),
+                               settings.timed_engines()}};
   auto views = by_role(call, problem.result);
   bool is_usual = device.is_cuda(); // ATen splits a batch that is too large for 32-bit indices.
   for (size_t role = 0; role < views.size(); ++role) {
@@ -49,7 +46,7 @@ void convolve(Frame& frame, const LibraryCall& call) {
   Choose choose = [&](const std::string& question, const Race& race) {
     return frame.choose(device, question, race);
   };
-  if ((flags & kEnabled) != 0 && is_usual &&
+  if (settings.uses_cudnn() && is_usual &&
       cuda::convolve(
           problem, device.cuda, frame.use(device),
           [&](size_t bytes) { return frame.scratch(bytes, device); }, choose)) {

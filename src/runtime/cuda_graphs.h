@@ -3,64 +3,81 @@
 #include <mutex>
 
 #include "cuda/libraries/cublaslt.h"
-#include "program/graph_segments.h"
-#include "runtime/frame.h"
+#include "runtime/captured_graph.h"
 
 namespace hotpass::runtime {
 
 class Runner;
 
-/// Queues one segment of a program: launch by launch at first, and as a CUDA graph once the same
-/// work has come a few times.
+/// Launching a graph costs the host about as much as launching two kernels does.
+constexpr size_t kFewestGraphActions = 4;
+
+/// Queues actions whose buffers all have their memory: one by one at first, and as CUDA graphs once
+/// the same work has come a few times.
 ///
-/// A graph owns no memory. It is used only if every operand of its library calls is where it was,
-/// with the same sizes and strides. The operands of our own launches may have moved, and their
-/// kernels then get new arguments before the replay.
+/// A graph owns no memory. It is used only at the sizes that it was captured with, and only if the
+/// operands of its library calls are where they were. Those of our own kernels may have moved, and
+/// the kernels then get new arguments before the replay.
+///
+/// An action runs between two graphs if it needs torch or Python, or is a library call whose
+/// operands keep moving.
 class SegmentReplayer {
 public:
-  SegmentReplayer(Runner& runner, GraphSegment segment)
-      : runner_(runner), segment_(std::move(segment)) {}
+  /// Null if no graph could hold any of the actions.
+  static std::unique_ptr<SegmentReplayer> make(Runner& runner, size_t begin, size_t end);
+  SegmentReplayer(Runner& runner, std::span<const Action> actions, Device device);
+  ~SegmentReplayer() { forget_variants(); }
+  SegmentReplayer(const SegmentReplayer&) = delete;
+  SegmentReplayer& operator=(const SegmentReplayer&) = delete;
 
-  const GraphSegment& segment() const { return segment_; }
-  /// All buffers of the segment must have their memory. Gives whether a graph was used.
-  bool run(Frame& frame);
+  /// Gives how many of the actions were queued as parts of graphs.
+  size_t run(Frame& frame);
 
 private:
-  using Key = std::vector<int64_t>;
-  struct Kernel {
-    cuda::CudaGraph::Node node;
-    cuda::KernelCall call;
+  /// What has been learned about one action.
+  struct Habits {
+    bool calls_library = false; ///< Its addresses cannot be changed in a graph.
+    bool needs_host = false;
+    bool keeps_moving = false;
+    int moves = 0; ///< Since a graph was last used.
   };
-  /// A `Launch` in a graph.
-  struct Member {
-    const Action* action;
-    Key arguments; ///< The addresses and scalars that its kernels were last given.
-    std::vector<Kernel> kernels;
+  /// Neighbouring actions, which run one by one if there is no graph.
+  struct Piece {
+    size_t begin, end;
+    std::unique_ptr<CapturedGraph> graph;
   };
-  class RecordingQueue;
-  class UpdatingQueue;
-  struct Entry {
-    Key key;
+  /// The graphs for one set of sizes and addresses.
+  struct Variant {
+    Bindings bindings;
+    std::vector<Piece> pieces;
+    int64_t size = 0; ///< How many actions its graphs hold.
     uint64_t last_run = 0;
-    int sightings = 0;
-    std::unique_ptr<cuda::CudaGraph> graph;
-    std::vector<Member> members;
   };
 
-  Key key_of(Frame& frame) const;
-  Entry& find(Key key);
-  bool has_room();
-  void perform(Frame& frame, cuda::Tuning tuning);
-  void record(Frame& frame, Entry& entry);
-  void replay(Frame& frame, Entry& entry);
+  bool may_join(size_t action) const;
+  bool matches(const Variant& variant, const Bindings& now) const;
+  /// Counts a run that has found no graph, and gives whether to capture one after it.
+  bool is_due(const Bindings& now);
+  void note_moves(const Bindings& now);
+  bool make_room();
+  void forget_variants();
+  void perform(Frame& frame, size_t begin, size_t end, cuda::Tuning tuning);
+  void add_variant(Frame& frame, const Bindings& now);
+  std::unique_ptr<CapturedGraph> capture(Frame& frame, size_t begin, size_t end);
+  size_t replay(Frame& frame, Variant& variant, const Bindings& now);
 
   Runner& runner_;
-  GraphSegment segment_;
+  std::span<const Action> actions_;
+  Device device_;
+  BindingReader reader_;
   std::mutex mutex_;
-  std::vector<Entry> entries_;
+  std::vector<Habits> habits_;
+  std::vector<Variant> variants_;
+  std::map<uint64_t, int> sightings_; ///< By a hash of all that a graph would depend on.
+  Bindings missed_;                   ///< Of the last run that found no graph.
+  size_t scratch_bytes_ = 0;
   uint64_t runs_ = 0;
-  size_t scratch_bytes_ = 0; ///< The most that a run has needed.
-  bool can_record_ = true;
+  int misses_ = 0, failures_ = 0;
 };
 
 } // namespace hotpass::runtime

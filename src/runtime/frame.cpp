@@ -3,12 +3,11 @@
 #include <utility>
 
 #include "runtime/cpu_pool.h"
-#include "support/integers.h"
 
 namespace hotpass::runtime {
 
-Frame::Frame(const Program& program, Host& host, bool keeps)
-    : program_(program), host_(host), keeps_(keeps),
+Frame::Frame(const Program& program, Host& host)
+    : program_(program), host_(host),
       table_(std::make_shared<std::vector<int64_t>>(program.sizes.start_run())), sizes_(*table_),
       slots_(program.buffer_count + 1) {}
 
@@ -142,13 +141,21 @@ void Frame::write_back() {
   restrided_inputs_.clear();
 }
 
+void Frame::assign(const View& view, const Item& item, std::string_view source) const {
+  const auto* tensor = std::get_if<Tensor>(&item);
+  std::span<const int64_t> wanted(sizes(view.sizes), view.rank);
+  HOTPASS_CHECK(tensor != nullptr && std::ranges::equal(sizes_of(*tensor), wanted),
+                "expected a tensor of sizes [", join(wanted), "] from ", source);
+  check(abi().copy(tensor_over(view).get(), tensor->get(), 0), "copy a tensor");
+}
+
 Argument Frame::list(SizeSlot first, int count) const {
   return Shape(sizes(first), sizes(first) + count);
 }
 
 std::vector<Item> Frame::call(const std::string& name, const std::vector<Argument>& arguments,
                               const std::vector<Item>& operands) const {
-  return host_.call(name, {arguments, operands, [](Expr e) { return e.hint(); }});
+  return host_.call(name, {arguments, operands, [this](Expr e) { return evaluate(e); }});
 }
 
 int64_t Frame::choose(Device device, const std::string& question, const Race& race) {
@@ -161,9 +168,9 @@ int64_t Frame::choose(Device device, const std::string& question, const Race& ra
   return choices_[key] = winner;
 }
 
-int64_t Frame::cudnn_settings() {
-  if (!cudnn_settings_) cudnn_settings_ = std::get<int64_t>(call("runtime.cudnn_settings", {})[0]);
-  return *cudnn_settings_;
+LibrarySettings Frame::library_settings() {
+  if (!settings_) settings_ = {std::get<int64_t>(call("runtime.library_settings", {})[0])};
+  return *settings_;
 }
 
 Tensor Frame::empty(const View& view) const {
@@ -182,104 +189,48 @@ Tensor Frame::empty(DType dtype, Device device, int rank, const int64_t* sizes,
       {Shape(sizes, sizes + rank), Shape(strides, strides + rank), dtype, {}, device, {}})[0]));
 }
 
-Tensor Frame::flat(DType dtype, int64_t length, Device device) const {
-  const int64_t stride = 1;
-  return empty(dtype, device, 1, &length, &stride);
-}
-
-bool Frame::acquire(Slot& slot, Device device, size_t bytes) {
+Frame::Page Frame::acquire(Device device, int64_t bytes) {
+  void* data = nullptr;
   if (device.is_cuda()) {
     use(device);
-    if (cuda_abi().raw_alloc(std::max<size_t>(bytes, 1), &slot.data) != 0) return false;
-    slot.bare = {slot.data, [](void* memory) { cuda_abi().raw_delete(memory); }};
-    return true;
+    if (cuda_abi().raw_alloc(bytes, &data) == 0) return {data, cuda_abi().raw_delete};
+  } else if (data = pool::acquire(bytes); data != nullptr) {
+    return {data, pool::release};
   }
-  slot.data = pool::acquire(bytes);
-  slot.bare = {slot.data, pool::release};
-  return slot.data != nullptr;
+  const int64_t stride = 1;
+  auto tensor = std::make_shared<Tensor>(empty(DType::u8, device, 1, &bytes, &stride));
+  return {tensor, data_of(*tensor)};
 }
 
-void Frame::reserve(const Allocation& allocation) {
-  // Torch gets large blocks in multiples of this. It would lend out the rest of one, and so pin it.
-  constexpr int64_t kGranule = 2 << 20;
-  if (int64_t bytes = size(allocation.bytes); bytes > 0) {
-    acquire(slots_[allocation.view.buffer], allocation.view.device,
-            divide_up(bytes, kGranule) * kGranule);
+void Frame::allocate(const Phase& phase, const ArenaPlan& plan, const ArenaPlan::Segment& segment) {
+  if (segment.begin == phase.begin) pages_.assign(plan.pages.size(), {});
+  for (const auto& [member, page, offset] : plan.placements_of(segment)) {
+    const Allocation& allocation = *phase.members[member].allocation;
+    if (page < 0) {
+      allocate(allocation);
+      continue;
+    }
+    Slot& slot = slots_[allocation.view.buffer];
+    slot.page = pages_[page].lock();
+    if (!slot.page)
+      pages_[page] = slot.page = acquire(plan.pages[page].device, plan.pages[page].bytes);
+    slot.data = static_cast<char*>(slot.page.get()) + offset;
   }
 }
 
 void Frame::allocate(const Allocation& allocation) {
   const View& view = allocation.view;
-  Slot& slot = slots_[view.buffer];
-  slot.bare.reset(); // What was reserved, which torch now gives back as the best fit.
-  bool is_bare = stays_bare(allocation.owner);
-  if (is_bare && allocation.owner == Allocation::kept) {
-    slot.block = std::make_shared<Slot>();
-    fill(*slot.block, view.device, size(allocation.bytes));
-    slot.data = slot.block->data;
-    return;
-  }
-  if (is_bare && view.device.is_cuda()) {
-    slot.data = slabs_.take(size(allocation.bytes), view.device, use(view.device));
-    if (slot.data != nullptr) return;
-  }
   bool is_pooled = allocation.owner != Allocation::user && !view.device.is_cuda();
-  if ((!is_bare && !is_pooled) || !acquire(slot, view.device, size(allocation.bytes)))
-    return hold(view.buffer, empty(view));
-  if (is_bare) return;
+  std::unique_ptr<void, void (*)(void*)> memory(
+      is_pooled ? pool::acquire(size(allocation.bytes)) : nullptr, pool::release);
+  if (!memory) return hold(view.buffer, empty(view));
   Handle handle = nullptr;
   check(abi().from_blob(
-            slot.data, view.rank, sizes(view.sizes), sizes(view.strides), 0, abi().code(view.dtype),
-            abi().cpu, -1, &handle, abi().strided, nullptr, 0,
-            [](void*, void* memory) { pool::release(memory); }, slot.data),
+            memory.get(), view.rank, sizes(view.sizes), sizes(view.strides), 0,
+            abi().code(view.dtype), abi().cpu, -1, &handle, abi().strided, nullptr, 0,
+            [](void*, void* block) { pool::release(block); }, memory.get()),
         "wrap memory in a tensor");
-  std::ignore = slot.bare.release(); // The tensor frees it.
-  slot.item = Tensor(handle);
-}
-
-void Frame::allocate(const GraphSegment::Block& block, Device device) {
-  constexpr int64_t kAlignment = 256;
-  // Torch keeps anything smaller in a pool that batches and losses stir.
-  constexpr int64_t kSmallestSteady = (1 << 20) + kAlignment;
-  // Packing spares trips to torch's allocator, but large blocks of changing sizes splinter its
-  // memory. For Qwen2 0.5B, this limit adds 1% to the peak, and 24 MiB would add 26%.
-  constexpr int64_t kLargestPacked = 4 << 20;
-  auto room = [&](size_t cell) { return (size(block.cells[cell]) / kAlignment + 1) * kAlignment; };
-  for (const auto& piece : block.pieces) release(piece.allocation.view.buffer); // If reserved.
-  auto is_packed = [&](size_t cell) { return room(cell) <= kLargestPacked; };
-  std::vector<int64_t> offsets{0};
-  for (size_t cell = 0; cell < block.cells.size(); ++cell)
-    offsets.push_back(offsets.back() + (is_packed(cell) ? room(cell) : 0));
-  int64_t packed = std::max(offsets.back(), kSmallestSteady);
-
-  if (block.dtype && !stays_bare(block.owner)) {
-    int width = size_of(*block.dtype);
-    Tensor common = offsets.back() > 0 ? flat(*block.dtype, packed / width, device) : nullptr;
-    for (const auto& [allocation, cell] : block.pieces) {
-      const View& view = allocation.view;
-      hold(view.buffer,
-           is_packed(cell) ? window(common, view, offsets[cell] / width) : empty(view));
-    }
-    return;
-  }
-  std::vector<std::shared_ptr<Slot>> owners(block.cells.size() + 1); // The last is the common one.
-  for (const auto& [allocation, cell] : block.pieces) {
-    std::shared_ptr<Slot>& owner = is_packed(cell) ? owners.back() : owners[cell];
-    if (!owner) {
-      owner = std::make_shared<Slot>();
-      fill(*owner, device, is_packed(cell) ? packed : room(cell));
-    }
-    Slot& slot = slots_[allocation.view.buffer];
-    slot.data = static_cast<char*>(owner->data) + (is_packed(cell) ? offsets[cell] : 0);
-    slot.block = owner;
-  }
-}
-
-void Frame::fill(Slot& slot, Device device, size_t bytes) {
-  if (acquire(slot, device, bytes)) return;
-  Tensor tensor = flat(DType::u8, static_cast<int64_t>(bytes), device);
-  slot.data = data_of(tensor);
-  slot.item = std::move(tensor);
+  slots_[view.buffer] = {Tensor(handle), memory.release()}; // The tensor frees it.
 }
 
 Tensor Frame::window(const Tensor& base, const View& view, int64_t offset) const {
@@ -299,14 +250,19 @@ Item Frame::item(const View& view) const {
 
 Bare Frame::bare(const View& view) const {
   const Slot& slot = slots_[view.buffer];
-  if (!slot.block) return nullptr;
+  if (!slot.page) return nullptr;
   auto axes = [&](SizeSlot first) { return std::span(sizes(first), view.rank); };
-  return std::make_shared<BareTensor>(BareTensor{data(view), slot.block, view.dtype, view.device,
+  return std::make_shared<BareTensor>(BareTensor{data(view), slot.page, view.dtype, view.device,
                                                  axes(view.sizes), axes(view.strides), table_});
 }
 
 Tensor Frame::borrow(const View& view) const {
-  ++requests_;
+  HOTPASS_CHECK(capture_ == nullptr, "work for torch cannot be captured");
+  ++borrowings_;
+  return tensor_over(view);
+}
+
+Tensor Frame::tensor_over(const View& view) const {
   if (std::holds_alternative<Tensor>(slots_[view.buffer].item)) return std::get<Tensor>(item(view));
   auto rank = static_cast<size_t>(view.rank);
   return wrap_memory(data(view), view.dtype, view.device, {sizes(view.sizes), rank},
@@ -314,7 +270,7 @@ Tensor Frame::borrow(const View& view) const {
 }
 
 cuda::Stream Frame::use(Device device) {
-  if (device == device_) return stream_;
+  if (device == device_) return capture_ != nullptr ? capture_ : stream_;
   const CudaAbi& cuda = cuda_abi();
   check(guard_ == nullptr ? cuda.create_cuda_guard(device.cuda, &guard_)
                           : cuda.cuda_guard_set_index(guard_, device.cuda),
@@ -331,12 +287,19 @@ void* Frame::scratch(size_t bytes, Device device) {
   auto buffer = static_cast<int>(program_.buffer_count);
   if (std::exchange(scratch_device_, device) != device) scratch_bytes_ = 0;
   if (bytes > scratch_bytes_) {
+    HOTPASS_CHECK(capture_ == nullptr, "scratch memory cannot grow during a capture");
     release(buffer);
-    fill(slots_[buffer], device, bytes);
-    ++requests_;
+    Page page = acquire(device, static_cast<int64_t>(bytes));
+    slots_[buffer] = {{}, page.get(), page};
     scratch_bytes_ = bytes;
   }
+  if (device.is_cuda()) scratch_need_ = std::max(scratch_need_, bytes);
   return data(buffer);
+}
+
+bool Frame::is_scratch(const void* address) const {
+  auto start = reinterpret_cast<uintptr_t>(slots_.back().data);
+  return reinterpret_cast<uintptr_t>(address) - start < scratch_bytes_;
 }
 
 } // namespace hotpass::runtime

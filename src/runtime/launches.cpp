@@ -100,8 +100,7 @@ void DeviceQueue::clear_words(void* first, size_t count) {
 
 bool DeviceQueue::multiply(const cuda::Gemm& problem, void* workspace) {
   const Device device = action_.device;
-  return cuda::multiply(problem, device.cuda, frame_.use(device), workspace,
-                        cuda::Tuning::when_frequent,
+  return cuda::multiply(problem, device.cuda, frame_.use(device), workspace, tuning_,
                         [&](const std::string& question, const Race& race) {
                           return frame_.choose(device, question, race);
                         });

@@ -23,8 +23,8 @@ private:
 /// Runs one `Launch`: on torch's current stream, or on its threads.
 class DeviceQueue : public Queue {
 public:
-  DeviceQueue(LoadedRoutines& routines, Frame& frame, const Action& action)
-      : routines_(routines), frame_(frame), action_(action),
+  DeviceQueue(LoadedRoutines& routines, Frame& frame, const Action& action, cuda::Tuning tuning)
+      : routines_(routines), frame_(frame), action_(action), tuning_(tuning),
         launch_(std::get<Launch>(action.work)) {}
   virtual ~DeviceQueue() = default;
 
@@ -48,6 +48,7 @@ private:
   LoadedRoutines& routines_;
   Frame& frame_;
   const Action& action_;
+  cuda::Tuning tuning_;
   const Launch& launch_;
   std::vector<Item> copies_; ///< Of the operands that were not aligned.
 };

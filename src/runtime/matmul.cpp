@@ -54,7 +54,7 @@ void multiply_on_cpu(const Matrices& a, const Matrices& b, const Matrices& c, co
   for (int64_t k = 0; k < c.batch; ++k) run(k);
 }
 
-/// ATen honours the user's settings for f32 matmuls, and knows old cards.
+/// ATen takes any dtype and layout, and knows old cards.
 void multiply_with_aten(Frame& frame, const Matmul& matmul) {
   std::vector<Item> operands;
   for (const View* view : {&matmul.out, &matmul.a, &matmul.b, &matmul.bias}) {
@@ -153,9 +153,13 @@ void multiply(Frame& frame, const LibraryCall& call, cuda::Tuning tuning) {
     Choose choose = [&frame, device](const std::string& question, const Race& race) {
       return frame.choose(device, question, race);
     };
-    if (is_narrow_float(matmul.a.dtype) && a.columns > 0 &&
+    const bool is_f32 = matmul.a.dtype == DType::f32;
+    const LibrarySettings settings = is_f32 ? frame.library_settings() : LibrarySettings{};
+    if ((is_f32 || is_narrow_float(matmul.a.dtype)) && !settings.multiplies_otherwise() &&
+        a.columns > 0 &&
         cuda::multiply({matmul.a.dtype, matmul.out.dtype, c.batch, c.rows, c.columns, a.columns,
-                        a.at, b.at, c.at, bias, addend, scaling_of(frame, call)},
+                        a.at, b.at, c.at, bias, addend, scaling_of(frame, call),
+                        cuda::VectorUse::bias, settings.multiplies_in_tf32()},
                        device.cuda, stream, frame.scratch(cuda::kBlasWorkspace, device), tuning,
                        choose)) {
       return;

@@ -22,7 +22,7 @@ Runner::Runner(Program program, std::shared_ptr<Host> host)
     : program_(std::move(program)), host_(std::move(host)), may_tune_(!program_.is_deterministic),
       scalar_reader_(may_tune_), routines_(program_, *host_),
       times_returned_(program_.buffer_count), first_uses_(first_uses(program_)),
-      starting_(program_.actions.size()) {
+      phases_(find_phases(program_)), layouts_(program_, phases_) {
   for (int index : program_.held) held_.push_back(host_->object(index));
   for (const View& output : program_.outputs) ++times_returned_[output.buffer];
   for (const Action& action : program_.actions) {
@@ -34,17 +34,15 @@ Runner::Runner(Program program, std::shared_ptr<Host> host)
                      : std::nullopt;
     if (route) dispatched_.emplace(call->node, std::move(*route));
   }
-  if (!program_.uses_cuda_graphs || !may_share_allocations()) return;
-  for (const GraphSegment& segment : find_graph_segments(program_))
-    starting_[segment.begin] = &replayers_.emplace_back(*this, segment);
 }
 
 void Runner::perform(Frame& frame, const Action& action, cuda::Tuning tuning) {
+  if (!may_tune_) tuning = cuda::Tuning::never;
   if (std::holds_alternative<Launch>(action.work)) {
-    DeviceQueue(routines_, frame, action).run();
+    DeviceQueue(routines_, frame, action, tuning).run();
   } else if (const auto* library = std::get_if<LibraryCall>(&action.work)) {
     if (is_convolution(library->node->op)) return convolve(frame, *library);
-    multiply(frame, *library, may_tune_ ? tuning : cuda::Tuning::never);
+    multiply(frame, *library, tuning);
   } else if (const auto* call = std::get_if<TorchCall>(&action.work)) {
     perform(frame, *call);
   } else if (const auto& check = std::get<Check>(action.work); frame.size(check.condition) == 0) {
@@ -62,7 +60,8 @@ void Runner::perform(Frame& frame, const TorchCall& call) {
   }
   std::vector<Item> operands;
   operands.reserve(call.operands.size());
-  for (const View& view : call.operands) operands.push_back(frame.item(view));
+  for (const View& view : call.operands)
+    operands.push_back(call.has_targets() ? frame.tensor_over(view) : frame.item(view));
   Arguments arguments{call.node->arguments, operands, [&](Expr e) { return frame.evaluate(e); }};
   if (call.loop)
     return frame.receive(call.results, loops_.at(call.node)->run(frame, arguments), "a loop");
@@ -72,9 +71,11 @@ void Runner::perform(Frame& frame, const TorchCall& call) {
   }
   auto route = dispatched_.find(call.node);
   auto results = route != dispatched_.end() ? route->second.call(arguments) : std::nullopt;
-  frame.receive(call.results,
-                results ? std::move(*results) : host_->call(call.node->name, arguments),
-                call.node->name);
+  if (!results) results = host_->call(call.node->name, arguments);
+  if (!call.has_targets()) return frame.receive(call.results, std::move(*results), call.node->name);
+  for (size_t k = 0; k < call.targets.size(); ++k) {
+    if (call.targets[k].buffer >= 0) frame.assign(call.targets[k], results->at(k), call.node->name);
+  }
 }
 
 Item Runner::result(Frame& frame, const Argument& result) const {
@@ -104,8 +105,9 @@ std::shared_ptr<const Stopwatch> Runner::latest_timed_run() const {
   return timed_;
 }
 
-Runner::Run::Run(Runner& runner, std::vector<Item> inputs, std::span<const int> late, bool keeps)
-    : runner_(runner), frame_(runner.program_, *runner.host_, keeps),
+Runner::Run::Run(Runner& runner, std::vector<Item> inputs, RunStyle style,
+                 std::span<const int> late)
+    : runner_(runner), frame_(runner.program_, *runner.host_), style_(std::move(style)),
       taken_(runner.program_.graph->outputs().size()) {
   const Program& program = runner.program_;
   const std::vector<Arrival>& arrivals = program.inputs.values;
@@ -127,41 +129,31 @@ Runner::Run::Run(Runner& runner, std::vector<Item> inputs, std::span<const int> 
   if (Stopwatch::is_due(++runner.runs_)) stopwatch_ = std::make_shared<Stopwatch>(program);
 }
 
-void Runner::Run::perform_next() {
-  const Program& program = runner_.program_;
-  for (; !late_.empty() && late_.back().first == next_; late_.pop_back())
-    frame_.place(program.inputs.values[late_.back().second], kCaller);
-  size_t index = next_++;
-  const Action& action = program.actions[index];
-  for (const Allocation& allocation : action.allocations) frame_.allocate(allocation);
-  perform(index);
-  for (int buffer : action.releases) frame_.release(buffer);
+void Runner::Run::start_segment() {
+  if (phases_begun_ == 0 || next_ == runner_.phases_[phases_begun_ - 1].end) {
+    layout_ = runner_.layouts_.find(phases_begun_++, frame_.sizes(), style_);
+    segment_ = layout_->plan().segments.data();
+  } else {
+    ++segment_;
+  }
+  frame_.allocate(runner_.phases_[phases_begun_ - 1], layout_->plan(), *segment_);
 }
 
-void Runner::Run::perform_segment(SegmentReplayer& replayer) {
-  const GraphSegment& segment = replayer.segment();
-  auto actions = segment.actions(runner_.program_);
-  for (const GraphSegment::Block& block : segment.blocks) frame_.allocate(block, segment.device);
-  for (const Action& action : actions) {
-    for (const Allocation& allocation : action.allocations) {
-      if (allocation.owner == Allocation::user) frame_.allocate(allocation);
+void Runner::Run::perform_until(size_t end) {
+  const Program& program = runner_.program_;
+  const size_t begin = std::exchange(next_, end);
+  if (SegmentReplayer* replayer = stopwatch_ ? nullptr : layout_->replayer(runner_, begin, end)) {
+    runner_.replayed_ += replayer->run(frame_);
+  } else {
+    for (size_t k = begin; k < end; ++k) {
+      if (stopwatch_) stopwatch_->start(frame_, k);
+      runner_.perform(frame_, program.actions[k], cuda::Tuning::when_frequent);
+      if (stopwatch_) stopwatch_->stop(frame_, k);
     }
   }
-  if (stopwatch_) {
-    for (size_t index = segment.begin; index < segment.end; ++index) perform(index);
-  } else if (replayer.run(frame_)) {
-    runner_.replayed_ += actions.size();
+  for (size_t k = begin; k < end; ++k) {
+    for (int buffer : program.actions[k].releases) frame_.release(buffer);
   }
-  for (const Action& action : actions) {
-    for (int buffer : action.releases) frame_.release(buffer);
-  }
-  next_ = segment.end;
-}
-
-void Runner::Run::perform(size_t action) {
-  if (stopwatch_) stopwatch_->start(frame_, action);
-  runner_.perform(frame_, runner_.program_.actions[action], cuda::Tuning::when_frequent);
-  if (stopwatch_) stopwatch_->stop(frame_, action);
 }
 
 void Runner::Run::advance(size_t action) {
@@ -174,14 +166,11 @@ void Runner::Run::advance(size_t action) {
     ~Pause() { frame.leave(); }
   } pause{frame_};
   if (stopwatch_ && next_ < action) stopwatch_->pause(next_);
-  if (next_ == 0 && action > 0) {
-    for (const Allocation& allocation : program.reservations) frame_.reserve(allocation);
-  }
   while (next_ < action) {
-    SegmentReplayer* replayer = runner_.starting_[next_];
-    bool is_whole = replayer != nullptr && replayer->segment().end <= action && late_.empty();
-    is_whole && replayer->segment().is_light(program, frame_.sizes()) ? perform_segment(*replayer)
-                                                                      : perform_next();
+    for (; !late_.empty() && late_.back().first == next_; late_.pop_back())
+      frame_.place(program.inputs.values[late_.back().second], kCaller);
+    if (segment_ == nullptr || next_ == segment_->end) start_segment();
+    perform_until(std::min({action, segment_->end, late_.empty() ? action : late_.back().first}));
   }
   if (action == program.actions.size() && !std::exchange(has_empty_outputs_, true)) {
     frame_.write_back();

@@ -1,12 +1,11 @@
 #pragma once
 
 #include <atomic>
-#include <deque>
 #include <mutex>
 
 #include "runtime/async_scalar.h"
-#include "runtime/cuda_graphs.h"
 #include "runtime/launches.h"
+#include "runtime/layouts.h"
 #include "runtime/libtorch/dispatcher.h"
 #include "runtime/stopwatch.h"
 
@@ -33,9 +32,10 @@ public:
   class Run {
   public:
     /// The inputs at the positions in `late` need no memory until an action reads them.
-    /// If it `keeps`, the results that `Keeping` names may be bare: only backward can take them.
-    Run(Runner& runner, std::vector<Item> inputs, std::span<const int> late = {},
-        bool keeps = false);
+    /// If `style` keeps them, the results that `Keeping` names may be bare: only backward can take
+    /// them. A pause that it does not list is right too, but may hold more memory.
+    Run(Runner& runner, std::vector<Item> inputs, RunStyle style = {},
+        std::span<const int> late = {});
 
     /// Runs the actions before this one.
     void advance(size_t action);
@@ -45,13 +45,17 @@ public:
     std::vector<Item> finish();
 
   private:
-    void perform_next();
-    void perform_segment(SegmentReplayer& replayer);
-    void perform(size_t action);
+    void start_segment();
+    /// Runs actions of the current segment, up to this one.
+    void perform_until(size_t end);
 
     Runner& runner_;
     Frame frame_;
+    RunStyle style_;
     size_t next_ = 0;
+    size_t phases_begun_ = 0;
+    std::shared_ptr<Layout> layout_; ///< Of the current phase.
+    const ArenaPlan::Segment* segment_ = nullptr;
     bool is_over_ = false; ///< It has finished, or failed.
     bool has_empty_outputs_ = false;
     std::vector<std::pair<size_t, int>> late_; ///< By the action that reads each, the last first.
@@ -76,9 +80,9 @@ private:
   std::unordered_map<const Node*, std::shared_ptr<LoopRunner>> loops_;
   std::vector<int> times_returned_; ///< For each buffer.
   std::vector<std::optional<size_t>> first_uses_;
-  std::deque<SegmentReplayer> replayers_;
-  std::vector<SegmentReplayer*>
-      starting_; ///< For each action, the segment that it starts, or null.
+  std::vector<Phase> phases_;
+  std::atomic<int64_t> captured_ = 0; ///< How many actions its CUDA graphs hold in all.
+  LayoutCache layouts_;
   std::atomic<uint64_t> runs_ = 0, replayed_ = 0;
   mutable std::mutex timed_lock_;
   std::shared_ptr<const Stopwatch> timed_;

@@ -4,7 +4,6 @@
 
 #include "graphs.h"
 #include "program/compilation.h"
-#include "program/graph_segments.h"
 
 namespace hotpass {
 namespace {
@@ -85,39 +84,6 @@ TEST(Batches, MomentumUpdatesAnyNumberOfParametersInOneLaunch) {
     });
   };
   EXPECT_EQ(std::ranges::count_if(program.actions, is_update), 1);
-}
-
-TEST(GraphSegments, CoverShortKernelsInEvenParts) {
-  Program program = layers(50, 4096);
-  std::vector<GraphSegment> segments = find_graph_segments(program);
-  ASSERT_EQ(segments.size(), 2U);
-  EXPECT_EQ(segments[0].end, program.actions.size() / 2);
-  EXPECT_EQ(segments[1].end, program.actions.size());
-  EXPECT_TRUE(segments[0].is_light(program, program.sizes.start_run()));
-}
-
-TEST(GraphSegments, LeaveLongKernelsAlone) {
-  EXPECT_TRUE(find_graph_segments(layers(10, 1 << 20)).empty());
-  Program program = layers(10, 1 << 16);
-  EXPECT_FALSE(find_graph_segments(program).at(0).is_light(program, program.sizes.start_run()));
-}
-
-TEST(GraphSegments, BuffersShareACellOnlyInTurn) {
-  Program program = layers(50, 4096);
-  size_t shared = 0;
-  for (const GraphSegment& segment : find_graph_segments(program)) {
-    for (const GraphSegment::Block& block : segment.blocks) {
-      std::vector<size_t> free_from(block.cells.size());
-      for (const auto& [allocation, cell] : block.pieces) {
-        const Lifetime& life = program.memory.lifetimes[allocation.view.buffer];
-        EXPECT_NE(allocation.owner, Allocation::user);
-        EXPECT_EQ(allocation.bytes, block.cells[cell]);
-        EXPECT_LE(std::exchange(free_from[cell], life.end), life.begin);
-      }
-      shared += block.pieces.size() - block.cells.size();
-    }
-  }
-  EXPECT_GT(shared, 80U);
 }
 
 } // namespace

@@ -1,6 +1,7 @@
 """Steps that are replayed as CUDA graphs behave as those that are launched one kernel at a time."""
 
 import copy
+import threading
 
 import pytest
 import torch
@@ -135,4 +136,65 @@ def test_grouped_gemms_join_cuda_graphs():
         compiled = hotpass.compile(layer)
         for ids, wanted in zip(routings, expected, strict=True):
             torch.testing.assert_close(compiled(x, gates, ids).cpu(), wanted, atol=2e-2, rtol=2e-2)
+    assert replayed(compiled) > 0
+
+
+def test_aten_calls_join_cuda_graphs():
+    def layers(x, weights):
+        for weight in weights:
+            x, order = (x @ weight).sign().sort(stable=True)
+            x = x + order % 2 + torch.logcumsumexp(x.float(), 0).sign().to(x.dtype)
+        return x
+
+    compiled, weights = hotpass.compile(layers), [signs(64, 64) for _ in range(6)]
+    for step in range(20):
+        x, before = signs(50, 64), replayed(compiled) if step else 0
+        assert torch.equal(compiled(x, weights), layers(x, weights))
+        torch.cuda.empty_cache() if step == 10 else None
+    assert replayed(compiled) - before >= 24
+
+
+def test_float32_gemms_follow_the_precision_setting(monkeypatch):
+    def layers(x, weight):
+        for _ in range(6):
+            x = (x @ weight).tanh()
+        return x
+
+    compiled = hotpass.compile(layers)
+    x, weight = torch.randn(256, 256, device="cuda"), torch.randn(256, 256, device="cuda") / 16
+    exact = layers(x.double(), weight.double())
+    for allowed in (False, True, False):
+        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", allowed)
+        for _ in range(10):
+            error = (compiled(x, weight) - exact).abs().max().item()
+            assert 2e-5 < error < 1e-2 if allowed else error < 2e-5
+    assert replayed(compiled) > 0
+
+
+@pytest.mark.parametrize("habit", ["synchronize", "item", "pin_memory"])
+def test_another_thread_neither_breaks_captures_nor_turns_them_off(habit):
+    def work():
+        while not done.is_set():
+            try:
+                if habit == "synchronize":
+                    torch.cuda.synchronize()
+                elif habit == "item":
+                    assert torch.ones(9, device="cuda").sum().item() == 9
+                else:
+                    torch.ones(1 << 16).pin_memory().cuda(non_blocking=True)
+            except Exception as error:
+                errors.append(error)
+
+    compiled = hotpass.compile(chain)
+    x, weights, scale = signs(50, 64), [signs(64, 64) for _ in range(8)], torch.tensor(1.0)
+    compiled(x, weights, scale)
+    done, errors, thread = threading.Event(), [], threading.Thread(target=work)
+    thread.start()
+    try:
+        for _ in range(60):
+            assert torch.equal(compiled(x.neg_(), weights, scale), chain(x, weights, scale))
+    finally:
+        done.set()
+        thread.join()
+    assert errors == []
     assert replayed(compiled) > 0

@@ -715,6 +715,19 @@ REPORT = Feature(
     on_demand=True,
 )
 
+CUDA_GRAPHS = Feature(
+    "CUDA graphs",
+    "Kernels are launched one by one",
+    uses="""
+    torch: _C._cuda_beginAllocateCurrentThreadToPool? _C._cuda_endAllocateToPool?
+    """,
+    patches=tuple(
+        Patch(f"torch._C:{name}", "_runtime.capturing:outside_captures", Scope.ALWAYS)
+        for name in ("_cuda_synchronize", "_cuda_emptyCache", "_accelerator_synchronizeDevice")
+    ),
+    on_demand=True,
+)
+
 SHARDING = Feature(
     "hotpass.shard",
     "Calling it raises",
@@ -774,6 +787,7 @@ FEATURES = (
     MEMOS,
     OPTION_NAMES,
     REPORT,
+    CUDA_GRAPHS,
     SHARDING,
 )
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hotpass import _core
-from hotpass._runtime import kernels
+from hotpass._runtime import capturing, kernels
 from hotpass._runtime.host import Host
 from hotpass._runtime.skipping import apply_skip_variable
 from hotpass._support import reproducer
@@ -54,6 +54,8 @@ class Executable:
         self.deterministic = torch.are_deterministic_algorithms_enabled()
         devices = {-1, *map(int, re.findall(r"@cuda:(\d+)", text))}
         self._targets = {device: kernels.target(device) for device in devices}
+        if max(devices) >= 0:
+            capturing.prepare()
         options = _core.Options(
             self._targets,
             deterministic=self.deterministic,

@@ -142,7 +142,7 @@ class _Backward:
     def start(self, runner: _core.Runner, args: list[Any]) -> None:
         stops = runner.stops((), self._result_buckets)
         self._ready = {bucket: action for action, _, ready, _ in stops for bucket in ready}
-        self._run = runner.start(args, late=())
+        self._run = runner.start(args, late=(), pauses=[action for action, *_ in stops])
         # `autograd.grad` skips the nodes that it does not need, but no side effect may be lost.
         torch.autograd.Variable._execution_engine.queue_callback(self._finish)
 

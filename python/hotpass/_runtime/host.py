@@ -1,14 +1,20 @@
 """What a running program asks of Python: code, constants, and operators that it cannot call."""
 
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from hotpass._ops.experts import multiply_groups
-from hotpass._runtime import attention_libraries, autotune, cudnn, generators, kernels
+from hotpass._runtime import (
+    attention_libraries,
+    autotune,
+    capturing,
+    generators,
+    kernels,
+    libraries,
+)
 from hotpass._support.dtypes import DTYPES
 
 _NAMED: dict[tuple[str, str], object] = {
@@ -51,6 +57,9 @@ class Host:
             state, device, callee, *args = args
             with generators.rewound(state, device):
                 return self.call(callee, args)
+        if name == "runtime.capture":
+            callee, *args = args
+            return capturing.call(self._function(callee), *args)
         return self._function(name)(*args)
 
 
@@ -76,11 +85,6 @@ def _function(name: str) -> Callable[..., Any]:
     keywords = [argument.name for argument in operator._schema.arguments if argument.kwarg_only]
     count = len(operator._schema.arguments) - len(keywords)
     return lambda *args: operator(*args[:count], **dict(zip(keywords, args[count:], strict=False)))
-
-
-def _may_record() -> bool:
-    """Whether no other thread is likely to wait for the GPU, which fails during a capture."""
-    return sum(not thread.daemon for thread in threading.enumerate()) <= 1
 
 
 def _multiply(
@@ -112,11 +116,12 @@ def _shared_view(
 
 _RUNTIME: dict[str, Callable[..., Any]] = {
     "attend": attention_libraries.attend,
-    "convolve": cudnn.convolve,
-    "cudnn_settings": cudnn.settings,
+    "begin_capture": capturing.begin,
+    "convolve": libraries.convolve,
+    "end_capture": capturing.end,
     "generator_state": generators.state,
+    "library_settings": libraries.settings,
     "literal": lambda value: value,
-    "may_record": _may_record,
     "multiply": _multiply,
     "multiply_groups": multiply_groups,
     "multiply_scaled": _multiply_scaled,

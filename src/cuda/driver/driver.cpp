@@ -1,5 +1,6 @@
 #include "cuda/driver/driver.h"
 
+#include <map>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -18,6 +19,7 @@ constexpr int kLaunchProgrammaticSerialization = 6;
 constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kHostMemoryPortable = 1;
 constexpr int kCaptureRelaxed = 2;
+constexpr int kCaptureActive = 1;
 constexpr int kMapUint16 = 1;
 constexpr int kMapNoInterleave = 0;
 constexpr int kMapSwizzle128 = 3;
@@ -67,11 +69,11 @@ struct Api {
   int (*copy_to_host)(void*, const void*, size_t, Stream) = library.require("cuMemcpyDtoHAsync_v2");
   int (*is_capturing)(Stream, int*) = library.require("cuStreamIsCapturing");
   int (*create_stream)(Stream*, unsigned) = library.require("cuStreamCreate");
-  int (*destroy_stream)(Stream) = library.require("cuStreamDestroy_v2");
   int (*begin_capture)(Stream, int) = library.require("cuStreamBeginCapture_v2");
   int (*end_capture)(Stream, void**) = library.require("cuStreamEndCapture");
   int (*describe_capture)(Stream, int*, uint64_t*, void**, void* const**,
                           size_t*) = library.require("cuStreamGetCaptureInfo_v2");
+  int (*list_nodes)(void*, void**, size_t*) = library.require("cuGraphGetNodes");
   int (*instantiate)(void**, void*, uint64_t) = library.require("cuGraphInstantiateWithFlags");
   int (*update_kernel)(void*, void*,
                        const KernelNode*) = library.require("cuGraphExecKernelNodeSetParams");
@@ -230,36 +232,50 @@ bool is_capturing(Stream stream) {
   return status != 0;
 }
 
-CudaGraph::CudaGraph() {
-  check(api().create_stream(&stream_, kStreamNonBlocking), "create a stream");
-  const int result = api().begin_capture(stream_, kCaptureRelaxed);
-  if (result != 0) api().destroy_stream(stream_);
-  check(result, "capture a stream");
+Stream capture_stream_for(Stream stream) {
+  static std::mutex mutex;
+  static std::map<std::pair<void*, Stream>, Stream> streams;
+  void* context = nullptr;
+  check(api().get_context(&context), "read the current context");
+  const std::scoped_lock lock(mutex);
+  Stream& own = streams[{context, stream}];
+  if (own == nullptr) check(api().create_stream(&own, kStreamNonBlocking), "create a stream");
+  return own;
+}
+
+CudaGraph::CudaGraph(Stream stream) : stream_(stream) {
+  check(api().begin_capture(stream, kCaptureRelaxed), "capture a stream");
 }
 
 CudaGraph::~CudaGraph() {
-  if (stream_ != nullptr) {
-    api().end_capture(stream_, &graph_);
-    api().destroy_stream(stream_);
-  }
+  if (stream_) api().end_capture(*stream_, &graph_);
   if (executable_ != nullptr) api().destroy_executable(executable_);
   if (graph_ != nullptr) api().destroy_graph(graph_);
+}
+
+size_t CudaGraph::size() const {
+  int status = 0;
+  void* graph = nullptr;
+  size_t count = 0;
+  check(api().describe_capture(stream_.value(), &status, nullptr, &graph, nullptr, nullptr),
+        "query a stream");
+  HOTPASS_CHECK(status == kCaptureActive, "a capture has been interrupted");
+  check(api().list_nodes(graph, nullptr, &count), "count the nodes of a graph");
+  return count;
 }
 
 CudaGraph::Node CudaGraph::last_node() const {
   int status = 0;
   void* const* nodes = nullptr;
   size_t count = 0;
-  check(api().describe_capture(stream_, &status, nullptr, nullptr, &nodes, &count),
+  check(api().describe_capture(stream_.value(), &status, nullptr, nullptr, &nodes, &count),
         "query a stream");
   HOTPASS_CHECK(count == 1, "a capture has been interrupted");
   return nodes[0];
 }
 
 void CudaGraph::finish() {
-  const int result = api().end_capture(stream_, &graph_);
-  api().destroy_stream(std::exchange(stream_, nullptr));
-  check(result, "end a capture");
+  check(api().end_capture(std::exchange(stream_, std::nullopt).value(), &graph_), "end a capture");
   check(api().instantiate(&executable_, graph_, 0), "build a graph");
 }
 

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -75,17 +76,23 @@ void copy_to_host(void* pinned, const void* from, size_t bytes, Stream stream);
 /// Whether work sent to `stream` is being recorded into a graph instead of run.
 bool is_capturing(Stream stream);
 
-/// A CUDA graph on the current device, made of what is sent to `stream` until `finish`.
+/// The stream on which to capture work that will be replayed on `stream`, of the current device.
+/// The default stream cannot be captured, and no other thread's work may end up in a graph.
+Stream capture_stream_for(Stream stream);
+
+/// A CUDA graph on the current device, made of what is sent to `stream` until `finish`. Until then,
+/// waiting for the whole device fails in every thread.
 class CudaGraph {
 public:
   using Node = void*;
 
-  CudaGraph();
+  explicit CudaGraph(Stream stream);
   ~CudaGraph();
   CudaGraph(const CudaGraph&) = delete;
   CudaGraph& operator=(const CudaGraph&) = delete;
 
-  Stream stream() const { return stream_; }
+  /// How many nodes have been captured so far.
+  size_t size() const;
   /// Of the kernel that has just been launched.
   Node last_node() const;
   void finish();
@@ -95,7 +102,7 @@ public:
   void replay(Stream stream);
 
 private:
-  Stream stream_ = nullptr; ///< Its own, since the default stream cannot be captured.
+  std::optional<Stream> stream_; ///< While it is being captured.
   void* graph_ = nullptr;
   void* executable_ = nullptr;
 };

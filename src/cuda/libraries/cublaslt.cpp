@@ -27,6 +27,7 @@ constexpr int kTypeBf16 = 14;
 constexpr int kTypeE4m3 = 28;
 constexpr int kTypeE5m2 = 29;
 constexpr int kComputeF32 = 68;
+constexpr int kComputeTf32 = 77;
 constexpr int kOperationTransposeA = 3;
 constexpr int kOperationTransposeB = 4;
 constexpr int kOperationEpilogue = 7;
@@ -168,7 +169,7 @@ using Key = std::array<int64_t, 14>;
 
 Key key_of(const Gemm& p) {
   int64_t kind = (type_of(p.input) * 32 + type_of(p.b_input())) * 32 + type_of(p.output);
-  kind = kind * 2 + (p.scaling && p.scaling->fast_accumulation ? 1 : 0);
+  kind = kind * 2 + ((p.scaling ? p.scaling->fast_accumulation : p.allows_tf32) ? 1 : 0);
   kind = kind * 3 + static_cast<int>(p.use_of_bias);
   kind = kind * 4 + (p.bias ? 2 : 0) + (p.addend ? 1 : 0);
   for (const uint32_t alignment : alignments_of(p)) kind = kind * 512 + alignment;
@@ -225,7 +226,8 @@ public:
     c_ = describe(problem.output, problem.batch, problem.m, problem.n, problem.c, *c);
 
     void* operation = nullptr;
-    check_cublas(cublas().create_operation(&operation, kComputeF32, kTypeF32));
+    check_cublas(cublas().create_operation(
+        &operation, problem.allows_tf32 ? kComputeTf32 : kComputeF32, kTypeF32));
     operation_.reset(operation);
     set(cublas().set_operation, operation_, kOperationTransposeA, int32_t{b->by_columns});
     set(cublas().set_operation, operation_, kOperationTransposeB, int32_t{a->by_columns});

@@ -38,6 +38,7 @@ struct Gemm {
   const void* addend; ///< Laid out like c, and may be c.data; or null.
   std::optional<Scaling> scaling;
   VectorUse use_of_bias = VectorUse::bias;
+  bool allows_tf32 = false; ///< For factors of f32.
 
   DType b_input() const { return scaling ? scaling->b_input : input; }
 };
