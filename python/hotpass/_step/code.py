@@ -3,6 +3,7 @@
 A recording is replayed for as long as those are the same, so nothing else may steer the code, and
 the code may change nothing else. Torch's own optimizers are trusted. In any other, each global or
 enclosed name must be a constant, which is then checked at each call, or one of the functions below.
+A line with any other name is forbidden: if the step reaches it, it is not recorded.
 """
 
 import builtins
@@ -11,6 +12,7 @@ import dis
 import functools
 import inspect
 import math
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,12 +21,14 @@ import torch
 
 from hotpass._lowering.stock_torch import is_stock
 from hotpass._step.host import Untraceable
-from hotpass._step.numbers import substitutes
+from hotpass._step.substitutes import Substitutes
 
-_BUILT_IN = """abs all any bool dict enumerate filter float frozenset getattr hasattr int isinstance
-    iter len list map max min next pow range reversed round set slice sorted sum super tuple zip"""
+_BUILT_IN = """abs all any bool dict divmod enumerate filter float frozenset getattr hasattr int
+    isinstance iter len list map max min next pow range reversed round set slice sorted sum super
+    tuple type zip"""
 _PURE = {id(getattr(builtins, name)) for name in _BUILT_IN.split()}
-_PURE |= set(map(id, (torch, math, torch.compiler.is_compiling, torch.jit.is_scripting)))
+_PURE |= set(map(id, (math, torch, torch.compiler, torch.compiler.is_compiling)))
+_PURE |= set(map(id, (torch.jit.is_scripting, torch.device, torch.dtype)))
 _PURE_MODULES = (
     *("math", "_operator", "itertools", "collections", "typing"),
     *("torch", "torch._C._linalg", "torch._C._nn", "torch._C._special", "torch._C._fft"),
@@ -51,70 +55,79 @@ class Code:
         self.reads_constants = False
         self._owner = owner
         self._seen: set[Any] = set()
-        self._namespaces: dict[int, dict[str, Any]] = {}
-        self._compiled: list[tuple[dict[str, Any], str, Any]] = []
+        self._substitutes = Substitutes()
+        self._forbidden: dict[str, dict[int | None, str]] = {}  # by file and line, with the reason
         self._function(function)
 
     @contextlib.contextmanager
-    def with_substitutes(self) -> Iterator[None]:
-        """Has its modules use functions that take our numbers. They act as usual on all others."""
-        changes = [(n, *item) for n in self._namespaces.values() for item in substitutes(n).items()]
-        # Eager's path is the one to record, also while Dynamo waits for the result.
-        changes += [*self._compiled, (vars(torch.compiler), "is_compiling", bool)]
-        before = [namespace.get(name, _ABSENT) for namespace, name, _ in changes]
-        try:
-            for namespace, name, value in changes:
-                namespace[name] = value
-            yield
-        finally:
-            for (namespace, name, _), value in zip(changes[::-1], before[::-1], strict=True):
-                namespace[name] = value
-                if value is _ABSENT:
-                    del namespace[name]
+    def watched(self) -> Iterator[None]:
+        """For as long as the code is recorded."""
+
+        def on_call(frame: types.FrameType, *_: Any) -> Any:
+            return on_line if frame.f_code.co_filename in self._forbidden else None
+
+        def on_line(frame: types.FrameType, event: str, _: Any) -> Any:
+            if event == "line" and (
+                why := self._forbidden[frame.f_code.co_filename].get(frame.f_lineno)
+            ):
+                raise Untraceable(why)
+            return on_line
+
+        outer = sys.gettrace()
+        with self._substitutes.in_place():
+            try:
+                sys.settrace(on_call if self._forbidden else outer)
+                yield
+            finally:
+                sys.settrace(outer)
 
     def _function(self, function: Any) -> None:
         if function in self._seen:
             return
         self._seen.add(function)
         code = function.__code__
-        if function.__globals__.get("__name__", "").startswith("torch.optim."):
-            self._namespaces[id(function.__globals__)] = function.__globals__
         if code.co_filename.startswith(torch.__path__[0]):
+            if function.__globals__["__name__"].startswith("torch.optim."):
+                self._substitutes.add_namespace(function.__globals__)
             self._attributes(code)
             if hasattr(function, "__wrapped__"):
                 self._function(function.__wrapped__)
             return
-        self._namespaces[id(function.__globals__)] = function.__globals__
+        self._substitutes.add_function(function)
         self.reads.append(functools.partial(getattr, function, "__code__"))
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             self._value(default, f"a default of {function.__name__}")
-        self._body(
-            code, function, dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        )
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        self._body(code, function.__globals__, cells)
 
-    def _body(self, code: types.CodeType, function: Any, cells: dict[str, Any]) -> None:
+    def _body(self, code: types.CodeType, namespace: dict[str, Any], cells: dict[str, Any]) -> None:
         self._attributes(code)
         instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
         for k, instruction in enumerate(instructions):
             name, kind = instruction.argval, instruction.opname
-            if kind in (*_EFFECTS, *_HANDLERS) or (kind == "STORE_DEREF" and name in cells):
-                raise Untraceable(f"{code.co_name} has a side effect, or catches an exception")
-            if kind == "LOAD_GLOBAL":
-                read = functools.partial(_global, function.__globals__, name)
-                if (inner := _eager_form(read())) is not None:
-                    self._compiled.append((function.__globals__, name, inner))
-                    self.reads.append(read)
-                    self._function(inner)
-                    continue
-            elif kind == "LOAD_DEREF" and name in cells:
-                read = functools.partial(getattr, cells[name], "cell_contents")
-            else:
-                continue
-            self._follow(read, name, instructions[k + 1 :])
+            try:
+                if kind in (*_EFFECTS, *_HANDLERS) or (kind == "STORE_DEREF" and name in cells):
+                    raise Untraceable(f"{code.co_name} has a side effect, or catches an exception")
+                if kind == "LOAD_GLOBAL":
+                    read = functools.partial(_global, namespace, name)
+                    if (inner := _eager_form(read())) is not None:
+                        self._substitutes.add(namespace, name, inner)
+                        self.reads.append(read)
+                        self._function(inner)
+                    else:
+                        self._follow(read, name, instructions[k + 1 :])
+                elif kind == "LOAD_DEREF" and name in cells:
+                    read = functools.partial(_attribute, lambda c=cells[name]: c, "cell_contents")  # type: ignore[misc]
+                    self._follow(read, name, instructions[k + 1 :])
+            except Untraceable as obstacle:
+                line = next(
+                    n for start, end, n in code.co_lines() if start <= instruction.offset < end
+                )
+                self._forbidden.setdefault(code.co_filename, {})[line] = str(obstacle)
         for inner in code.co_consts:
             if isinstance(inner, types.CodeType):
                 enclosed = {name: cells[name] for name in inner.co_freevars if name in cells}
-                self._body(inner, function, enclosed)
+                self._body(inner, namespace, enclosed)
 
     def _follow(self, read: Callable[[], Any], name: str, rest: list[dis.Instruction]) -> None:
         """Goes on through the attributes that are read at once, as in `config.rate`."""
@@ -127,30 +140,25 @@ class Code:
                 break  # a property, which may do anything
             read = functools.partial(_attribute, read, instruction.argval)
             name = f"{name}.{instruction.argval}"
-        if self._value(read(), name) and name not in self._seen:
+        if self._value(read(), name):
             self.reads.append(read)
 
     def _value(self, value: Any, name: str) -> bool:
         """Gives whether it is the user's, and so may change."""
         if is_constant(value):
-            self.reads_constants = self.reads_constants or not name.startswith(("torch.", "math."))
-            return True
+            is_own = not name.startswith(("torch.", "math."))
+            self.reads_constants = self.reads_constants or is_own
+            return is_own
         module = getattr(getattr(value, "__objclass__", value), "__module__", None) or ""
-        is_class = isinstance(value, type)
+        is_class, is_function = isinstance(value, type), isinstance(value, types.FunctionType)
         if id(value) in _PURE or value is _ABSENT or (is_class and issubclass(value, Exception)):
             return False
-        if isinstance(value, types.FunctionType) and not is_stock(value):
+        if is_function and (not is_stock(value) or module.startswith("torch.optim.")):
             self._function(value)
             return True
-        if is_class and value in self._owner.__mro__:
-            return False
-        if module.startswith("torch.optim.") and isinstance(value, types.FunctionType):
-            self._function(value)
-            return False
-        is_public = module in _PURE_MODULES or (
-            is_class and module in ("torch._C", "torch._tensor")
-        )
-        if callable(value) and is_public:
+        if (is_class and value in self._owner.__mro__) or (
+            callable(value) and module in _PURE_MODULES
+        ):
             return False
         raise Untraceable(f"it uses {name}, which may do anything")
 

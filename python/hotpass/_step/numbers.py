@@ -1,9 +1,7 @@
 """Python numbers that record what is computed from them."""
 
-import builtins
 import math
 import operator
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -86,12 +84,15 @@ def from_term(host: HostProgram, term: Term) -> Any:
     return HostInteger(host, term) if type(term.value) is int else host.pin(term)
 
 
-def _apply(on_host: Callable[..., Any], on_device: Callable[..., Any] | None, *args: Any) -> Any:
+def apply(on_host: Callable[..., Any], on_device: Callable[..., Any] | None, *args: Any) -> Any:
+    """A function of numbers, of which at least one records."""
     if any(isinstance(x, DeviceNumber) for x in args):
         if on_device is None:
             raise Untraceable("it branches on the value of a tensor")
         return DeviceNumber(on_device(*(getattr(x, "tensor", x) for x in args)))
-    host = next(x.host for x in args if isinstance(x, HostNumber))
+    host = next((x.host for x in args if isinstance(x, HostNumber)), None)
+    if host is None:  # `item` of a bool on the host
+        return on_host(*args)
     return from_term(host, host.apply(on_host, *(getattr(x, "term", x) for x in args)))
 
 
@@ -101,7 +102,7 @@ def _define(name: str, *, on_device: bool) -> None:
 
     def method(*args: Any) -> Any:
         are_numbers = all(isinstance(x, (Number, int, float)) for x in args)
-        return _apply(function, device, *args) if are_numbers else NotImplemented
+        return apply(function, device, *args) if are_numbers else NotImplemented
 
     setattr(Number, f"__{name}__", method)
     if hasattr(float, f"__r{name}__"):
@@ -112,59 +113,3 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "
     _define(_name, on_device=True)
 for _name in ("eq", "ne", "lt", "le", "gt", "ge", "floor", "ceil", "trunc", "round"):
     _define(_name, on_device=False)
-
-
-def _recording(function: Any, on_device: Callable[..., Any] | None) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        is_open = any(isinstance(x, Number) for x in args)
-        if kwargs or not is_open or not all(isinstance(x, (Number, int, float)) for x in args):
-            return function(*args, **kwargs)
-        return _apply(function, on_device, *args)
-
-    return call
-
-
-def _choosing(replaces: Callable[[Any, Any], Any]) -> Callable[..., torch.Tensor]:
-    """Python's `max` or `min` on tensors. It keeps the earlier argument unless a later one wins."""
-
-    def choose(chosen: Any, *others: Any) -> torch.Tensor:
-        like = next(x for x in (chosen, *others) if isinstance(x, torch.Tensor))
-        chosen = chosen if isinstance(chosen, torch.Tensor) else torch.full_like(like, chosen)
-        for other in others:
-            chosen = torch.where(replaces(other, chosen), other, chosen)
-        return chosen  # type: ignore[no-any-return]
-
-    return choose
-
-
-class _FloatType(type):
-    def __instancecheck__(cls, value: Any) -> bool:
-        return isinstance(value, float)
-
-    def __call__(cls, value: Any = 0.0) -> Any:
-        if isinstance(value, torch.Tensor):
-            value = value.item()
-        return _recording(float, lambda x: x)(value)
-
-
-_ON_DEVICE = ("sqrt", "exp", "expm1", "log1p", "sin", "cos", "tanh", "pow")
-_MATH = {
-    value: _recording(value, getattr(torch, name) if name in _ON_DEVICE else None)
-    for name, value in vars(math).items()
-    if isinstance(value, types.BuiltinFunctionType)
-}
-_SUBSTITUTES: dict[int, Any] = {
-    **{id(function): substitute for function, substitute in _MATH.items()},
-    id(math): types.SimpleNamespace(
-        **{name: _MATH.get(x, x) for name, x in vars(math).items() if not name.startswith("_")}
-    ),
-    id(max): _recording(max, _choosing(operator.gt)),
-    id(min): _recording(min, _choosing(operator.lt)),
-    id(float): _FloatType("float", (), {}),
-}
-
-
-def substitutes(namespace: dict[str, Any]) -> dict[str, Any]:
-    """Functions written in C would ask a number for its value. These versions of them do not."""
-    visible = {name: getattr(builtins, name) for name in ("max", "min", "float")} | namespace
-    return {name: _SUBSTITUTES[id(x)] for name, x in visible.items() if id(x) in _SUBSTITUTES}

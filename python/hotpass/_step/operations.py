@@ -168,7 +168,7 @@ class OptimizerStep(Operation):
             host.pin(host.apply(read))
 
         def run() -> None:
-            with self._modes.restored(), code.with_substitutes(), step.recorder.recording():
+            with self._modes.restored(), code.watched(), step.recorder.recording():
                 if shadow.step(self._function) is not None:
                     raise Untraceable("its step returns a value")
 

@@ -31,6 +31,8 @@ _READS_MEMORY = ("data_ptr", "const_data_ptr", "untyped_storage", "storage", "to
 _SAME_TENSOR = (aten.detach.default, aten.alias.default)
 _FILLS = {aten.zeros: 0, aten.zeros_like: 0, aten.new_zeros: 0, aten.ones: 1, aten.ones_like: 1}
 _NARROW = (torch.float16, torch.bfloat16)
+_DTYPES = {bool: torch.bool, int: torch.int64}
+_FACTORS = {"alpha", "beta", "value"}  # numbers, even if they are given as tensors
 _CPU = torch.device("cpu")
 _ABSENT = object()
 
@@ -120,8 +122,12 @@ class Recorder:
         if name.startswith("_foreach_"):
             return self._for_each(name.removeprefix("_foreach_"), args, kwargs)
         if name in ("tensor", "as_tensor") and isinstance(args[0], (int, float)):
-            dtype = kwargs.get("dtype") or torch.result_type(args[0].__class__(), False)
-            return self.call_function(torch.full, ((), args[0]), {**kwargs, "dtype": dtype})
+            dtype = kwargs.get("dtype") or _DTYPES.get(args[0].__class__)
+            named = {**kwargs, "dtype": dtype or torch.get_default_dtype()}
+            return self.call_function(torch.full, ((), args[0]), named)
+        for key in _FACTORS & kwargs.keys():
+            if type(kwargs[key]) is Traced and _ARITHMETIC.fullmatch(name):
+                kwargs[key] = self._item(kwargs[key])
         if kwargs.get("out") is not None:
             out, result = kwargs.pop("out"), self.call_function(function, args, kwargs)
             if out.shape != result.shape:
