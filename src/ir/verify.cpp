@@ -166,7 +166,10 @@ void verify_grouped_matmul(const Node& node) {
          "has a batch as either its second factor or its result");
   EXPECT(!node.value(G::b_index) || (rank == 3 && !node.value(G::a_index)),
          "gathers the groups' rows of at most one factor");
-  for (size_t k : {G::a, G::b}) expect_like(node, node.value(k), false, true);
+  const bool has_float8 =
+      is_float8(node.value(G::a)->type.dtype) && is_float8(node.value(G::b)->type.dtype);
+  EXPECT(!has_float8 || node.type().dtype == DType::bf16, "multiplies float8 into bf16");
+  for (size_t k : {G::a, G::b}) expect_like(node, node.value(k), false, !has_float8);
   if (!node.value(G::a_index) && !node.value(G::b_index)) return;
   for (const Value* operand : node.operands) expect_placed(node, operand);
 }

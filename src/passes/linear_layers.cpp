@@ -12,7 +12,15 @@ using Users = PerValue<std::vector<Node*>>;
 /// An MLP widens at most this much. A lone layer that widens more is taken to be a head.
 constexpr int64_t kWidestHidden = 4;
 
-bool is_plain_matmul(const Node& node) { return node.op == Op::matmul && node.type().rank() == 2; }
+/// Whether it has the form of a layer's forward: rows in, and rows out.
+bool maps_rows(const Node& node) {
+  return (node.op == Op::matmul || node.op == Op::grouped_matmul) && node.type().rank() == 2;
+}
+
+Shape transposed(Shape axes) {
+  std::swap(axes.end()[-2], axes.back());
+  return axes;
+}
 
 /// What `value` shows or converts.
 const Value* source_of(const Value* value) {
@@ -28,10 +36,10 @@ bool is_same_matrix(Value* a, Value* b) {
   Window second = window_of(b);
   if (first.source != second.source || first.valid != 1 || second.valid != 1) return false;
   if (a == b) return true;
-  Shape at = coordinates(a->type.sizes);
-  Substitution swap(Shape{at[1], at[0]});
+  if (a->type.sizes != transposed(b->type.sizes)) return false;
+  Substitution swap(transposed(coordinates(a->type.sizes)));
   for (Expr& e : second.map) e = swap(e);
-  return first.map == second.map && a->type.sizes == pick(b->type.sizes, {1, 0});
+  return first.map == second.map;
 }
 
 /// The start of a softmax, or a choice of the largest.
@@ -68,7 +76,8 @@ Fate fate_of(const Node& layer, const Users& users) {
       for (const Node* user : users[&result]) {
         if (user->marks.backward || !seen.insert(user).second) continue;
         if (ranks(*user)) return Fate::ranked;
-        if (is_external(user->op) || is_residual(*user, layer)) {
+        if ((is_step(user->op) && user->op != Op::finish && user->op != Op::assign) ||
+            is_residual(*user, layer)) {
           fate = Fate::hidden;
         } else {
           stack.push_back(user);
@@ -90,8 +99,8 @@ void find_gradients(LinearLayer& layer, size_t factor, const Users& users) {
     if (user->op == Op::view) std::ranges::copy(users[user->result()], std::back_inserter(readers));
   }
   for (const Node* reader : readers) {
-    if (!is_plain_matmul(*reader) || !reader->marks.backward ||
-        (reader->type().sizes != sizes && reader->type().sizes != pick(sizes, {1, 0})))
+    if (reader->op != layer.forward->op || !reader->marks.backward ||
+        (reader->type().sizes != sizes && reader->type().sizes != transposed(sizes)))
       continue;
     for (size_t k : {0, 1}) {
       if (is_same_matrix(known, reader->value(k))) layer.gradients.push_back({reader, 1 - k});
@@ -105,12 +114,13 @@ std::vector<LinearLayer> find_hidden_layers(const Graph& graph) {
   const Users users = users_of(graph);
   std::vector<LinearLayer> layers;
   for (const auto& node : graph.nodes()) {
-    if (is_plain_matmul(*node) && !node->marks.backward) layers.push_back({node.get()});
+    if (maps_rows(*node) && !node->marks.backward) layers.push_back({node.get()});
   }
   const bool is_alone = layers.size() == 1;
   std::erase_if(layers, [&](const LinearLayer& layer) {
     const Node& node = *layer.forward;
     if (node.origin->op.starts_with("aten.convolution")) return true;
+    if (node.op == Op::grouped_matmul) return false; // Experts.
     const Shape& weight = node.value(1)->type.sizes;
     Fate fate = fate_of(node, users);
     return fate == Fate::ranked ||

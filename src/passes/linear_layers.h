@@ -4,7 +4,8 @@
 
 namespace hotpass {
 
-/// A matmul `y = x @ w` of forward, and the matmuls of backward that give its gradients.
+/// A dense or grouped matmul `y = x @ w` of forward, and the matmuls of backward that give its
+/// gradients.
 struct LinearLayer {
   struct Gradient {
     const Node* matmul;

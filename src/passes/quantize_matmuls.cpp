@@ -13,12 +13,14 @@
 
 #include <unordered_set>
 
+#include "ir/grouped_matmul.h"
 #include "ir/scaled_matmul.h"
 #include "ops/float8.h"
 #include "ops/matmul.h"
 #include "passes/hoisting.h"
 #include "passes/linear_layers.h"
 #include "passes/passes.h"
+#include "templates/gemm/lower.h"
 
 namespace hotpass {
 namespace {
@@ -39,16 +41,24 @@ constexpr int64_t kLongRow = 8192;
 /// Keeps the scale of a tensor of zeros finite.
 constexpr double kLeastMagnitude = 1e-20;
 
+/// Only our kernel for Hopper multiplies the experts' groups in float8, and it takes no padding.
+bool has_kernel(const Node& node, const Options& options) {
+  if (node.op == Op::matmul) return true;
+  const Shape& sizes = node.value(1)->type.sizes;
+  return proves_multiple(sizes[1], kFloat8Multiple) && proves_multiple(sizes[2], kFloat8Multiple) &&
+         (!node.type().device.is_cuda() || is_grouped_on_hopper(node, options));
+}
+
 /// A CPU only emulates float8, to show its arithmetic. So there, size does not count.
 bool gains(const LinearLayer& layer) {
   const Type& x = layer.forward->value(0)->type;
   const Type& w = layer.forward->value(1)->type;
-  if (widened(x.dtype) != DType::f32 ||
-      std::min(w.sizes[0].hint(), w.sizes[1].hint()) < kNarrowestLayer)
+  if (widened(x.dtype) != DType::f32 || is_float8(x.dtype) ||
+      std::min(x.sizes[1].hint(), w.sizes.back().hint()) < kNarrowestLayer)
     return false;
   if (!x.device.is_cuda()) return true;
   auto elements = [](const Type& type) { return static_cast<double>(type.numel().hint()); };
-  const double multiply_adds = elements(x) * static_cast<double>(w.sizes[1].hint());
+  const double multiply_adds = elements(x) * static_cast<double>(w.sizes.back().hint());
   const double matmuls = static_cast<double>(1 + std::min<size_t>(layer.gradients.size(), 2));
   // An f32 GEMM takes at least twice as long, and so has three times as much to lose.
   const double saved = matmuls * multiply_adds / kMultiplyAddsPerByte * (is_half(x.dtype) ? 1 : 3);
@@ -61,8 +71,8 @@ bool gains(const LinearLayer& layer) {
 }
 
 struct Quantized {
-  Tensor elements; ///< Extended with zeros, to sizes that tensor cores take.
-  Tensor scale;    ///< Takes them back to the original's range.
+  Tensor elements;
+  Tensor scale; ///< Takes them back to the original's range.
 };
 
 /// Whether a reduction, as in a norm, is part of the formula for `value`.
@@ -81,9 +91,21 @@ bool follows_reduction(const Value* value) {
 /// In two stages, of which the first fuses into the kernel that makes `x`. A norm needs that to
 /// run along rows. Other long rows would take a whole multiprocessor each.
 Tensor largest_magnitude(Tensor x) {
-  const int first = x.size(1).hint() < kLongRow || follows_reduction(x.value()) ? 1 : 0;
-  return abs(x.widen()).reduce(Math::max, {first}).reduce(Math::max, {1 - first}).reshape({});
+  const int last = x.rank() - 1;
+  const bool by_rows = x.size(last).hint() < kLongRow || follows_reduction(x.value());
+  Tensor partial = abs(x.widen()).reduce(Math::max, by_rows ? Order{last} : row_major(last));
+  return partial.reduce(Math::max, row_major(x.rank())).reshape({});
 }
+
+/// The number that takes a tensor to the whole range of a float8 dtype, and its inverse.
+struct Scales {
+  Scales(Tensor x, DType dtype) {
+    Tensor largest = maximum(largest_magnitude(x), kLeastMagnitude);
+    factor = (largest_float8(dtype) / largest).stored();
+    inverse = (largest / largest_float8(dtype)).stored();
+  }
+  Tensor factor, inverse;
+};
 
 /// `x * factor`, with zeros up to `sizes`. The rows that are added repeat the last one and have a
 /// factor of zero, since loads under a condition would wait for each other.
@@ -93,29 +115,81 @@ Tensor scaled_and_padded(Tensor x, Tensor factor, const Shape& sizes) {
   return repeated.widen() * factor.view(sizes, {}, less(at[0], x.size(0)));
 }
 
-/// `matrix` in float8, with the axis `inner` running along memory.
-Quantized quantize(Tensor matrix, DType dtype, int inner) {
-  const Order order = matrix.value()->order();
-  Tensor x = matrix.permute(order); // The same value for a matrix and for its transpose.
-  Tensor largest = maximum(largest_magnitude(x), kLeastMagnitude);
-  Tensor factor = (largest_float8(dtype) / largest).stored();
-  Tensor scale = (largest / largest_float8(dtype)).stored();
-
-  const Shape sizes{round_up(x.size(0), kFloat8Multiple), round_up(x.size(1), kFloat8Multiple)};
-  Tensor elements = scaled_and_padded(x, factor, sizes).to(dtype).stored();
-  // Made here even if only backward reads it, so that it can join the kernel of the cast.
-  Tensor transposed = elements.transpose(0, 1).stored();
-  return {(order[1] == inner ? elements : transposed.transpose(0, 1)).permute(order), scale};
+/// The matrices `x`, which are in memory order, with the axis `inner` running along memory instead.
+/// The copy is made here even if only backward reads it, so that it joins the kernel of the cast.
+Tensor along(Tensor x, int inner) {
+  const int last = x.rank() - 1;
+  Tensor transposed = x.transpose(last - 1, last).stored().transpose(last - 1, last);
+  return inner == last ? x : transposed;
 }
 
-/// `tangent` is the position of the factor that is a gradient, if one is.
-Tensor in_float8(Rewriter& out, const Node& node, std::optional<size_t> tangent) {
-  auto factor = [&](size_t k) {
-    return quantize({out, out[node.value(k)]}, tangent == k ? DType::f8e5m2 : DType::f8e4m3,
-                    k == 0 ? 1 : 0);
-  };
-  const Quantized a = factor(0);
-  const Quantized b = factor(1);
+/// The order of the axes of a matrix or a batch of them, in which it and its transpose are equal.
+Order memory_order(Tensor x) {
+  Order order = row_major(x.rank());
+  const auto& steps = x.value()->steps;
+  if (steps.end()[-2] != 0 && steps.end()[-2] < steps.back())
+    std::swap(order.end()[-2], order.back());
+  return order;
+}
+
+/// `matrix` in float8, with the axis `inner` running along memory. It is extended with zeros, to
+/// sizes that tensor cores take.
+Quantized quantize(Tensor matrix, DType dtype, int inner) {
+  const Order order = memory_order(matrix);
+  Tensor x = matrix.permute(order);
+  const Scales scales(x, dtype);
+  const Shape sizes{round_up(x.size(0), kFloat8Multiple), round_up(x.size(1), kFloat8Multiple)};
+  Tensor elements = scaled_and_padded(x, scales.factor, sizes).to(dtype).stored();
+  return {along(elements, order[inner]).permute(order), scales.inverse};
+}
+
+/// A factor of a grouped GEMM. Where its rows are gathered, their source is cast, since each token
+/// goes to several experts. The template lays out the rows for a weight gradient.
+Quantized quantize_groups(Tensor matrix, DType dtype) {
+  const Order order = memory_order(matrix);
+  Tensor x = matrix.permute(order);
+  const Node* gather = x.value()->node;
+  while (gather->op == Op::buffer) gather = gather->operands[0]->node;
+  const bool is_gathered = gather->op == Op::gather && x.rank() == 2 &&
+                           gather->operands[0]->type.rank() == 2 &&
+                           gather->operands[0]->type.sizes[1] == x.size(1);
+  Tensor source = is_gathered ? x.with(gather->operands[0]) : x;
+  const Scales scales(source, dtype);
+  Tensor elements = (source.widen() * scales.factor).to(dtype).stored();
+  if (is_gathered) {
+    std::vector<Value*> indices(gather->operands.begin() + 1, gather->operands.end());
+    elements = x.with(x.builder().gather(elements.value(), x.sizes(), gather->arguments[0].shape(),
+                                         indices, gather->arguments[1].shape()));
+  }
+  return {(x.rank() == 3 ? along(elements, order[1]) : elements).permute(order), scales.inverse};
+}
+
+/// Which factor of a matmul is a gradient, if one is.
+using Tangent = std::optional<size_t>;
+
+DType dtype_of(size_t factor, Tangent tangent) {
+  return tangent == factor ? DType::f8e5m2 : DType::f8e4m3;
+}
+
+/// The sums have the range of a bf16, so the scales can wait for the epilogue.
+Tensor grouped_in_float8(Rewriter& out, const Node& node, Tangent tangent) {
+  Node gemm{.op = Op::grouped_matmul, .marks = node.marks};
+  Tensor scale;
+  for (size_t k : {0, 1}) {
+    const Quantized factor = quantize_groups({out, out[node.value(k)]}, dtype_of(k, tangent));
+    gemm.arguments.push_back(gemm.refer(factor.elements.value()));
+    scale = scale ? scale * factor.scale : factor.scale;
+  }
+  gemm.arguments.push_back(gemm.refer(out[node.value(GroupedArgument::ends)]));
+  gemm.arguments.resize(GroupedArgument::count);
+  Type type = node.type();
+  type.dtype = DType::bf16;
+  return (Tensor(out, out.single(std::move(gemm), type)).widen() * scale).to(node.type().dtype);
+}
+
+Tensor dense_in_float8(Rewriter& out, const Node& node, Tangent tangent) {
+  const Quantized a = quantize({out, out[node.value(0)]}, dtype_of(0, tangent), 1);
+  const Quantized b = quantize({out, out[node.value(1)]}, dtype_of(1, tangent), 0);
   const Type& type = node.type();
   Tensor bias = node.value(2) != nullptr ? Tensor(out, out[node.value(2)]) : Tensor();
   const bool takes_bias = bias && bias.rank() == 1 && is_half(type.dtype);
@@ -130,13 +204,13 @@ Tensor in_float8(Rewriter& out, const Node& node, std::optional<size_t> tangent)
 } // namespace
 
 Graph quantize_matmuls(const Graph& graph, const Options& options) {
-  std::unordered_map<const Node*, std::optional<size_t>> tangents;
+  std::unordered_map<const Node*, Tangent> tangents;
   for (const LinearLayer& layer :
        options.float8 ? find_hidden_layers(graph) : std::vector<LinearLayer>()) {
     const Device device = layer.forward->type().device;
     HOTPASS_CHECK(!device.is_cuda() || options.target(device).has_float8(),
                   "float8 needs a GPU of compute capability 8.9 or later");
-    if (!gains(layer)) continue;
+    if (!gains(layer) || !has_kernel(*layer.forward, options)) continue;
     tangents[layer.forward] = std::nullopt;
     for (auto [matmul, tangent] : layer.gradients) tangents[matmul] = tangent;
   }
@@ -144,6 +218,7 @@ Graph quantize_matmuls(const Graph& graph, const Options& options) {
   return rewrite(graph, [&](Rewriter& out, const Node& node) {
     auto found = tangents.find(&node);
     if (found == tangents.end()) return false;
+    auto* in_float8 = node.op == Op::matmul ? dense_in_float8 : grouped_in_float8;
     replace_keeping_layout(out, node, in_float8(out, node, found->second).value(),
                            users[&node.results[0]]);
     return true;

@@ -28,9 +28,9 @@ constexpr Pass kPasses[] = {
     {"choose-layouts", plain<choose_layouts>},
     {"convolutions-to-matmuls", convolutions_to_matmuls},
     {"lower-convolutions", lower_convolutions, true},
-    {kTemplatePasses, nullptr},
     // Before merging, which would give several layers one scale, or join one to a router.
     {"quantize-matmuls", quantize_matmuls, true},
+    {kTemplatePasses, nullptr},
     {"merge-matmuls", plain<merge_matmuls>},
     {"narrow-matmuls", narrow_matmuls},
     {"widen-matmuls", plain<widen_matmuls>},

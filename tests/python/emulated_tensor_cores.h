@@ -72,32 +72,51 @@ struct Piece {
   void run() const { *reinterpret_cast<uint4*>(shared_at(address)) = from ? *from : uint4{}; }
 };
 
+#ifndef EMULATED_MANTISSAS
+#define EMULATED_MANTISSAS 0, 0
+#endif
+/// The bits of each factor's mantissa if they are float8, and else zeros.
+constexpr int kMantissas[] = {EMULATED_MANTISSAS};
+constexpr int kTerms = kMantissas[0] != 0 ? 32 : 16;
+
+inline float widen_float8(uint8_t byte, int mantissa) {
+  const float half = __builtin_bit_cast(_Float16, uint16_t((byte & 0x7f) << (10 - mantissa)));
+  return (byte & 0x80 ? -half : half) * (mantissa == 3 ? 256 : 1);
+}
+
 /// One `wgmma` for one thread.
 struct Matmul {
   float* d;
   int width;
   bool accumulates, transposes_a, transposes_b;
   uint64_t a, b; ///< Descriptors. `a` is zero if `rows` are given.
-  float rows[2][16];
+  float rows[2][kTerms];
 
-  static float element(uint64_t descriptor, bool is_transposed, int outer, int k) {
+  static float element(uint64_t descriptor, int mantissa, bool is_transposed, int outer, int k) {
     if (descriptor >> 62 != 1) abort();
     const unsigned start = (descriptor & 0x3fff) * 16, leading = (descriptor >> 16 & 0x3fff) * 16;
     const unsigned stride = (descriptor >> 32 & 0x3fff) * 16;
     const int row = is_transposed ? k : outer;
+    if (mantissa != 0) {
+      if (is_transposed) abort();
+      const uint16_t pair = swizzled(start + row / 8 * stride + row % 8 * 128 + k / 2 * 2);
+      return widen_float8(pair >> k % 2 * 8, mantissa);
+    }
     const unsigned within = is_transposed ? outer / 64 * leading + outer % 64 * 2 : 2 * k;
     return widen(swizzled(start + row / 8 * stride + row % 8 * 128 + within));
   }
 
   void run() {
     const int first_row = block->current % 128 / 32 * 16 + lane() / 4;
-    for (int i = 0; a != 0 && i < 32; ++i)
-      rows[i / 16][i % 16] = element(a, transposes_a, first_row + i / 16 * 8, i % 16);
+    for (int i = 0; a != 0 && i < 2 * kTerms; ++i)
+      rows[i / kTerms][i % kTerms] =
+          element(a, kMantissas[0], transposes_a, first_row + i / kTerms * 8, i % kTerms);
     for (int i = 0; i < width / 4; ++i) {
       float* upper = d + i / 2 * 4 + i % 2;
       if (!accumulates) upper[0] = upper[2] = 0;
-      for (int k = 0; k < 16; ++k) {
-        const float factor = element(b, transposes_b, i / 2 * 8 + lane() % 4 * 2 + i % 2, k);
+      for (int k = 0; k < kTerms; ++k) {
+        const float factor =
+            element(b, kMantissas[1], transposes_b, i / 2 * 8 + lane() % 4 * 2 + i % 2, k);
         upper[0] += rows[0][k] * factor;
         upper[2] += rows[1][k] * factor;
       }

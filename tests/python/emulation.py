@@ -38,6 +38,8 @@ class Emulator:
             if source.is_template:
                 is_bfloat16 = "using Element = bf16;" in source.text
                 header = [f"-DEMULATED_BFLOAT16={is_bfloat16:d}", "-include", TEMPLATE_HEADER]
+                if float8 := re.search(r"k32\.f32\.e\dm(\d)\.e\dm(\d)", source.text):
+                    header.append(f"-DEMULATED_MANTISSAS={float8[1]},{float8[2]}")
                 if blocks := re.search(r"__cluster_dims__\((\d+)", source.text):
                     header.append(f"-DEMULATED_CLUSTER={blocks[1]}")
                 before_kernel = source.text.partition("__global__")[0]

@@ -10,12 +10,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from frontend import step
+from test_grouped import inputs_for, on_hopper, routed, swiglu
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hotpass
 from hotpass import _core
-from hotpass._runtime import kernels
+from hotpass._runtime import kernels, nvrtc
 from hotpass._runtime.float8 import require_float8
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -165,6 +166,70 @@ def test_older_gpu_is_an_error(monkeypatch):
         x = torch.empty(4, device="cuda:0")
     with pytest.raises(hotpass.CompileError, match=r"capability 8\.9 on .* cuda:0 has 8\.6"):
         require_float8([x])
+
+
+class GroupedRecipe(torch.autograd.Function):
+    """One scale for all the rows, and one for all the experts."""
+
+    @staticmethod
+    def forward(ctx, x, weights, ends):
+        ctx.saved = rounded(x, E4M3), rounded(weights, E4M3), ends
+        return torch.ops.hotpass.grouped_mm(*ctx.saved).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx, tangent):
+        (x, weights, ends), g, ops = ctx.saved, rounded(tangent, E5M2), torch.ops.hotpass
+        return ops.grouped_mm(g, weights.mT, ends), ops.grouped_outer(x, g, ends), None
+
+
+def assert_experts_follow_the_recipe(device, sizes):
+    def layer(multiply):
+        def run(x, ids, weights):
+            order, place, ends = torch.ops.hotpass.route(ids, len(weights))
+            rows = torch.ops.hotpass.spread_rows(x, order, place, ids.size(1))
+            return multiply(rows, weights.mT, ends)
+
+        return run
+
+    x, _, ids, weights, _ = inputs_for(device, 2, sizes=sizes)
+    compiled = hotpass.compile(layer(torch.ops.hotpass.grouped_mm), float8=True)
+    tangent = torch.randn(ids.numel(), weights.size(1), device=device, dtype=x.dtype)
+    # Then one expert gets no rows, and some rows get no expert.
+    for routing in (ids, torch.where(ids == 1, len(weights), ids)):
+        actual, expected = (
+            (y := f(x, routing, weights), *torch.autograd.grad(y, [x, weights], tangent))
+            for f in (compiled, layer(GroupedRecipe.apply))
+        )
+        assert max(map(error, actual, expected)) < 8e-3  # the sums are rounded to bfloat16 twice
+    assert taken(compiled)[1] == 3
+
+
+def test_experts_follow_the_recipe():
+    assert_experts_follow_the_recipe("cpu", (50, 2, 3, 48, 32))
+
+
+def test_experts_on_emulated_tensor_cores(emulated_cuda):
+    assert_experts_follow_the_recipe("cpu", (210, 2, 3, 144, 72))
+    gemms = [source for source in emulated_cuda.sources if "grouped_gemm" in source.name]
+    assert len(gemms) == 3
+    assert nvrtc.compile_with(nvrtc.library(), gemms[-1], "sm_90").startswith(b"\x7fELF")
+
+
+@on_hopper
+def test_experts_on_a_gpu():
+    assert_experts_follow_the_recipe("cuda", (4099, 3, 5, 3088, 3096))
+
+
+def test_gated_experts_are_near_eager():
+    inputs = inputs_for("cpu", 2, dtype=torch.float32, sizes=(50, 2, 3, 48, 32), bias=True)
+    compiled = hotpass.compile(routed(swiglu), float8=True)
+    leaves = [x for x in inputs if x.requires_grad]
+    actual, expected = (
+        (y := f(*inputs), *torch.autograd.grad(y, leaves, y.detach()))
+        for f in (compiled, routed(swiglu))
+    )
+    assert max(map(error, actual, expected)) < 0.2
+    assert taken(compiled)[1] == 6
 
 
 def plan_on_gpu(rows, width, hidden, capability=90):

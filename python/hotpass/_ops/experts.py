@@ -56,6 +56,8 @@ def _grouped_outer(x: Tensor, y: Tensor, ends: Tensor) -> Tensor:
 def multiply_groups(out: Tensor, a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     """The path for any device: one GEMM at a time."""
     limits = [0, *ends.tolist()]
+    if a.dtype.itemsize == 1:  # float8, which this emulates
+        a, b = a.to(out.dtype), b.to(out.dtype)
     for expert, rows in enumerate(map(slice, limits, limits[1:])):
         if b.ndim == 3:
             torch.mm(a[rows], b[expert], out=out[rows])

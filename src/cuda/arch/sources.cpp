@@ -51,6 +51,21 @@ std::string wgmma_functions(int width) {
                   R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))");
 }
 
+/// The same for 32 terms of float8, which take the bytes of 16 others. It cannot transpose them.
+std::string float8_wgmma_function(int width, Float8Factors factors) {
+  const int count = width / 2;
+  const Order values = row_major(count);
+  auto name = [](DType dtype) { return to_string(dtype).substr(2); };
+  return str(
+      "template <int, int> DEVICE void wgmma(float (&d)[", count,
+      "], u64 a, u64 b, int accumulate) {\n  asm volatile(\"{ .reg .pred add; setp.ne.b32 add, %",
+      count, ", 0; wgmma.mma_async.sync.aligned.m64n", width, "k32.f32.", name(factors.a), '.',
+      name(factors.b), " {", join(values, ",", [](int i) { return str('%', i); }), "}, %",
+      count + 1, ", %", count + 2, ", add, 1, 1; }\"\n    : ",
+      join(values, ", ", [](int i) { return str("\"+f\"(d[", i, "])"); }),
+      "\n    : \"r\"(accumulate), \"l\"(a), \"l\"(b));\n}\n");
+}
+
 } // namespace
 
 std::string warp_source(DType element) {
@@ -60,9 +75,13 @@ std::string warp_source(DType element) {
              kWarpInstructionsText, kWarpTilesText);
 }
 
-std::string hopper_source(DType element, const std::set<int>& widths) {
+std::string hopper_source(DType element, const std::set<int>& widths,
+                          std::optional<Float8Factors> float8) {
+  auto functions = [&](int width) {
+    return float8 ? float8_wgmma_function(width, *float8) : wgmma_functions(width);
+  };
   return str(warp_source(element), kHopperInstructionsText,
-             "#ifdef __CUDA_ARCH__\nnamespace hopper {\n", join(widths, "", wgmma_functions),
+             "#ifdef __CUDA_ARCH__\nnamespace hopper {\n", join(widths, "", functions),
              "}\n#endif\n", kHopperTilesText, kHopperPipelineText);
 }
 

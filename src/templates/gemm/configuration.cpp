@@ -50,18 +50,21 @@ Configuration configure(const ClaimedNode& claimed, const Target& target) {
   const Type& b = node.value(1)->type;
   const bool is_grouped = node.op == Op::grouped_matmul;
   const int64_t distance = claimed.part_distance.constant().value_or(0);
-  Configuration c{.element = a.dtype,
-                  .result = node.type().dtype,
-                  .is_grouped = is_grouped,
-                  .terms_across_a = is_grouped ? b.rank() == 3 : a.strides[1] == 1,
-                  .terms_across_b = b.strides.back() != 1,
-                  .gathers_a = is_grouped && node.value(GroupedArgument::a_index) != nullptr,
-                  .gathers_b = is_grouped && node.value(GroupedArgument::b_index) != nullptr,
-                  .has_bias = !is_grouped && node.value(2) != nullptr,
-                  .parts = claimed.part_distance == 0 ? 1 : 2,
-                  .part_run = distance > 0 && kPanelColumns % distance == 0
-                                  ? static_cast<int>(distance)
-                                  : kPanelColumns};
+  const bool has_float8 = is_float8(a.dtype);
+  Configuration c{
+      .element = has_float8 ? node.type().dtype : a.dtype,
+      .result = node.type().dtype,
+      .float8 = has_float8 ? std::optional(Float8Factors{a.dtype, b.dtype}) : std::nullopt,
+      .is_grouped = is_grouped,
+      .is_grouped_weight_gradient = is_grouped && b.rank() == 2,
+      .terms_across_a = is_grouped ? b.rank() == 3 || has_float8 : a.strides[1] == 1,
+      .terms_across_b = b.strides.back() != 1,
+      .gathers_a = is_grouped && node.value(GroupedArgument::a_index) != nullptr,
+      .gathers_b = is_grouped && node.value(GroupedArgument::b_index) != nullptr,
+      .has_bias = !is_grouped && node.value(2) != nullptr,
+      .parts = claimed.part_distance == 0 ? 1 : 2,
+      .part_run = distance > 0 && kPanelColumns % distance == 0 ? static_cast<int>(distance)
+                                                                : kPanelColumns};
   // The sizes of the groups are not known, and two blocks' rows may belong to two of them.
   if (is_grouped) return c;
 

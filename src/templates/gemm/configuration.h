@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cuda/arch/sources.h"
 #include "templates/gemm/parameters.h"
 #include "templates/template.h"
 
@@ -8,7 +9,10 @@ namespace hotpass::cuda::gemm {
 /// What is compiled in, besides the epilogue.
 struct Configuration {
   DType element, result;
-  bool is_grouped;
+  /// Set for float8 factors, whose terms are always adjacent. The kernel moves each two as one
+  /// 16-bit element, so that only `wgmma` knows of them.
+  std::optional<Float8Factors> float8;
+  bool is_grouped, is_grouped_weight_gradient;
   /// Whether the terms of a sum are adjacent in a factor's memory.
   bool terms_across_a, terms_across_b;
   bool gathers_a, gathers_b; ///< At most one, and `b` only for a weight gradient.
@@ -19,7 +23,7 @@ struct Configuration {
   int cluster = 1;     ///< Blocks that share a tile of `b`.
   bool splits = false; ///< Whether several blocks may share a tile's terms.
 
-  bool is_grouped_weight_gradient() const { return is_grouped && !terms_across_a; }
+  int terms_in_element() const { return float8 ? 2 : 1; }
 };
 
 /// Fits the tiles to the sizes that the graph was traced with. Any choice is right for all sizes.

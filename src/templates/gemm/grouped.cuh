@@ -2,14 +2,13 @@
 
 namespace gemm {
 
-constexpr bool kIsWeightGradient = !kTermsAcrossA;
-
 /// The rows that no group has are one more group. Ends that are out of order do no harm to memory.
 DEVICE Span rows_of(const Parameters& p, int group) {
   if (group > p.groups) return {0, 0};
   const int all = kIsWeightGradient ? p.terms : p.rows;
-  const int begin = group == 0 ? 0 : min(max(p.ends[group - 1], 0), all);
-  return {begin, group == p.groups ? all : min(max(p.ends[group], begin), all)};
+  constexpr int kUnit = kIsWeightGradient ? kTermsInElement : 1;
+  const int begin = group == 0 ? 0 : min(max(p.ends[group - 1] / kUnit, 0), all);
+  return {begin, group == p.groups ? all : min(max(p.ends[group] / kUnit, begin), all)};
 }
 
 /// Lists the tiles of a GEMM by rows. They take equal time, so the blocks take them in turn.
@@ -116,6 +115,12 @@ DEVICE void produce_weight_gradient(const Parameters& p, Shared& shared, Sender&
       EACH(half, 2) {
         if (row == rows.size()) break;
         const auto load_boxes = [&](int slot, Barrier& landed) {
+          if (kTermsAcrossA) {
+            // Such groups are padded to whole iterations. An empty one reads beyond the last term.
+            const int term = row < 0 ? p.terms : rows.begin + row;
+            load_tile(shared.a[slot], p.a.map, {corner.row, 0, 0}, landed, term);
+            return load_b(shared.b[slot], p, corner.column, term, 0, landed);
+          }
           if (!kGathersA)
             load_tile(shared.a[slot], p.a.map, {row, rows.begin, 0}, landed, corner.row);
           if (!kGathersB)

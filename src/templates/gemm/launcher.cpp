@@ -22,6 +22,13 @@ struct Matrices {
         count(rank == 3 ? tensor.sizes[0] : 1), stride(rank == 3 ? tensor.strides[0] : row_stride),
         index(static_cast<const int32_t*>(index.data)) {}
 
+  /// Counts along the rows in 16-bit elements, which may hold several terms each.
+  void pack(int terms) {
+    columns /= terms;
+    row_stride /= terms;
+    stride /= terms;
+  }
+
   Factor factor(Queue& queue, int box_rows) const {
     HOTPASS_CHECK((columns | row_stride | stride) % 8 == 0,
                   "our GEMM needs every row of its operands aligned to 16 bytes");
@@ -49,7 +56,7 @@ public:
         sizes_(epilogue.sizes.size()) {}
 
   size_t workspace_bytes(const LaunchArguments& arguments) const override {
-    if (c_.is_grouped) return c_.is_grouped_weight_gradient() ? sizeof(uint32_t) : 0;
+    if (c_.is_grouped) return c_.is_grouped_weight_gradient ? sizeof(uint32_t) : 0;
     const Sharing sharing = sharing_of(arguments);
     if (sharing.splits == 1) return 0;
     return counter_bytes(sharing) + sharing.tiles * sharing.splits * c_.cluster * kTileRows *
@@ -76,12 +83,13 @@ public:
                          std::ranges::any_of(aligned_, [&](size_t k) { return p.words[k] % 16; });
 
     Matrices a(in[kA], 2, !c_.terms_across_a, in[kIndexOfA]);
-    Matrices b(in[kB], c_.is_grouped && c_.terms_across_a ? 3 : 2, c_.terms_across_b,
+    Matrices b(in[kB], c_.is_grouped && !c_.is_grouped_weight_gradient ? 3 : 2, c_.terms_across_b,
                in[kIndexOfB]);
+    for (Matrices* factor : {&a, &b}) factor->pack(c_.terms_in_element());
     int64_t blocks = divide_up(p.width, c_.tile_columns / c_.parts);
-    if (c_.is_grouped_weight_gradient()) {
+    if (c_.is_grouped_weight_gradient) {
       // The third axis moves by one row, to the beginning of a group.
-      a.count = b.count = p.terms + 1;
+      if (!c_.float8) a.count = b.count = p.terms + 1;
       blocks *= counted(int64_t{p.groups} * p.rows) / p.rows * divide_up(p.rows, kTileRows);
       queue.clear_words(p.counters, 1);
     } else if (c_.is_grouped) {

@@ -3,7 +3,7 @@
 
 #include "ir/grouped_matmul.h"
 #include "ir/rewriter.h"
-#include "ops/tensor.h"
+#include "ops/indexing.h"
 #include "templates/gemm/parameters.h"
 
 namespace hotpass {
@@ -15,8 +15,9 @@ using G = GroupedArgument;
 bool has_whole_vectors(const Node& node) {
   const Type& result = node.type();
   Expr across_a = result.rank() == 3 ? result.sizes[1] : node.value(G::a)->type.sizes[1];
-  return std::ranges::all_of(std::array{across_a, result.sizes.back()}, [](Expr size) {
-    return proves_multiple(size, 8) && proves_nonneg(size - 1);
+  const int elements = 16 / size_of(node.value(G::a)->type.dtype);
+  return std::ranges::all_of(std::array{across_a, result.sizes.back()}, [&](Expr size) {
+    return proves_multiple(size, elements) && proves_nonneg(size - 1);
   });
 }
 
@@ -72,6 +73,55 @@ std::array<Value*, G::count> for_hopper(Tensor a, Tensor b, Tensor ends) {
           as_vector(left.index), as_vector(right.index)};
 }
 
+/// The groups' rows, spaced out so that each group begins at a multiple of `kTerms`.
+struct PaddedGroups {
+  static constexpr int kTerms = 2 * cuda::gemm::kTileK;
+
+  PaddedGroups(Tensor given, Expr count) {
+    const Expr groups = given.size(0), length = round_up(count, kTerms) + kTerms * groups;
+    const Expr group = coordinates({groups})[0];
+    Tensor last = clamp(given, 0, given.number(count));
+    Tensor first = last.view({groups}, {group - 1}, nonneg(group - 1));
+    Tensor size = maximum(last - first, 0);
+    Tensor padded = (size + (kTerms - 1)) & -kTerms;
+    ends = padded.scan(Math::add, 0);
+    Tensor within = given.broadcast({length, groups}).position(0).to(DType::i32) - (ends - padded);
+    rows = where((within >= 0) & (within < size), first + within, -1).reduce(Math::max, {1});
+  }
+
+  /// `x` with its rows in their new places and zeros between, and with its columns along memory.
+  Tensor spread(Tensor x) const {
+    auto look_up = [&](Tensor source, Tensor index) {
+      Places places({index.size(0), source.size(1)});
+      places.read(index.to(DType::i64), source.size(0));
+      places.follow(1);
+      return places.gather(source);
+    };
+    auto [source, index] = look_through_gather(x);
+    Tensor row = maximum(rows, 0);
+    Tensor copy =
+        where(rows >= 0, look_up(source, index ? look_up(index.unsqueeze(1), row) : row), 0);
+    // The first of these two copies is never made; see fusion/transposes.cpp.
+    return copy.stored().transpose(0, 1).stored().transpose(0, 1);
+  }
+
+  Tensor ends;
+  Tensor rows; ///< A column with the old row of each new one, or -1.
+};
+
+/// Float8 tensor cores read both factors along the terms. Those of a weight gradient are the
+/// groups' rows, and TMA cannot start just anywhere along memory, so the groups are padded.
+std::array<Value*, G::count> for_float8(Tensor a, Tensor b, Tensor ends) {
+  if (b.rank() == 3) {
+    GatheredRows left = look_through_gather(a);
+    return {as_matrices(left.source, false), as_matrices(b, true), as_vector(ends),
+            as_vector(left.index)};
+  }
+  const PaddedGroups groups(ends, b.size(0));
+  return {as_matrices(groups.spread(a.transpose(0, 1)).transpose(0, 1), false),
+          as_matrices(groups.spread(b), true), as_vector(groups.ends)};
+}
+
 /// With `needs_alignment`, the axis that the groups share out is never the innermost, since neither
 /// its length nor a group's start need be a multiple of 16 bytes.
 std::array<Value*, G::count> for_library(Tensor a, Tensor b, Tensor ends, bool needs_alignment) {
@@ -113,9 +163,11 @@ Graph lower_groups(const Graph& graph, const Options& options) {
     const Type& type = node.type();
     bool is_ours = is_grouped_on_hopper(node, options);
     Node gemm{.op = Op::grouped_matmul, .marks = node.marks};
-    bool suits_torch = !is_ours && type.device.is_cuda() && type.dtype == DType::bf16 &&
+    bool suits_torch = !is_ours && type.device.is_cuda() && a.dtype() == DType::bf16 &&
                        options.target(type.device).capability >= 80 && has_whole_vectors(node);
-    for (Value* value : is_ours ? for_hopper(a, b, ends) : for_library(a, b, ends, suits_torch))
+    for (Value* value : !is_ours               ? for_library(a, b, ends, suits_torch)
+                        : is_float8(a.dtype()) ? for_float8(a, b, ends)
+                                               : for_hopper(a, b, ends))
       gemm.arguments.push_back(gemm.refer(value));
     out.replace(node,
                 {suits_torch ? out.buffer(call_torch(std::move(gemm), type, ends).value(), type)

@@ -36,7 +36,9 @@ constexpr std::string_view kConsumerText =
 std::string constants_of(const Configuration& c) {
   return str("constexpr int kTileColumns = ", c.tile_columns, ", kCluster = ", c.cluster,
              ", kParts = ", c.parts, ", kPartRun = ", c.part_run,
-             ";\nconstexpr bool kIsGrouped = ", c.is_grouped, ", kSplits = ", c.splits,
+             ", kTermsInElement = ", c.terms_in_element(),
+             ";\nconstexpr bool kIsGrouped = ", c.is_grouped,
+             ", kIsWeightGradient = ", c.is_grouped_weight_gradient, ", kSplits = ", c.splits,
              ", kTermsAcrossA = ", c.terms_across_a, ", kTermsAcrossB = ", c.terms_across_b,
              ", kGathersA = ", c.gathers_a, ", kGathersB = ", c.gathers_b,
              ", kHasBias = ", c.has_bias, ";\nusing Result = ", c.result, ";\n");
@@ -46,9 +48,10 @@ std::string source_of(const Configuration& c, const std::string& name, const std
                       bool general) {
   return str("#define KERNEL_NAME ", name, "\n#define CLUSTER",
              c.cluster > 1 ? str(" __cluster_dims__(", c.cluster, ", 1, 1)") : "", '\n',
-             hopper_source(c.element, {c.tile_columns}), kParametersText, "namespace gemm {\n",
-             constants_of(c), "constexpr bool kIsGeneral = ", general, ";\n}\n", kEpilogueText,
-             epilogue, kProducerText, c.is_grouped ? kGroupedText : kDenseText, kConsumerText);
+             hopper_source(c.element, {c.tile_columns}, c.float8), kParametersText,
+             "namespace gemm {\n", constants_of(c), "constexpr bool kIsGeneral = ", general,
+             ";\n}\n", kEpilogueText, epilogue, kProducerText,
+             c.is_grouped ? kGroupedText : kDenseText, kConsumerText);
 }
 
 Instance instantiate(const ClaimedNode& claimed, const Options& options) {
@@ -57,10 +60,11 @@ Instance instantiate(const ClaimedNode& claimed, const Options& options) {
   const Target& target = options.target(type.device);
   const Configuration c = configure(claimed, target);
   const EpilogueSource epilogue = print_epilogue(claimed.epilogue, false);
-  const std::string name = str("hotpass_", c.is_grouped ? "grouped_" : "", "gemm_",
-                               c.is_grouped_weight_gradient() ? "wgrad_" : "",
-                               c.gathers_a || c.gathers_b ? "gather_" : "",
-                               hash_text(constants_of(c) + epilogue.text) % 10000);
+  const std::string name =
+      str("hotpass_", c.is_grouped ? "grouped_" : "", "gemm_",
+          c.is_grouped_weight_gradient ? "wgrad_" : "", c.gathers_a || c.gathers_b ? "gather_" : "",
+          c.float8 ? str(c.float8->a, '_', c.float8->b, '_') : "",
+          hash_text(constants_of(c) + epilogue.text) % 10000);
   auto routine = std::make_shared<const Routine>(
       Routine{name, source_of(c, name, epilogue.text, false), type.device, true,
               [c, name, hook = claimed.epilogue] {
@@ -90,8 +94,8 @@ Instance instantiate(const ClaimedNode& claimed, const Options& options) {
                         })->dtype;
     operands.push_back({{buffer, {.dtype = dtype, .device = type.device}}});
   }
-  instance.scalars = {a[0], claimed.epilogue.columns, a[1], claimed.part_distance,
-                      index_magnitude(claimed.epilogue)};
+  instance.scalars = {a[0], claimed.epilogue.columns, a[1] / c.terms_in_element(),
+                      claimed.part_distance, index_magnitude(claimed.epilogue)};
   instance.scalars.insert(instance.scalars.end(), epilogue.sizes.begin(), epilogue.sizes.end());
   instance.flops = 2 * a[0] * a[1] * type.sizes.back();
   return instance;
