@@ -42,6 +42,22 @@ bool is_same_matrix(Value* a, Value* b) {
   return first.map == second.map;
 }
 
+/// Whether the second factor of `matmul` can be a weight. In attention or in an optimizer's
+/// iteration, it is the first factor again or comes from another GEMM.
+bool has_weight(const Node& matmul) {
+  if (source_of(matmul.value(0)) == source_of(matmul.value(1))) return false;
+  std::unordered_set<const Node*> seen;
+  for (std::vector<const Node*> stack{matmul.value(1)->node}; !stack.empty();) {
+    const Node* node = stack.back();
+    stack.pop_back();
+    // A call may be the all-gather of a weight.
+    if (node->op == Op::call || !seen.insert(node).second) continue;
+    if (refers_to_operands(node->op)) return false;
+    for (const Value* operand : node->operands) stack.push_back(operand->node);
+  }
+  return true;
+}
+
 /// The start of a softmax, or a choice of the largest.
 bool ranks(const Node& node) {
   constexpr std::string_view kRankings[] = {"aten.topk.", "aten.sort.", "aten.argmax."};
@@ -114,7 +130,8 @@ std::vector<LinearLayer> find_hidden_layers(const Graph& graph) {
   const Users users = users_of(graph);
   std::vector<LinearLayer> layers;
   for (const auto& node : graph.nodes()) {
-    if (maps_rows(*node) && !node->marks.backward) layers.push_back({node.get()});
+    if (maps_rows(*node) && !node->marks.backward && has_weight(*node))
+      layers.push_back({node.get()});
   }
   const bool is_alone = layers.size() == 1;
   std::erase_if(layers, [&](const LinearLayer& layer) {

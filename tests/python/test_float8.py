@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from frontend import step
+from ranks.pool import long, pool  # noqa: F401
 from test_grouped import inputs_for, on_hopper, routed, swiglu
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -150,6 +151,31 @@ def test_option_is_pickled_and_shares_no_cache_entry(monkeypatch, tmp_path):
         torch._dynamo.reset()
         compiled = pickle.loads(pickle.dumps(hotpass.compile(copy.deepcopy(layer), float8=float8)))
         assert (error(compiled(x), layer(x)) > 1e-2) == float8
+
+
+def test_products_of_activations_are_no_layers():
+    def orthogonalize(x):
+        x = x @ x.T
+        for _ in range(2):
+            x = 1.5 * x - 0.5 * (x @ x.T).relu() @ (x @ x.T @ x)
+        return x
+
+    compiled, x = hotpass.compile(orthogonalize, float8=True), torch.randn(32, 48) / 20
+    torch.testing.assert_close(compiled(x), orthogonalize(x))
+
+
+def sharded_follows_the_recipe():
+    torch.manual_seed(0)
+    model, ids = Model(), torch.randint(50, (2, 19))
+    reference = by_recipe(model, ["up", "down"])
+    hotpass.shard(model, stage=3, float8=True)
+    (_, gradients), (_, wanted) = step(model, ids), step(reference, ids)
+    assert max(error(a.full_tensor(), b) for a, b in zip(gradients, wanted, strict=True)) < 5e-3
+
+
+@long
+def test_sharded_model_follows_the_recipe(pool):  # noqa: F811
+    pool.run(2, sharded_follows_the_recipe)
 
 
 def test_bad_settings_are_errors():
