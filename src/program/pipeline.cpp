@@ -74,6 +74,18 @@ constexpr std::pair<std::string_view, Optimization> kOptimizations[] = {
     {"gemm-library", Optimization::gemm_library},
 };
 
+/// Whether a graph has only arithmetic and reductions, as an optimizer's update has. Apart from
+/// `share-buffers`, each pass after `decompose` looks for something else, and would only copy it.
+bool is_plain(const Graph& graph) {
+  constexpr Op kPlain[] = {Op::constant, Op::index,     Op::pointwise, Op::view,
+                           Op::reduce,   Op::upload,    Op::buffer,    Op::output,
+                           Op::alias,    Op::parameter, Op::assign,    Op::finish};
+  return !graph.is_joint() && std::ranges::all_of(graph.nodes(), [&](const auto& node) {
+    return std::ranges::count(kPlain, node->op) != 0 || node->name == kForwardHalf ||
+           node->name == kBackwardHalf;
+  });
+}
+
 /// Every pass leaves dead nodes behind, and the next one counts users.
 Graph run(const Pass& pass, const Graph& graph, const Options& options) {
   Graph result = prune(pass.run(graph, options));
@@ -94,7 +106,8 @@ Graph optimize(const Module& module, const Options& options, const Observer& obs
   Graph graph = inline_calls(module, function);
   for (const Pass& pass : all_passes()) {
     if (options.skipped_passes.contains(pass.name)) continue;
-    graph = run(pass, graph, options);
+    bool is_idle = pass.run != decompose && pass.run != plain<share_buffers> && is_plain(graph);
+    if (!is_idle) graph = run(pass, graph, options);
     if (observe) observe(pass.name, graph);
   }
   return graph;
