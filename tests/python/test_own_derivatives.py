@@ -90,7 +90,7 @@ def test_auxiliary_loss_of_unused_layers_is_not_injected():
 
 
 def assert_same_gradients(f, leaves, uses, inputs=None):
-    compiled, inputs = hotpass.compile(f, fullgraph=True), leaves if inputs is None else inputs
+    compiled, inputs = hotpass.compile(f, fullgraph=True, dynamic=False), inputs or leaves
     for used in uses:
         actual, expected = (gradients(lambda g=g: g(*inputs), leaves, used) for g in (compiled, f))
         assert [x is None for x in actual] == [x is None for x in expected]

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,8 +25,10 @@ from hotpass._lowering.layer_graph import (
     inner_tensors,
     is_plain,
     same_sizes,
+    spec_of,
 )
 from hotpass._lowering.layer_subclasses import Boundary
+from hotpass._lowering.layer_views import ReturnedViews
 from hotpass._runtime.autograd_node import Layout
 from hotpass._runtime.overlaps import storage_of
 
@@ -42,6 +43,7 @@ class Function:
     text: str
     floats: FloatInputs
     boundary: Boundary
+    views: ReturnedViews
     outputs: list[TensorSpec]  # these and all that follow are of the plain tensors
     written: list[int]  # the inputs that it writes into, which AOTAutograd does not see
     rereads: bool  # whether its outputs depend on what those held before
@@ -145,8 +147,12 @@ class _Caller:
 
     def __call__(self, *args: Any) -> Sequence[torch.Tensor]:
         count = len(self._layer.inputs)
-        function = functools.partial(_OpaqueCall.apply, self._name_for(args[count:]))
-        return self._function.boundary.call(function, args[:count])
+        name = self._name_for(args[count:])
+
+        def call(*flat: Any) -> list[Any]:
+            return self._function.views.take(_OpaqueCall.apply(name, *flat))  # type: ignore[no-untyped-call]
+
+        return self._function.boundary.call(call, args[:count])
 
     def _name_for(self, floats: Sequence[float]) -> str:
         function, key = self._function, repr(floats)
@@ -169,13 +175,12 @@ def _lower(layer: LayerGraph, name: str, module: Module) -> Function | None:
         if not boundary.has_subclasses:
             raise
         return None  # AOTAutograd knows more ways to take a subclass apart
-    if (
-        layout is None
-        or layout.views
-        or layout.hidden
-        or (layout.written and boundary.has_subclasses)
-    ):
+    if layout is None or ((layout.written or layout.views) and boundary.has_subclasses):
         return None
+    views = ReturnedViews(traced, layout)
+    if not (views.are_understood and all(map(views.covers, layer.views))):
+        return None
+    views.return_bases(traced)
     for write in traced.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
         if traced.returns is None:  # torch tags it as backward, which this function lacks
             write.meta.pop("partitioner_tag", None)
@@ -183,12 +188,14 @@ def _lower(layer: LayerGraph, name: str, module: Module) -> Function | None:
             return None
     values = [node and node.meta["val"] for node in traced.outputs]
     results, gradients = values[: layout.outputs], values[layout.outputs :]
-    outputs = [part for spec in layer.outputs for part in spec.plain_parts()]
+    expected = enumerate(part for spec in layer.outputs for part in spec.plain_parts())
+    own = {i: spec for i, spec in expected if not views.covers(i)}
     floats = FloatInputs(traced.graph, count)
     if not (
         floats.are_understood
-        and all(value is None or is_plain(value) for value in values)
-        and all(same_sizes(r.stride(), s.strides) for r, s in zip(results, outputs, strict=True))
+        and all(map(is_plain, results))
+        and all(gradient is None or spec_of(gradient) for gradient in gradients)
+        and all(same_sizes(results[i].stride(), spec.strides) for i, spec in own.items())
     ):
         return None
     fresh_symbols = module.fresh_symbols
@@ -201,7 +208,8 @@ def _lower(layer: LayerGraph, name: str, module: Module) -> Function | None:
         text=text,
         floats=floats,
         boundary=boundary,
-        outputs=outputs,
+        views=views,
+        outputs=[own.get(i) or TensorSpec.of(result) for i, result in enumerate(results)],
         written=list(layout.written),
         rereads=layout.rereads,
         tangents={i: TensorSpec.of(node.meta["val"]) for i, node in tangents.items()},

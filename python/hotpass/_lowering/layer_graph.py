@@ -144,11 +144,19 @@ def _expression(size: Any) -> Any:
     return size.node.expr if isinstance(size, torch.SymInt) else size
 
 
+class ViewSpec(NamedTuple):
+    """Where an output lies in a tensor that the layer has made."""
+
+    base: int  # the first output that lies in that tensor, or the one that is it
+    base_spec: TensorSpec
+    offset: Any
+
+
 class LayerGraph:
     """The callee of the one node that stands for a module's call in the outer graph.
 
     Its inputs are tensors, then sizes and device meshes, then the floats in which the layers
-    differ. Its outputs are new tensors.
+    differ. Its outputs are new tensors, or `views` of such.
     """
 
     __name__ = "layer"
@@ -158,12 +166,13 @@ class LayerGraph:
         body: GraphModule,
         inputs: list[Any],
         outputs: list[TensorSpec],
+        views: dict[int, ViewSpec],
         written: list[int],
         reads_storage: bool,
     ) -> None:
         self.body = body
         self.inputs: list[Any] = inputs  # without the floats
-        self.outputs = outputs
+        self.outputs, self.views = outputs, views
         self.written = written  # the inputs whose versions it raises
         self.reads_storage = reads_storage
         self.modes = Modes.current()
@@ -178,11 +187,22 @@ class LayerGraph:
         kind = type(inner_tensors(args[0])[0])
         if kind is FakeTensor:  # the caller only wants the types
             torch.autograd.graph.increment_version([args[i] for i in self.written])
-            return tuple(map(_example_result, self.outputs))
+            return self._example_results()
         if kind is FunctionalTensor and self.opaque is not None:
             return self.opaque(*args)
         # Unlike a plain call, the interpreter passes each node's source line on to a tracer.
         return tuple(torch.fx.Interpreter(self.body).run(*args))
+
+    def _example_results(self) -> tuple[torch.Tensor, ...]:
+        specs = {i: spec for i, spec in enumerate(self.outputs) if i not in self.views}
+        specs |= {view.base: view.base_spec for view in self.views.values()}
+        bases = {i: _example_result(spec) for i, spec in specs.items()}
+        return tuple(
+            bases[view.base].as_strided(spec.sizes, spec.strides, view.offset)
+            if (view := self.views.get(i))
+            else bases[i]
+            for i, spec in enumerate(self.outputs)
+        )
 
 
 def _example_result(spec: TensorSpec) -> torch.Tensor:

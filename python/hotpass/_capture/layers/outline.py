@@ -17,6 +17,7 @@ from hotpass._lowering.graph_tokens import tokens
 from hotpass._lowering.layer_graph import (
     LayerGraph,
     TensorSpec,
+    ViewSpec,
     has_offset,
     inner_tensors,
     is_mesh,
@@ -100,7 +101,7 @@ class Span:
         inputs = [spec_of(x) or x for x in map(example, self.inputs)]
         written = [i for i, node in enumerate(self.inputs) if self._is_written(node)]
         results = [TensorSpec.of(example(node)) for node in outputs]
-        return LayerGraph(body, inputs, results, written, self._reads_storage())
+        return LayerGraph(body, inputs, results, _views(outputs), written, self._reads_storage())
 
     def erase(self) -> None:
         for node in reversed([*self.nodes, *self._accumulations]):
@@ -147,7 +148,10 @@ class Span:
 
     def _check_outputs(self, outputs: Sequence[Node]) -> None:
         values = list(map(example, outputs))
-        parts = [part for value in values for part in inner_tensors(value)]
+        views = _views(outputs)
+        wholes = {i: x for i, x in enumerate(values) if i not in views}
+        wholes |= {view.base: values[i]._base for i, view in views.items()}
+        parts = [part for value in wholes.values() for part in inner_tensors(value)]
         is_own = outputs and set(outputs) <= set(self.nodes)
         if not (is_own and all(map(spec_of, values)) and all(map(is_plain, parts))):
             raise NotReusable("its outputs are not dense tensors of its own")
@@ -176,6 +180,32 @@ class Span:
         graph.output(tuple(copies[node] for node in outputs))
         names = (str(node.target) for node in self.nodes if node.op in ("get_attr", "call_module"))
         return _LazyGraphModule({name: self._output.get_submodule(name) for name in names}, graph)
+
+
+def _views(outputs: Sequence[Node]) -> dict[int, ViewSpec]:
+    """The outputs that are only a part of a new tensor, or that share one with another output."""
+    values = list(map(example, outputs))
+    wholes = [x._base if _is_ordinary_view(x) else x for x in values]
+    views = {}
+    for i, (value, whole) in enumerate(zip(values, wholes, strict=True)):
+        sharers = [k for k, other in enumerate(wholes) if other is whole]
+        if value is not whole and (len(sharers) > 1 or not _is_dense(value)):
+            base = next((k for k in sharers if values[k] is whole), sharers[0])
+            views[i] = ViewSpec(base, TensorSpec.of(whole), value.storage_offset())
+    return views
+
+
+def _is_ordinary_view(value: Any) -> bool:
+    base = getattr(value, "_base", None)
+    return (
+        is_plain(base)
+        and type(value) is type(base)
+        and (value.dtype, value.requires_grad) == (base.dtype, base.requires_grad)
+    )
+
+
+def _is_dense(value: Any) -> bool:
+    return is_plain(value) and torch._prims_common.is_non_overlapping_and_dense_or_false(value)
 
 
 def _checkpoint_body(node: Node, find: Callable[[str], Any]) -> GraphModule | None:
