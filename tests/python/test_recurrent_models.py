@@ -29,16 +29,22 @@ def delta_rule_by_steps(q, k, v, g, beta, **_):
     return step_by_step(q * q.size(-1) ** -0.5, k, v, g, beta, delta_rule=True)
 
 
-def mamba2_by_steps(x, dt, A, B, C, D, dt_bias, dt_limit, **_):
+def mamba2_by_steps(x, dt, A, B, C, D, dt_bias, dt_limit, return_final_states, **_):
     dt = torch.nn.functional.softplus(dt + dt_bias).clamp(*dt_limit)
-    return step_by_step(C, B, x, dt * A, dt, delta_rule=False)[0] + D[:, None] * x
+    out, state = step_by_step(C, B, x, dt * A, dt, delta_rule=False)
+    out = out + D[:, None] * x
+    return (out, state.mT) if return_final_states else out
 
 
-def loss_and_gradients(model, ids, **inputs):
+def results_of(model, ids, **inputs):
     model.zero_grad()
-    loss = model(ids, labels=ids, **inputs).loss
-    loss.backward()
-    return [loss.detach(), *(p.grad for p in model.parameters() if p.grad is not None)]
+    output = model(ids, labels=ids, **inputs)
+    output.loss.backward()
+    layers = getattr(output.get("past_key_values", output.get("cache_params")), "layers", [])
+    kinds = ("conv_states", "recurrent_states")
+    states = [getattr(layer, kind)[0] for layer in layers for kind in kinds if hasattr(layer, kind)]
+    results = [output.loss, *states, *(p.grad for p in model.parameters())]
+    return [x.detach() for x in results if x is not None]
 
 
 def assert_near(got, want, tolerance):
@@ -49,7 +55,7 @@ def assert_near(got, want, tolerance):
 @pytest.mark.parametrize("name", MODELS)
 def test_stock_model_matches_float64_steps(name, device, monkeypatch, texts):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    model = stock_model(name, 3).to(device)
+    model = stock_model(name, 3, use_cache=True).to(device)
     exact = copy.deepcopy(model).double()
     exact.set_experts_implementation("eager")
     batches = [torch.randint(1, 64, (2, length), device=device) for length in (70, 19)]
@@ -57,10 +63,10 @@ def test_stock_model_matches_float64_steps(name, device, monkeypatch, texts):
         module = sys.modules[type(model).__module__]
         patch.setattr(module, "torch_chunk_gated_delta_rule", delta_rule_by_steps, raising=False)
         patch.setattr(module, "mamba2_chunk_scan", mamba2_by_steps, raising=False)
-        expected = [loss_and_gradients(exact, ids) for ids in batches]
+        expected = [results_of(exact, ids) for ids in batches]
     hotpass.compile(model, fullgraph=True)
     for ids, want in zip(batches, expected, strict=True):
-        assert_near(loss_and_gradients(model, ids), want, 1e-4)
+        assert_near(results_of(model, ids), want, 1e-4)
     assert graphs() == 1
     assert texts[0].count(f"{OPERATOR}.default") == 1  # the layers share one function
 
@@ -190,7 +196,7 @@ def test_extension_keeps_packed_documents_apart(name, use_cache, tmp_path, monke
         "cu_seq_lens_q": torch.tensor([0, *lengths.cumsum(0)]),
     }
     ids = torch.randint(1, 64, (1, 47))
-    want = loss_and_gradients(copy.deepcopy(model), ids, **packing)
+    want = results_of(copy.deepcopy(model), ids, **packing)
     hotpass.compile(model, fullgraph=True)
-    assert_near(loss_and_gradients(model, ids, **packing), want, 1e-4)
+    assert_near(results_of(model, ids, **packing), want, 1e-4)
     assert OPERATOR in texts[0]

@@ -72,6 +72,13 @@ class KeepsSomethingElse(Memory):
         return x.cos()
 
 
+class CopiesIntoItsOwn(Memory):
+    def update(self, x, index):
+        self.slots[index] = torch.zeros(3, 2, dtype=x.dtype)
+        self.slots[index].copy_(x[:, -2:])
+        return x
+
+
 class Doubled(Layer):
     def forward(self, x, memory):
         first = memory.update(self.linear(x), self.index)
@@ -84,6 +91,7 @@ class Doubled(Layer):
         (Layer, Memory, through_backend),
         (Layer, KeepsItsArgument, hotpass.compile),
         (Doubled, Memory, hotpass.compile),
+        (Layer, CopiesIntoItsOwn, hotpass.compile),
     ],
 )
 def test_only_the_side_effects_are_traced_again(layer, memory, compile, traced):
@@ -178,6 +186,13 @@ class Overwrites(Layer):
 scope = types.SimpleNamespace(weight=1)
 
 
+class ReadsBeforeItCopies(Memory):
+    def update(self, x, index):
+        self.slots[index] = torch.ones_like(x)
+        self.count = self.count + self.slots[index].sum()
+        return self.slots[index].copy_(x)
+
+
 class SetsAScope(Layer):
     def forward(self, x, memory):
         outer, scope.weight = scope.weight, 3
@@ -233,6 +248,7 @@ class TakesASign(Layer):
         (Layer, SharesAnEarlierSlot),
         (ReadsItsNotes, Annotates),
         (Overwrites, Memory),
+        (Layer, ReadsBeforeItCopies),
     ],
 )
 def test_layers_whose_side_effects_only_look_alike(layer, memory):

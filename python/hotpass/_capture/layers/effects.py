@@ -33,7 +33,17 @@ def output_of(side_effects: Any) -> Any:
 
 def note_write(side_effects: Any, variable: VariableTracker) -> None:
     """Is told of each write to a Python object that Dynamo traces."""
-    Effects(output_of(side_effects)).writes.append(variable)
+    output = output_of(side_effects)
+    if not _is_being_built(variable, output.current_tx):
+        Effects(output).writes.append(variable)
+
+
+def _is_being_built(variable: VariableTracker, tx: Any) -> bool:
+    """`f(x, *args)` fills a new list. If anything keeps that, the write to the keeper counts."""
+    instruction = tx.current_instruction
+    if instruction.opname not in ("LIST_APPEND", "LIST_EXTEND", "DICT_MERGE", "DICT_UPDATE"):
+        return False
+    return len(tx.stack) >= instruction.arg and tx.stack[-instruction.arg] is variable
 
 
 def note_store(side_effects: Any, variable: Any, name: str, *_: Any) -> None:

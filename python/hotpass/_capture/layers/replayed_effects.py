@@ -4,7 +4,8 @@ The layer must only call the object's methods, and never look at its attributes.
 recorded. For a later layer Dynamo traces the calls alone, with that layer's own index, so the
 object changes as it would in eager. The layer graph serves that layer if they make the same nodes
 and give the same results. The nodes that those results come from go into the layer graph, which
-also returns the tensors that the object keeps. The others stay in the outer graph.
+also returns the tensors that the object keeps. The others stay in the outer graph. A call may write
+only into tensors that the calls have made, and those go into the layer graph too.
 """
 
 import collections
@@ -155,12 +156,19 @@ class ReplayedEffects:
 
     def divide(self, results: Sequence[Node]) -> None:
         """Decides which nodes go into the layer graph of a layer that returns `results`."""
-        if not self._are_replayable() or not all(map(_is_only_read, self._touched())):
-            raise NotReusable("it calls a method of an argument that cannot be traced on its own")
-        needed, outside = {*results, *self._returned}, set[Node]()
+        written = {node for node in self._touched() if not _is_only_read(node)}
+        may_write = written <= self._made and all(example(node) is not None for node in written)
+        needed, outside = {*results, *self._returned, *written}, set[Node]()
         for node in reversed(self._nodes):
             if node in self._made and node not in needed and outside.issuperset(node.users):
                 outside.add(node)
+        # An unused size of a tensor of the layer's is no reason to return that tensor.
+        for node in self._unused_sizes():
+            if all(x in self._nodes and x not in outside for x in node.all_input_nodes):
+                outside.discard(node)
+        reads_late = any(written.intersection(node.all_input_nodes) for node in outside)
+        if not self._are_replayable() or not may_write or reads_late:
+            raise NotReusable("it calls a method of an argument that cannot be traced on its own")
         self._outside = set(map(self._nodes.index, outside))
         self._exported, self._spelled = self._wanted(), list(self._tokens())
 
@@ -288,6 +296,15 @@ class ReplayedEffects:
         return [
             i for i, node in enumerate(self._nodes) if node in wanted and i not in self._outside
         ]
+
+    def _unused_sizes(self) -> list[Node]:
+        """In the order of the graph."""
+        kept, unused = {kept.proxy.node for kept in self._kept()}, list[Node]()
+        for node in reversed(self._nodes):
+            is_size = not isinstance(example(node), torch.Tensor) and node not in kept
+            if is_size and all(user in unused for user in node.users):
+                unused.insert(0, node)
+        return unused
 
     def _touched(self) -> set[Node]:
         return {*self._nodes, *self._returned}.union(*(node.all_input_nodes for node in self._made))
