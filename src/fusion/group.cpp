@@ -89,9 +89,10 @@ std::optional<Group::Match> Group::match(const Group& later, const Plan& plan,
         if (earlier.is_written && !(coincide && is_at_hand(earlier.level, second.level, is_split)))
           return 0;
         // Sharing the read of something small, such as a weight or a number from the host, is no
-        // reason to fuse.
+        // reason to fuse. A buffer that the kernel reads with a little padding is not small.
+        const int64_t elements = (guest.rows_ * guest.columns_).hint();
         bool is_large = buffer.type.device == first().device &&
-                        buffer.type.numel().hint() >= (guest.rows_ * guest.columns_).hint();
+                        buffer.type.numel().hint() >= elements - elements / 8;
         if (coincide && (earlier.is_written || is_large)) {
           best = std::max(best, (std::max<int64_t>(buffer.type.bytes_hint(), 1) >> 1) *
                                         (earlier.is_written ? 2 : 1) +

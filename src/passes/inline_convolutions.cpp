@@ -21,11 +21,11 @@ bool runs_along_one_axis(const Convolution& c) {
   return c.weight[kHeight] == 1 && c.stride == Shape{1, 1} && c.padding[0] == 0;
 }
 
-bool is_short_depthwise(const Node& node, const Convolution& c) {
+bool is_short_depthwise(const Node& node, const Convolution& c, const Target& target) {
   if (c.rank() != 4 || !c.is_depthwise() || c.weight[0] != c.groups) return false;
   const int64_t taps = (c.weight[kHeight] * c.weight[kWidth]).constant().value_or(kUnbounded);
   if (runs_along_one_axis(c)) return taps <= kMostTaps;
-  return taps <= kMostImageTaps &&
+  return target.cuda && taps <= kMostImageTaps &&
          node.type().strides == dense_strides(node.type().sizes, channels_last(4));
 }
 
@@ -81,20 +81,22 @@ Tensor stored_as(Tensor x, const Order& order) {
 Graph inline_convolutions(const Graph& graph, const Options& options) {
   auto users = users_of(graph);
   return rewrite(graph, [&](Rewriter& out, const Node& node) {
-    if (!is_convolution(node.op) || !options.target(node.type().device).cuda) return false;
+    if (!is_convolution(node.op)) return false;
     Convolution c = Convolution::of(node);
-    if (!is_short_depthwise(node, c)) return false;
+    if (!is_short_depthwise(node, c, options.target(node.type().device))) return false;
     Tensor a(out, out[node.value(0)]);
     Tensor b(out, out[node.value(1)]);
+    const bool has_weight = node.op != Op::convolution_weight_gradient;
+    // Neighbouring channels then read neighbouring weights.
+    if (has_weight) b = stored_as(b, {kHeight, kWidth, 1, 0});
     if (runs_along_one_axis(c)) {
       replace_keeping_layout(out, node, written_out(node, c, a, b).value(),
                              users[&node.results[0]]);
       return true;
     }
     // With so many taps, neither the operands nor the result should be computed twice.
-    const bool has_weight = node.op != Op::convolution_weight_gradient;
     a = stored_as(a, channels_last(4));
-    b = stored_as(b, has_weight ? Order{kHeight, kWidth, 1, 0} : channels_last(4));
+    if (!has_weight) b = stored_as(b, channels_last(4));
     out.replace(node, {out.buffer(written_out(node, c, a, b).value(), node.type())});
     return true;
   });

@@ -2,13 +2,14 @@
 
 #include <cmath>
 
+#include "cpu/vectors.h"
 #include "cuda/codegen/codegen.h"
 #include "templates/recurrence/recurrence.h"
 
 namespace hotpass::recurrence {
 namespace {
 
-#define DEVICE
+#define DEVICE [[gnu::always_inline]]
 #include "templates/recurrence/float32_head.cuh"
 #undef DEVICE
 
@@ -23,11 +24,11 @@ struct ThreadTeam {
   /// Loops of this fixed length become vector instructions.
   static constexpr int kLanes = 8;
 
-  template <class F> static void each(int count, F f) {
+  template <class F> [[gnu::always_inline]] static void each(int count, F f) {
     for (int i = 0; i < count; ++i) f(i);
   }
 
-  template <class F> static void fill(Matrix c, F f) {
+  template <class F> [[gnu::always_inline]] static void fill(Matrix c, F f) {
     for (int i = 0; i < c.rows; ++i) {
       int j = 0;
       for (; j + kLanes <= c.columns; j += kLanes) {
@@ -40,7 +41,7 @@ struct ThreadTeam {
     }
   }
 
-  template <class F> static void dot_rows(Matrix a, Matrix b, F f) {
+  template <class F> [[gnu::always_inline]] static void dot_rows(Matrix a, Matrix b, F f) {
     for (int i = 0; i < a.rows; ++i) {
       std::array<float, kLanes> sums{};
       int j = 0;
@@ -60,6 +61,10 @@ struct ThreadTeam {
   }
 };
 
+[[gnu::always_inline]] inline void run_head(Float32Head<ThreadTeam> head, bool is_backward) {
+  is_backward ? head.backward() : head.forward();
+}
+
 HeadSizes sizes_of(const Variant& variant) {
   return {variant.key_width, variant.value_width, variant.group, variant.is_delta_rule};
 }
@@ -73,8 +78,8 @@ public:
     cpu::for_each_task(queue.parallel_for(), problem.batch * problem.heads, [&](int64_t index) {
       const auto scratch =
           std::make_unique_for_overwrite<float[]>(sizes_.scratch(problem.length, is_backward_));
-      Float32Head<ThreadTeam> head(problem, sizes_, index, scratch.get());
-      is_backward_ ? head.backward() : head.forward();
+      cpu::vectorized<run_head>(Float32Head<ThreadTeam>(problem, sizes_, index, scratch.get()),
+                                is_backward_);
     });
   }
 

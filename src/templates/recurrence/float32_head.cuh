@@ -161,14 +161,15 @@ private:
     }
 
     Team::multiply(c.overlaps, c.k, c.k.transposed(), false);
-    Team::each(n, [&](int column) { // Forward substitution.
-      for (int i = 0; i < n; ++i) {
-        float sum = 0;
-        for (int j = column; j < i; ++j)
-          sum += c.overlaps(i, j) * decay(i, j) * c.inverse(j, column);
-        c.inverse(i, column) = i == column ? 1 : -c.beta[i] * sum;
-      }
-    });
+    Team::fill(c.inverse, [](int i, int j) { return i == j ? 1.0f : 0.0f; });
+    for (int t = 0; t + 1 < n; ++t) { // Forward substitution, in whole vectors.
+      const int columns = t / 8 * 8 + 8;
+      const Matrix below{&c.inverse(t + 1, 0), n - t - 1, columns < n ? columns : n, n};
+      Team::fill(below, [=](int row, int j) {
+        const int i = t + 1 + row;
+        return below(row, j) - c.beta[i] * c.overlaps(i, t) * decay(i, t) * c.inverse(t, j);
+      });
+    }
     Team::multiply(c.spare, c.k, state, false);
     Team::fill(c.spare, [=](int i, int j) {
       return c.beta[i] * (v(i, j) - c.from_start[i] * c.spare(i, j));
