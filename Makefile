@@ -24,7 +24,7 @@ IN_SHARDS := seq 0 $$(($(SHARDS) - 1)) | \
     xargs -P $(JOBS) -I {} env GTEST_TOTAL_SHARDS=$(SHARDS) GTEST_SHARD_INDEX={}
 
 .PHONY: demo test test-core test-python test-sanitized test-wheel test-git test-opinfo \
-        test-architectures test-images test-random test-trainers test-zero test-ranks lint format wheel compiler googletest \
+        test-architectures test-images test-random test-trainers test-zero test-ranks test-recurrences lint format wheel compiler googletest \
         test-oldest test-browser chromium codegen-diff
 
 demo: $(VENV)/.hotpass
@@ -58,6 +58,10 @@ test-ranks: $(VENV)/.hotpass $(VENV)/.group-test
 	HOTPASS_TEST_LONG=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest --quiet \
 	    tests/python/test_distributed.py tests/python/test_shard*.py \
 	    tests/python/test_votes.py tests/python/test_ranks_command.py $(PYTEST_ARGS)
+
+test-recurrences: $(VENV)/.hotpass $(VENV)/.group-test
+	HOTPASS_TEST_LONG=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest --quiet \
+	    tests/python/test_linear_recurrence.py tests/python/test_recurrent_models.py $(PYTEST_ARGS)
 
 test-browser: | chromium
 test-browser test-trainers test-zero: test-%: $(VENV)/.hotpass $(VENV)/.group-%

@@ -1,11 +1,19 @@
 """Linear recurrences token by token in float64, and problems to compare with that."""
 
+import os
 from dataclasses import dataclass
 
+import pytest
 import torch
 import torch.nn.functional as F
 
 from hotpass.recurrence import linear_recurrence
+
+
+def long(*arguments, **settings):
+    """A test case that only `make test-recurrences` runs."""
+    is_off = not os.environ.get("HOTPASS_TEST_LONG")
+    return pytest.param(*arguments, marks=pytest.mark.skipif(is_off, reason="slow"), **settings)
 
 
 def step_by_step(q, k, v, log_decay, beta, *, delta_rule, initial_state=None, document_ids=None):

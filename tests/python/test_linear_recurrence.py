@@ -3,7 +3,7 @@
 import pytest
 import torch
 from frontend import graphs
-from recurrences import Problem, assert_matches_steps, step_by_step
+from recurrences import Problem, assert_matches_steps, long, step_by_step
 
 import hotpass
 from hotpass import _core
@@ -55,10 +55,11 @@ def test_other_dtypes(dtype, device):
     ("problem", "capability", "dtype"),
     [
         (Problem(True, 72, 72, heads=2, has_states=True, is_packed=True), 90, BF16),
-        (Problem(False, 136, 8, heads=2, batch=2, has_states=True), 86, torch.float16),
-        (Problem(True, 12, 7, heads=2, has_states=True, is_packed=True), 75, torch.float32),
+        long(Problem(False, 136, 8, heads=2, batch=2, has_states=True), 86, torch.float16),
+        long(Problem(True, 12, 7, heads=2, has_states=True, is_packed=True), 75, torch.float32),
+        long(Problem(True, 16, 24, heads=2, batch=2, decay=20), 80, BF16),
     ],
-    ids=["delta rule", "mamba2 with one stage", "no tensor cores"],
+    ids=["delta rule", "mamba2 with one stage", "no tensor cores", "strong decay"],
 )
 def test_as_cuda(problem, capability, dtype, emulated_cuda):
     emulated_cuda.target = _core.Target(cuda=True, capability=capability, processors=4)

@@ -14,7 +14,17 @@ PAGES = [*DOCS.glob("*.md"), *DOCS.parent.glob("*.md")]
 
 
 @pytest.mark.parametrize(
-    "page", ["api", "executors", "explain", "float8", "loops", "migrating", "troubleshooting"]
+    "page",
+    [
+        "api",
+        "executors",
+        "explain",
+        "float8",
+        "loops",
+        "migrating",
+        "recurrences",
+        "troubleshooting",
+    ],
 )
 def test_python_samples_run(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)

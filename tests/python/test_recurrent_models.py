@@ -4,13 +4,12 @@ import copy
 import functools
 import importlib.util
 import inspect
-import os
 import sys
 
 import pytest
 import torch
 from frontend import graphs
-from recurrences import step_by_step
+from recurrences import long, step_by_step
 from recurrent_models import stock_model
 from transformers.integrations import use_kernel_func_from_hub_with_fallback
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
@@ -18,10 +17,9 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 import hotpass
 
 OPERATOR = "hotpass.linear_recurrence"
-MAIN_MODELS = ["Qwen3_5", "Mamba2"]
 RELATIVES = ["Qwen3Next", "Qwen3_5Moe", "OlmoHybrid", "GraniteMoeHybrid"]
 RELATIVES += ["Bamba", "FalconH1", "NemotronH", "Zamba2"]
-MODELS = MAIN_MODELS + (RELATIVES if os.environ.get("HOTPASS_TEST_LONG") else [])
+MODELS = ["Qwen3_5", "Mamba2", *map(long, RELATIVES)]
 
 
 def delta_rule_by_steps(q, k, v, g, beta, **_):
@@ -179,7 +177,7 @@ KERNELS = {
 
 
 @pytest.mark.parametrize(
-    ("name", "use_cache"), [("Qwen3_5", False), ("Bamba", False), ("Bamba", True)]
+    ("name", "use_cache"), [long("Qwen3_5", False), ("Bamba", False), long("Bamba", True)]
 )
 def test_extension_keeps_packed_documents_apart(name, use_cache, tmp_path, monkeypatch, texts):
     model = stock_model(name, 1, use_cache=use_cache)
