@@ -1,6 +1,7 @@
 #include "fusion/plan.h"
 
 #include "kernel/transforms.h"
+#include "kernel/verify.h"
 
 namespace hotpass {
 
@@ -61,6 +62,14 @@ std::string listing_of(const std::vector<Statement>& statements, const Plan& pla
   return text;
 }
 
+void verify_kernels(const std::vector<Statement>& statements) {
+  for (const Statement& statement : statements) {
+    verify_generated(statement.kernel);
+    for (const Kernel& sibling : statement.siblings) verify_generated(sibling);
+    for (const std::vector<Statement>& way : statement.ways) verify_kernels(way);
+  }
+}
+
 } // namespace
 
 void tile(Plan& plan, const Options& options) { tile(plan.statements, plan, options); }
@@ -76,6 +85,7 @@ Plan make_plan(const Graph& graph, const Options& options) {
   tile(plan, options);
   if (options.uses(Optimization::horizontal_fusion)) fuse_horizontally(plan, options);
   overlap_collectives(plan);
+  if (options.verify) verify_kernels(plan.statements);
   return plan;
 }
 

@@ -5,15 +5,6 @@
 namespace hotpass {
 namespace {
 
-std::string quoted(std::string_view text) {
-  std::string result = "\"";
-  for (char c : text) {
-    if (c == '"' || c == '\\' || c == '\n') result += '\\';
-    result += c == '\n' ? 'n' : c;
-  }
-  return result + '"';
-}
-
 std::string name_of(const Value* value) { return str('%', value->id); }
 std::string declaration(const Value& value) { return str(name_of(&value), ": ", value.type); }
 
@@ -30,7 +21,7 @@ struct ArgumentText {
   std::string operator()(Expr x) const { return x.constant() ? str(x) : str('(', x, ')'); }
   std::string operator()(double x) const { return to_string(Scalar(x)); }
   std::string operator()(bool x) const { return str(x); }
-  std::string operator()(const std::string& x) const { return quoted(x); }
+  std::string operator()(const std::string& x) const { return string_literal(x); }
   std::string operator()(const Argument::List& x) const {
     return str('[', join(x, ", ", *this), ']');
   }
@@ -68,10 +59,11 @@ std::string node_text(const Node& node) {
   if (!node.inplace.empty()) text += str(" inplace [", join(node.inplace), ']');
   const Origin& origin = *node.origin;
   bool is_own_origin = node.op == Op::call && origin.op == node.name;
-  if (is_own_origin && !origin.refusal.empty()) text += " refused " + quoted(origin.refusal);
-  if (is_own_origin && !origin.fallback.empty()) text += " else " + quoted(origin.fallback);
-  if (!is_own_origin && !origin.op.empty()) text += " from " + quoted(origin.op);
-  if (!origin.line.empty()) text += " at " + quoted(origin.line);
+  if (is_own_origin && !origin.refusal.empty())
+    text += " refused " + string_literal(origin.refusal);
+  if (is_own_origin && !origin.fallback.empty()) text += " else " + string_literal(origin.fallback);
+  if (!is_own_origin && !origin.op.empty()) text += " from " + string_literal(origin.op);
+  if (!origin.line.empty()) text += " at " + string_literal(origin.line);
   return text;
 }
 
@@ -113,22 +105,38 @@ void for_each_written_expr(const Graph& graph, const std::function<void(Expr)>& 
 }
 
 std::string module_text(std::span<const Graph> graphs) {
+  Shape written;
+  for (const Graph& graph : graphs)
+    for_each_written_expr(graph, [&](Expr e) { written.push_back(e); });
+  std::string text = declare_symbols(written);
+  return str(text, text.empty() ? "" : "\n", join(graphs, "\n", function_text));
+}
+
+} // namespace
+
+std::string string_literal(std::string_view text) {
+  std::string result = "\"";
+  for (char c : text) {
+    if (c == '"' || c == '\\' || c == '\n') result += '\\';
+    result += c == '\n' ? 'n' : c;
+  }
+  return result + '"';
+}
+
+std::string declare_symbols(const Shape& expressions) {
   std::map<std::string, const Atom*> symbols;
-  std::function<void(const Atom&)> note = [&](const Atom& atom) {
+  const std::function<void(const Atom&)> note = [&](const Atom& atom) {
     if (atom.kind == Atom::symbol) symbols[atom.name] = &atom;
   };
-  for (const Graph& graph : graphs)
-    for_each_written_expr(graph, [&](Expr e) { for_each_atom(e, note); });
+  for (Expr e : expressions) for_each_atom(e, note);
   std::string text;
   for (const auto& [name, symbol] : symbols) {
     text += "symbol " + name;
     if (symbol->range.low != -kUnbounded) text += str(" min ", symbol->range.low);
     text += str(" hint ", symbol->hint, '\n');
   }
-  return str(text, text.empty() ? "" : "\n", join(graphs, "\n", function_text));
+  return text;
 }
-
-} // namespace
 
 std::string to_string(const Graph& graph) { return module_text({&graph, 1}); }
 std::string to_string(const Module& module) { return module_text(module.functions); }

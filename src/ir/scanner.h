@@ -9,7 +9,7 @@ namespace hotpass {
 /// Reads the tokens of the text IR. Each reader skips blanks and comments first.
 class Scanner {
 public:
-  explicit Scanner(std::string_view text) : text_(text) {}
+  explicit Scanner(std::string_view text, char comment = '#') : text_(text), comment_(comment) {}
 
   int line() const { return line_; }
 
@@ -17,7 +17,7 @@ public:
   char peek() {
     for (bool comment = false; at_ < text_.size(); ++at_) {
       char c = text_[at_];
-      comment = c == '#' || (comment && c != '\n');
+      comment = c == comment_ || (comment && c != '\n');
       line_ += c == '\n' ? 1 : 0;
       if (!comment && std::isspace(static_cast<unsigned char>(c)) == 0) return c;
     }
@@ -115,6 +115,7 @@ private:
   }
 
   std::string_view text_;
+  char comment_;
   size_t at_ = 0;
   int line_ = 1;
 };

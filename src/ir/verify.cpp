@@ -32,25 +32,13 @@ void expect_placed(const Node& node, const Value* value) {
 
 void verify_pointwise(const Node& node) {
   expect_counts(node, info(node.math).arity, 0);
-  DType result = node.type().dtype;
-  DType input = node.operands.back()->type.dtype;
-  for (size_t k = 0; k < node.operands.size(); ++k) {
-    expect_like(node, node.operands[k], true, false);
-    DType wanted = node.math == Math::where && k == 0 ? DType::boolean : input;
-    EXPECT(node.operands[k]->type.dtype == wanted, "has operands of one dtype");
+  std::vector<DType> dtypes;
+  for (const Value* operand : node.operands) {
+    expect_like(node, operand, true, false);
+    dtypes.push_back(operand->type.dtype);
   }
-  if (node.math == Math::convert) {
-    return EXPECT(is_narrow_float(input) ? result == DType::f32
-                                         : !is_narrow_float(result) || input == DType::f32,
-                  "converts narrow floats only to and from f32");
-  }
-  if (node.math == Math::bitcast)
-    return EXPECT(size_of(input) == size_of(result), "keeps its width");
-  if (is_comparison(node.math)) return EXPECT(result == DType::boolean, "compares to bool");
-  EXPECT(result == input, "has the dtype of its operands");
-  EXPECT(node.math == Math::where || !is_narrow_float(input),
-         "does no arithmetic on narrow floats");
-  EXPECT(is_float(input) || !is_library_function(node.math), "takes floats");
+  const std::string_view rule = broken_dtype_rule(node.math, dtypes, node.type().dtype);
+  EXPECT(rule.empty(), rule);
 }
 
 /// A gather or a scatter: `first` is the position of its first index operand.
@@ -228,6 +216,24 @@ void verify_region(const Node& node, const Graph& region) {
 }
 
 } // namespace
+
+std::string_view broken_dtype_rule(Math math, std::span<const DType> operands, DType result) {
+  const DType input = operands.back();
+  for (size_t k = 0; k < operands.size(); ++k) {
+    if (operands[k] != (math == Math::where && k == 0 ? DType::boolean : input))
+      return "has operands of one dtype";
+  }
+  if (math == Math::convert) {
+    bool is_direct = is_narrow_float(input) ? result == DType::f32
+                                            : !is_narrow_float(result) || input == DType::f32;
+    return is_direct ? "" : "converts narrow floats only to and from f32";
+  }
+  if (math == Math::bitcast) return size_of(input) == size_of(result) ? "" : "keeps its width";
+  if (is_comparison(math)) return result == DType::boolean ? "" : "compares to bool";
+  if (result != input) return "has the dtype of its operands";
+  if (math != Math::where && is_narrow_float(input)) return "does no arithmetic on narrow floats";
+  return is_float(input) || !is_library_function(math) ? "" : "takes floats";
+}
 
 bool may_stand_in_region(Op op) {
   return op == Op::constant || op == Op::index || op == Op::pointwise || op == Op::view ||

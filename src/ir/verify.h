@@ -13,6 +13,9 @@ void verify(const Graph& graph);
 /// Checks that what a function returns lies in memory.
 void verify_results(const Graph& function);
 
+/// What is wrong with `math` on these dtypes, in a graph or in a kernel. Empty if nothing is.
+std::string_view broken_dtype_rule(Math math, std::span<const DType> operands, DType result);
+
 /// Whether a region may have such a node in its body.
 bool may_stand_in_region(Op op);
 

@@ -33,29 +33,6 @@ bool Kernel::scatters() const {
   return std::any_of(code.begin(), code.end(), [](const Instruction& i) { return i.scattered; });
 }
 
-std::string to_string(const Kernel& kernel) {
-  constexpr std::string_view kCodes[] = {
-      "constant",    "index",      "argument", "math",          "load",     "random",
-      "require",     "reduce_row", "sum_exp",  "reduce_column", "tuple",    "scan_row",
-      "scan_column", "member",     "store",    "input",         "row",      "chunk",
-      "lane",        "part",       "size",     "quotient",      "remainder"};
-  constexpr std::string_view kLevels[] = {"", " per row", " per column"};
-  std::string text = str("kernel [", kernel.rows, ", ", kernel.columns, "]\n");
-  for (size_t id = 0; id < kernel.code.size(); ++id) {
-    const Instruction& i = kernel.code[id];
-    text += str("  v", id, ": ", i.dtype, " = ", kCodes[static_cast<int>(i.code)]);
-    if (i.math != Math::second) text += str('.', i.math);
-    if (i.buffer >= 0) text += str(" #", i.buffer);
-    for (Id operand : i.operands) text += operand == kNone ? "" : str(" v", operand);
-    if (i.code == Code::constant) text += str(' ', i.number);
-    if (i.code == Code::index || i.code == Code::argument) text += str(' ', i.expr);
-    text += str(kLevels[static_cast<int>(i.level)], i.scattered ? " scattered" : "",
-                i.code == Code::require ? " else " + i.failure.message : "", '\n');
-    if (i.combiner) text += str("  with the combiner ", *i.combiner, "  end\n");
-  }
-  return text;
-}
-
 Expr position_of(const Kernel& kernel, const Instruction& access) {
   const Instruction& at = kernel.code[access.operands[0]];
   return at.code == Code::index ? at.expr : Expr(std::get<int64_t>(at.number));
