@@ -163,12 +163,12 @@ def test_gradient_that_backward_reads_is_left_to_autograd(device):
     torch.testing.assert_close(*results)
 
 
-@pytest.mark.parametrize("as_views", [False, True])
-def test_ddp_reduces_what_has_accumulated(as_views, tmp_path):
+@pytest.mark.parametrize("options", [{}, {"gradient_as_bucket_view": True, "bucket_cap_mb": 1e-4}])
+def test_ddp_reduces_what_has_accumulated(options, tmp_path, dumped):
     def run(compile):
         torch.manual_seed(0)
         model, seen = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2)), []
-        ddp = nn.parallel.DistributedDataParallel(compile(model), gradient_as_bucket_view=as_views)
+        ddp = nn.parallel.DistributedDataParallel(compile(model), **options)
 
         def halve(_, bucket):
             seen.append(bucket.buffer().sum())
@@ -186,5 +186,6 @@ def test_ddp_reduces_what_has_accumulated(as_views, tmp_path):
     dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
         torch.testing.assert_close(run(hotpass.compile), run(lambda model: model))
+        assert dumped("accumulating-backward-plan")
     finally:
         dist.destroy_process_group()

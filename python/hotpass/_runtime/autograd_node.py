@@ -171,7 +171,7 @@ class HotpassGraph(torch.autograd.Function):
         if compiles:
             rerun = None  # it holds the inputs
         backward = ctx.executable.backward
-        may_accumulate = isinstance(graph.executable, Executable) and not creates_graph
+        may_accumulate = getattr(graph.executable, "accumulates", False) and not creates_graph
         if may_accumulate and (existing := graph.accumulation.existing_gradients(ctx, args)):
             backward = functools.partial(backward, existing=existing)
         try:

@@ -38,6 +38,8 @@ class Randomness(NamedTuple):
 class Executable:
     """Takes a module in the text form of docs/ir.md, and the Python objects that it names."""
 
+    accumulates = True  # its `backward` takes `existing`
+
     def __init__(
         self,
         text: str,

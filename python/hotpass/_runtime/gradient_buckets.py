@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 from hotpass import _core
 from hotpass._runtime.compiled import Compiled
 from hotpass._runtime.eager_rerun import refuse_second_derivative
-from hotpass._runtime.executable import Executable
+from hotpass._runtime.executable import Executable, Gradients
 from hotpass._runtime.saved_objects import SavedContext
 
 _MAX_BUCKETS = 32  # a bucket node takes the host about as long as ten kernels do
@@ -94,6 +94,9 @@ def _with_bucket_nodes(
     result_buckets = tuple(numbers.get(position, -1) for position in range(max(numbers) + 1))
 
     def call(*args: Any) -> Any:
+        ddp = DistributedDataParallel._get_active_ddp_module()
+        if ddp is not None and not ddp.require_backward_grad_sync:
+            return function(*args)  # under `no_sync` there is nothing to overlap
         inputs, context = list(args), SavedContext()
         backward = context.value = _Backward(buckets, result_buckets)
         for number, bucket in enumerate(buckets):  # autograd runs the newest node first
@@ -112,6 +115,8 @@ def _with_bucket_nodes(
 class _Resumable:
     """A compiled graph that leaves its backward to the bucket nodes, if it has any."""
 
+    accumulates = True  # behind bucket nodes its inputs are no leaves, so nothing is `existing`
+
     def __init__(self, executable: Executable) -> None:
         self._executable = executable
         self.saved_tensors = executable.saved_tensors
@@ -121,9 +126,9 @@ class _Resumable:
         context, _calling.context = _calling.context, 0
         return [*self._executable.forward(args), context]
 
-    def backward(self, args: list[Any]) -> list[Any]:
+    def backward(self, args: list[Any], existing: Gradients | None = None) -> list[Any]:
         context = args.pop(self.saved_sizes - 1)
-        runner = self._executable.choose_backward(args)
+        runner = self._executable.choose_backward(args, existing)
         if not isinstance(context, SavedContext):
             return runner.run(args)
         context.value.start(runner, args)
