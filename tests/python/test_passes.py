@@ -18,7 +18,7 @@ SEPARATOR = "\n# becomes\n\n"
 
 def run(text, passes):
     targets = {-1: _core.Target(False, vector_bytes=32), 0: _core.Target(True, 90, 132)}
-    return _core.run_passes(text, _core.Options(targets, verify=True), passes)
+    return _core.run_passes(text, _core.Options(targets, verify=True, float8=True), passes)
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda path: f"{path.parent.name}/{path.stem}")
