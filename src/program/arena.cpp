@@ -19,6 +19,9 @@ constexpr size_t kSegmentGrowth = 3;
 constexpr size_t kOpenKeptPages = 4;
 /// A large buffer takes over an idle page only if it leaves at most this part of it unused.
 constexpr int64_t kSparePart = 8;
+/// Below the peak, a segment may leave this part of the difference idle. With more, what it asks
+/// for often fits none of the blocks that torch has, which adds 5% to what ResNet-50 reserves.
+constexpr int64_t kPartOfHeadroom = 4;
 constexpr int64_t kLeastReservedBytes = int64_t{128} << 20;
 /// A buffer is huge if this many like it would be more than the peak.
 constexpr int64_t kMostOfItsSize = 16;
@@ -102,7 +105,8 @@ private:
     if (plan_.segments.empty() || !rules_.has_long_segments) return true;
     size_t begin = plan_.segments.back().begin;
     return now - begin >= std::max(kFirstSegmentActions, kSegmentGrowth * begin) ||
-           needed_[now - rules_.begin] + idle_bytes_ > peak_ + allowed_excess(peak_, rules_) ||
+           idle_bytes_ >
+               allowed_excess(peak_) + (peak_ - needed_[now - rules_.begin]) / kPartOfHeadroom ||
            std::ranges::binary_search(rules_.cuts, now);
   }
 
@@ -230,9 +234,9 @@ private:
 
 } // namespace
 
-int64_t allowed_excess(int64_t peak, const ArenaRules& rules) {
-  constexpr int64_t kPartOfPeak = 128;
-  return std::max(peak / kPartOfPeak, rules.page_bytes);
+int64_t allowed_excess(int64_t peak) {
+  constexpr int64_t kPartOfPeak = 256, kLeastExcess = 16 << 20;
+  return std::max(peak / kPartOfPeak, kLeastExcess);
 }
 
 ArenaPlan plan_arena(std::vector<Demand> demands, const ArenaRules& rules) {

@@ -71,10 +71,10 @@ struct ArenaPlan {
 };
 
 /// The unused memory that a segment may hold beyond `peak`, the most that the demands need at once.
-int64_t allowed_excess(int64_t peak, const ArenaRules& rules);
+int64_t allowed_excess(int64_t peak);
 
-/// Makes the segments as long as `allowed_excess` lets them be. The first few are short, so that
-/// the device has work while the host prepares the rest.
+/// Makes the segments long, but ends each before it holds much memory that is no longer in use. The
+/// first few are short, so that the device has work while the host prepares the rest.
 ArenaPlan plan_arena(std::vector<Demand> demands, const ArenaRules& rules);
 
 } // namespace hotpass

@@ -8,8 +8,8 @@
 namespace hotpass {
 namespace {
 
-/// Torch cuts blocks of 1 to 10 MiB from segments of this size, so the two can trade places.
-constexpr int64_t kPageBytes = int64_t{20} << 20;
+/// Larger pages would spare more trips to torch's allocator, but fit fewer of its gaps.
+constexpr int64_t kPageBytes = int64_t{4} << 20;
 /// Where memory is tight, pages only spare tiny buffers a trip to the allocator.
 constexpr int64_t kTightPageBytes = 64 << 10;
 /// Torch keeps anything smaller in a pool where batches and losses come and go, and so move it.
