@@ -23,6 +23,16 @@ KERNEL_KINDS = {
 }
 
 
+def busy_microseconds(events: Any) -> float:
+    """For how long the GPU has run anything. Kernels that overlap count once."""
+    on_gpu = (e for e in events if e.device_type == torch.autograd.DeviceType.CUDA)
+    busy, reached = 0.0, float("-inf")
+    for start, end in sorted((e.time_range.start, e.time_range.end) for e in on_gpu):
+        busy += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
+    return busy
+
+
 def kernel_profile(one_round: Callable[[], float], steps: int) -> dict[str, Any]:
     """GPU kernels per step, and their milliseconds by kind."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -32,6 +42,7 @@ def kernel_profile(one_round: Callable[[], float], steps: int) -> dict[str, Any]
     for event in events:
         kind = next(k for k, pattern in KERNEL_KINDS.items() if re.search(pattern, event.key, re.I))
         result[f"{kind}_ms"] += event.device_time_total / 1e3 / steps
+    result["busy_ms"] = busy_microseconds(profile.events()) / 1e3 / steps
     events.sort(key=lambda e: -e.device_time_total)
     result["kernels"] = sum(e.count for e in events) // steps
     result["slowest"] = [
@@ -102,6 +113,7 @@ def run_entry(
         result["new_ms"] = 1e3 * one_round(shorten=2) / steps
     if device == "cuda":
         result.update(kernel_profile(one_round, steps))
+        result["idle_pct"] = 100 * max(0.0, 1 - result["busy_ms"] / result["step_ms"])
     if contestant_name in ("hotpass", "hotpass-step"):
         import hotpass
 
