@@ -1,5 +1,6 @@
 #include "program/keeping.h"
 
+#include "ir/template_call.h"
 #include "program/capturable_calls.h"
 
 namespace hotpass {
@@ -9,7 +10,9 @@ namespace {
 std::vector<bool> seen_by_torch(const Partition& halves) {
   PerValue<bool> is_seen(halves.backward);
   for (const auto& node : halves.backward.nodes()) {
-    if (node->op != Op::finish && (node->op != Op::call || is_capturable_call(*node))) continue;
+    const bool calls_torch =
+        node->op == Op::call && !is_capturable_call(*node) && !is_template_call(*node);
+    if (node->op != Op::finish && !calls_torch) continue;
     for (Value* operand : node->operands) is_seen[storage_of(operand)] = true;
   }
   auto parameters = halves.backward.parameters();

@@ -126,6 +126,26 @@ def test_patch_after_compiling_is_noticed(monkeypatch):
     torch.testing.assert_close(compiled(*inputs), function(*inputs))
 
 
+def test_forward_mode_traces_the_reference():
+    def function(v):
+        return torch.func.jvp(lambda v: call_delta_rule(qwen, q, k, v, g, beta)[0], (v,), (v,))
+
+    q, k, v, g, beta = delta_inputs()
+    torch.testing.assert_close(hotpass.compile(function, fullgraph=True)(v), function(v))
+
+
+@pytest.mark.parametrize("name", [long("Qwen3_5"), long("Bamba")])
+def test_sequence_continues_from_the_cache(name):
+    @torch.no_grad()
+    def logits_in_pieces(net):
+        first = net(ids[:, :9], use_cache=True)
+        return first.logits, net(ids[:, 9:], past_key_values=first.past_key_values).logits
+
+    model, ids = stock_model(name, 2).eval(), torch.randint(1, 64, (2, 50))
+    want = logits_in_pieces(model)
+    torch.testing.assert_close(logits_in_pieces(hotpass.compile(model, fullgraph=True)), want)
+
+
 # What the extensions compute, with their signatures. Their own kernels need a GPU.
 EXTENSION = """
 import torch

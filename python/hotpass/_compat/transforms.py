@@ -1,4 +1,4 @@
-"""Leaves the `torch.func` transforms that a failed trace was in the middle of."""
+"""Tells whether a trace is inside `torch.func` transforms, and leaves them if it fails."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,6 +6,10 @@ from collections.abc import Iterator
 import torch
 from torch._C import _functorch
 from torch.autograd import forward_ad
+
+
+def is_transforming() -> bool:
+    return _functorch.get_dynamic_layer_stack_depth() > 0 or forward_ad._current_level >= 0
 
 
 @contextlib.contextmanager

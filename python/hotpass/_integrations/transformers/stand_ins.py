@@ -15,6 +15,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import UserFunctionVariable
 
+from hotpass._compat.transforms import is_transforming
 from hotpass._integrations.transformers import convolution, delta_rule, mamba, mamba2, stock
 
 _DISPATCHERS = "transformers.integrations.hub_kernels"
@@ -70,7 +71,8 @@ def _trace_stand_in(row: StandIn, function: Any, tx: Any, args: Any, kwargs: Any
         stand_in = row.for_reference
     else:
         stand_in = row.for_extension if stock.belongs_to(implementation, package) else None
-    if stand_in is None or not _is_published(reference, row):
+    # The operators have no rules for `vmap` or for forward mode.
+    if stand_in is None or is_transforming() or not _is_published(reference, row):
         return None
 
     # The dispatcher drops the other keywords, and the reference ignores them.
