@@ -146,7 +146,11 @@ def test_hooks_that_only_require_a_gradient_may_pile_up(device):
     assert graphs() == 1
     for model in (eager, compiled):
         model.embed.register_forward_hook(lambda module, args, output: output * 2)
-    torch.testing.assert_close(compiled(ids), eager(ids))
+    for _ in range(3):
+        for model in (eager, compiled):
+            model.add_hook()
+        torch.testing.assert_close(compiled(ids), eager(ids))
+    assert graphs() == 2
 
 
 def test_new_leaf_that_is_returned_gets_its_gradient():

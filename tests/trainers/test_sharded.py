@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 
 import datasets
 import lightning
@@ -25,7 +26,7 @@ import hotpass.lightning
 
 # ruff: noqa: F811
 
-preload("test_sharded", "trl.trainer.sft_trainer", "trl.trainer.dpo_trainer")
+preload("test_sharded", *(f"trl.trainer.{name}_trainer" for name in ("sft", "dpo", "grpo")))
 STAGES = [1, 3]
 LORA = {"r": 3, "target_modules": ["q_proj", "down_proj"], "task_type": "CAUSAL_LM"}
 
@@ -174,6 +175,25 @@ def run_dpo(folder, stage, resume=None):
     return outcome(trainer, resume)
 
 
+def run_grpo(folder, stage, resume=None):
+    """It generates between its steps."""
+
+    def reward(completions, **_):
+        return [float(sum(map(ord, text)) % 7) for text in completions]
+
+    as_under_torchrun()
+    trainer = trl.GRPOTrainer(
+        model_at(stage),
+        reward,
+        arguments(folder, trl.GRPOConfig, num_generations=2, max_completion_length=4),
+        train_dataset=datasets.Dataset.from_dict({"prompt": texts(48, 1)}),
+        processing_class=new_tokenizer(),
+        peft_config=peft.LoraConfig(**LORA),
+    )
+    warnings.simplefilter("error", hotpass.RecompileWarning)  # each step adds a hook
+    return outcome(trainer, resume)
+
+
 def trl_matches_ddp(run, folder, stage):
     expected = run(folder / "ddp", None)
     assert_close(run(folder / "first", stage), expected)
@@ -185,7 +205,7 @@ def trl_matches_ddp(run, folder, stage):
 
 
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("run", [run_sft, run_dpo])
+@pytest.mark.parametrize("run", [run_sft, run_dpo, run_grpo])
 def test_trl_with_lora(pool, tmp_path, run, stage):
     pool.run(2, trl_matches_ddp, run, tmp_path, stage)
 

@@ -352,8 +352,8 @@ LEAVES = Feature(
     uses="""
     torch: _C._are_functorch_transforms_active
     torch._dynamo.exc: UnspecializeRestartAnalysis
-    torch._dynamo.source: GlobalSource
-    torch._dynamo.variables: TensorVariable
+    torch._dynamo.source: DictGetItemSource GlobalSource
+    torch._dynamo.variables: TensorVariable TupleVariable
     torch.nn: Module._call_impl
     torch.nn.modules.module: _has_any_global_hook
     """,

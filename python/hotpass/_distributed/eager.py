@@ -50,6 +50,9 @@ def _call_in_scope(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         leave()
 
 
+vars(_call_in_scope)["hotpass_is_traced_as_plain"] = True  # for `tracer/leaves.py`
+
+
 class _Scope:
     def __init__(
         self, sharding: Sharding, name: str, held: list[Weight], pinned: list[Weight]

@@ -6,6 +6,7 @@ add one more each time that checkpointing is turned on.
 
 import dis
 import functools
+import itertools
 import types
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._dynamo.exc import UnspecializeRestartAnalysis
-from torch._dynamo.source import GlobalSource
-from torch._dynamo.variables import TensorVariable, UserFunctionVariable, VariableTracker
+from torch._dynamo.source import AttrSource, DictGetItemSource, GlobalSource
+from torch._dynamo.variables import (
+    ConstantVariable,
+    TensorVariable,
+    TupleVariable,
+    UserFunctionVariable,
+    VariableTracker,
+)
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch.nn.modules import module as module_globals
 
@@ -96,32 +103,60 @@ def check_escapes(output: Any, graph: torch.fx.GraphModule, *_: Any) -> None:
 
 
 def call_module(original: Callable[..., Any], module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    """Runs such hooks once, under a guard that does not count them."""
-    if module.source is None or not _only_makes_leaves(module.value):
+    """Runs each series of such hooks once, under a guard that does not count them."""
+    keys = _hook_keys(module.value) if module.source is not None else ()
+    if None not in keys:
         return original(module, tx, args, kwargs)
     name = module.source.name
-    guard_that(_only_makes_leaves, [name], f"the hooks of {name} only call requires_grad_")
+    description = f"{name} has the same hooks, apart from those that only call requires_grad_"
+    guard_that(lambda value: _hook_keys(value) == keys, [name], description)
     rule_out_reuse(tx.output)
-    return UserFunctionVariable(_call_with_hook).call_function(tx, [module, *args], kwargs)  # type: ignore[arg-type]
+    table = AttrSource(module.source, "_forward_hooks")
+    hooks = [
+        ConstantVariable.create(None)
+        if key is None
+        else VariableTracker.build(
+            tx, module.value._forward_hooks[key], DictGetItemSource(table, key)
+        )
+        for key in keys
+    ]
+    call = UserFunctionVariable(_call_with_hooks)  # type: ignore[arg-type]
+    return call.call_function(tx, [module, TupleVariable(hooks), *args], kwargs)
 
 
-def _call_with_hook(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return module.forward(*args, **kwargs).requires_grad_(True)
+def _call_with_hooks(module: nn.Module, hooks: Any, /, *args: Any, **kwargs: Any) -> Any:
+    output = module.forward(*args, **kwargs)
+    for hook in hooks:
+        result = output.requires_grad_(True) if hook is None else hook(module, args, output)
+        output = output if result is None else result
+    return output
 
 
-def _only_makes_leaves(module: Any) -> bool:
-    """Whether calling the module runs `forward`, one or more such hooks, and nothing else."""
+def _hook_keys(module: Any) -> tuple[int | None, ...]:
+    """Those of its forward hooks, with one None for each series of such hooks.
+
+    Empty, unless calling the module runs `forward`, those hooks, and nothing else.
+    """
     hooks = getattr(module, "_forward_hooks", None)
-    return (
-        bool(hooks)
-        and all(type(h) is types.FunctionType and _makes_leaf(h.__code__) for h in hooks.values())  # type: ignore[union-attr]
+    if not (
+        hooks
         and type(module).__call__ is nn.Module.__call__
         and type(module)._call_impl is nn.Module._call_impl
-        and module._compiled_call_impl is None
+        and _is_traced_as_plain(module._compiled_call_impl)
         and not (module._forward_pre_hooks or module._forward_hooks_with_kwargs)
         and not (module._backward_hooks or module._backward_pre_hooks)
         and not module_globals._has_any_global_hook()
+    ):
+        return ()
+    keys = (
+        None if type(hook) is types.FunctionType and _makes_leaf(hook.__code__) else key
+        for key, hook in hooks.items()
     )
+    return tuple(key for key, _ in itertools.groupby(keys))
+
+
+def _is_traced_as_plain(call: Any) -> bool:
+    return call is None or hasattr(call, "hotpass_is_traced_as_plain")
 
 
 def _instructions(code: types.CodeType) -> list[tuple[str, object]]:
