@@ -174,15 +174,23 @@ def test_optimizer_with_a_side_effect_keeps_it():
     assert calls == [0, 1, 2, 3]
 
 
-def test_types_are_worked_out_once_for_each_kind_of_parameter():
-    from hotpass._step import tensors
+def test_torchs_optimizers_run_once_for_each_kind_of_parameter(monkeypatch):
+    from hotpass._step.tensors import Recorder
 
-    def predictions(count):
-        tensors._predict.cache_clear()
+    def call_operator(*args, original=Recorder.call_operator):
+        calls.append(args)
+        return original(*args)
+
+    def operators(count):
+        calls.clear()
         weights = [nn.Parameter(torch.ones(3 + n % 2)) for n in range(count)]
         for weight in weights:
             weight.grad = torch.ones_like(weight)
-        hotpass.compile(optim.AdamW(weights).step)()
-        return tensors._predict.cache_info().misses
+        optimizer = optim.AdamW(weights)
+        hotpass.compile(optimizer.step)()
+        assert list(map(id, optimizer.state)) == list(map(id, weights))
+        return len(calls)
 
-    assert predictions(2) == predictions(20)
+    calls = []
+    monkeypatch.setattr(Recorder, "call_operator", call_operator)
+    assert operators(2) == operators(20) > 0

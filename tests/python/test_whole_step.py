@@ -161,6 +161,46 @@ def test_buffers_are_updated_by_each_micro_batch(device):
     assert_steps_as_eager(accumulated, device, build=build)
 
 
+class Masked(nn.Module):
+    """Returns an object, and branches on a size."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.layers = network(device)
+
+    def forward(self, x, mask):
+        hidden = self.layers(x * mask.unsqueeze(1))
+        loss = hidden.square().sum() / x.shape[0]
+        return {"loss": loss * 2 if x.shape[0] > 6 else loss, "hidden": hidden}
+
+
+def test_model_is_traced_once_for_micro_batches_of_any_sizes(device, traced):
+    def train(compile):
+        model, seen = Masked(device), []
+        optimizer = SGD(model.parameters(), lr=0.01)
+
+        @compile
+        def step(batches):
+            total = 0.0
+            for x, mask in batches:
+                loss = model(x, mask=mask)["loss"]
+                loss.backward()
+                total += loss.item()
+            optimizer.step()
+            optimizer.zero_grad()
+            return total
+
+        for sizes in ((3, 4, 5), (6, 2, 3), (3, 4, 9)):
+            x = [torch.randn(n, 8, device=device) for n in sizes]
+            seen.append((step([(part, part[:, 0] > 0) for part in x]), graphs(), len(traced)))
+        return [total for total, *_ in seen], snapshot(model, optimizer), seen
+
+    *want, _ = train(lambda function: function)
+    *got, seen = train(hotpass.compile(fullgraph=True))
+    torch.testing.assert_close(got, want, rtol=1.3e-6, atol=1e-5)
+    assert [counts for _, *counts in seen[:2]] == [[1, 3], [1, 3]]
+
+
 def test_rate_may_be_set_in_the_step(device):
     def train(compile):
         model = network(device)
@@ -246,11 +286,11 @@ def test_hooks_are_called(kind, when):
 def test_history_that_crosses_an_update_is_left_to_autograd():
     def make_step(model, optimizer):
         def step(x):
-            model[1](x).sum().backward()
+            model[1](x).mean().backward()
             hidden = model[0](x)
             optimizer.step()
             optimizer.zero_grad()
-            model[2](hidden).sum().backward()
+            model[2](hidden).mean().backward()
 
         return step
 

@@ -402,14 +402,21 @@ DEFAULT_DEVICE = Feature(
 WHOLE_STEP = Feature(
     "compiling backward and the update into one program",
     "backward breaks the graph, and optimizers take long to trace",
-    modules=("_capture.tracer.steps", "_capture.tracer.updates", "_step"),
+    modules=(
+        "_capture.tracer.micro_batches",
+        "_capture.tracer.steps",
+        "_capture.tracer.updates",
+        "_step",
+    ),
     uses="""
     torch: Tensor._make_wrapper_subclass Tensor._use_count _C.DisableTorchFunction
     torch: _C._are_functorch_transforms_active _C._disabled_torch_function_impl
     torch: _C._dynamo.guards.TensorGuards _foreach_copy_
     torch._dynamo.exc: UnspecializeRestartAnalysis
     torch._dynamo.guards: GuardBuilder.ID_MATCH
-    torch._dynamo.variables: ListVariable TensorVariable TupleVariable
+    torch._dynamo.variables: BaseListVariable ConstDictVariable ListVariable TensorVariable
+    torch._dynamo.variables: TupleVariable UserDefinedObjectVariable
+    torch._dynamo.variables.base: AttributeMutationNew ValueMutationNew
     torch._dynamo.variables.functions: LocalGeneratorObjectVariable
     torch.amp.autocast_mode: _enter_autocast _exit_autocast
     torch.optim.optimizer: _global_optimizer_post_hooks _global_optimizer_pre_hooks
@@ -421,6 +428,7 @@ WHOLE_STEP = Feature(
             "_capture.tracer.steps:get_attribute",
             Scope.SHORTCUT,
         ),
+        Patch(_CALL_MODULE, "_capture.tracer.micro_batches:call_module", Scope.SHORTCUT),
         Patch(_CALL_FUNCTION, "_capture.tracer.updates:call_function", Scope.SHORTCUT),
         Patch(
             f"{_VARIABLES}.optimizer:OptimizerVariable.graph_break_if_pending_mutation",
@@ -735,7 +743,7 @@ SHARDING = Feature(
     uses="""
     torch: _C.DisableTorchFunctionSubclass _C._distributed_c10d._resolve_process_group
     torch: _C.DispatchKey.Python _C._dispatch_keys _C._dispatch_keyset_full_after
-    torch: _C._is_cow_tensor _chunk_cat _foreach_add_ _lazy_clone
+    torch: _C._is_cow_tensor _chunk_cat _foreach_add_ _foreach_copy_ _lazy_clone
     torch._functorch._aot_autograd.descriptors: ForwardTokenAOTInput
     torch._guards: detect_fake_mode
     torch.distributed.device_mesh: DeviceMesh._concatenate

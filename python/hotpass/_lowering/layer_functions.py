@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from hotpass._compat.modes import backend_flags
 from hotpass._compat.nodes import example, is_backward
 from hotpass._lowering import aot
-from hotpass._lowering.core import Traced
+from hotpass._lowering.core import Traced, shape_env
 from hotpass._lowering.importer import Module, is_tangent, write_function
 from hotpass._lowering.importer.examples import has_tensor_type
 from hotpass._lowering.importer.operators import CALL_BACKWARD, CALL_FORWARD
@@ -85,6 +85,20 @@ def opaque_layers(graph: GraphModule, module: Module) -> Iterator[None]:
         _functions.clear()
         for layer in repeated:
             layer.opaque = None
+
+
+def lower_alone(layer: LayerGraph, name: str, module: Module) -> Function | None:
+    """Adds a layer graph to `module`, as a function that calls those of the layers inside it."""
+    with opaque_layers(layer.body, module):
+        function = _lower(layer, name, module)
+    if function is not None:
+        module.functions.append(function.text)
+    return function
+
+
+def caller_of(layer: LayerGraph, function: Function) -> "_Caller":
+    """Calls a function that is in another module than the graph that is being traced."""
+    return _Caller(layer, function, Module(shape_env()))
 
 
 def _top_level_calls(graph: GraphModule) -> tuple[list[Call], list[LayerGraph]]:

@@ -134,7 +134,7 @@ class Compiler:
         )
         if (trace := cache.load()) is not None:
             return trace, True
-        module = Module(shape_env(), self.order, self.float8)
+        module = self.new_module()
         with opaque_layers(graph, module):
             traced, layout = aot.trace(graph, inputs)
             if layout is None:
@@ -147,6 +147,9 @@ class Compiler:
         trace = Trace(module.text(), module.objects, layout, False, self.float8)
         cache.store(trace)
         return trace, False
+
+    def new_module(self) -> Module:
+        return Module(shape_env(), self.order, self.float8)
 
     def build(self, text: str, objects: Sequence[object]) -> Executable:
         return build(text, objects, None, self.order, self.float8)

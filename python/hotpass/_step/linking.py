@@ -199,7 +199,7 @@ class _Linker:
         batch_matmuls(in_order(roots))
         main, inputs = write_main(self._sizes, in_order(roots), exports.results)
         wrappers = (text.replace("@", f"@{name}", 1) for text, name in self._wrappers.items())
-        text = "\n".join([*sections.declarations.values(), *sections.functions, *wrappers, main])
+        text = "\n".join([*sections.functions.lines(), *wrappers, main])
         written = [
             k
             for ref in memory.refs.values()

@@ -75,6 +75,7 @@ class Memory:
         self.found_gradients: dict[int, Ref | None] = {}  # as they were, if the step looked
         self.inputs: dict[Any, Value] = {}
         self.written: set[Cell] = set()  # since its user last emptied it
+        self._log: set[Call] = set()
         self._cells: dict[Any, Cell] = {}
         self._before: dict[Cell, Value | Term] | None = None
 
@@ -133,7 +134,16 @@ class Memory:
     def call(self, operator: Any, args: Sequence[Any], types: Sequence[Type]) -> list[Value]:
         described = operators.describe(operator)
         marks = " ".join([*described.marks, self.marks])
-        return Call(operator, described.bind(args, {}), types, marks).results
+        call = Call(operator, described.bind(args, {}), types, marks)
+        self._log.add(call)
+        return call.results
+
+    @contextlib.contextmanager
+    def logging(self) -> Iterator[set[Call]]:
+        """Gives the calls that the enclosed code records."""
+        self._log = set()
+        yield self._log
+        self._log = set()
 
     def converted(self, value: Value, kind: Type) -> Value:
         """A copy with this dtype and these strides. It costs nothing unless it is stored."""

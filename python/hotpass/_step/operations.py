@@ -4,6 +4,7 @@ Calling an operation does what the user's call does, so that the graph can still
 `record` adds the same to a program.
 """
 
+import contextlib
 import inspect
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -13,6 +14,7 @@ import torch
 from hotpass._compat.modes import Modes
 from hotpass._step.code import Code
 from hotpass._step.host import Untraceable
+from hotpass._step.kinds import one_of_each_kind
 from hotpass._step.memory import Memory, Ref
 from hotpass._step.numbers import DeviceNumber, from_term
 from hotpass._step.objects import Held, HeldModule, HeldOptimizer, HeldScaler, Reading
@@ -168,7 +170,15 @@ class OptimizerStep(Operation):
             host.pin(host.apply(read))
 
         def run() -> None:
-            with self._modes.restored(), code.watched(), step.recorder.recording():
+            is_stock = type(shadow.optimizer).__module__.startswith("torch.optim.")
+            with (
+                one_of_each_kind(shadow.optimizer, step.recorder)
+                if is_stock and not code.reads
+                else contextlib.nullcontext(),
+                self._modes.restored(),
+                code.watched(),
+                step.recorder.recording(),
+            ):
                 if shadow.step(self._function) is not None:
                     raise Untraceable("its step returns a value")
 

@@ -70,7 +70,9 @@ class _Step:
         if watcher := self._find_watcher(plan, reading):
             raise Untraceable(watcher)
         if plan.text not in self._executables:
-            self._executables[plan.text] = self._compiler.build(plan.text, self._sections.objects)
+            self._executables[plan.text] = self._compiler.build(
+                plan.text, self._sections.functions.objects
+            )
         plan.executable, plan.text = self._executables[plan.text], ""
         self._record.executable = plan.executable
         self._plans.insert(0, plan)

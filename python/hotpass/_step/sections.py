@@ -1,6 +1,5 @@
 """Cuts a Dynamo graph at its operations, and traces the sections between them to IR functions."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,19 +19,13 @@ from hotpass._lowering.importer.body import Body
 from hotpass._lowering.importer.examples import SYMBOLIC, has_tensor_type, one_if_known
 from hotpass._lowering.layer_graph import TensorSpec, same_sizes, spec_of
 from hotpass._lowering.pipeline import Compiler
-from hotpass._lowering.trace_cache import Trace
 from hotpass._runtime.overlaps import storage_of
+from hotpass._step.functions import Functions, RepeatedModels
 from hotpass._step.host import Untraceable
 from hotpass._step.operations import Backward, Operation
 from hotpass._step.values import Size, Type
 
 _NUMBERS = (int, float, *SYMBOLIC)
-# A string, or a name that counts within its own module.
-_LOCAL_NAMES = re.compile(
-    r'(func @|call_forward\("|call_backward\(")(\w+"?)'
-    r'|(\bobject\(|\bpython\.|else "python\.)(\d+"?)'
-    r'|"(?:[^"\\\n]|\\.)*"'
-)
 
 
 @dataclass
@@ -58,9 +51,7 @@ class Sections:
     results: list[int] = field(default_factory=list)
     with_history: set[int] = field(default_factory=set)  # results that require a gradient in eager
     epilogue: Any = None  # makes the graph's outputs of the results
-    declarations: dict[str, str] = field(default_factory=dict)
-    functions: list[str] = field(default_factory=list)
-    objects: list[object] = field(default_factory=list)
+    functions: Functions = field(default_factory=Functions)
     is_from_cache: bool = True
 
 
@@ -83,7 +74,7 @@ class _Cutter:
         self._body = Body(module := Module(shape_env()))
         self._given = dict(zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True))
         self._memory: dict[int, list[Node]] = {}
-        self._functions: dict[str, str] = {}
+        self._models = RepeatedModels(graph, compiler, self.result.functions)
         self._has_gradients = self._had_gradients = torch.is_grad_enabled()
         self._autocasts: list[Node] = []
         self._results, self._numbers = self._split_off_epilogue()
@@ -96,7 +87,7 @@ class _Cutter:
             if isinstance(node.target, Operation):
                 nodes = self._add_operation(node, nodes)
             elif node.op.startswith("call_") and node not in self._numbers:
-                nodes.append(node)
+                nodes += [] if self._is_computed_again(node) else [node]
         self._add_section(nodes, None)
         if self._has_gradients != self._had_gradients or self._body.lines:
             raise Untraceable("it changes a mode for good, or has sizes that need Python")
@@ -104,7 +95,8 @@ class _Cutter:
             self.result.results.append(self._places[node])
             if node not in self._given and getattr(example(node), "requires_grad", False):
                 self.result.with_history.add(self._places[node])
-        self._declare(module.text())
+        self._models.check_sizes()
+        self.result.functions.include(module.text(), ())
 
     def _split_off_epilogue(self) -> tuple[list[Node], set[Node]]:
         """A number that is only returned, such as `loss.item()`, is read after the program."""
@@ -171,7 +163,12 @@ class _Cutter:
                 copy(node)
         self._copy_in_modes(nodes, graph, copies, copy)
         loss: Any = backward and backward.args[0]
-        crossing = [n for n in nodes if self._is_needed_later(n, copies, backward)]
+        inside = set(nodes)
+        crossing = [
+            node
+            for node in nodes
+            if node.target not in _MODES and self._is_needed_later(node, inside, backward)
+        ]
         outputs = [node for node in crossing if self._note(node)]
         self._refuse_new_histories(nodes, outputs, loss)
         if not (loss or outputs or any(node.target not in _MODES for node in nodes)):
@@ -184,6 +181,7 @@ class _Cutter:
             returned.insert(0, graph.call_method("clone", (copies[loss],)))
         graph.call_function(torch._C._set_grad_enabled, (self._had_gradients,))
         graph.output(tuple(returned))
+        self._models.hide_in(graph)
         section = GraphModule(self._graph, graph)
         section.meta = {k: v for k, v in self._graph.meta.items() if k != "dynamo_compile_id"}
         examples = [self._example_input(node, loss is not None) for node in inputs]
@@ -198,7 +196,8 @@ class _Cutter:
             raise Untraceable("a part of it needs the runtime of AOTAutograd")
         layout = trace.layout
         places = [[self._places[node] for node in nodes] for nodes in (inputs, outputs)]
-        section = Section(self._include(trace), *places, tuple(sorted(set(layout.written))))
+        prefix = self.result.functions.include(trace.text, trace.objects)
+        section = Section(f"{prefix}main", *places, tuple(sorted(set(layout.written))))
         if loss is not None:
             wanted = (k for k, x in enumerate(examples) if getattr(x, "requires_grad", False))
             section.loss = self._type_of(example(loss))
@@ -227,16 +226,20 @@ class _Cutter:
             graph.call_function(autocast_mode._exit_autocast, (copies[node],))
 
     def _is_computed_again(self, node: Node) -> bool:
-        """A float from the caller is an `item` of an input, which each section takes for itself."""
+        """A float is made from an `item`, which each section that needs it takes for itself."""
         if not isinstance(example(node), (torch.SymFloat, float)) or node in self._given:
             return False
-        return all(x in self._given or self._is_computed_again(x) for x in node.all_input_nodes)
+        return node.target == "item" or all(map(self._is_computed_again, node.all_input_nodes))
 
-    def _is_needed_later(self, node: Node, inside: dict[Node, Node], backward: Any) -> bool:
-        if node.target in _MODES or self._is_computed_again(node):
-            return False
-        later = (u for u in node.users if not (u in inside or u in self._numbers or u is backward))
-        return node in self._results or any(user.op != "output" for user in later)
+    def _is_needed_later(self, node: Node, inside: set[Node], backward: Any) -> bool:
+        return node in self._results or any(
+            self._is_needed_later(user, inside, backward)
+            if self._is_computed_again(user) and user not in self._numbers
+            else not (
+                user in inside or user in self._numbers or user is backward or user.op == "output"
+            )
+            for user in node.users
+        )
 
     def _note(self, node: Node) -> bool:
         """Notes the type of a value that passes between sections, and whether its memory is new."""
@@ -287,30 +290,6 @@ class _Cutter:
                 history = set(history_of(output)) & {*nodes, *self._given}
                 if history & self._given.keys() and not (history & spent) - self._given.keys():
                     raise Untraceable("it returns a tensor that has yet to be differentiated")
-
-    def _include(self, trace: Trace) -> str:
-        """Adds a section's functions under names of their own, and gives that of its @main."""
-        start = trace.text.index("func @")
-        self._declare(trace.text[:start])
-        text = trace.text[start:]
-        if text in self._functions and not trace.objects:
-            return self._functions[text]
-        prefix, first = f"section{len(self.result.functions)}_", len(self.result.objects)
-
-        def rename(found: re.Match[str]) -> str:
-            if found[4]:
-                number = found[4].rstrip('"')
-                return found[3] + found[4].replace(number, str(first + int(number)))
-            return found[1] + prefix + found[2] if found[1] else found[0]
-
-        self.result.functions.append(_LOCAL_NAMES.sub(rename, text))
-        self.result.objects += trace.objects
-        self._functions[text] = f"{prefix}main"
-        return self._functions[text]
-
-    def _declare(self, text: str) -> None:
-        for line in filter(None, text.splitlines()):
-            self.result.declarations.setdefault(line.split()[1], line)
 
 
 _MODES = (torch._C._set_grad_enabled, autocast_mode._enter_autocast, autocast_mode._exit_autocast)

@@ -32,6 +32,7 @@ from hotpass._step.hooks import Watchers
 from hotpass._step.host import Untraceable
 from hotpass._step.memory import is_plain
 from hotpass._step.objects import Held
+from hotpass._step.repeats import NotRepeatable
 from hotpass._step.sections import history_of
 from hotpass._support import history
 
@@ -46,6 +47,8 @@ class Step:
     gradients: dict[Any, Any] = field(default_factory=dict)  # the variable for each that was read
     schedulers: list[Any] = field(default_factory=list)
     scaler: Any = None  # the one whose `step` is being traced
+    first_calls: dict[str, list[Any]] = field(default_factory=dict)  # for `micro_batches.py`
+    is_in_model: bool = False
     has_begun: bool = False
     has_stepped_aside: bool = False
 
@@ -157,6 +160,7 @@ def call_tensor_method(
         step.step_aside(obstacle)
         break_graph("Call of backward", f"Autograd runs it, since {obstacle}.")
     result = step.add(operations.Backward(), tensor)
+    vars(tx.output).pop("hotpass_stacks", None)  # the next micro-batch's layers start afresh
     step.foresee(_reached(tensor.as_proxy().node), True)
     return result
 
@@ -213,6 +217,8 @@ def lower(
         if has_budget and any(isinstance(target, operations.Backward) for target in targets):
             raise Untraceable("it has a memory budget")
         return running.lower(graph, inputs, compiler, record, _seen_by_dynamo())
+    except NotRepeatable as obstacle:
+        _retrace("hotpass_repeats_obstacle", str(obstacle))
     except Untraceable as obstacle:
         history.log.info("The step is traced as it is written, since %s", obstacle)
         _retrace("hotpass_step_obstacle", str(obstacle))
