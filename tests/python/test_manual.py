@@ -24,6 +24,7 @@ PAGES = [*DOCS.glob("*.md"), *DOCS.parent.glob("*.md")]
         "migrating",
         "recurrences",
         "troubleshooting",
+        "whole-step",
     ],
 )
 def test_python_samples_run(page, monkeypatch, tmp_path):

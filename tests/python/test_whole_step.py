@@ -247,6 +247,70 @@ def test_gradient_scaler_skips_and_grows(fused, device, texts):
     assert graphs() == 1 and len(texts) <= 2
 
 
+def test_reads_on_both_sides_of_an_update_differ():
+    def train(compile):
+        model = network()
+        optimizer, scaler = (
+            SGD(model.parameters(), lr=0.5),
+            torch.amp.GradScaler("cpu", growth_interval=1),
+        )
+        weight = model[0][0].bias.detach()
+
+        @compile
+        def step(x):
+            loss = scaler.scale(model(x).mean())
+            before = scaler.get_scale()
+            loss.backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            return before, scaler.get_scale()
+
+        @compile
+        def branch(x, old):
+            model(x).mean().backward()
+            optimizer.step()
+            for _ in range(1):
+                if (weight != old).any():
+                    return 1
+            return 0
+
+        return [step(torch.ones(4, 8)) for _ in range(2)], branch(torch.ones(4, 8), weight.clone())
+
+    assert train(hotpass.compile) == train(lambda function: function)
+
+
+def test_sparse_gradient_is_left_to_autograd():
+    def make_step(model, optimizer):
+        table = nn.Embedding(2, 8, sparse=True)
+
+        def step(x):
+            model(table((x[:, 0] > 0).long())).mean().backward()
+            optimizer.step()
+            return table.weight.grad.to_dense()
+
+        return step
+
+    assert_steps_as_eager(make_step, fullgraph=False)
+
+
+def test_torchs_averaged_model_joins_the_step():
+    def make_step(model, optimizer):
+        decay = torch.optim.swa_utils.get_ema_multi_avg_fn(0.9)
+        average = torch.optim.swa_utils.AveragedModel(model, multi_avg_fn=decay)
+
+        def step(x):
+            model(x).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            average.update_parameters(model)
+            return average.module[0][0].weight.detach().clone()
+
+        return step
+
+    assert_steps_as_eager(make_step)
+
+
 def test_returned_loss_cannot_be_differentiated_again():
     model = network()
 

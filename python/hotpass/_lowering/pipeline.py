@@ -15,6 +15,7 @@ from hotpass._lowering.core import Traced, build, compile_main, shape_env
 from hotpass._lowering.guards import guard_current_device, guard_functionals
 from hotpass._lowering.importer import Module, write_function
 from hotpass._lowering.importer.calls import attribute
+from hotpass._lowering.importer.examples import has_tensor_type
 from hotpass._lowering.layer_functions import layer_graphs_in, opaque_layers
 from hotpass._lowering.output_uses import find_output_uses
 from hotpass._lowering.substitutes import substitute_operators
@@ -128,7 +129,7 @@ class Compiler:
     float8: bool
 
     def trace(self, graph: GraphModule, inputs: Sequence[Any]) -> tuple[Trace | None, bool]:
-        """None if the graph needs AOTAutograd's wrappers. Also gives whether it was cached."""
+        """None unless plain tensors go in and out. Also gives whether it was cached."""
         cache = TraceCache(
             graph, float8=self.float8, enabled=self.order is None and TRACE_CACHE.is_on
         )
@@ -137,7 +138,8 @@ class Compiler:
         module = self.new_module()
         with opaque_layers(graph, module):
             traced, layout = aot.trace(graph, inputs)
-            if layout is None:
+            gradients = (node.meta["val"] for node in traced.gradients if node is not None)
+            if layout is None or not all(map(has_tensor_type, gradients)):
                 return None, False
             if traced.returns is None:
                 layout = replace(layout, writes_in_backward=False)

@@ -147,6 +147,9 @@ class _Linker:
         memory, loss = self.memory, section.loss
         assert loss is not None
         layouts = {k: _gradient_type(refs[k].type) for k in section.reached}
+        for k in section.reached:
+            if memory.leaves[section.inputs[k]].grad_dtype != layouts[k].dtype:
+                raise Untraceable("a tensor wants its gradient in another dtype")
         earlier = {k: found for k in section.reached if (found := memory.gradient(refs[k]))}
         if len({ref.cell for ref in earlier.values()}) < len(earlier):
             raise Untraceable("it adds to a gradient that two tensors share")

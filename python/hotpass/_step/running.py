@@ -19,7 +19,7 @@ from hotpass._step.operations import Operation
 from hotpass._step.plans import Frame, Plan
 from hotpass._support import history
 from hotpass._support.collector import no_collection
-from hotpass._support.errors import fall_back
+from hotpass._support.errors import fall_back, is_strict, summarize
 from hotpass._support.lines import line_of_graph
 from hotpass._support.progress import progress
 
@@ -39,7 +39,12 @@ def lower(
 ) -> Callable[..., Any]:
     """Raises `Untraceable` if the graph cannot be one program."""
     step = _Step(graph, sections.cut(graph, inputs, compiler), compiler, record, seen)
-    step.add_plan(Reading(inputs, step.objects), len(inputs))
+    try:
+        step.add_plan(Reading(inputs, step.objects), len(inputs))
+    except Exception as error:
+        if is_strict():
+            raise
+        raise Untraceable(f"compiling it whole raised {summarize(error)}") from error
     guard_on("the step still fits in one program", lambda: step.is_alive)
     return step.run
 

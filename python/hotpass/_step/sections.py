@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from hotpass._compat.nodes import example
 from hotpass._lowering.core import shape_env
+from hotpass._lowering.corrections import takes_gradients
 from hotpass._lowering.importer import Module
 from hotpass._lowering.importer.body import Body
 from hotpass._lowering.importer.examples import SYMBOLIC, has_tensor_type, one_if_known
@@ -104,7 +105,8 @@ class _Cutter:
         copies: dict[Node, Node] = {}
         results: list[Node] = []
         for node in graph.find_nodes(op="call_method", target="item"):
-            if node.args[0] not in self._given:  # which might be overwritten in the meantime
+            # The tensor may be overwritten in the meantime, unless it only wraps a Python float.
+            if node.args[0] not in self._given or has_free_unbacked_symbols(example(node)):
                 with graph.inserting_before(node), TracingContext.get().fake_mode:  # type: ignore[union-attr]
                     node.args = (graph.call_method("clone", node.args),)
                     source: Any = example(node.args[0].args[0])  # type: ignore[union-attr]
@@ -184,7 +186,8 @@ class _Cutter:
         self._models.hide_in(graph)
         section = GraphModule(self._graph, graph)
         section.meta = {k: v for k, v in self._graph.meta.items() if k != "dynamo_compile_id"}
-        examples = [self._example_input(node, loss is not None) for node in inputs]
+        is_differentiated = loss is not None or takes_gradients(section)
+        examples = [self._example_input(node, is_differentiated) for node in inputs]
         self._add_traced(section, examples, inputs, outputs, loss)
 
     def _add_traced(
@@ -193,7 +196,7 @@ class _Cutter:
         trace, is_from_cache = self._compiler.trace(graph, examples)
         self.result.is_from_cache &= is_from_cache
         if trace is None or trace.layout.writes_in_backward or trace.layout.hidden:
-            raise Untraceable("a part of it needs the runtime of AOTAutograd")
+            raise Untraceable("a part of it has sparse gradients, or intricate aliasing")
         layout = trace.layout
         places = [[self._places[node] for node in nodes] for nodes in (inputs, outputs)]
         prefix = self.result.functions.include(trace.text, trace.objects)
@@ -273,14 +276,13 @@ class _Cutter:
 
     def _example_input(self, node: Node, is_differentiated: bool) -> Any:
         value = example(node)
-        if node in self._given or not isinstance(value, torch.Tensor):
+        if not isinstance(value, torch.Tensor):
             return self._given.get(node, value)
+        wants_gradient = is_differentiated and value.requires_grad
+        if node in self._given and wants_gradient == value.requires_grad:
+            return self._given[node]
         with TracingContext.get().fake_mode:  # type: ignore[union-attr]
-            return (
-                TensorSpec.of(value)
-                .empty()
-                .requires_grad_(is_differentiated and value.requires_grad)
-            )
+            return TensorSpec.of(value).empty().requires_grad_(wants_gradient)
 
     def _refuse_new_histories(self, nodes: list[Node], outputs: list[Node], loss: Any) -> None:
         """The caller could differentiate a result whose history no backward has used up."""

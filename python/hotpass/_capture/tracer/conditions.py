@@ -19,6 +19,7 @@ from torch._guards import CompileContext
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
+from hotpass._capture.failure_logs import UNREPEATABLE
 from hotpass._capture.tracer.guards import guard_that, rule_out_reuse
 from hotpass._compat.nodes import example, version
 from hotpass._runtime.overlaps import storage_of
@@ -191,6 +192,9 @@ def _may_have_been_written(nodes: list[Node]) -> bool:
     """Whether the graph so far writes into their memory, by any alias, other than through them."""
     tensors = [n for n in nodes if isinstance(example(n), torch.Tensor)]
     inputs = {storage_of(example(n)) for n in tensors if _is_input(n)}
+    has_floats = any(example(n).is_floating_point() for n in tensors if _is_input(n))
+    if has_floats and any(UNREPEATABLE in n.meta for n in nodes[0].graph.nodes):
+        return True  # by an optimizer, whose writes Dynamo does not see
     own_writes = collections.Counter(
         storage_of(example(n)) for n in tensors if n.target in _CHEAP_WRITES
     )

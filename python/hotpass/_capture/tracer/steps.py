@@ -74,6 +74,13 @@ class Step:
     def add(self, operation: Any, *args: Any, like: TensorSpec | None = None) -> Any:
         """Gives the variable for its result, which is None or a tensor `like` that."""
         self.take_stored_gradients()
+        if not isinstance(operation, operations.GetGradient):
+            # It may write into these, so `item` must not give the number that it gave before.
+            inputs = (x.fake_tensor for x in self.tx.output.graphargs if not x.pass_arg_as_tensor)
+            read = (example(x.proxy.node) for x in self.gradients.values() if x.is_tensor())
+            for tensor in (*inputs, *read):
+                if hasattr(tensor, "item_memo"):
+                    tensor.item_memo = None
         return self._add(operation, args, like)
 
     def _add(self, operation: Any, args: Any, like: TensorSpec | None = None) -> Any:
