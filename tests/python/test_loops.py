@@ -29,8 +29,8 @@ def cell(scan, xs, weight):
         hidden = torch.tanh(carry[0] @ weight + x)
         return (hidden, carry[1] + hidden.sum(-1)), hidden * 2
 
-    zeros = torch.zeros_like(xs[0])
-    return scan(step, (zeros, zeros.sum(-1)), xs.sin(), reverse=True)
+    start = xs[0] / 2
+    return scan(step, (start, start.sum(-1)), xs.sin(), reverse=True)
 
 
 def test_scan_of_any_length_is_one_program(device, python_calls, texts):  # noqa: F811

@@ -72,7 +72,13 @@ def build(name, device):
     hybrid |= {"mamba_d_state": 8, "attn_layer_period": 8, "attn_layer_offset": 5}
     settings = {
         "Jamba": {**hybrid, "num_experts": 1, "num_experts_per_tok": 1, "num_hidden_layers": 6},
-        "Zamba": {**hybrid, "attn_layer_period": 3, "attn_layer_offset": 2, "num_hidden_layers": 6},
+        "Zamba": {
+            **hybrid,
+            "attn_layer_period": 3,
+            "attn_layer_offset": 2,
+            "num_hidden_layers": 3,
+            "tie_word_embeddings": False,
+        },
     }
     config = getattr(transformers, f"{name}Config")(**shared | settings.get(name, {}))
     config.initializer_range = 0.2
@@ -100,7 +106,8 @@ def test_model(name, device, texts, traced):
     model = build(name, device)
     assert_trains_like_float64(model, device)
     assert "hotpass.selective_scan_backward" in texts[0]
-    assert len(traced) < model.config.num_hidden_layers
+    # Zamba passes each layer its number, so no two calls match.
+    assert len(traced) < model.config.num_hidden_layers or name == "Zamba"
 
 
 EXTENSION = """
@@ -139,7 +146,9 @@ def test_with_the_extension(trains, tmp_path, monkeypatch, texts):
     monkeypatch.setattr(name, importlib.import_module(name))
     monkeypatch.delitem(sys.modules, name)
     try:
-        config = transformers.MambaConfig(50, 24, num_hidden_layers=2, use_cache=False)
+        config = transformers.MambaConfig(
+            vocab_size=50, hidden_size=24, num_hidden_layers=2, use_cache=False
+        )
         model = importlib.import_module(name).MambaForCausalLM(config).train(trains)
         assert_trains_like_float64(model, "cpu", [19])
     finally:

@@ -537,6 +537,11 @@ SCANS = Feature(
             f"{_VARIABLES}.higher_order_ops:_call_function_and_unflatten_output",
             "_capture.tracer.scans:call_operator",
         ),
+        Patch(
+            "torch._higher_order_ops.scan:materialize_as_graph",
+            "_capture.tracer.scans:trace_backward_step",
+            needed_before="2.16",
+        ),
     ),
 )
 

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from torch._dynamo.variables import UserFunctionVariable
 from torch._higher_order_ops.associative_scan import associative_scan, associative_scan_op
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from hotpass._ops import associative_scan as ours
 
@@ -32,6 +32,13 @@ def call_operator(
     """Dynamo has traced the operator's functions, and now adds its call."""
     return original(
         tx, ours.associative_scan if operator is associative_scan_op else operator, *rest, **named
+    )
+
+
+def trace_backward_step(original: Callable[..., Any], step: Any, *rest: Any, **named: Any) -> Any:
+    """A step of `scan`'s backward may pass a gradient on as it is, which `scan` then refuses."""
+    return original(
+        lambda *args: tree_map_only(torch.Tensor, torch.clone, step(*args)), *rest, **named
     )
 
 
