@@ -25,6 +25,12 @@ bool has_disjoint_windows(const Convolution& c) {
   return c.groups == 1;
 }
 
+/// On a GPU, f32 convolutions and matmuls each have a TF32 setting of their own. On a CPU, oneDNN
+/// would reorder the weight at each call.
+bool gains_as_matmul(const Type& type, const Options& options) {
+  return options.target(type.device).cuda ? is_half(type.dtype) : type.dtype == DType::f32;
+}
+
 /// The matrices of one convolution. Their rows are (batch, window...) or filters, and their columns
 /// are filters or (channel, tap...), in the order in which the input has those in memory.
 class Matrices {
@@ -96,9 +102,8 @@ private:
 Graph convolutions_to_matmuls(const Graph& graph, const Options& options) {
   auto users = users_of(graph);
   return rewrite(graph, [&](Rewriter& out, const Node& node) {
-    // In f32, convolutions and matmuls each have a TF32 setting of their own.
-    if (!is_convolution(node.op) || !is_half(node.type().dtype) ||
-        !options.target(node.type().device).cuda || !has_disjoint_windows(Convolution::of(node)))
+    if (!is_convolution(node.op) || !gains_as_matmul(node.type(), options) ||
+        !has_disjoint_windows(Convolution::of(node)))
       return false;
     Tensor a(out, out[node.value(0)]);
     Tensor b(out, out[node.value(1)]);

@@ -31,7 +31,7 @@ Graph inline_convolutions(const Graph& graph, const Options& options);
 /// Transposes the images that meet a channels-last convolution's, where they enter the graph.
 Graph choose_layouts(const Graph& graph);
 
-/// Makes GEMMs of the 16-bit convolutions whose windows do not overlap, on a GPU.
+/// Makes GEMMs of convolutions whose windows do not overlap: 16-bit on a GPU, and f32 on a CPU.
 Graph convolutions_to_matmuls(const Graph& graph, const Options& options);
 
 /// Places the operands of the other convolutions, and hands each to cuDNN or to ATen.
