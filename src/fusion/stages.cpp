@@ -25,7 +25,7 @@ public:
     if (node.op == Op::finish) {
       for (Statement& write : writes_) plan.statements.push_back(std::move(write));
     }
-    if (is_step(node.op)) return external(node);
+    if (is_statement(node.op)) return external(node);
     if (node.op == Op::scan) return scan(node);
     const Value* value = &node.results[0];
     if (node.op == Op::alias) {

@@ -7,7 +7,7 @@
 namespace hotpass {
 namespace {
 
-bool is_twin(const Node& known, const Node& node, const std::vector<Type>& types) {
+bool is_equal_node(const Node& known, const Node& node, const std::vector<Type>& types) {
   return known.op == node.op && known.math == node.math && known.operands == node.operands &&
          known.name == node.name && known.arguments == node.arguments &&
          std::equal(types.begin(), types.end(), known.results.begin(), known.results.end(),
@@ -52,10 +52,10 @@ void check_map(const Value* source, const Shape& map, const Shape& sizes,
 
 constexpr int64_t kFarthestMove = 8;
 
-/// The steps of `source[map]`, from one move along each axis. An index counts as a move along
+/// The strides of `source[map]`, from one move along each axis. An index counts as a move along
 /// each axis that it varies with.
-std::vector<int64_t> steps_through(const Value* source, const Shape& map, const Shape& sizes,
-                                   const std::vector<Value*>& indices = {}) {
+std::vector<int64_t> strides_through(const Value* source, const Shape& map, const Shape& sizes,
+                                     const std::vector<Value*>& indices = {}) {
   int rank = static_cast<int>(sizes.size());
   auto position = [&](int axis, int64_t move) {
     auto leaf = [&](const Atom& atom) -> int64_t {
@@ -64,24 +64,25 @@ std::vector<int64_t> steps_through(const Value* source, const Shape& map, const 
       Value* index = indices[atom.id - rank];
       auto varies = [&](Expr e) { return uses_variable(e, axis); };
       bool moves = index->node->op == Op::view && std::ranges::any_of(window_of(index).map, varies);
-      return std::max<int64_t>(index->steps[axis], moves ? 1 : 0);
+      return std::max<int64_t>(index->source_strides[axis], moves ? 1 : 0);
     };
     int64_t sum = 0;
     for (size_t k = 0; k < map.size(); ++k) {
-      sum = saturating_add(sum, saturating_multiply(evaluate(map[k], leaf), source->steps[k]));
+      sum = saturating_add(sum,
+                           saturating_multiply(evaluate(map[k], leaf), source->source_strides[k]));
     }
     return sum;
   };
   int64_t origin = position(-1, 0);
-  std::vector<int64_t> steps(rank);
+  std::vector<int64_t> strides(rank);
   for (int k = 0; k < rank; ++k) {
-    steps[k] = std::abs(saturating_add(position(k, 1), -origin));
+    strides[k] = std::abs(saturating_add(position(k, 1), -origin));
     // A map such as `i / 2`, which repeats each pixel, takes more than one move to get anywhere.
-    for (int64_t move = 2; steps[k] == 0 && move <= kFarthestMove && move < sizes[k].hint();
+    for (int64_t move = 2; strides[k] == 0 && move <= kFarthestMove && move < sizes[k].hint();
          move *= 2)
-      steps[k] = std::abs(saturating_add(position(k, move), -origin));
+      strides[k] = std::abs(saturating_add(position(k, move), -origin));
   }
-  return steps;
+  return strides;
 }
 
 /// Replaces each index that is a formula, and is known to be in range, by that formula.
@@ -148,14 +149,14 @@ Node& Builder::add(Node node, std::vector<Type> types) {
     key = mix(key, type.offset.hash());
   }
   for (auto [it, end] = known_.equal_range(key); it != end; ++it) {
-    if (is_twin(*it->second, node, types)) return *it->second;
+    if (is_equal_node(*it->second, node, types)) return *it->second;
   }
   return *known_.emplace(key, &graph_.append(std::move(node), std::move(types)))->second;
 }
 
 Value* Builder::single(Node node, Type type, const Value* like) {
   Value* value = add(std::move(node), {std::move(type)}).result();
-  if (like != nullptr) value->steps = like->steps;
+  if (like != nullptr) value->source_strides = like->source_strides;
   return value;
 }
 
@@ -195,7 +196,7 @@ std::vector<Value*> Builder::copy(const Node& model, std::vector<Value*> operand
   for (const Value& value : model.results) types.push_back(value.type);
   Node& node = add(model.with(std::move(operands)), std::move(types));
   if (node.op == Op::require || node.op == Op::either)
-    node.result()->steps = node.operands.back()->steps;
+    node.result()->source_strides = node.operands.back()->source_strides;
   std::vector<Value*> results;
   for (Value& value : node.results) results.push_back(&value);
   return results;
@@ -223,7 +224,9 @@ Value* Builder::pointwise(Math math, std::vector<Value*> operands, DType dtype) 
   }
   if (Value* folded = fold_pointwise(math, operands, dtype)) return folded;
   // The operand that is broadcast least has the most to say about the layout.
-  auto broadcasts = [](const Value* v) { return std::count(v->steps.begin(), v->steps.end(), 0); };
+  auto broadcasts = [](const Value* v) {
+    return std::count(v->source_strides.begin(), v->source_strides.end(), 0);
+  };
   const Value* like = *std::min_element(operands.begin(), operands.end(), [&](auto* a, auto* b) {
     return broadcasts(a) < broadcasts(b);
   });
@@ -261,7 +264,7 @@ Value* Builder::view(Value* source, const Shape& sizes, Shape map, Expr valid) {
   }
   Value* value = single({.op = Op::view, .operands = {source}, .arguments = {map, valid}},
                         plain(type.dtype, sizes, type.device));
-  value->steps = steps_through(source, map, sizes);
+  value->source_strides = strides_through(source, map, sizes);
   return value;
 }
 
@@ -271,12 +274,12 @@ Value* Builder::gather(Value* source, const Shape& sizes, const Shape& map,
   auto [kept_map, operands, kept_extents] = std::tuple(map, indices, extents);
   inline_formulas(sizes, kept_map, operands, kept_extents);
   if (operands.empty()) return view(source, sizes, kept_map);
-  std::vector<int64_t> steps = steps_through(source, kept_map, sizes, operands);
+  std::vector<int64_t> strides = strides_through(source, kept_map, sizes, operands);
   operands.insert(operands.begin(), source);
   Value* value =
       single({.op = Op::gather, .operands = operands, .arguments = {kept_map, kept_extents}},
              plain(source->type.dtype, sizes, source->type.device));
-  value->steps = std::move(steps);
+  value->source_strides = std::move(strides);
   return value;
 }
 
@@ -308,7 +311,7 @@ Value* Builder::reduce(Math math, Value* source, Order axes) {
                          .operands = {source},
                          .arguments = {Shape(axes.begin(), axes.end())}},
                         type, source);
-  for (int axis : axes) value->steps[axis] = 0;
+  for (int axis : axes) value->source_strides[axis] = 0;
   return value;
 }
 

@@ -14,7 +14,7 @@ public:
   /// Later nodes take the origin of `node`, and its place in forward or backward.
   void continue_from(const Node& node);
 
-  /// Adds `node` as it stands, unless it is pure and its twin is there.
+  /// Adds `node` as it stands, unless it is pure and an equal one is there.
   Node& add(Node node, std::vector<Type> types);
   /// Adds a node like `model` with other operands, and gives what stands for its results.
   std::vector<Value*> copy(const Node& model, std::vector<Value*> operands);
@@ -40,7 +40,7 @@ public:
   Value* buffer(Value* source, Type type);
   /// Other sizes and strides over the same memory. The offset counts from that of `source`.
   Value* alias(Value* source, Type type);
-  /// A node with one result, whose steps are those of `like`.
+  /// A node with one result, whose `source_strides` are those of `like`.
   Value* single(Node node, Type type, const Value* like = nullptr);
 
   /// The joined value of `pieces` along `axis`.

@@ -31,11 +31,11 @@ Order channels_last(int rank) {
 }
 
 bool is_channels_last(const Value* image) {
-  const std::vector<int64_t>& steps = image->steps;
-  if (steps.size() < 4 || steps[1] == 0) return false;
-  auto is_inside = [&](int64_t step) { return step != 0 && step <= steps[1]; };
-  return std::none_of(steps.begin() + 2, steps.end(), is_inside) &&
-         *std::max_element(steps.begin() + 2, steps.end()) != 0;
+  const std::vector<int64_t>& strides = image->source_strides;
+  if (strides.size() < 4 || strides[1] == 0) return false;
+  auto is_inside = [&](int64_t stride) { return stride != 0 && stride <= strides[1]; };
+  return std::none_of(strides.begin() + 2, strides.end(), is_inside) &&
+         *std::max_element(strides.begin() + 2, strides.end()) != 0;
 }
 
 } // namespace hotpass

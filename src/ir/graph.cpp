@@ -7,12 +7,12 @@ namespace {
 
 enum OpTrait : uint8_t {
   kHasLayout = 1,
-  kIsStep = 2,
+  kIsStatement = 2,
   kComputes = 4,
   kRefersToOperands = 8,
   kIsExternal = 16,
-  kStep = kHasLayout | kIsStep,
-  kCall = kStep | kRefersToOperands,
+  kStatement = kHasLayout | kIsStatement,
+  kCall = kStatement | kRefersToOperands,
   kExternal = kCall | kIsExternal,
 };
 
@@ -37,10 +37,10 @@ constexpr struct OpInfo {
     {Op::buffer, "buffer", kHasLayout},
     {Op::output, "output", kHasLayout},
     {Op::alias, "alias", kHasLayout},
-    {Op::parameter, "parameter", kStep},
-    {Op::held, "held", kStep},
-    {Op::assign, "assign", kStep},
-    {Op::check, "check", kStep},
+    {Op::parameter, "parameter", kStatement},
+    {Op::held, "held", kStatement},
+    {Op::assign, "assign", kStatement},
+    {Op::check, "check", kStatement},
     {Op::call, "call", kExternal},
     {Op::matmul, "matmul", kExternal},
     {Op::scaled_matmul, "scaled_matmul", kExternal},
@@ -66,7 +66,7 @@ bool has_trait(Op op, OpTrait trait) { return (kOps[static_cast<int>(op)].traits
 } // namespace
 
 bool has_layout(Op op) { return has_trait(op, kHasLayout); }
-bool is_step(Op op) { return has_trait(op, kIsStep); }
+bool is_statement(Op op) { return has_trait(op, kIsStatement); }
 bool computes(Op op) { return has_trait(op, kComputes); }
 bool refers_to_operands(Op op) { return has_trait(op, kRefersToOperands); }
 bool is_external(Op op) { return has_trait(op, kIsExternal); }
@@ -104,11 +104,11 @@ Node& Graph::append(Node node, std::vector<Type> types) {
   if (!added.origin) added.origin = unknown;
   added.results.clear();
   for (Type& type : types) {
-    std::vector<int64_t> steps(type.rank());
+    std::vector<int64_t> strides(type.rank());
     for (size_t k = 0; k < type.strides.size(); ++k) {
-      steps[k] = type.sizes[k] == 1 ? 0 : type.strides[k].hint();
+      strides[k] = type.sizes[k] == 1 ? 0 : type.strides[k].hint();
     }
-    added.results.push_back({&added, std::move(type), value_count_++, std::move(steps)});
+    added.results.push_back({&added, std::move(type), value_count_++, std::move(strides)});
   }
   return added;
 }

@@ -53,8 +53,8 @@ std::optional<Op> op_named(std::string_view name);
 
 /// Whether its results have a place in memory, and so strides.
 bool has_layout(Op op);
-/// Whether it is a step of a plan as it stands. The others become kernels, or nothing.
-bool is_step(Op op);
+/// Whether it is a statement of a plan as it stands. The others become kernels, or nothing.
+bool is_statement(Op op);
 /// Whether it works out new elements, as opposed to showing or keeping those of others.
 bool computes(Op op);
 /// Whether its operands stand among its arguments, as `Argument::Operand`s, and not before them.
@@ -90,9 +90,9 @@ struct Value {
   int id = 0; ///< Dense within its graph, for side tables.
   /// How far a move along each axis goes in the memory that the value is computed from. It is only
   /// a guide to the best loop order and layout; 0 means no preference.
-  std::vector<int64_t> steps;
+  std::vector<int64_t> source_strides;
 
-  Order order() const { return order_by(steps); }
+  Order order() const { return order_by(source_strides); }
 };
 
 struct Node {

@@ -33,14 +33,15 @@ std::vector<Value*> scan(Builder& builder, const std::vector<Value*>& members, i
   for (const Value* member : members)
     types.push_back({.dtype = member->type.dtype, .device = first.device, .sizes = first.sizes});
   // The member that is broadcast least has the most to say about the layout.
-  const Value* like = *std::ranges::min_element(
-      members, {}, [](const Value* member) { return std::ranges::count(member->steps, 0); });
+  const Value* like = *std::ranges::min_element(members, {}, [](const Value* member) {
+    return std::ranges::count(member->source_strides, 0);
+  });
   Node& node =
       builder.add({.op = Op::scan, .operands = members, .arguments = {Shape{axis}, combiner}},
                   std::move(types));
   std::vector<Value*> results;
   for (Value& result : node.results) {
-    result.steps = like->steps;
+    result.source_strides = like->source_strides;
     results.push_back(&result);
   }
   return results;

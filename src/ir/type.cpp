@@ -52,22 +52,24 @@ Order row_major(int rank) {
   return order;
 }
 
-Order order_by(std::span<const int64_t> steps) {
-  Order order = row_major(static_cast<int>(steps.size()));
+Order order_by(std::span<const int64_t> strides) {
+  Order order = row_major(static_cast<int>(strides.size()));
   Order moving = order;
-  std::erase_if(moving, [&](int axis) { return steps[axis] == 0; });
-  std::stable_sort(moving.begin(), moving.end(), [&](int a, int b) { return steps[a] > steps[b]; });
+  std::erase_if(moving, [&](int axis) { return strides[axis] == 0; });
+  std::stable_sort(moving.begin(), moving.end(),
+                   [&](int a, int b) { return strides[a] > strides[b]; });
   auto next = moving.begin();
   for (int& axis : order) {
-    if (steps[axis] != 0) axis = *next++;
+    if (strides[axis] != 0) axis = *next++;
   }
   return order;
 }
 
 Order order_of(const Type& type) {
-  std::vector<int64_t> steps(type.rank());
-  for (int k = 0; k < type.rank(); ++k) steps[k] = type.sizes[k] == 1 ? 0 : type.strides[k].hint();
-  return order_by(steps);
+  std::vector<int64_t> strides(type.rank());
+  for (int k = 0; k < type.rank(); ++k)
+    strides[k] = type.sizes[k] == 1 ? 0 : type.strides[k].hint();
+  return order_by(strides);
 }
 
 Shape dense_strides(const Shape& sizes, const Order& order) {

@@ -84,7 +84,7 @@ std::string to_string(const Type& type);
 using Order = std::vector<int>;
 Order row_major(int rank);
 /// Sorts axes by falling step. An axis with step 0 has no preference and stays where it is.
-Order order_by(std::span<const int64_t> steps);
+Order order_by(std::span<const int64_t> strides);
 Order order_of(const Type& type);
 
 Shape dense_strides(const Shape& sizes, const Order& order);

@@ -247,7 +247,7 @@ void verify(const Node& node) {
   for (const Value& value : node.results) {
     EXPECT(!has_layout(node.op) || value.type.strides.size() == value.type.sizes.size(),
            "gives the strides of its results");
-    EXPECT(value.type.has_elements() || is_step(node.op), "gives a tensor");
+    EXPECT(value.type.has_elements() || is_statement(node.op), "gives a tensor");
     int64_t elements = 1;
     for (Expr size : value.type.sizes)
       elements = saturating_multiply(elements, std::max<int64_t>(size.hint(), 1));

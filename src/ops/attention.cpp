@@ -69,7 +69,8 @@ Type heads_type(const Type& like) {
 Type heads_type(const Value* like, Expr width) {
   Type type = like->type;
   type.sizes[3] = width;
-  const bool is_position_first = like->steps[0] != 0 && like->steps[2] > like->steps[0];
+  const bool is_position_first =
+      like->source_strides[0] != 0 && like->source_strides[2] > like->source_strides[0];
   return is_position_first ? dense(heads_type(type), {2, 0, 1, 3}) : heads_type(type);
 }
 

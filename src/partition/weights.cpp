@@ -20,7 +20,7 @@ NodeSet decoding_of(const Value* factor) {
     if (!nodes.insert(node).second) continue;
     if (node->op == Op::parameter || node->op == Op::held) {
       source_bytes = saturating_add(source_bytes, type.bytes_hint());
-    } else if (!node->is_pure() || (is_step(node->op) && !node->marks.aliases)) {
+    } else if (!node->is_pure() || (is_statement(node->op) && !node->marks.aliases)) {
       return {};
     }
     has_codes |= has_layout(node->op) && node->op != Op::buffer && node->op != Op::alias &&

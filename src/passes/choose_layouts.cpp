@@ -33,9 +33,10 @@ bool passes_layout_on(const Node& node, const Value* operand) {
 
 /// An image with several channels and several pixels, in memory or computed from memory.
 bool has_layout_to_choose(const Value& value) {
-  const std::vector<int64_t>& steps = value.steps;
-  return (steps.size() == 4 || steps.size() == 5) && steps[1] != 0 &&
-         std::any_of(steps.begin() + 2, steps.end(), [](int64_t step) { return step != 0; });
+  const std::vector<int64_t>& strides = value.source_strides;
+  return (strides.size() == 4 || strides.size() == 5) && strides[1] != 0 &&
+         std::any_of(strides.begin() + 2, strides.end(),
+                     [](int64_t stride) { return stride != 0; });
 }
 
 /// The images that are connected by nodes that pass their layout on.

@@ -16,7 +16,7 @@ Hoisting::Hoisting(const Graph& graph) {
 
 bool Hoisting::can_move(const Node& node, const Node& goal) const {
   return position(node) < position(goal) ||
-         (!is_step(node.op) && node.op != Op::output &&
+         (!is_statement(node.op) && node.op != Op::output &&
           places_.at(&node).effects_before == places_.at(&goal).effects_before);
 }
 

@@ -92,7 +92,7 @@ Fate fate_of(const Node& layer, const Users& users) {
       for (const Node* user : users[&result]) {
         if (user->marks.backward || !seen.insert(user).second) continue;
         if (ranks(*user)) return Fate::ranked;
-        if ((is_step(user->op) && user->op != Op::finish && user->op != Op::assign) ||
+        if ((is_statement(user->op) && user->op != Op::finish && user->op != Op::assign) ||
             is_residual(*user, layer)) {
           fate = Fate::hidden;
         } else {

@@ -28,7 +28,7 @@ Graph pad_matmuls(const Graph& graph) {
     a_sizes.end()[-1] = b_sizes.end()[-2] = aligned(a.size(-1));
     b_sizes.end()[-1] = aligned(b.size(-1));
     // The number of rows only matters if they lie side by side in memory.
-    if (a.value()->steps.end()[-2] == 1) a_sizes.end()[-2] = aligned(a.size(-2));
+    if (a.value()->source_strides.end()[-2] == 1) a_sizes.end()[-2] = aligned(a.size(-2));
     if (a_sizes == a.sizes() && b_sizes == b.sizes()) return false;
 
     Tensor bias;

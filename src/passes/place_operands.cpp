@@ -20,8 +20,9 @@ bool is_blas_matrix(const Type& type) {
 Value* place_matrix(Builder& builder, Value* value) {
   Order order = row_major(value->type.rank());
   int last = order.back();
-  int64_t across_rows = value->steps[last - 1];
-  if (across_rows != 0 && across_rows < value->steps[last]) std::swap(order[last - 1], order[last]);
+  int64_t across_rows = value->source_strides[last - 1];
+  if (across_rows != 0 && across_rows < value->source_strides[last])
+    std::swap(order[last - 1], order[last]);
   return place(builder, value, is_blas_matrix, order);
 }
 

@@ -82,7 +82,7 @@ bool follows_reduction(const Value* value) {
     const Node* node = stack.back();
     stack.pop_back();
     if (node->op == Op::reduce) return true;
-    if (is_step(node->op) || !seen.insert(node).second) continue;
+    if (is_statement(node->op) || !seen.insert(node).second) continue;
     for (const Value* operand : node->operands) stack.push_back(operand->node);
   }
   return false;
@@ -126,8 +126,8 @@ Tensor along(Tensor x, int inner) {
 /// The order of the axes of a matrix or a batch of them, in which it and its transpose are equal.
 Order memory_order(Tensor x) {
   Order order = row_major(x.rank());
-  const auto& steps = x.value()->steps;
-  if (steps.end()[-2] != 0 && steps.end()[-2] < steps.back())
+  const auto& strides = x.value()->source_strides;
+  if (strides.end()[-2] != 0 && strides.end()[-2] < strides.back())
     std::swap(order.end()[-2], order.back());
   return order;
 }

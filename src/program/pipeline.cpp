@@ -130,8 +130,8 @@ void skip(Options& options, std::string_view name) {
 Graph run_pass(std::string_view name, const Graph& graph, const Options& options) {
   for (const Pass& pass : all_passes()) {
     if (pass.name != name) continue;
-    // Text does not give the `steps` of primitives, from which passes choose layouts. A builder
-    // does.
+    // Text does not give the `source_strides` of primitives, from which passes choose layouts. A
+    // builder does.
     return pass.run == decompose ? run(pass, graph, options) : run(pass, prune(graph), options);
   }
   fail("there is no pass '", name, "'; the passes are ",

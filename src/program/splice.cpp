@@ -43,7 +43,7 @@ public:
     if (rename_) rename(node, types, *rename_);
     Node& added = to_.append(std::move(node), std::move(types));
     for (size_t k = 0; k < added.results.size(); ++k) {
-      added.results[k].steps = model.results[k].steps;
+      added.results[k].source_strides = model.results[k].source_strides;
       values_[&model.results[k]] = &added.results[k];
     }
     return added;

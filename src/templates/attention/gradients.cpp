@@ -48,7 +48,7 @@ private:
     if (value->id < start_.value()->node->results[0].id) return true;
     if (auto found = is_ready_.find(value); found != is_ready_.end()) return found->second;
     return is_ready_[value] =
-               !is_step(value->node->op) &&
+               !is_statement(value->node->op) &&
                std::ranges::all_of(value->node->operands, [&](Value* v) { return is_ready(v); });
   }
 

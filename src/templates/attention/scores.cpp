@@ -64,7 +64,7 @@ std::optional<double> multiple_of(Tensor x, Tensor unit) {
 
 bool ScoreLifter::depends(const Value* value) {
   const Value* root = window_of(narrow_.value()).source;
-  if (value->id <= root->id || is_step(value->node->op)) return value == root;
+  if (value->id <= root->id || is_statement(value->node->op)) return value == root;
   if (auto found = depends_.find(value); found != depends_.end()) return found->second;
   return depends_[value] =
              std::ranges::any_of(value->node->operands, [&](Value* v) { return depends(v); });

@@ -32,8 +32,8 @@ Value* as_matrices(Tensor x, bool is_transposed) {
 }
 
 bool lies_transposed(Tensor x) {
-  const auto& steps = x.value()->steps;
-  return steps.end()[-2] != 0 && steps.end()[-2] < steps.back();
+  const auto& strides = x.value()->source_strides;
+  return strides.end()[-2] != 0 && strides.end()[-2] < strides.back();
 }
 
 /// A matrix whose rows are those of `source` that `index` names, or all of them if that is null.
