@@ -689,6 +689,11 @@ MEMOS = Feature(
             "_lowering.memo.sizes:wrap_int",
             Scope.TEMPORARY,
         ),
+        Patch(
+            "torch._subclasses.functional_tensor:FunctionalTensor.__new__",
+            "_lowering.memo.sizes:wrap_tensor",
+            Scope.TEMPORARY,
+        ),
         Patch("torch._dynamo.symbolic_convert:get_funcname", "_lowering.memo.logs:only_if_logging"),
         Patch(
             "torch._functorch._aot_autograd.graph_compile:_log_joint_graph",

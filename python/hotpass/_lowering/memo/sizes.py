@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
 
 
@@ -19,6 +19,13 @@ def wrap_int(original: Callable[..., SymNode], node: SymNode, number: int) -> Sy
     if type(number) is not int or node.shape_env is None:
         return original(node, number)
     return _once(node.shape_env, number, original, node, number)
+
+
+def wrap_tensor(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Takes the place of `FunctionalTensor.__new__`, which works out the size of a storage that
+    nothing reads. Out of the tracer's sight, that arithmetic can be remembered."""
+    with disable_proxy_modes_tracing():
+        return original(*args, **kwargs)
 
 
 def _is_backed(node: Any) -> bool:
