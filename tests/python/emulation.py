@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from hotpass import _core
-from hotpass._runtime import kernels
+from hotpass._runtime import kernels, nvrtc
 
 HEADER = Path(__file__).with_name("emulated_cuda.h")
 TEMPLATE_HEADER = HEADER.with_name("emulated_tensor_cores.h")
@@ -58,6 +58,15 @@ class Emulator:
         library = Path(tempfile.mkdtemp(dir=_libraries.name), "kernel.so")
         library.write_bytes(image)
         return ctypes.cast(ctypes.CDLL(library).emulated_entry, ctypes.c_void_p).value
+
+
+def assert_compiles_for(source, card):
+    """With torch's NVRTC, and with the oldest that a supported torch has, which accepts less."""
+    compilers = [nvrtc.library()]
+    if path := os.environ.get("HOTPASS_TEST_NVRTC12"):
+        compilers.append(nvrtc.open_library(Path(path)))
+    for compiler in compilers:
+        assert nvrtc.compile_with(compiler, source, card).startswith(b"\x7fELF")
 
 
 _libraries = tempfile.TemporaryDirectory()

@@ -6,11 +6,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from emulation import assert_compiles_for
 from programs import BF16, Maker, assert_as_accurate_as_eager
 from test_grouped import on_hopper, programs_for
 
 import hotpass
-from hotpass._runtime import autotune, nvrtc
+from hotpass._runtime import autotune
 
 
 def linear(x, w, b):
@@ -54,6 +55,7 @@ def magnitudes(x, w, b):
 
 def wide_norm(x):
     """As a weight's gradient and its norm are under autocast."""
+    x = x.detach()
     if x.dtype == torch.float64 or (x.is_cpu and not torch.compiler.is_compiling()):
         gradient = (x.T @ x[:, :64]).to(torch.promote_types(x.dtype, torch.float32))
     else:
@@ -140,7 +142,7 @@ def assert_right_and_compiles(emulator, function, inputs, *configurations):
     assert_as_accurate_as_eager(function, inputs)
     gemms = [source for source in emulator.sources if "gemm" in source.name]
     assert [c for c in configurations if not any(re.search(c, s.text) for s in gemms)] == []
-    assert nvrtc.compile_with(nvrtc.library(), gemms[0], "sm_90").startswith(b"\x7fELF")
+    assert_compiles_for(gemms[0], "sm_90")
 
 
 @pytest.mark.parametrize(

@@ -168,17 +168,11 @@ DEVICE void start_from_bias(Sums& sums, const uint4* bias) {
   fence_wgmma();
 }
 
-DEVICE void start_iteration(Sums& sums, const TileA& a, const TileB& b, int row, bool accumulate) {
-  const auto with = [&](auto left) {
-    if constexpr (kTermsAcrossB)
-      start_mma<kTileK>(sums, left, across_columns(b), accumulate);
-    else
-      start_mma<kTileK>(sums, left, down_rows(b), accumulate);
-  };
-  if constexpr (kTermsAcrossA)
-    with(across_columns(a, row));
+template <bool kTermsAcross, class T> DEVICE auto operand_in(const T& tile, int first = 0) {
+  if constexpr (kTermsAcross)
+    return across_columns(tile, first);
   else
-    with(down_rows(a, row));
+    return down_rows(tile, first);
 }
 
 /// Leaves a warp's sums for one split in memory. The warp that does so last for its rows of the
@@ -223,8 +217,8 @@ DEVICE void consume(const Parameters& p, Shared& shared) {
     for (int iteration = 0; iteration < iterations; ++iteration) {
       const int previous = slot;
       if (iteration > 0) slot = cursor.next_full(shared.ring);
-      start_iteration(sums, shared.a[slot], shared.b[slot], warp / 4 * 64,
-                      kHasBias || iteration > 0);
+      start_mma<kTileK>(sums, operand_in<kTermsAcrossA>(shared.a[slot], warp / 4 * 64),
+                        operand_in<kTermsAcrossB>(shared.b[slot]), kHasBias || iteration > 0);
       await_mma<1>(sums);
       if (iteration > 0) shared.ring.release(previous);
       if (!FinishedRows::kIsDeferred) continue;
