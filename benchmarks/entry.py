@@ -25,7 +25,8 @@ KERNEL_KINDS = {
 
 def busy_microseconds(events: Any) -> float:
     """For how long the GPU has run anything. Kernels that overlap count once."""
-    on_gpu = (e for e in events if e.device_type == torch.autograd.DeviceType.CUDA)
+    gpu = torch.autograd.DeviceType.CUDA
+    on_gpu = (e for e in events if e.device_type == gpu and not e.is_user_annotation)
     busy, reached = 0.0, float("-inf")
     for start, end in sorted((e.time_range.start, e.time_range.end) for e in on_gpu):
         busy += max(0.0, end - max(start, reached))

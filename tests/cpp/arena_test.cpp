@@ -190,14 +190,14 @@ TEST(Arena, HugeResultsComeFirstUnlessThatRaisesThePeak) {
 
 TEST(Phases, SetApartWhatIsSizedByData) {
   std::string text = R"(symbol n min 2 hint 64
-    symbol count hint 8
+    symbol count min 2 hint 8
     func @main(%x0: $X, %w: $W, %known: i64[]{}@cpu, %mask: bool[n]{1}@cuda:0) {
       %number: int(unused) = aten._local_scalar_dense.default(%known)
       %rows: i64[count, 1]{1, count}@cuda:0 = aten.nonzero.default(%mask)
-      %twice: i64[count, 1]{1, count}@cuda:0 = aten.add.Tensor(%rows, %rows)
+      %negated: i64[count, 1]{1, count}@cuda:0 = aten.neg.default(%rows)
   )";
   for (int k = 0; k < 40; ++k) text += str("%x", k + 1, ": $X = aten.mm.default(%x", k, ", %w)\n");
-  text = with_types(str("symbol unused hint 1\n", text, "return (%number, %twice, %x40) }"),
+  text = with_types(str("symbol unused hint 1\n", text, "return (%number, %negated, %x40) }"),
                     {{'X', "bf16[n, 64]{64, 1}"}, {'W', "bf16[64, 64]{64, 1}"}}, "cuda:0");
   Program program = Compilation(text, test_options()).forward();
   std::vector<Phase> phases = find_phases(program);

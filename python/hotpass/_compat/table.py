@@ -62,12 +62,13 @@ COMPILER = Feature(
     torch: _C._autograd._get_current_graph_task_keep_graph _C._autograd._saved_tensors_hooks_enable
     torch: _C._autograd._saved_tensors_hooks_get_disabled_error_message
     torch: _C._autograd._top_saved_tensors_default_hooks _C._cuda_getDeviceCount?
+    torch: _C._cuda_beginAllocateCurrentThreadToPool? _C._cuda_endAllocateToPool?
     torch: _C._current_graph_task_id _C._dispatch_has_kernel
     torch: _C._dynamo.eval_frame._FrameAction.DEFAULT _C._dynamo.eval_frame._FrameAction.SKIP
     torch: _C._dynamo.eval_frame._FrameExecStrategy _C._dynamo.eval_frame._set_lru_cache
     torch: _C._dynamo.eval_frame.set_code_exec_strategy _C._functorch.get_dynamic_layer_stack_depth
     torch: _C._functorch.get_inplace_requires_grad_allowed _C._functorch.is_batchedtensor
-    torch: _C._functorch.is_legacy_batchedtensor
+    torch: _C._functorch.is_functorch_wrapped_tensor _C._functorch.is_legacy_batchedtensor
     torch: _C._functorch.pop_dynamic_layer_stack_and_undo_to_depth
     torch: _C._functorch.set_inplace_requires_grad_allowed _C._get_sdp_priority_order
     torch: _C._has_storage _C._is_fwd_grad_enabled _C._set_fwd_grad_enabled _C._set_grad_enabled
@@ -736,9 +737,6 @@ REPORT = Feature(
 CUDA_GRAPHS = Feature(
     "CUDA graphs",
     "Kernels are launched one by one",
-    uses="""
-    torch: _C._cuda_beginAllocateCurrentThreadToPool? _C._cuda_endAllocateToPool?
-    """,
     patches=tuple(
         Patch(f"torch._C:{name}", "_runtime.capturing:outside_captures", Scope.ALWAYS)
         for name in ("_cuda_synchronize", "_cuda_emptyCache", "_accelerator_synchronizeDevice")

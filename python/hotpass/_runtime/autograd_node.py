@@ -69,6 +69,7 @@ class CompiledGraph:
     randomness: Randomness | None = None
     # For each pattern of absent tangents that has come up, whether its backward compiled.
     compiles: dict[tuple[bool, ...], bool] = field(default_factory=dict)
+    has_wrappers: list[bool] = field(default_factory=list)  # what the first call has shown
     accumulation: Accumulation = field(default_factory=Accumulation)
 
     def run(self, *args: Any) -> Sequence[Any]:
@@ -121,21 +122,48 @@ class CompiledGraph:
         inputs = list(args)
         for i in self.layout.unreached:
             inputs[i] = inputs[i].detach()
+        call = _Call(self)
+        # Autograd takes a microsecond to link each weight, and a GPU can work meanwhile. But it
+        # must see sharded weights as they are now, and unwraps what `torch.func` has left behind.
+        if isinstance(self.executable, Executable) and not self._takes_wrappers(inputs):
+            with torch.no_grad():
+                call.start(inputs)
         with torch.enable_grad():  # the graph itself may be what turns gradients on
-            return list(HotpassGraph.apply(self, *inputs))
+            return list(HotpassGraph.apply(call, *inputs))
+
+    def _takes_wrappers(self, args: Sequence[Any]) -> bool:
+        """Guards keep the answer the same for all calls."""
+        if not self.has_wrappers:
+            tensors = filter(torch.is_tensor, args)
+            self.has_wrappers.append(any(map(_functorch.is_functorch_wrapped_tensor, tensors)))
+        return self.has_wrappers[0]
+
+
+class _Call:
+    """The forward of one call, until its autograd node takes the results."""
+
+    def __init__(self, graph: CompiledGraph) -> None:
+        self.graph = graph
+        self.results: list[Any] | None = None
+
+    def start(self, args: Sequence[Any]) -> None:
+        self.executable = self.graph.executable
+        if isinstance(self.executable, Executable) and not hooks_saved_tensors():
+            self.executable = self.executable.with_native_saves()
+        self.rerun = self.graph.prepare_rerun(args)
+        with _DisableAutocast():
+            self.results = self.executable.forward(list(args))
+        if self.rerun is not None:
+            self.rerun.end()
 
 
 class HotpassGraph(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, graph: CompiledGraph, *args: Any) -> tuple[Any, ...]:
-        layout, executable = graph.layout, graph.executable
-        if isinstance(executable, Executable) and not hooks_saved_tensors():
-            executable = executable.with_native_saves()
-        ctx.rerun, ctx.intermediates = graph.prepare_rerun(args), None
-        with _DisableAutocast():
-            results = executable.forward(list(args))
-        if ctx.rerun is not None:
-            ctx.rerun.end()
+    def forward(ctx: Any, call: _Call, *args: Any) -> tuple[Any, ...]:
+        if call.results is None:
+            call.start(args)
+        graph, executable, results = call.graph, call.executable, call.results
+        layout, ctx.rerun, ctx.intermediates = graph.layout, call.rerun, None
         sizes_start = layout.outputs + executable.saved_tensors
         ctx.save_for_backward(*results[layout.outputs : sizes_start])
         ctx.sizes, ctx.graph, ctx.executable = results[sizes_start:], graph, executable
