@@ -7,6 +7,8 @@ namespace hotpass {
 namespace {
 
 constexpr size_t kShortestRun = 8;
+/// A kernel whose results are needed within this many statements stays where it is.
+constexpr size_t kShortestDelay = 128;
 /// A kernel that moves up allocates its results sooner.
 constexpr int64_t kLargestEarlyBuffer = 1 << 20;
 /// One that moves down frees its operands later.
@@ -32,15 +34,16 @@ bool is_gpu_kernel(const Statement& statement, const Options& options) {
   return statement.node == nullptr && options.target(statement.device).cuda;
 }
 
-/// Moves kernels whose results the run does not use, such as the last sums of small
-/// gradients, down to where they meet their siblings from other layers.
+/// Moves kernels whose results the run uses only much later or never, such as the last sums of
+/// small gradients, down to where they meet their siblings from other layers.
 void defer_leaves(std::span<Statement> run, const Plan& plan, const Options& options) {
   const DependencyGraph dependencies(run);
-  std::vector<bool> is_pinned(run.size());              // A statement that stays depends on it.
-  std::unordered_set<int> used_later;                   // The buffers that those use.
+  constexpr size_t kNever = std::numeric_limits<size_t>::max();
+  std::vector<size_t> deadlines(run.size(), kNever); // The first that stays and depends on each.
+  std::unordered_set<int> used_later; // The buffers that the statements that stay use.
   std::vector<std::optional<int64_t>> held(run.size()); // What each that may move keeps alive.
   for (size_t k = run.size(); k-- > 0;) {
-    bool may_move = is_gpu_kernel(run[k], options) && !is_pinned[k];
+    bool may_move = is_gpu_kernel(run[k], options) && deadlines[k] - k >= kShortestDelay;
     std::map<int, int64_t> kept;
     run[k].for_each_buffer([&](int index, bool is_written) {
       if (!is_written && !used_later.contains(index))
@@ -52,23 +55,27 @@ void defer_leaves(std::span<Statement> run, const Plan& plan, const Options& opt
       held[k] = bytes;
     } else {
       run[k].for_each_buffer([&](int index, bool) { used_later.insert(index); });
-      for (int other : dependencies.predecessors(k)) is_pinned[other] = true;
     }
+    for (int other : dependencies.predecessors(k))
+      deadlines[other] = std::min(deadlines[other], held[k] ? deadlines[k] : k);
   }
   std::vector<Statement> waiting;
   int64_t bytes = 0;
+  size_t deadline = run.size();
   auto out = run.begin();
   for (size_t k = 0; k < run.size(); ++k) {
     if (held[k]) {
       waiting.push_back(std::move(run[k]));
       bytes += *held[k];
+      deadline = std::min(deadline, deadlines[k]);
     } else {
       *out++ = Statement(std::move(run[k]));
     }
-    if (bytes < kMostHeld && k + 1 < run.size()) continue;
+    if (bytes < kMostHeld && k + 1 < deadline) continue;
     out = std::ranges::move(waiting, out).out;
     waiting.clear();
     bytes = 0;
+    deadline = run.size();
   }
 }
 

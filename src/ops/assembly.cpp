@@ -12,6 +12,9 @@ namespace {
 
 /// A generated kernel tests every piece for every element, so it takes only a few.
 constexpr size_t kMostPieces = 32;
+/// A piece of a stack with this many elements is worth a kernel of its own.
+constexpr int64_t kLargePiece = 1 << 18;
+constexpr size_t kMostLargePieces = 4;
 
 /// Joins single numbers in groups, and then the groups. Torch would need a tensor for each number.
 Tensor join_numbers(std::vector<Tensor> pieces, int axis) {
@@ -26,11 +29,11 @@ Tensor join_numbers(std::vector<Tensor> pieces, int axis) {
 }
 
 /// Each group of pieces is one kernel, which writes its slice of the result in place.
-Tensor join_in_groups(const Call& c, const std::vector<Tensor>& pieces, int axis) {
+Tensor join_in_groups(const Call& c, const std::vector<Tensor>& pieces, int axis, ptrdiff_t size) {
   Tensor result = c.zeros();
   Expr start = 0;
   for (auto piece = pieces.begin(); piece != pieces.end();) {
-    auto end = piece + std::min<ptrdiff_t>(kMostPieces / 2, pieces.end() - piece);
+    auto end = piece + std::min(size, pieces.end() - piece);
     Tensor group = concatenate({std::exchange(piece, end), end}, axis);
     Shape map = coordinates(group.sizes());
     map[axis] = map[axis] + std::exchange(start, start + group.size(axis));
@@ -47,9 +50,12 @@ Tensor join_pieces(const Call& c, bool stacked) {
     if (piece.numel() != 0)
       pieces.push_back((stacked ? piece.unsqueeze(axis) : piece).to(c.out().dtype));
   }
+  if (stacked && axis == 0 && pieces.size() > kMostLargePieces &&
+      pieces[0].numel().hint() >= kLargePiece)
+    return join_in_groups(c, pieces, axis, 1);
   if (pieces.size() <= kMostPieces) return pieces.empty() ? c.zeros() : concatenate(pieces, axis);
   if (std::ranges::any_of(pieces, [](Tensor piece) { return piece.numel() != 1; }))
-    return join_in_groups(c, pieces, axis);
+    return join_in_groups(c, pieces, axis, kMostPieces / 2);
   return join_numbers(std::move(pieces), axis);
 }
 

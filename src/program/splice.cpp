@@ -13,6 +13,8 @@ namespace {
 
 /// A smaller gradient is summed later, in one launch with the others of its shape.
 constexpr int64_t kLeastFusedGradient = 1 << 20;
+/// The same for one that a GEMM makes, where the sum can at best be an epilogue.
+constexpr int64_t kLeastFusedMatmul = 32 << 20;
 
 bool is_half_call(const Node& node) {
   return node.op == Op::call && (node.name == kForwardHalf || node.name == kBackwardHalf);
@@ -122,7 +124,8 @@ struct Readiness {
 class Splicer {
 public:
   Splicer(const Graph& step, const Module& module, const Options& options, const Observer& observe)
-      : step_(step), module_(module), options_(options), observe_(observe), main_(step, graph) {
+      : step_(step), module_(module), options_(options), observe_(observe), main_(step, graph),
+        users_(users_of(step)) {
     for (const auto& node : step.nodes()) {
       for_each_expr(*node, [&](Expr e) {
         for_each_atom(e, [&](const Atom& atom) { symbols_.insert(&atom); });
@@ -254,7 +257,7 @@ private:
       int made = gradient != nullptr ? positions[gradient->node] : 0;
       gradients[made].push_back(k);
       readiness[&call.results[k]] = {std::max(made, needed_until[storage_of(main_[weight])]),
-                                     gradient != nullptr && is_large_and_generated(gradient)};
+                                     gradient != nullptr && is_worth_fusing(gradient)};
     }
     std::vector<std::vector<const Node*>> early = find_early(rest, readiness, half.nodes().size());
 
@@ -262,17 +265,31 @@ private:
       copy_inside(copier, *half.nodes()[position]);
       for (size_t k : gradients[position]) {
         const Value* gradient = half.finish().value(half.outputs()[k]);
-        main_[&call.results[k]] =
-            gradient != nullptr ? copier[gradient] : zeros(call.results[k].type);
+        main_[&call.results[k]] = gradient != nullptr
+                                      ? copier[as_read_by(&call.results[k], gradient)]
+                                      : zeros(call.results[k].type);
       }
       for (const Node* node : early[position]) emit(*node);
     }
   }
 
-  static bool is_large_and_generated(Value* gradient) {
+  static bool is_worth_fusing(Value* gradient) {
     const Node& output = *gradient->node;
-    return output.op == Op::output && gradient->type.bytes_hint() >= kLeastFusedGradient &&
-           !has_layout(window_of(output.operands[0]).source->node->op);
+    if (output.op != Op::output) return false;
+    bool is_stored = has_layout(window_of(output.operands[0]).source->node->op);
+    return gradient->type.bytes_hint() >= (is_stored ? kLeastFusedMatmul : kLeastFusedGradient);
+  }
+
+  /// A gradient that is a part of a merged matmul's result needs no copy, if only kernels read it.
+  const Value* as_read_by(const Value* result, const Value* gradient) const {
+    const Node& output = *gradient->node;
+    const Value* part = output.op == Op::output ? output.operands[0] : gradient;
+    bool is_in_place = part->node->op == Op::view && part->order() == gradient->order() &&
+                       has_layout(part->node->operands[0]->node->op);
+    auto is_generated = [](const Node* user) {
+      return !has_layout(user->op) && user->op != Op::upload;
+    };
+    return is_in_place && std::ranges::all_of(users_[result], is_generated) ? part : gradient;
   }
 
   /// For each position in a backward, the later nodes of the step that are to come right after it.
@@ -307,6 +324,7 @@ private:
   const Options& options_;
   const Observer& observe_;
   Copier main_;
+  PerValue<std::vector<Node*>> users_;
   NodeSet emitted_;
   std::unordered_set<const Atom*> symbols_; ///< Those of the step.
   std::map<std::string, Partition> halves_;

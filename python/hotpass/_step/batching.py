@@ -74,13 +74,13 @@ def _batch(target: Any, calls: Sequence[Call], stacks: dict[tuple[Value, ...], V
 def _stack(values: tuple[Value, ...], stacks: dict[tuple[Value, ...], Value]) -> Value:
     if values not in stacks:
         calls: Any = [value.call for value in values]
-        if not _follow_batch(values, stacks):
-            target, args = aten.stack.default, [list(values), 0]
-        elif calls[0].target in _TRANSPOSES:
+        if _are_alike(values) and _transposes(calls[0]):  # which the GEMM does for free
             matrices = tuple(call.args[0] for call in calls)
             target, args = aten.transpose_copy.int, [_stack(matrices, stacks), 1, 2]
-        else:
+        elif _follow_batch(values, stacks):
             return _batch(calls[0].target, calls, stacks)
+        else:
+            target, args = aten.stack.default, [list(values), 0]
         stacks[values] = Call(target, args, [_stacked(values)], "").results[0]
     return stacks[values]
 
@@ -89,22 +89,32 @@ def _follow_batch(values: tuple[Value, ...], stacks: dict[Any, Value], depth: in
     """Whether the values come from a stack, by the same transposes and elementwise calls."""
     if values in stacks:
         return True
+    if depth == 0 or not _are_alike(values):
+        return False
     calls: Any = [value.call for value in values]
-    if depth == 0 or any(value.feed or isinstance(value.call.target, str) for value in values):  # type: ignore[union-attr]
-        return False
-    first, sizes = calls[0], values[0].type.sizes
-    if any((call.target, _settings(call)) != (first.target, _settings(first)) for call in calls):
-        return False
-    positions = [k for k, x in enumerate(first.args) if _is_tensor(x)]
-    if first.target in _TRANSPOSES:
-        fits = first.args[1:] in ([], [[1, 0]], [0, 1], [1, 0], [-2, -1], [-1, -2])
-    else:
-        is_elementwise = torch.Tag.pointwise in first.target.tags
-        fits = is_elementwise and all(
-            c.args[k].type.sizes == sizes for c in calls for k in positions
-        )
+    positions = [k for k, x in enumerate(calls[0].args) if _is_tensor(x)]
+    fits = _transposes(calls[0]) or (
+        torch.Tag.pointwise in calls[0].target.tags
+        and all(c.args[k].type.sizes == values[0].type.sizes for c in calls for k in positions)
+    )
     columns = (tuple(call.args[k] for call in calls) for k in positions)
     return fits and any(_follow_batch(column, stacks, depth - 1) for column in columns)
+
+
+def _are_alike(values: Sequence[Value]) -> bool:
+    """Whether one operator gives them all, with the same settings."""
+    calls: Any = [value.call for value in values]
+    if any(
+        value.feed or isinstance(call.target, str)
+        for value, call in zip(values, calls, strict=True)
+    ):
+        return False
+    return len({(call.target, _settings(call)) for call in calls}) == 1
+
+
+def _transposes(call: Call) -> bool:
+    axes: list[Any] = [[], [[1, 0]], [0, 1], [1, 0], [-2, -1], [-1, -2]]
+    return call.target in _TRANSPOSES and call.args[1:] in axes
 
 
 def _stacked(values: Sequence[Value]) -> Type:
