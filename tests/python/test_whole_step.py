@@ -109,7 +109,7 @@ def averaged(model, optimizer):
 
 def by_hand(model, optimizer):
     def step(x):
-        model(x).sum().backward()
+        model(x).mean().backward()
         total = sum(p.grad.square().sum() for p in model.parameters() if p.grad is not None)
         with torch.no_grad():
             for p in model.parameters():
