@@ -76,6 +76,14 @@ def test_recompile_is_blamed_on_the_nearest_variant():
     ]
 
 
+def test_recompile_for_an_input_that_is_no_longer_a_view():
+    compiled = hotpass.compile(lambda x: x.sin())
+    compiled(torch.ones(6, 4).view(2, 3, 4))
+    compiled(torch.ones(2, 3, 4))
+    (note,) = recompiles(compiled)
+    assert note["reason"] == "this no longer holds: an input is a view"
+
+
 def test_changing_value():
     def function(x, names):
         return x * len(names)

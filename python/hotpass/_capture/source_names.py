@@ -9,6 +9,10 @@ _SPELLINGS = (
     (r"\.__dict__\['(\w+)'\]", r".\1"),
     (r"\._modules\['(\d+)'\]", r"[\1]"),
     (r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1"),
+    (r"forward\._module\b", "forward.__self__"),  # of a compiled module
+    # Dynamo cannot evaluate its guard on `x._base.size()`, and gives only the error.
+    (r"^'NoneType' object has no attribute '(size|stride|storage_offset)'$", "an input is a view"),
+    (r"\. Guard failed on a parameter, consider .*", ""),  # a setting that would not help
 )
 
 
