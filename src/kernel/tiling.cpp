@@ -80,6 +80,11 @@ void tile_rows(Tiling& t, const Kernel& kernel, Expr chunks, bool is_split) {
     t.unroll = kernel.has(Code::scan_row) ? 1 : t.lanes == 1 ? 8 : 2;
     t.across = power_of_two(count / t.unroll / 2, kWarp, is_split ? kBlock : kLargestBlock);
     t.unroll = static_cast<int>(std::min<int64_t>(t.unroll, divide_up(count, t.across)));
+    if (t.across == kLargestBlock && !kernel.has(Code::scan_row) && chunks.constant()) {
+      // Threads past the row's end still do the arithmetic, so the last round should be full.
+      int64_t rounds = divide_up(count, int64_t{t.across} * t.unroll);
+      t.across = static_cast<int>(divide_up(count, rounds * t.unroll * kWarp) * kWarp);
+    }
   } else if (count <= kWarp) {
     t.across = power_of_two(count, 1, kWarp);
   } else {

@@ -1,5 +1,7 @@
 #include "passes/head_rows.h"
 
+#include <numbers>
+
 #include "ops/matmul.h"
 #include "passes/hoisting.h"
 
@@ -131,6 +133,10 @@ Tensor HeadRows::compute(const Node& node, const RowLayout& layout) {
     operands.push_back((widens ? rows.widen() : rows).value());
   }
   continue_from(node, node.op == Op::pointwise && layout.width(node.type().sizes) != 1);
+  // Logits of 16 bits have lost far more than this does, and their kernels are bound by arithmetic.
+  if (is_math(node, Math::exp) && node.marks.backward && dtype == DType::f32 &&
+      wants_aligned_rows(head_.logits[0]->type()))
+    return apply(Math::flushed_exp2, {Tensor(out_, operands[0]) * std::numbers::log2e});
   return {out_, node.op == Op::reduce
                     ? out_.reduce(node.math, operands[0], {1})
                     : out_.pointwise(node.math, operands, widens ? widened(dtype) : dtype)};

@@ -14,6 +14,7 @@ namespace hotpass {
 namespace {
 
 constexpr size_t kOperatorsInName = 4;
+constexpr std::string_view kUnnamed = "hotpass_unnamed_kernel";
 
 /// "aten._to_copy.default" is "to_copy".
 std::string short_name(std::string_view op) {
@@ -27,8 +28,9 @@ std::string short_name(std::string_view op) {
   return name;
 }
 
-/// What a profiler shows: the operators with the most work in the kernel, and a hash.
-std::string kernel_name(const Statement& statement, std::string_view identity) {
+/// What a profiler shows: the operators with the most work in the kernel, and a hash of its
+/// source. Kernels that differ only in the sizes that they are passed are thus compiled once.
+std::string kernel_name(const Statement& statement, std::string_view source) {
   std::map<std::string, int> counts;
   for (const Origin* origin : statement.origins) ++counts[short_name(origin->op)];
   counts.erase("");
@@ -38,7 +40,7 @@ std::string kernel_name(const Statement& statement, std::string_view identity) {
   ranked.resize(std::min(ranked.size(), kOperatorsInName));
   return str("hotpass_",
              ranked.empty() ? "copy" : join(ranked, "_", [](auto& entry) { return entry.first; }),
-             '_', hash_text(identity) % 10000);
+             '_', hash_text(source) % 10000);
 }
 
 /// The scalars of a launch. The kernel's own sizes follow.
@@ -147,9 +149,12 @@ Instance FusedKernels::instantiate(const Statement& statement) {
   auto [entry, is_new] = known_.try_emplace({statement.device.cuda, identity});
   Generated& generated = entry->second;
   if (is_new) {
-    spec.name = kernel_name(statement, identity);
+    spec.name = kUnnamed;
     bool is_cuda = options_.target(statement.device).cuda;
     KernelSource source = is_cuda ? cuda::generate(spec, false) : cpu::generate(spec);
+    spec.name = kernel_name(statement, source.text);
+    for (size_t at = 0; (at = source.text.find(kUnnamed, at)) != std::string::npos; ++at)
+      source.text.replace(at, kUnnamed.size(), spec.name);
     Routine routine{spec.name, std::move(source.text), statement.device};
     generated.scalars = {t.grid_across, t.grid_down,
                          is_cuda ? index_magnitude(statement.kernel) : 0};

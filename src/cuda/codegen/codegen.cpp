@@ -352,8 +352,12 @@ private:
     out_.line(name(id), " *= ", exp_of(id), "(shift", id, " - base", id, ");");
     out_.line("shift", id, " = ", peak, ';');
     enter(each_lane);
-    out_.line(name(id), " += ", is_live(each_lane), " ? ", exp_of(id), '(', name(op.operands[0]),
-              " - base", id, ") : 0;");
+    // The terms that matter have small exponents, for which the short way is as accurate.
+    const std::string exponent = str('(', name(op.operands[0]), " - base", id, ')');
+    out_.line(name(id), " += ", is_live(each_lane), " ? ",
+              op.dtype == DType::f32 ? str("flushed_exp2(", exponent, " * 1.44269504f)")
+                                     : exp_of(id) + exponent,
+              " : 0;");
   }
 
   /// Whether it moves the bytes of a float8 buffer as they are.
