@@ -57,7 +57,7 @@ _EVERYWHERE: dict[object, Rule] = {
         "copysign div floor_divide heaviside logaddexp logaddexp2 logical_and logical_or "
         "logical_xor native_dropout_backward special_xlog1py xlogy",
     ),
-    aten.index_fill: _like_clone,
+    **_for(_like_clone, "index_fill"),
     aten.ldexp: _ldexp,
 }
 _ON_CPU: dict[object, Rule] = {

@@ -196,7 +196,7 @@ def _views(outputs: Sequence[Node]) -> dict[int, ViewSpec]:
 
 
 def _is_ordinary_view(value: Any) -> bool:
-    base = getattr(value, "_base", None)
+    base: Any = getattr(value, "_base", None)
     return (
         is_plain(base)
         and type(value) is type(base)
