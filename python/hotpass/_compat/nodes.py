@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch.fx import Node, Proxy
 
 _IN_PLACE = (operator.iadd, operator.isub, operator.imul, operator.itruediv)
@@ -38,6 +39,11 @@ def is_backward(node: Node) -> bool:
 def mark_backward(node: Node) -> None:
     """The nodes that are traced from it inherit the mark."""
     node.meta["partitioner_tag"] = "is_backward"
+
+
+def is_random(node: Node) -> bool:
+    target = node.target
+    return isinstance(target, OpOverload) and torch.Tag.nondeterministic_seeded in target.tags
 
 
 def has_second_name(node: Node) -> bool:

@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
 from hotpass import _core
-from hotpass._compat.nodes import is_backward
+from hotpass._compat.nodes import is_backward, is_random
 from hotpass._lowering.importer.calls import leaves
 
 _INDEX_NAMES = ("index", "indices", "target")
@@ -33,11 +33,6 @@ def mark_unused_lookups(graph: Graph) -> None:
     for node in graph.nodes:
         if not node.users and _is_lookup(node) and not _core.has_rule(str(node.target)):
             node.meta["hotpass_effect"] = True
-
-
-def is_random(node: Node) -> bool:
-    target = node.target
-    return isinstance(target, OpOverload) and torch.Tag.nondeterministic_seeded in target.tags
 
 
 def _is_lookup(node: Node) -> bool:

@@ -11,8 +11,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.nn.functional import scaled_dot_product_attention
 
-from hotpass._compat.nodes import is_backward
-from hotpass._lowering.dead_code import is_random
+from hotpass._compat.nodes import is_backward, is_random
 from hotpass._lowering.guards import guard_on
 from hotpass._ops.dropout import EAGER_BERNOULLI, EAGER_DROPOUT
 from hotpass._runtime.recomputation import needs_eager_rng, remembering_rng
