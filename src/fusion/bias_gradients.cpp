@@ -1,5 +1,5 @@
 // A weight-gradient GEMM reads the gradient whose column sums are the bias gradient. Where no other
-// kernel has that sum, cuBLASLt can take it on the way, on any GPU:
+// kernel has that sum, cuBLASLt can take it on the way:
 //
 //     #2 = matmul(#0.T, #1)                     either those two,
 //     kernel: #3 <- reduce_column(load #0)  ->  or #2, #3 = matmul(#0.T, #1)
@@ -13,11 +13,13 @@ constexpr size_t kBiasGradientReach = 8;
 /// A smaller sum gains more by sharing its launch with those of other layers.
 constexpr int64_t kLeastSummedBytes = 8 << 20;
 
-bool is_plain_library_gemm(const Statement& statement) {
+/// On Hopper cuBLASLt starts a kernel of its own for the sums, which is slower than ours.
+bool is_plain_library_gemm(const Statement& statement, const Options& options) {
   return statement.is(Op::matmul) && statement.claimed_by == nullptr && statement.ways.empty() &&
          statement.operands.size() == 2 && statement.node->type().rank() == 2 &&
          statement.node->type().device.is_cuda() && is_half(statement.operands[0].type.dtype) &&
-         proves_nonneg(statement.operands[0].type.sizes[1] - 1);
+         proves_nonneg(statement.operands[0].type.sizes[1] - 1) &&
+         !options.target(statement.node->type().device).has_wgmma();
 }
 
 /// Whether all that `kernel` does is to store the sums of that factor over the GEMM's terms.
@@ -85,7 +87,7 @@ bool offer_sums(Plan& plan, size_t at, size_t other) {
 
 void attach_bias_gradients(Plan& plan, const Options& options) {
   for (size_t at = 0; at < plan.statements.size() && !options.deterministic; ++at) {
-    if (!is_plain_library_gemm(plan.statements[at])) continue;
+    if (!is_plain_library_gemm(plan.statements[at], options)) continue;
     const size_t end = std::min(plan.statements.size(), at + kBiasGradientReach);
     for (size_t other = at - std::min(at, kBiasGradientReach); other < end; ++other) {
       if (!offer_sums(plan, at, other)) continue;

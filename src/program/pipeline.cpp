@@ -1,7 +1,9 @@
 #include "program/pipeline.h"
 
+#include "ir/convolution.h"
 #include "ir/verify.h"
 #include "passes/accumulate_gradients.h"
+#include "passes/liveness.h"
 #include "passes/passes.h"
 #include "templates/template.h"
 
@@ -12,6 +14,8 @@ struct Pass {
   std::string_view name;
   Graph (*run)(const Graph&, const Options&);
   bool is_needed = false; ///< The graph cannot run without it.
+  /// If set, the pass looks for such a node, and would only copy a graph that has none.
+  bool (*looks_for)(Op) = nullptr;
 };
 
 template <Graph (*run)(const Graph&)> Graph plain(const Graph& graph, const Options&) {
@@ -24,10 +28,10 @@ constexpr std::string_view kTemplatePasses = "templates";
 constexpr Pass kPasses[] = {
     {"decompose", decompose, true},
     {"drop-absent", [](const Graph& graph, const Options&) { return drop_absent(graph); }, true},
-    {"inline-convolutions", inline_convolutions},
-    {"choose-layouts", plain<choose_layouts>},
-    {"convolutions-to-matmuls", convolutions_to_matmuls},
-    {"lower-convolutions", lower_convolutions, true},
+    {"inline-convolutions", inline_convolutions, false, is_convolution},
+    {"choose-layouts", plain<choose_layouts>, false, is_convolution},
+    {"convolutions-to-matmuls", convolutions_to_matmuls, false, is_convolution},
+    {"lower-convolutions", lower_convolutions, true, is_convolution},
     // Before merging, which would give several layers one scale, or join one to a router.
     {"quantize-matmuls", quantize_matmuls, true},
     {kTemplatePasses, nullptr},
@@ -86,9 +90,16 @@ bool is_plain(const Graph& graph) {
   });
 }
 
-/// Every pass leaves dead nodes behind, and the next one counts users.
+bool is_idle(const Pass& pass, const Graph& graph) {
+  auto is_wanted = [&](const auto& node) { return pass.looks_for(node->op); };
+  if (pass.looks_for != nullptr) return std::ranges::none_of(graph.nodes(), is_wanted);
+  return pass.run != decompose && pass.run != plain<share_buffers> && is_plain(graph);
+}
+
+/// A pass may leave dead nodes behind, and the next one counts users.
 Graph run(const Pass& pass, const Graph& graph, const Options& options) {
-  Graph result = prune(pass.run(graph, options));
+  Graph result = pass.run(graph, options);
+  if (live_nodes(result).size() < result.nodes().size()) result = prune(result);
   if (options.verify) {
     try {
       verify(result);
@@ -106,8 +117,7 @@ Graph optimize(const Module& module, const Options& options, const Observer& obs
   Graph graph = inline_calls(module, function);
   for (const Pass& pass : all_passes()) {
     if (options.skipped_passes.contains(pass.name)) continue;
-    bool is_idle = pass.run != decompose && pass.run != plain<share_buffers> && is_plain(graph);
-    if (!is_idle) graph = run(pass, graph, options);
+    if (!is_idle(pass, graph)) graph = run(pass, graph, options);
     if (observe) observe(pass.name, graph);
   }
   return graph;

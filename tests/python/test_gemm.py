@@ -1,5 +1,6 @@
 """Our dense GEMM and its epilogues: on emulated tensor cores, and on any Hopper GPU."""
 
+import functools
 import re
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ from programs import BF16, Maker, assert_as_accurate_as_eager
 from test_grouped import on_hopper, programs_for
 
 import hotpass
-from hotpass._runtime import autotune
+from hotpass._runtime import autotune, nvrtc
 
 
 def linear(x, w, b):
@@ -115,7 +116,7 @@ def force(way, monkeypatch):
     monkeypatch.setattr(autotune, "_known", {})
 
 
-def test_cublas_may_sum_a_bias_gradient_on_any_gpu(texts):
+def test_cublas_may_sum_a_bias_gradient_on_other_gpus(texts):
     hotpass.compile(linear)(*inputs_for(linear, "cpu", 77, 256, 512))
     _, backward = programs_for(80, texts[0].replace("hint 77", "hint 65536"))
     assert re.search(
@@ -127,6 +128,8 @@ def test_cublas_may_sum_a_bias_gradient_on_any_gpu(texts):
 @pytest.mark.parametrize("way", [0, 1])
 @pytest.mark.parametrize("function", [linear, lambda x, w, b: torch.addmm(b, x, w.T.contiguous())])
 def test_both_ways_of_a_bias_gradient(function, way, monkeypatch):
+    monkeypatch.setenv("HOTPASS_CUDA_TARGET", "compute_80")
+    monkeypatch.setattr(nvrtc, "toolchain", functools.cache(nvrtc.Nvrtc))
     force(way, monkeypatch)
     compiled = hotpass.compile(function)
     for rows in (8192, 8191):

@@ -14,7 +14,7 @@ struct TileCost {
 };
 constexpr TileCost kTileCosts[] = {{256, 1024, 700}, {192, 810, 600}, {128, 600, 500}};
 /// The cycles in which a block writes or reads one column of its partial sums.
-constexpr double kCyclesPerPartialColumn = 12;
+constexpr double kCyclesPerPartialColumn = 24;
 constexpr int kMostSplits = 16, kLeastIterationsOfSplit = 8;
 /// The sums of the splits stay in the L2 cache, and in the workspace that cuBLASLt would take.
 constexpr int64_t kMostPartialBytes = 30 << 20;
