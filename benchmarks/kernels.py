@@ -52,7 +52,8 @@ def residual_batch_norm(
 
 
 def group_norm_silu(x: torch.Tensor, w: torch.Tensor, b: torch.Tensor) -> Tensors:
-    return (F.silu(F.group_norm(x, 32, w, b)),)
+    # On a GPU eager's result is contiguous, but the next convolution would get it channels-last.
+    return (F.silu(F.group_norm(x, 32, w, b)).contiguous(memory_format=torch.channels_last),)
 
 
 def max_pool(x: torch.Tensor) -> Tensors:

@@ -14,6 +14,7 @@ void tile(std::vector<Statement>& untiled, Plan& plan, const Options& options) {
     if (statement.node == nullptr) {
       const Target& target = options.target(statement.device);
       statement.kernel = overlap_pieces(choose_width(statement.kernel));
+      if (target.cuda) statement.kernel = pair_rows(statement.kernel, target);
       statement.tiling = choose_tiling(statement.kernel, target);
       if (statement.tiling.split) {
         auto [partial, total] = split_reductions(

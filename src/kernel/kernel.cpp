@@ -22,6 +22,14 @@ bool are_opposite(Expr a, Expr b) {
   return x != nullptr && x->kind == Atom::nonneg && less(x->a, 0) == b;
 }
 
+/// Whether `a` is a conjunction that has all the conditions of `b`.
+bool implies(Expr a, Expr b) {
+  if (a.terms().size() != 1 || b.terms().size() != 1 || b.constant()) return false;
+  return std::ranges::all_of(b.terms()[0].factors, [&](const Atom* condition) {
+    return std::ranges::count(a.terms()[0].factors, condition) != 0;
+  });
+}
+
 } // namespace
 
 bool Kernel::has(Code wanted) const {
@@ -89,8 +97,14 @@ std::optional<Id> KernelBuilder::simplify(Instruction& i) {
       inner && condition && are_opposite(*condition, *inner)) {
     c = kernel.code[c].operands[1];
   }
-  bool masks_load = kernel.code[b].code == Code::load && kernel.code[b].operands[1] == a &&
-                    kernel.code[c].code == Code::constant && bits_of(kernel.code[c].number) == 0;
+  // A load is zero already where its guard is false.
+  const Instruction& chosen = kernel.code[b];
+  const bool converts = chosen.code == Code::math && chosen.math == Math::convert;
+  const Instruction& source = converts ? kernel.code[chosen.operands[0]] : chosen;
+  const Id guard = source.code == Code::load ? source.operands[1] : kNone;
+  bool masks_load = guard != kNone && kernel.code[c].code == Code::constant &&
+                    bits_of(kernel.code[c].number) == 0 &&
+                    (guard == a || (condition && implies(expr_of(guard).value_or(1), *condition)));
   return masks_load ? std::optional(b) : std::nullopt;
 }
 

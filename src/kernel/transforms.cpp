@@ -1,6 +1,8 @@
 #include "kernel/transforms.h"
 
+#include <map>
 #include <numeric>
+#include <set>
 
 namespace hotpass {
 namespace {
@@ -14,7 +16,74 @@ void for_each_index_atom(const Kernel& kernel, const std::function<void(const At
 
 bool is_math(const Instruction& i, Math math) { return i.code == Code::math && i.math == math; }
 
+/// For each buffer, the number of its loads that move with both the row and the column.
+std::map<int, int> element_loads(const Kernel& kernel) {
+  std::map<int, int> counts;
+  for (const Instruction& i : kernel.code) {
+    if (i.code != Code::load) continue;
+    const Expr position = position_of(kernel, i);
+    if (uses_variable(position, kRow) && uses_variable(position, kColumn)) ++counts[i.buffer];
+  }
+  return counts;
+}
+
+int count_element_loads(const Kernel& kernel) {
+  int total = 0;
+  for (auto [buffer, count] : element_loads(kernel)) total += count;
+  return total;
+}
+
+/// A kernel of half the rows, each of which does two that are `distance` apart.
+Kernel with_paired_rows(const Kernel& kernel, int64_t distance) {
+  KernelBuilder out(kernel.rows / 2, kernel.columns);
+  const Expr first = out.kernel.row() / distance * 2 * distance + out.kernel.row() % distance;
+  // The first row only hands its terms of the column reductions to the second.
+  std::map<Id, Id> terms;
+  std::vector<bool> is_left_out(kernel.code.size());
+  out.splice(kernel, first, kernel.column(), [&](Id id, Instruction& i) -> std::optional<Id> {
+    if (i.code == Code::reduce_column) terms[id] = i.operands[0];
+    bool waits = i.code == Code::reduce_column || (i.is_sink() && i.level == Level::column);
+    for_each_input(kernel.code[id], [&](Id input) { waits |= is_left_out[input]; });
+    is_left_out[id] = waits;
+    return waits ? std::optional(kNone) : std::nullopt;
+  });
+  out.splice(kernel, first + distance, kernel.column(),
+             [&](Id id, Instruction& i) -> std::optional<Id> {
+               if (i.code == Code::reduce_column)
+                 i.operands[0] = out.math(i.math, i.dtype, terms.at(id), i.operands[0]);
+               return {};
+             });
+  return pruned(out.kernel);
+}
+
 } // namespace
+
+Kernel pair_rows(const Kernel& kernel, const Target& target) {
+  constexpr int kFewestOfOneBuffer = 4, kMostLoads = 24;
+  constexpr int64_t kFewestElements = 8192; // For each processor. Fewer need all their threads.
+  const std::map<int, int> loads = element_loads(kernel);
+  auto overwrites = [&](const Instruction& i) {
+    return i.code == Code::store && loads.contains(i.buffer);
+  };
+  if (std::ranges::none_of(loads, [](auto& entry) { return entry.second >= kFewestOfOneBuffer; }) ||
+      (kernel.rows * kernel.columns).hint() < kFewestElements * target.processors ||
+      kernel.has(Code::tuple) || kernel.is_rowwise() || kernel.scatters() ||
+      std::ranges::any_of(kernel.code, overwrites))
+    return kernel;
+  std::set<int64_t> distances{1}; // To the next pixel along each axis.
+  for_each_index_atom(kernel, [&](const Atom& atom) {
+    if (atom.kind == Atom::floor_div && atom.a == kernel.row() && atom.b.constant())
+      distances.insert(atom.b.hint());
+  });
+  for (int64_t distance : distances) {
+    if (!proves_multiple(kernel.rows, 2 * distance)) continue;
+    Kernel paired = with_paired_rows(kernel, distance);
+    const int after = count_element_loads(paired);
+    if (after <= kMostLoads && 2 * after <= 3 * count_element_loads(kernel))
+      return pair_rows(paired, target);
+  }
+  return kernel;
+}
 
 Kernel choose_width(const Kernel& kernel) {
   if (kernel.rows != 1 || kernel.is_rowwise() || kernel.is_columnwise()) return kernel;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ir/target.h"
 #include "kernel/kernel.h"
 
 // Rewrites of one kernel that keep what it computes.
@@ -12,6 +13,10 @@ Kernel choose_width(const Kernel& kernel);
 /// Where a row is a concatenation of a few equal pieces, handles one element of each at once. The
 /// selections vanish, and what the pieces share is read and computed once.
 Kernel overlap_pieces(const Kernel& kernel);
+
+/// Where neighbouring pixels read mostly the same memory, as in the gradient of a strided window,
+/// handles two or four rows at once. They share loads, and conditions on a pixel's parity vanish.
+Kernel pair_rows(const Kernel& kernel, const Target& target);
 
 /// Finds a softmax's maximum and its sum in one walk along the row, not two.
 Kernel merge_softmax_walks(const Kernel& kernel);

@@ -53,6 +53,17 @@ struct Resize {
   }
 };
 
+constexpr int64_t kLongestChain = 8;
+
+/// Over the last axis, as a chain of fused multiply-adds.
+Tensor sum_of_products(Tensor a, Tensor b) {
+  const int axis = a.rank() - 1;
+  Tensor sum = a.slice(axis, 0, 1) * b.slice(axis, 0, 1);
+  for (int64_t k = 1; k < a.size(axis).hint(); ++k)
+    sum = apply(Math::fma, {a.slice(axis, k, 1), b.slice(axis, k, 1), sum});
+  return sum;
+}
+
 Tensor sum_over_readers(Tensor gradient, int axis, const Resize& resize) {
   Shape sizes = gradient.sizes();
   sizes[axis] = resize.input;
@@ -66,6 +77,9 @@ Tensor sum_over_readers(Tensor gradient, int axis, const Resize& resize) {
   if (resize.is_linear() || !resize.exact_factor()) {
     Tensor weight = resize.weight(terms.formula(i).to(terms.dtype()),
                                   terms.formula(map[axis]).to(terms.dtype()));
+    // An infinite gradient must not meet a weight of zero, which no exact enlargement has.
+    if (resize.exact_factor() > 1 && count.hint() <= kLongestChain)
+      return sum_of_products(terms, weight).reshape(result);
     terms = where(weight > 0, terms * weight, 0);
   }
   return terms.sum({gradient.rank()}).reshape(result);

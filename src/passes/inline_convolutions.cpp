@@ -14,7 +14,7 @@
 namespace hotpass {
 namespace {
 
-constexpr int64_t kMostTaps = 7, kMostImageTaps = 25;
+constexpr int64_t kMostTaps = 7, kMostImageTaps = 9;
 constexpr int kHeight = 2, kWidth = 3;
 
 bool runs_along_one_axis(const Convolution& c) {
@@ -25,7 +25,9 @@ bool is_short_depthwise(const Node& node, const Convolution& c, const Target& ta
   if (c.rank() != 4 || !c.is_depthwise() || c.weight[0] != c.groups) return false;
   const int64_t taps = (c.weight[kHeight] * c.weight[kWidth]).constant().value_or(kUnbounded);
   if (runs_along_one_axis(c)) return taps <= kMostTaps;
-  return target.cuda && taps <= kMostImageTaps &&
+  // Over images, cuDNN is faster but for the gradients of a convolution that skips pixels.
+  return target.cuda && node.op != Op::convolution && c.stride == Shape{2, 2} &&
+         taps <= kMostImageTaps &&
          node.type().strides == dense_strides(node.type().sizes, channels_last(4));
 }
 

@@ -68,12 +68,6 @@ AS_GEMMS = {
 SHORT_DEPTHWISE = {
     "causal": (lambda x, w: F.conv1d(x.mT, w, padding=3, groups=8)[..., :9], (2, 9, 8), (8, 1, 4)),
     "dilated": (lambda x, w: F.conv1d(x, w, None, 1, 1, 2, 4), (2, 4, 11), (4, 1, 3)),
-    "3 x 3": (lambda x, w: F.conv2d(x, w, None, 1, 1, 1, 8), (2, 8, 5, 6), (8, 1, 3, 3)),
-    "strided": (
-        lambda x, w: F.conv2d(x, w, None, 2, 1, (2, 1), 8),
-        (2, 8, 6, 7),
-        (8, 1, 2, 3),
-    ),
 }
 
 
@@ -87,6 +81,27 @@ def test_convolutions_that_a_gpu_does_without_cudnn(name, device, request, dumpe
     plans = dumped("forward-plan") + dumped("backward-plan")
     assert "aten.convolution" not in plans
     assert ("matmul" in plans) == (name in AS_GEMMS)
+
+
+def stem(x, scale):
+    return F.max_pool2d(F.batch_norm(x, None, None, scale, scale, True).relu(), 3, 2, 1)
+
+
+# The function, the sizes of its second input, and how many rows a thread of backward takes.
+STRIDED = {
+    "pooling": (stem, (32,), 4),
+    "depthwise": (lambda x, w: F.conv2d(x, w, None, 2, 1, 1, 32), (32, 1, 3, 3), 4),
+    "bilinear": (lambda x, w: F.interpolate(x, None, 2.0, "bilinear"), (1,), 2),
+}
+
+
+@pytest.mark.parametrize("name", STRIDED)
+def test_neighbouring_pixels_share_their_loads(name, emulated_cuda, dumped):
+    function, sizes, rows = STRIDED[name]
+    x = torch.randn(2, 32, 32, 36).to(memory_format=torch.channels_last).requires_grad_()
+    second = torch.randn(sizes, requires_grad=name != "bilinear")
+    assert_as_accurate_as_eager(function, [x, second], hotpass.compile(function, dynamic=False))
+    assert f"kernel [{2 * 32 * 36 // rows}, 32]" in dumped("backward-plan")
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean"])
