@@ -193,12 +193,14 @@ TEST(Phases, SetApartWhatIsSizedByData) {
     symbol count min 2 hint 8
     func @main(%x0: $X, %w: $W, %known: i64[]{}@cpu, %mask: bool[n]{1}@cuda:0) {
       %number: int(unused) = aten._local_scalar_dense.default(%known)
-      %rows: i64[count, 1]{1, count}@cuda:0 = aten.nonzero.default(%mask)
-      %negated: i64[count, 1]{1, count}@cuda:0 = aten.neg.default(%rows)
+      %rows: $R = test.pick.default(%x0, %mask)
+      %head: $R = aten.mm.default(%rows, %w)
   )";
   for (int k = 0; k < 40; ++k) text += str("%x", k + 1, ": $X = aten.mm.default(%x", k, ", %w)\n");
-  text = with_types(str("symbol unused hint 1\n", text, "return (%number, %negated, %x40) }"),
-                    {{'X', "bf16[n, 64]{64, 1}"}, {'W', "bf16[64, 64]{64, 1}"}}, "cuda:0");
+  text = with_types(
+      str("symbol unused hint 1\n", text, "return (%number, %head, %x40) }"),
+      {{'X', "bf16[n, 64]{64, 1}"}, {'R', "bf16[count, 64]{64, 1}"}, {'W', "bf16[64, 64]{64, 1}"}},
+      "cuda:0");
   Program program = Compilation(text, test_options()).forward();
   std::vector<Phase> phases = find_phases(program);
   ASSERT_EQ(phases.size(), 3U) << program.listing;
