@@ -16,7 +16,7 @@ constexpr size_t kFirstSegmentActions = 16;
 constexpr size_t kSegmentGrowth = 3;
 /// Values that are saved at about the same time are freed at about the same time. So a saved value
 /// fills a gap only in one of the last few pages.
-constexpr size_t kOpenKeptPages = 4;
+constexpr int kOpenKeptPages = 4;
 /// A large buffer takes over an idle page only if it leaves at most this part of it unused.
 constexpr int64_t kSparePart = 8;
 /// Below the peak, a segment may leave this part of the difference idle. With more, what it asks
@@ -147,7 +147,8 @@ private:
       }
     }
     if (best == holes.end()) {
-      if (demand.kind == Demand::kept && holes.size() == kOpenKeptPages) holes.erase(holes.begin());
+      if (demand.kind == Demand::kept && std::ssize(holes) == kOpenKeptPages)
+        holes.erase(holes.begin());
       best = holes.insert(holes.end(), {add_page(demand.device, true), 0, rules_.page_bytes});
     }
     Hole place{best->page, best->offset, bytes};
@@ -205,8 +206,14 @@ private:
   }
 
   void finish() {
-    for (ArenaPlan::Page& page : plan_.pages) {
-      if (page.device.is_cuda()) page.bytes = std::max(page.bytes, rules_.least_page_bytes);
+    // A thousand calls of a small graph may be waiting for their backwards.
+    const bool pads_kept = rules_.least_page_bytes * kOpenKeptPages * kSparePart <= peak_;
+    for (const ArenaPlan::Placement& placement : plan_.placements) {
+      const Demand& demand = demands_[placement.demand];
+      if (placement.page < 0 || !demand.device.is_cuda()) continue;
+      int64_t& bytes = plan_.pages[placement.page].bytes;
+      if (pads_kept || demand.kind != Demand::kept)
+        bytes = std::max(bytes, rules_.least_page_bytes);
     }
     auto bytes_of = [&](const ArenaPlan::Placement& placement) {
       return placement.page < 0 ? demands_[placement.demand].bytes

@@ -8,12 +8,14 @@ import threading
 
 import pytest
 import torch
+import torch.distributed as dist
 from mock_gpu import counter
 from torch import nn
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import hotpass
 from hotpass._compat.table import CUDA_GRAPHS
-from hotpass._runtime import capturing
+from hotpass._runtime import capturing, gradient_buckets
 
 STEPS = 15
 
@@ -193,3 +195,44 @@ def test_nothing_is_held_between_steps():
         assert len(set(held)) == 1
 
     run(prepared(plain), step)
+
+
+def test_small_forwards_that_wait_hold_only_what_they_saved():
+    model = prepared(plain)
+    before = torch.cuda.memory_allocated()
+    losses = [model(batch()) for _ in range(100)]
+    assert (torch.cuda.memory_allocated() - before) / len(losses) < 50 * 6 * (64 + 4 * 128) * 2
+
+
+def test_peak_is_that_of_allocating_each_buffer_in_time(monkeypatch):
+    def peak():
+        torch._dynamo.reset()
+        model = prepared(plain)
+        torch.cuda.reset_peak_memory_stats()
+        run(model, lambda model, *_: model(batch(1 << 20)).backward())
+        return torch.cuda.max_memory_allocated()
+
+    with_graphs = peak()
+    monkeypatch.setenv("HOTPASS_SKIP", "replay")
+    assert with_graphs <= 1.01 * peak()
+
+
+def test_backward_that_hands_out_buckets_is_replayed_between_them(monkeypatch):
+    def step(model, number, held):
+        order.clear()
+        weights = [block.up.weight for block in model.blocks]
+        note = lambda _: order.append(counter("replays").value)  # noqa: E731
+        hooks = [weight.register_post_accumulate_grad_hook(note) for weight in weights]
+        plain(model, number, held)
+        for hook in hooks:
+            hook.remove()
+
+    order = []
+    monkeypatch.setattr(gradient_buckets, "_MIN_BUCKET_BYTES", 60_000)
+    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    try:
+        direct, launches, _ = compare(step)
+    finally:
+        dist.destroy_process_group()
+    assert launches < direct / 3
+    assert order[0] < order[-1]
