@@ -9,8 +9,8 @@
 namespace hotpass::runtime {
 namespace {
 
-/// A capture costs as much as several runs, so work that comes once or twice is not worth it.
-constexpr int kSightingsBeforeCapture = 3;
+/// Not counting the first run at these sizes. A capture costs as much as several runs.
+constexpr int kSightingsBeforeCapture = 2;
 constexpr size_t kMostSightings = 64;
 /// One for each place in a cycle of addresses, as when several forwards wait for their backwards.
 constexpr size_t kMostVariants = 8;
