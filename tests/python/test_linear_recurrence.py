@@ -1,9 +1,13 @@
 """`hotpass.recurrence` against a float64 loop over the tokens: in eager, and on each kernel."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
+from emulation import assert_compiles_for
 from frontend import graphs
 from recurrences import Problem, assert_matches_steps, long, step_by_step
+from test_grouped import programs_for
 
 import hotpass
 from hotpass import _core
@@ -54,18 +58,36 @@ def test_other_dtypes(dtype, device):
 @pytest.mark.parametrize(
     ("problem", "capability", "dtype"),
     [
-        (Problem(True, 72, 72, heads=2, has_states=True, is_packed=True), 90, BF16),
+        (Problem(True, 72, 72, has_states=True, is_packed=True), 90, BF16),
         long(Problem(False, 136, 8, heads=2, batch=2, has_states=True), 86, torch.float16),
         long(Problem(True, 12, 7, heads=2, has_states=True, is_packed=True), 75, torch.float32),
-        long(Problem(True, 16, 24, heads=2, batch=2, decay=20), 80, BF16),
+        long(Problem(True, 16, 72, heads=2, batch=2, decay=20), 80, BF16),
+        long(Problem(False, 24, 8, heads=6, batch=2, has_states=True, is_packed=True), 90, BF16),
     ],
-    ids=["delta rule", "mamba2 with one stage", "no tensor cores", "strong decay"],
+    ids=["delta rule", "mamba2 with one stage", "no tensor cores", "strong decay", "mamba2"],
 )
 def test_as_cuda(problem, capability, dtype, emulated_cuda):
     emulated_cuda.target = _core.Target(cuda=True, capability=capability, processors=4)
-    assert_matches_steps(problem, compiled(problem), 140, dtype)
+    assert_matches_steps(problem, compiled(problem), 200, dtype)
     expected = "float32_backward" if dtype == torch.float32 else "gradients"
     assert f"hotpass_recurrence_{expected}" in [source.name for source in emulated_cuda.sources]
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype"),
+    [("sm_90", BF16), long("sm_86", torch.float16), long("sm_75", BF16), long("sm_120", BF16)],
+)
+def test_kernels_compile(card, dtype, texts):
+    problem = Problem(True, 128, 128, heads=2, batch=2)
+    inputs = [x.requires_grad_() for x in problem.inputs(9, dtype, "cpu")[0]]
+    compiled(problem)(None, *inputs)
+    programs = programs_for(int(card[3:]), texts[0])
+    sources = {name: text for program in programs for name, text in program.sources().items()}
+    kernels = [name for name in sources if name.startswith("hotpass_recurrence_")]
+    assert len(kernels) == (2 if card == "sm_75" else 4)
+    for name in kernels:
+        source = SimpleNamespace(name=name, text=sources[name], is_template=True)
+        assert_compiles_for(source, card)
 
 
 @on_gpu

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "cpu/vectors.h"
-#include "cuda/codegen/codegen.h"
+#include "cuda/arch/sources.h"
 #include "templates/recurrence/recurrence.h"
 
 namespace hotpass::recurrence {
@@ -76,10 +76,11 @@ public:
 
   void launch(const Problem& problem, Queue& queue) const override {
     cpu::for_each_task(queue.parallel_for(), problem.batch * problem.heads, [&](int64_t index) {
-      const auto scratch =
-          std::make_unique_for_overwrite<float[]>(sizes_.scratch(problem.length, is_backward_));
-      cpu::vectorized<run_head>(Float32Head<ThreadTeam>(problem, sizes_, index, scratch.get()),
-                                is_backward_);
+      const int64_t states = sizes_.states(problem.length, is_backward_);
+      const auto memory = std::make_unique_for_overwrite<float[]>(states + sizes_.scratch());
+      cpu::vectorized<run_head>(
+          Float32Head<ThreadTeam>(problem, sizes_, index, memory.get(), memory.get() + states),
+          is_backward_);
     });
   }
 
@@ -90,39 +91,44 @@ private:
 
 class BlockKernels : public Kernels {
 public:
-  BlockKernels(const Variant& variant, bool is_backward, Device device)
-      : sizes_(sizes_of(variant)), is_backward_(is_backward) {
+  BlockKernels(const Variant& variant, bool is_backward, Device device, const Target& target)
+      : sizes_(sizes_of(variant)), is_backward_(is_backward),
+        shared_bytes_(static_cast<int>(sizeof(float)) * sizes_.scratch()) {
+    if (shared_bytes_ + kMatmulBytes > target.shared_bytes()) shared_bytes_ = 0;
     const std::string name = str("hotpass_recurrence_float32", is_backward ? "_backward" : "");
-    std::string text = str(
-        "#define KERNEL_NAME ", name, "\nconstexpr int kAcross = 32, kDown = 1;\n", cuda::prelude(),
-        "#define DEVICE INLINE\nnamespace recurrence {\n",
-        "constexpr int kThreads = ", kBlockThreads, ";\nconstexpr bool kIsBackward = ", is_backward,
-        ";\n", variant.source(), kHeadText, kBlockText, "}\n");
+    // It uses none of the instructions that only Ampere has.
+    std::string text = str("#define KERNEL_NAME ", name, '\n', cuda::warp_source(DType::f16),
+                           "namespace recurrence {\nconstexpr int kThreads = ", kBlockThreads,
+                           ";\nconstexpr bool kIsBackward = ", is_backward,
+                           ", kSharesScratch = ", shared_bytes_ > 0, ";\n", variant.source(),
+                           kHeadText, kBlockText, "}\n");
     routines = {std::make_shared<const Routine>(Routine{name, std::move(text), device, true})};
   }
 
   size_t workspace_bytes(const Problem& problem) const override {
     return sizeof(float) * problem.batch * problem.heads *
-           sizes_.scratch(problem.length, is_backward_);
+           (sizes_.states(problem.length, is_backward_) + sizes_.scratch());
   }
 
   void launch(const Problem& problem, Queue& queue) const override {
-    queue.submit(
-        kernel_call(queue.function(0), problem.batch * problem.heads, kBlockThreads, 0, problem));
+    queue.submit(kernel_call(queue.function(0), problem.batch * problem.heads, kBlockThreads,
+                             shared_bytes_, problem));
   }
 
 private:
   static constexpr int kBlockThreads = 256;
+  static constexpr int kMatmulBytes = 22 << 10; ///< The tiles of `BlockTeam::multiply`.
 
   HeadSizes sizes_;
   bool is_backward_;
+  int shared_bytes_;
 };
 
 } // namespace
 
 std::unique_ptr<Kernels> float32_kernels(const Variant& variant, bool is_backward, Device device,
                                          const Target& target) {
-  if (target.cuda) return std::make_unique<BlockKernels>(variant, is_backward, device);
+  if (target.cuda) return std::make_unique<BlockKernels>(variant, is_backward, device, target);
   return std::make_unique<CpuKernels>(variant, is_backward);
 }
 

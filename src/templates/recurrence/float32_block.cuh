@@ -1,4 +1,5 @@
-// The float32 recurrence on any GPU: a block takes one head, and works in global memory.
+// The float32 recurrence on any GPU: a block takes one head. Its scratch is in shared memory if it
+// fits there.
 
 struct BlockTeam {
   template <class F> static DEVICE void each(int count, F f) {
@@ -72,9 +73,12 @@ private:
 
 extern "C" __global__ void __launch_bounds__(kThreads) KERNEL_NAME(const Problem problem) {
   const HeadSizes sizes{kKeyWidth, kValueWidth, kGroup, kIsDeltaRule};
-  float* scratch = reinterpret_cast<float*>(problem.workspace) +
-                   blockIdx.x * sizes.scratch(problem.length, kIsBackward);
-  Float32Head<BlockTeam> head(problem, sizes, blockIdx.x, scratch);
+  const long long floats = sizes.states(problem.length, kIsBackward);
+  float* states =
+      reinterpret_cast<float*>(problem.workspace) + blockIdx.x * (floats + sizes.scratch());
+  float* scratch =
+      kSharesScratch ? reinterpret_cast<float*>(warp::dynamic_shared_memory()) : states + floats;
+  Float32Head<BlockTeam> head(problem, sizes, blockIdx.x, states, scratch);
   if constexpr (kIsBackward)
     head.backward();
   else

@@ -23,27 +23,29 @@ struct HeadSizes {
   int key_width, value_width, group;
   bool is_delta_rule;
 
-  /// The floats that one head needs. Backward keeps the state before each chunk.
-  DEVICE long long scratch(long long length, bool is_backward) const {
-    const long long states = is_backward ? (length + kFloat32Chunk - 1) / kFloat32Chunk + 1 : 1;
-    return states * key_width * value_width + key_width +
-           kFloat32Chunk * (6 * kFloat32Chunk + key_width + 2 * value_width + 5);
+  /// The floats of one head's states. Backward keeps that before each chunk, and a gradient.
+  DEVICE long long states(long long length, bool is_backward) const {
+    const long long count = is_backward ? (length + kFloat32Chunk - 1) / kFloat32Chunk + 1 : 1;
+    return count * key_width * value_width;
+  }
+  /// The floats that the work on one chunk needs.
+  DEVICE int scratch() const {
+    return kFloat32Chunk * (6 * kFloat32Chunk + key_width + 2 * value_width + 5) + key_width;
   }
 };
 
 template <class Team> class Float32Head {
 public:
   /// `index` counts the heads of all rows of the batch.
-  DEVICE Float32Head(const Problem& problem, HeadSizes sizes, long long index, float* scratch)
+  DEVICE Float32Head(const Problem& problem, HeadSizes sizes, long long index, float* states,
+                     float* scratch)
       : p_(problem), sizes_(sizes), index_(index), batch_(index / problem.heads),
-        head_(index % problem.heads), scratch_(scratch) {}
+        head_(index % problem.heads), states_(states), scratch_(scratch), free_(scratch) {}
 
   DEVICE void forward() {
-    const Matrix state = take(sizes_.key_width, sizes_.value_width);
+    const Matrix state = state_at(0);
     load_state(state, p_.initial);
-    float* const mark = scratch_;
     for (long long first = 0; first < p_.length; first += kFloat32Chunk) {
-      scratch_ = mark;
       const Chunk c = start_chunk(first, state);
       const Matrix out = rows_of(p_.out, first, head_, sizes_.value_width);
       const Matrix scores = take(c.tokens, c.tokens);
@@ -59,23 +61,13 @@ public:
 
   DEVICE void backward() {
     const long long chunks = (p_.length + kFloat32Chunk - 1) / kFloat32Chunk;
-    const Matrix d_state = take(sizes_.key_width, sizes_.value_width);
-    const long long size = 1LL * d_state.rows * d_state.columns;
-    auto state = [=](long long chunk) {
-      return Matrix{d_state.data + (chunk + 1) * size, d_state.rows, d_state.columns,
-                    d_state.row_stride};
-    };
-    float* const mark = scratch_ + chunks * size;
-    if (chunks > 0) load_state(state(0), p_.initial);
-    for (long long chunk = 0; chunk + 1 < chunks; ++chunk) {
-      scratch_ = mark;
-      advance(start_chunk(chunk * kFloat32Chunk, state(chunk)), state(chunk), state(chunk + 1));
-    }
+    load_state(state_at(0), p_.initial);
+    for (long long k = 0; k + 1 < chunks; ++k)
+      advance(start_chunk(k * kFloat32Chunk, state_at(k)), state_at(k), state_at(k + 1));
+    const Matrix d_state = state_at(chunks);
     load_state(d_state, p_.final);
-    for (long long chunk = chunks - 1; chunk >= 0; --chunk) {
-      scratch_ = mark;
-      differentiate(start_chunk(chunk * kFloat32Chunk, state(chunk)), state(chunk), d_state);
-    }
+    for (long long k = chunks - 1; k >= 0; --k)
+      differentiate(start_chunk(k * kFloat32Chunk, state_at(k)), state_at(k), d_state);
     store_state(p_.d_initial, d_state);
   }
 
@@ -91,9 +83,15 @@ private:
     Matrix spare;             ///< Of the same size.
   };
 
+  DEVICE Matrix state_at(long long k) const {
+    return {states_ + k * sizes_.key_width * sizes_.value_width, sizes_.key_width,
+            sizes_.value_width, sizes_.value_width};
+  }
+
+  /// It lasts until the next chunk starts.
   DEVICE Matrix take(int rows, int columns) {
-    const Matrix matrix{scratch_, rows, columns, columns};
-    scratch_ += 1LL * rows * columns;
+    const Matrix matrix{free_, rows, columns, columns};
+    free_ += rows * matrix.row_stride;
     return matrix;
   }
 
@@ -124,6 +122,7 @@ private:
 
   /// Works out the decays, and what each token of the chunk adds to the state.
   DEVICE Chunk start_chunk(long long first, Matrix state) {
+    free_ = scratch_;
     const Matrix v = rows_of(p_.v, first, head_, sizes_.value_width);
     const int n = v.rows;
     const Matrix decay = take(n, n);
@@ -278,5 +277,6 @@ private:
   const Problem& p_;
   HeadSizes sizes_;
   long long index_, batch_, head_;
-  float* scratch_; ///< What is still free.
+  float *states_, *scratch_;
+  float* free_; ///< The rest of the scratch.
 };

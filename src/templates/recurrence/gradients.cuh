@@ -7,13 +7,17 @@ constexpr int kKeySlices = (kKeyWidth + kSlice - 1) / kSlice;
 
 using SliceTile = Tile<kChunk, kSlice>;
 
+/// One slice of the values' columns of one head.
+struct Values {
+  /// Afterwards, the first two hold the gradients of the scores and of the overlaps K K'.
+  SliceTile d_out, update, d_residual;
+  SliceTile state, d_state; ///< Transposed.
+};
+
 struct Shared {
   SliceTile q, k;
-  /// One slice of the values' columns. Afterwards, the first two hold the gradients of the scores
-  /// and of the overlaps K K', which are needed transposed.
-  SliceTile d_out, update, d_residual;
-  Square state[4][4], d_state[4][4];
-  Decays decays;
+  Values stages[kStages];
+  Decays decays[kStages];
   // Gradients of the log decays that a token's terms span: up to it, after it, or all.
   float up_to[kChunk], after[kChunk], all[4];
   float column_sums[4][kChunk]; ///< For each warp, of the gradient of the pairs' log decays.
@@ -30,60 +34,64 @@ struct Products {
   float state_by_d_state;                                   ///< This thread's share.
 };
 
-DEVICE void multiply_state(Strip& d, const Pairs& a, const Square (&state)[4][4]) {
-  EACH(step, 4) EACH(square, 4) {
-    multiply_square<true>(d[0] + 8 * square, a[0] + 4 * step, state[step][square]);
+/// Starts copying the squares of a stored state from (`top`, `side`) on.
+DEVICE void fetch(SliceTile& tile, const Chunk::StoredState& state, int top, int side) {
+  const int square = threadIdx.x / 32, matrix = lane() / 8, row = lane() % 8;
+  const u32 to = address_of(element_at(tile, row + matrix % 2 * 8, 16 * square + matrix / 2 * 8));
+  const char* from = reinterpret_cast<const char*>(&state.squares[top][side]) + 16 * threadIdx.x;
+  EACH(i, 4) {
+    copy_piece(to + i * 16 * kRowBytes, from + i * sizeof state.squares[0],
+               top + i < kValueStrips && side + square < kKeySquares);
   }
 }
 
-DEVICE void fetch_values(Shared& shared, const Chunk& chunk, int key_slice, int slice) {
+DEVICE void fetch_values(Shared& shared, const Chunk& chunk, int key_slice, int slice, int slot) {
   const Problem& problem = chunk.problem;
+  Values& to = shared.stages[slot];
   const int first = slice * kSlice, tokens = chunk.tokens(), columns = kValueWidth - first;
-  fetch(shared.d_out, chunk.rows(problem.out, chunk.head) + first, problem.out.token_stride, tokens,
+  fetch(to.d_out, chunk.rows(problem.out, chunk.head) + first, problem.out.token_stride, tokens,
         columns);
-  fetch(shared.update, chunk.update() + first, kValueWidth, tokens, columns);
+  fetch(to.update, chunk.update() + first, kValueWidth, tokens, columns);
   if constexpr (kIsDeltaRule) {
-    fetch(shared.d_residual, chunk.rows(problem.d_residual, chunk.head) + first,
+    fetch(to.d_residual, chunk.rows(problem.d_residual, chunk.head) + first,
           problem.d_residual.token_stride, tokens, columns);
   }
-  EACH(i, 4) {
-    const int strip = min(4 * slice + i, kValueStrips - 1);
-    const int bytes = strip == 4 * slice + i ? (kKeySquares - 4 * key_slice) * sizeof(Square) : 0;
-    fetch(shared.state[i], &chunk.state_before().squares[strip][4 * key_slice], bytes);
-    fetch(shared.d_state[i], &chunk.d_state_after().squares[strip][4 * key_slice], bytes);
-  }
+  fetch(to.state, chunk.state_before(), 4 * slice, 4 * key_slice);
+  fetch(to.d_state, chunk.d_state_after(), 4 * slice, 4 * key_slice);
+  fetch(shared.decays[slot], chunk.prepared().decays);
 }
 
-DEVICE void add_products(Products& sums, const Shared& shared, int top) {
-  Pairs left;
-  load_strip(left, across_columns(shared.d_out, top));
-  multiply_state(sums.out_by_state, left, shared.state);
-  multiply<kSlice>(sums.out_by_update, left, across_columns(shared.update));
-  load_strip(left, across_columns(shared.update, top));
-  multiply_state(sums.update_by_d_state, left, shared.d_state);
+DEVICE void add_products(Products& sums, const Values& x) {
+  start_matmul<kSlice>(sums.out_by_state, all_rows(x.d_out), down_rows(x.state), true);
+  start_matmul<kSlice>(sums.out_by_update, all_rows(x.d_out), across_columns(x.update), true);
+  start_matmul<kSlice>(sums.update_by_d_state, all_rows(x.update), down_rows(x.d_state), true);
   if constexpr (kIsDeltaRule) {
-    load_strip(left, across_columns(shared.d_residual, top));
-    multiply_state(sums.residual_by_state, left, shared.state);
-    multiply<kSlice>(sums.residual_by_update, left, across_columns(shared.update));
+    const auto d_residual = all_rows(x.d_residual);
+    start_matmul<kSlice>(sums.residual_by_state, d_residual, down_rows(x.state), true);
+    start_matmul<kSlice>(sums.residual_by_update, d_residual, across_columns(x.update), true);
   }
   EACH(i, 4) {
+    const int at = 8 * (i * kThreads + threadIdx.x);
     float a[8], b[8];
-    load(a, reinterpret_cast<const Element*>(shared.state[i]) + 8 * threadIdx.x);
-    load(b, reinterpret_cast<const Element*>(shared.d_state[i]) + 8 * threadIdx.x);
+    load(a, reinterpret_cast<const Element*>(&x.state) + at);
+    load(b, reinterpret_cast<const Element*>(&x.d_state) + at);
     EACH(l, 8) sums.state_by_d_state += a[l] * b[l];
   }
+  await_matmuls(sums.out_by_state, sums.out_by_update, sums.update_by_d_state);
+  if constexpr (kIsDeltaRule) await_matmuls(sums.residual_by_state, sums.residual_by_update);
 }
 
-DEVICE void store_pairs(SliceTile& tile, const Pairs& pairs, int top) {
+DEVICE void store_rounded(SliceTile& tile, const Strip& values, int top) {
   EACH(p, 16) {
-    *reinterpret_cast<u32*>(element_at(tile, top + row_of(2 * p), column_of(2 * p))) = pairs[0][p];
+    *reinterpret_cast<u32*>(element_at(tile, top + row_of(2 * p), column_of(2 * p))) =
+        pack(values[0][2 * p], values[0][2 * p + 1]);
   }
 }
 
 /// Adds one head's share to `d_q` and `d_k`, and leaves the terms of the log decays in `shared`.
-DEVICE void add_gradients(Strip& d_q, Strip& d_k, Products& sums, Shared& shared, float* d_beta_out,
-                          const Chunk& chunk, int top) {
-  const Decays& decays = shared.decays;
+DEVICE void add_gradients(Strip& d_q, Strip& d_k, Products& sums, Shared& shared, int slot,
+                          float* d_beta_out, const Chunk& chunk, int top) {
+  const Decays& decays = shared.decays[slot];
   Pairs q, k;
   load_strip(q, across_columns(shared.q, top));
   load_strip(k, across_columns(shared.k, top));
@@ -107,9 +115,13 @@ DEVICE void add_gradients(Strip& d_q, Strip& d_k, Products& sums, Shared& shared
 
   // Between the chunk's tokens. The log decay of the pair (i, j) spans the tokens after j up to i,
   // so its gradient counts for those up to i and against those up to j.
-  Strip scores = {}, overlaps = {};
-  multiply<kSlice>(scores, q, across_columns(shared.k));
-  if constexpr (kIsDeltaRule) multiply<kSlice>(overlaps, k, across_columns(shared.k));
+  Strip scores, overlaps;
+  start_matmul<kSlice>(scores, all_rows(shared.q), across_columns(shared.k), false);
+  if constexpr (kIsDeltaRule) {
+    start_matmul<kSlice>(overlaps, all_rows(shared.k), across_columns(shared.k), false);
+    await_matmuls(overlaps);
+  }
+  await_matmuls(scores);
   Strip &d_scores = sums.out_by_update, &d_overlaps = sums.residual_by_update;
   float columns[16] = {};
   EACH(e, 32) {
@@ -126,10 +138,17 @@ DEVICE void add_gradients(Strip& d_q, Strip& d_k, Products& sums, Shared& shared
     }
     columns[e / 4 * 2 + e % 2] += term;
   }
-  EACH(c, 16) {
-    EACH(step, 3) columns[c] += __shfl_xor_sync(kWholeWarp, columns[c], 4 << step);
-    if (lane() < 4) shared.column_sums[top / 16][column_of(c / 2 * 4 + c % 2)] = columns[c];
+  // Each exchange halves what a lane has to add up, until it has the sums of two columns.
+  EACH(step, 3) {
+    const int count = 8 >> step, gap = 16 >> step;
+    EACH(c, 8) {
+      if (c >= count) continue;
+      const float low = columns[c], high = columns[c + count];
+      columns[c] =
+          (lane() & gap ? high : low) + __shfl_xor_sync(kWholeWarp, lane() & gap ? low : high, gap);
+    }
   }
+  EACH(l, 2) shared.column_sums[top / 16][2 * lane() + l] = columns[l];
   EACH(half, 2) {
     const int i = top + row_of(2 * half);
     const float of_beta = across_lanes<Add, 4>(d_beta[half]);
@@ -143,19 +162,20 @@ DEVICE void add_gradients(Strip& d_q, Strip& d_k, Products& sums, Shared& shared
   const float of_all = across_lanes<Add, 32>(sums.state_by_d_state);
   if (lane() == 0) shared.all[top / 16] = of_all * decays.from_start[kChunk - 1];
 
-  Pairs pairs;
-  pack_each(pairs, [&](int e) { return d_scores[0][e]; });
-  store_pairs(shared.d_out, pairs, top);
-  multiply<kChunk>(d_q, pairs, down_rows(shared.k));
+  SliceTile &d_scores_tile = shared.stages[slot].d_out,
+            &d_overlaps_tile = shared.stages[slot].update;
+  store_rounded(d_scores_tile, d_scores, top);
+  if constexpr (kIsDeltaRule) store_rounded(d_overlaps_tile, d_overlaps, top);
+  share_tiles();
+  start_matmul<kChunk>(d_q, all_rows(d_scores_tile), down_rows(shared.k), true);
+  start_matmul<kChunk>(d_k, all_columns(d_scores_tile), down_rows(shared.q), true);
   if constexpr (kIsDeltaRule) {
-    pack_each(pairs, [&](int e) { return d_overlaps[0][e]; });
-    store_pairs(shared.update, pairs, top);
-    multiply<kChunk>(d_k, pairs, down_rows(shared.k));
+    await_matmuls(d_q, d_k);
+    start_matmul<kChunk>(d_k, all_rows(d_overlaps_tile), down_rows(shared.k), true);
+    await_matmuls(d_k);
+    start_matmul<kChunk>(d_k, all_columns(d_overlaps_tile), down_rows(shared.k), true);
   }
-  __syncthreads();
-  multiply<kChunk>(d_k, down_rows(shared.d_out, top), down_rows(shared.q));
-  if constexpr (kIsDeltaRule)
-    multiply<kChunk>(d_k, down_rows(shared.update, top), down_rows(shared.k));
+  await_matmuls(d_q, d_k);
 }
 
 /// By one warp, in which a lane has two neighbouring tokens.
@@ -182,15 +202,18 @@ DEVICE void store_d_log_decay(float* to, const Shared& shared, const Chunk& chun
   }
 }
 
-DEVICE void store_rows(const Heads& to, const Strip& values, const Chunk& chunk, int key_slice,
-                       int top) {
-  u16* rows = chunk.rows(to, chunk.head / kSummedHeads);
-  EACH(p, 16) {
-    const int i = top + row_of(2 * p), column = key_slice * kSlice + column_of(2 * p);
-    if (i < chunk.tokens() && column < kKeyWidth) {
-      *reinterpret_cast<u32*>(rows + i * to.token_stride + column) =
-          pack(values[0][2 * p], values[0][2 * p + 1]);
-    }
+/// A warp's rows go through its own rows of `tile`, so that each store has 16 bytes.
+DEVICE void store_gradient(const Heads& to, const Strip& values, SliceTile& tile,
+                           const Chunk& chunk, int first_column, int top) {
+  store_rounded(tile, values, top);
+  __syncwarp();
+  const int row = top + lane() / 8, column = lane() % 8 * 8;
+  u16* rows = chunk.rows(to, chunk.head / kSummedHeads) + row * to.token_stride + first_column;
+  const int tokens = first_column + column < kKeyWidth ? chunk.tokens() - row : 0;
+  EACH(pass, 4) {
+    const uint4 piece = *reinterpret_cast<uint4*>(element_at(tile, row + 4 * pass, column));
+    if (4 * pass < tokens)
+      *reinterpret_cast<uint4*>(rows + 4 * pass * to.token_stride + column) = piece;
   }
 }
 
@@ -208,24 +231,32 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   fetch(shared.k, first.rows(problem.k, key_head) + column, problem.k.token_stride, first.tokens(),
         kKeyWidth - column);
 
+  // A turn is one slice of one head. With two stages, the next arrives during this one.
+  auto head = [&](int h) { return Chunk{problem, first.batch, first.index, first.head + h}; };
+  auto fetch_turn = [&](int turn) {
+    if (turn < kSummedHeads * kValueSlices)
+      fetch_values(shared, head(turn / kValueSlices), key_slice, turn % kValueSlices,
+                   turn % kStages);
+  };
+  if constexpr (kStages == 2) fetch_turn(0);
   Strip d_q = {}, d_k = {};
+  int slot = 0;
 #pragma unroll 1
   for (int h = 0; h < kSummedHeads; ++h) {
-    const Chunk chunk{problem, first.batch, first.index, first.head + h};
-    if (h > 0) __syncthreads();
-    fetch(shared.decays, &chunk.prepared().decays);
     Products sums = {};
 #pragma unroll 1
-    for (int slice = 0; slice < kValueSlices; ++slice) {
-      fetch_values(shared, chunk, key_slice, slice);
+    for (int turn = h * kValueSlices; turn < (h + 1) * kValueSlices; ++turn) {
+      if constexpr (kStages == 1) __syncthreads(), fetch_turn(turn);
       await_pieces();
-      __syncthreads();
-      add_products(sums, shared, top);
-      __syncthreads();
+      share_tiles();
+      if constexpr (kStages == 2) fetch_turn(turn + 1);
+      slot = turn % kStages;
+      add_products(sums, shared.stages[slot]);
     }
-    add_gradients(d_q, d_k, sums, shared, problem.d_beta + slice_offset, chunk, top);
-    if (top == 0) store_d_log_decay(problem.d_log_decay + slice_offset, shared, chunk);
+    __syncthreads();
+    add_gradients(d_q, d_k, sums, shared, slot, problem.d_beta + slice_offset, head(h), top);
+    if (top == 0) store_d_log_decay(problem.d_log_decay + slice_offset, shared, head(h));
   }
-  store_rows(problem.d_q, d_q, first, key_slice, top);
-  store_rows(problem.d_k, d_k, first, key_slice, top);
+  store_gradient(problem.d_q, d_q, shared.stages[slot].state, first, column, top);
+  store_gradient(problem.d_k, d_k, shared.stages[slot].d_state, first, column, top);
 }

@@ -31,3 +31,11 @@ struct Prepared {
   Triangle scores;  ///< The transpose of (Q K') * decay.
   Triangle inverse; ///< The transpose of the T of U = T R. Only the delta rule has one.
 };
+
+constexpr int kMostStages = 3;
+
+struct SweepArguments {
+  TensorMap q, k, v, d_out; ///< On Hopper.
+  Problem problem;
+  int stages; ///< How many chunks fit in the block's shared memory.
+};

@@ -64,6 +64,9 @@ private:
 
   Tensor heads(size_t position) const {
     auto accepts = [&](const Type& type) {
+      for (int k = 0; k < 3; ++k) { // TMA cannot broadcast.
+        if (type.sizes[k] != 1 && type.strides[k] == 0) return false;
+      }
       return type.strides[3] == 1 && (!variant_.uses_tensor_cores() || has_aligned_rows(type, 3));
     };
     const Tensor x = operand(position).to(variant_.element);

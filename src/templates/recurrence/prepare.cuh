@@ -1,11 +1,24 @@
 // Fills `Prepared`, with a block for each chunk of each head.
 
+/// Each value as the sum of two of 16 bits, which together have nearly the precision of a float.
+struct SplitSquare {
+  u32 high[4], low[4];
+
+  template <class F> DEVICE void assign(F value) {
+    EACH(m, 4) {
+      const float a = value(2 * m), b = value(2 * m + 1);
+      high[m] = pack(a, b);
+      low[m] = pack(a - Element::low(high[m]), b - Element::high(high[m]));
+    }
+  }
+};
+
 struct Shared {
   Tile<kChunk, kKeys> q, k;
   Decays decays;
-  /// Entry (j, i) is how much the update of token j corrects that of token i. The padding spreads
-  /// a warp's stores over the banks.
-  alignas(16) float system[kChunk][kChunk + 8];
+  // Entry (j, i) of the system is how much the update of token j corrects that of token i.
+  alignas(16) float diagonal[4][16][16]; ///< Its squares on the diagonal.
+  Triangle high, low;                    ///< The inverses of those, and its other squares.
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
@@ -44,23 +57,50 @@ DEVICE void scan_decays(Decays& decays, const Chunk& chunk) {
   }
 }
 
-/// One column of T by forward substitution. It is in float32, since the rounding errors of a
-/// blocked inverse on tensor cores grow where keys are alike.
-DEVICE void solve_column(Triangle& inverse, const Shared& shared, int column) {
-  float x[kChunk];
-  EACH(i, kChunk) x[i] = i == column;
-  EACH(j, kChunk - 1) EACH(group, kChunk / 4) {
-    if (4 * group + 3 <= j) continue;
-    float factors[4];
-    load(factors, &shared.system[j][4 * group]);
-    EACH(l, 4) if (4 * group + l > j) x[4 * group + l] -= factors[l] * x[j];
+/// By one warp, with forward substitution. Two lanes solve for each row, and each stores one term.
+DEVICE void invert_diagonal(Shared& shared, int strip) {
+  const int row = lane() % 16;
+  float x[16];
+  EACH(i, 16) x[i] = i == row;
+  EACH(j, 15) {
+    float factors[16];
+    load(factors, shared.diagonal[strip][j]);
+    EACH(i, 16) if (i > j) x[i] -= factors[i] * x[j];
   }
-  EACH(block, kChunk / 8) {
-    if (block / 2 < column / 16) continue;
-    u32 pairs[4];
-    EACH(p, 4) pairs[p] = pack(x[8 * block + 2 * p], x[8 * block + 2 * p + 1]);
-    Square& square = inverse.squares[triangle_index(column / 16, block / 2)];
-    store(&square.words[column / 8 % 2 + block % 2 * 2][column % 8 * 4], pairs);
+  Square& square = (lane() < 16 ? shared.high : shared.low).squares[triangle_index(strip, strip)];
+  EACH(half, 2) {
+    SplitSquare split;
+    split.assign([&](int e) { return x[8 * half + e]; });
+    EACH(m, 4) split.high[m] = lane() < 16 ? split.high[m] : split.low[m];
+    store(&square.words[row / 8 + 2 * half][row % 8 * 4], split.high);
+  }
+}
+
+DEVICE void multiply_split(float* d, const SplitSquare& a, const Shared& shared, int square) {
+  multiply_square<true>(d, a.low, shared.high.squares[square]);
+  multiply_square<true>(d, a.high, shared.low.squares[square]);
+  multiply_square<true>(d, a.high, shared.high.squares[square]);
+}
+
+/// A warp's 16 rows of the inverse, by the same substitution on whole squares. With plain 16-bit
+/// operands, rounding errors would grow where keys are alike.
+DEVICE void invert_strip(Triangle& inverse, const Shared& shared, int strip) {
+  SplitSquare known[4] = {};
+  EACH(s, 4) {
+    if (s < strip) continue;
+    const int diagonal = triangle_index(s, s);
+    if (s == strip) {
+      EACH(m, 4) known[s].high[m] = shared.high.squares[diagonal].words[m][lane()];
+      EACH(m, 4) known[s].low[m] = shared.low.squares[diagonal].words[m][lane()];
+    } else {
+      float sum[8] = {}, next[8] = {};
+      EACH(j, 3)
+      if (j >= strip && j < s) multiply_split(sum, known[j], shared, triangle_index(j, s));
+      known[s].assign([&](int e) { return -sum[e]; });
+      multiply_split(next, known[s], shared, diagonal);
+      known[s].assign([&](int e) { return next[e]; });
+    }
+    EACH(m, 4) inverse.squares[triangle_index(strip, s)].words[m][lane()] = known[s].high[m];
   }
 }
 
@@ -76,17 +116,18 @@ extern "C" __global__ void __launch_bounds__(kThreads)
         kKeyWidth);
   if (strip == 0) scan_decays(shared.decays, chunk);
   await_pieces();
-  __syncthreads();
+  share_tiles();
 
   Prepared& prepared = chunk.prepared();
   if (threadIdx.x < sizeof(Decays) / 16) {
     reinterpret_cast<uint4*>(&prepared.decays)[threadIdx.x] =
         reinterpret_cast<const uint4*>(&shared.decays)[threadIdx.x];
   }
-  float scores[1][32] = {}, overlaps[1][32] = {};
-  multiply<kKeys>(scores, across_columns(shared.k, 16 * strip), across_columns(shared.q));
+  float scores[1][32], overlaps[1][32] = {};
+  start_matmul<kKeys>(scores, all_rows(shared.k), across_columns(shared.q), false);
   if constexpr (kIsDeltaRule)
-    multiply<kKeys>(overlaps, across_columns(shared.k, 16 * strip), across_columns(shared.k));
+    start_matmul<kKeys>(overlaps, all_rows(shared.k), across_columns(shared.k), false);
+  await_matmuls(scores, overlaps);
   EACH(e, 32) {
     const float decay = decay_between(shared.decays, column_of(e), 16 * strip + row_of(e));
     scores[0][e] *= decay;
@@ -96,12 +137,20 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     if (square >= strip)
       store_square(prepared.scores.squares[triangle_index(strip, square)], scores[0] + 8 * square);
   }
-  if constexpr (kIsDeltaRule) {
-    EACH(p, 16) {
-      const float pair[] = {overlaps[0][2 * p], overlaps[0][2 * p + 1]};
-      store(&shared.system[16 * strip + row_of(2 * p)][column_of(2 * p)], pair);
-    }
-    __syncthreads();
-    if (threadIdx.x < kChunk) solve_column(prepared.inverse, shared, threadIdx.x);
+  if constexpr (!kIsDeltaRule) return;
+
+  EACH(square, 4) {
+    const float* values = overlaps[0] + 8 * square;
+    if (square == strip) EACH(e, 8) shared.diagonal[strip][row_of(e)][column_of(e)] = values[e];
+    if (square <= strip) continue;
+    SplitSquare split;
+    split.assign([&](int e) { return values[e]; });
+    const int at = triangle_index(strip, square);
+    EACH(m, 4) shared.high.squares[at].words[m][lane()] = split.high[m];
+    EACH(m, 4) shared.low.squares[at].words[m][lane()] = split.low[m];
   }
+  __syncwarp();
+  invert_diagonal(shared, strip);
+  __syncthreads();
+  invert_strip(prepared.inverse, shared, strip);
 }

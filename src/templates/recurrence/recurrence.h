@@ -80,9 +80,15 @@ std::unique_ptr<Kernels> tensor_core_kernels(const Variant& variant, bool is_bac
 std::unique_ptr<Kernels> float32_kernels(const Variant& variant, bool is_backward, Device device,
                                          const Target& target);
 
-/// A launch of `blocks` blocks, of a kernel that takes the problem.
+/// An ordinary launch of a kernel that takes one structure.
+template <class Arguments>
 cuda::KernelCall kernel_call(void* function, int64_t blocks, unsigned threads,
-                             unsigned shared_bytes, const Problem& problem);
+                             unsigned shared_bytes, const Arguments& arguments) {
+  cuda::KernelCall call = cuda::dependent_call(function, {static_cast<unsigned>(blocks)}, threads,
+                                               shared_bytes, arguments);
+  call.is_dependent_launch = false;
+  return call;
+}
 
 Graph lower(const Graph& graph, const Options& options);
 

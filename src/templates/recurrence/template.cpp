@@ -111,16 +111,6 @@ std::string Variant::source() const {
              kProblemText);
 }
 
-cuda::KernelCall kernel_call(void* function, int64_t blocks, unsigned threads,
-                             unsigned shared_bytes, const Problem& problem) {
-  HOTPASS_CHECK(std::max<int64_t>(blocks, problem.length) < int64_t{1} << 30,
-                "a recurrence cannot take ", problem.batch, " rows of ", problem.length, " tokens");
-  cuda::KernelCall call = cuda::dependent_call(function, {static_cast<unsigned>(blocks)}, threads,
-                                               shared_bytes, problem);
-  call.is_dependent_launch = false;
-  return call;
-}
-
 } // namespace recurrence
 
 extern const KernelTemplate kRecurrence{"lower-recurrences", recurrence::lower, recurrence::claims,

@@ -33,16 +33,20 @@ struct Chunk {
   }
 
   // The workspace has these arrays, in this order. Only backward has the last three.
-  struct State {
+  struct StoredState {
     Square squares[kValueStrips][kKeySquares]; ///< Of its transpose.
   };
   struct Update {
     u16 values[kChunk][kValueWidth];
   };
   DEVICE Prepared& prepared() const { return own<Prepared>(0); }
-  DEVICE State& state_before() const { return own<State>(sizeof(Prepared)); }
-  DEVICE State& d_state_after() const { return own<State>(sizeof(Prepared) + sizeof(State)); }
-  DEVICE u16* update() const { return own<Update>(sizeof(Prepared) + 2 * sizeof(State)).values[0]; }
+  DEVICE StoredState& state_before() const { return own<StoredState>(sizeof(Prepared)); }
+  DEVICE StoredState& d_state_after() const {
+    return own<StoredState>(sizeof(Prepared) + sizeof(StoredState));
+  }
+  DEVICE u16* update() const {
+    return own<Update>(sizeof(Prepared) + 2 * sizeof(StoredState)).values[0];
+  }
 
 private:
   template <class T> DEVICE T& own(i64 earlier_bytes) const {
@@ -54,7 +58,8 @@ private:
 
 /// From token `j` to token `i`.
 DEVICE float decay_between(const Decays& decays, int i, int j) {
-  return j <= i && j >= decays.oldest[i] ? flushed_exp2(decays.level[i] - decays.level[j]) : 0.0f;
+  const float exponent = decays.level[i] - decays.level[j];
+  return flushed_exp2((j <= i) & (j >= decays.oldest[i]) ? exponent : minus_infinity());
 }
 
 template <int kColumns> DEVICE char* element_at(Tile<kChunk, kColumns>& tile, int row, int column) {
@@ -80,12 +85,11 @@ DEVICE void fetch(Tile<kChunk, kColumns>& tile, const u16* from, i64 row_stride,
   }
 }
 
-/// Starts copying an object, or writes zeros for all but its first `bytes`.
-template <class T> DEVICE void fetch(T& to, const void* from, int bytes = sizeof(T)) {
+template <class T> DEVICE void fetch(T& to, const T& from) {
   EACH(pass, (int(sizeof(T)) / 16 + kThreads - 1) / kThreads) {
     const int at = 16 * (pass * kThreads + threadIdx.x);
     if (at < sizeof(T))
-      copy_piece(address_of(&to) + at, static_cast<const char*>(from) + at, at < bytes);
+      copy_piece(address_of(&to) + at, reinterpret_cast<const char*>(&from) + at, true);
   }
 }
 
@@ -129,3 +133,19 @@ DEVICE void multiply_triangle(float (&d)[1][32], const u32 (&a)[1][16], const Tr
     }
   }
 }
+
+enum class Sweep {
+  outputs,   ///< Forward.
+  states,    ///< Forward again, for backward: stores U and the state before each chunk.
+  gradients, ///< Stores the gradient of R, and that of the state after each chunk.
+};
+
+/// A warp's 16 columns of the state, transposed.
+using State = float[1][kKeys / 2];
+
+/// What a sweep needs of one chunk.
+struct Stage {
+  Tile<kChunk, kKeys> q, k;
+  Tile<kChunk, kSlice> values; ///< Of v or the output's gradient.
+  Prepared prepared;
+};
