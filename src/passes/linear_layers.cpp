@@ -119,7 +119,8 @@ void find_gradients(LinearLayer& layer, size_t factor, const Users& users) {
         (reader->type().sizes != sizes && reader->type().sizes != transposed(sizes)))
       continue;
     for (size_t k : {0, 1}) {
-      if (is_same_matrix(known, reader->value(k))) layer.gradients.push_back({reader, 1 - k});
+      if (is_same_matrix(known, reader->value(k)))
+        layer.gradients.push_back({reader, 1 - k, factor == 0});
     }
   }
 }

@@ -9,7 +9,8 @@ namespace hotpass {
 struct LinearLayer {
   struct Gradient {
     const Node* matmul;
-    size_t tangent; ///< Which of its factors is the gradient of `y`. The other is `x` or `w`.
+    size_t tangent;    ///< Which of its factors is the gradient of `y`.
+    bool is_of_weight; ///< Then the other factor is `x`, and else `w`.
   };
 
   const Node* forward;

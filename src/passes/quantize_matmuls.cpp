@@ -132,11 +132,19 @@ Order memory_order(Tensor x) {
   return order;
 }
 
+/// A cast is at the limit of what a GPU can compute for each byte that it moves. So what takes any
+/// arithmetic is stored, by the kernel that finds its largest magnitude, and not computed again.
+Tensor computed_once(Tensor x) {
+  const Node* maker = x.value()->node;
+  while (maker->op == Op::view || is_math(*maker, Math::convert)) maker = maker->operands[0]->node;
+  return computes(maker->op) ? x.stored() : x;
+}
+
 /// `matrix` in float8, with the axis `inner` running along memory. It is extended with zeros, to
 /// sizes that tensor cores take.
 Quantized quantize(Tensor matrix, DType dtype, int inner) {
   const Order order = memory_order(matrix);
-  Tensor x = matrix.permute(order);
+  Tensor x = computed_once(matrix.permute(order));
   const Scales scales(x, dtype);
   const Shape sizes{round_up(x.size(0), kFloat8Multiple), round_up(x.size(1), kFloat8Multiple)};
   Tensor elements = scaled_and_padded(x, scales.factor, sizes).to(dtype).stored();
@@ -164,19 +172,20 @@ Quantized quantize_groups(Tensor matrix, DType dtype) {
   return {(x.rank() == 3 ? along(elements, order[1]) : elements).permute(order), scales.inverse};
 }
 
-/// Which factor of a matmul is a gradient, if one is.
-using Tangent = std::optional<size_t>;
+/// What a matmul is to its layer.
+struct Role {
+  std::optional<size_t> tangent; ///< Which of its factors is a gradient, if one is.
+  bool is_weight_gradient = false;
 
-DType dtype_of(size_t factor, Tangent tangent) {
-  return tangent == factor ? DType::f8e5m2 : DType::f8e4m3;
-}
+  DType dtype_of(size_t factor) const { return tangent == factor ? DType::f8e5m2 : DType::f8e4m3; }
+};
 
 /// The sums have the range of a bf16, so the scales can wait for the epilogue.
-Tensor grouped_in_float8(Rewriter& out, const Node& node, Tangent tangent) {
+Tensor grouped_in_float8(Rewriter& out, const Node& node, const Role& role) {
   Node gemm{.op = Op::grouped_matmul, .marks = node.marks};
   Tensor scale;
   for (size_t k : {0, 1}) {
-    const Quantized factor = quantize_groups({out, out[node.value(k)]}, dtype_of(k, tangent));
+    const Quantized factor = quantize_groups({out, out[node.value(k)]}, role.dtype_of(k));
     gemm.arguments.push_back(gemm.refer(factor.elements.value()));
     scale = scale ? scale * factor.scale : factor.scale;
   }
@@ -187,15 +196,16 @@ Tensor grouped_in_float8(Rewriter& out, const Node& node, Tangent tangent) {
   return (Tensor(out, out.single(std::move(gemm), type)).widen() * scale).to(node.type().dtype);
 }
 
-Tensor dense_in_float8(Rewriter& out, const Node& node, Tangent tangent) {
-  const Quantized a = quantize({out, out[node.value(0)]}, dtype_of(0, tangent), 1);
-  const Quantized b = quantize({out, out[node.value(1)]}, dtype_of(1, tangent), 0);
+Tensor dense_in_float8(Rewriter& out, const Node& node, const Role& role) {
+  const Quantized a = quantize({out, out[node.value(0)]}, role.dtype_of(0), 1);
+  const Quantized b = quantize({out, out[node.value(1)]}, role.dtype_of(1), 0);
   const Type& type = node.type();
   Tensor bias = node.value(2) != nullptr ? Tensor(out, out[node.value(2)]) : Tensor();
   const bool takes_bias = bias && bias.rank() == 1 && is_half(type.dtype);
+  // A weight gradient sums over any number of rows, which would outgrow fast accumulation.
   Tensor result = scaled_matmul(a.elements.slice(0, 0, type.sizes[0]), b.elements,
                                 takes_bias ? zero_extended(bias, {b.elements.size(1)}) : Tensor(),
-                                a.scale, b.scale, type.dtype, !tangent)
+                                a.scale, b.scale, type.dtype, !role.is_weight_gradient)
                       .slice(1, 0, type.sizes[1]);
   result.value()->node->marks.save |= node.marks.save;
   return bias && !takes_bias ? result + bias : result;
@@ -204,20 +214,21 @@ Tensor dense_in_float8(Rewriter& out, const Node& node, Tangent tangent) {
 } // namespace
 
 Graph quantize_matmuls(const Graph& graph, const Options& options) {
-  std::unordered_map<const Node*, Tangent> tangents;
+  std::unordered_map<const Node*, Role> roles;
   for (const LinearLayer& layer :
        options.float8 ? find_hidden_layers(graph) : std::vector<LinearLayer>()) {
     const Device device = layer.forward->type().device;
     HOTPASS_CHECK(!device.is_cuda() || options.target(device).has_float8(),
                   "float8 needs a GPU of compute capability 8.9 or later");
     if (!gains(layer) || !has_kernel(*layer.forward, options)) continue;
-    tangents[layer.forward] = std::nullopt;
-    for (auto [matmul, tangent] : layer.gradients) tangents[matmul] = tangent;
+    roles[layer.forward] = {};
+    for (const auto& gradient : layer.gradients)
+      roles[gradient.matmul] = {gradient.tangent, gradient.is_of_weight};
   }
   const auto users = users_of(graph);
   return rewrite(graph, [&](Rewriter& out, const Node& node) {
-    auto found = tangents.find(&node);
-    if (found == tangents.end()) return false;
+    auto found = roles.find(&node);
+    if (found == roles.end()) return false;
     auto* in_float8 = node.op == Op::matmul ? dense_in_float8 : grouped_in_float8;
     replace_keeping_layout(out, node, in_float8(out, node, found->second).value(),
                            users[&node.results[0]]);

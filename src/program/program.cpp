@@ -253,6 +253,7 @@ private:
     action.summary.kind = instance.kind;
     action.summary.name = std::move(instance.name);
     action.summary.flops = instance.flops;
+    action.summary.shapes = std::move(instance.shapes);
   }
 
   LibraryCall library_call(const Statement& statement) {

@@ -3,6 +3,8 @@
 #include <atomic>
 #include <bit>
 
+#include "ir/scaled_matmul.h"
+
 namespace hotpass {
 namespace {
 
@@ -16,8 +18,12 @@ struct NoAlgorithm : Error {
 
 class LibraryGemmLauncher : public Launcher {
 public:
-  LibraryGemmLauncher(DType input, DType output, cuda::VectorUse use)
-      : input_(input), output_(output), use_(use) {}
+  LibraryGemmLauncher(const Node& node, cuda::VectorUse use)
+      : input_(node.value(0)->type.dtype), output_(node.type().dtype), use_(use) {
+    if (node.op != Op::scaled_matmul) return;
+    scaling_ = {.b_input = node.value(1)->type.dtype,
+                .fast_accumulation = node.arguments[ScaledArgument::fast_accumulation].as<bool>()};
+  }
 
   size_t workspace_bytes(const LaunchArguments&) const override { return cuda::kBlasWorkspace; }
 
@@ -28,9 +34,11 @@ public:
     };
     const int64_t rows = in[0].sizes[0];
     if (rows == 0) return;
-    const cuda::Gemm problem{input_,         output_,      1,         rows,      in[1].sizes[1],
-                             in[0].sizes[1], matrix(0),    matrix(1), matrix(3), in[2].data,
-                             nullptr,        std::nullopt, use_};
+    std::optional<cuda::Scaling> scaling = scaling_;
+    if (scaling) std::tie(scaling->a_scale, scaling->b_scale) = std::pair(in[4].data, in[5].data);
+    const cuda::Gemm problem{input_,         output_,   1,         rows,      in[1].sizes[1],
+                             in[0].sizes[1], matrix(0), matrix(1), matrix(3), in[2].data,
+                             nullptr,        scaling,   use_};
     if (!queue.multiply(problem, arguments.workspace))
       fail<NoAlgorithm>("cuBLASLt has no algorithm for a GEMM of ", rows, " by ", problem.n);
   }
@@ -38,6 +46,7 @@ public:
 private:
   DType input_, output_;
   cuda::VectorUse use_;
+  std::optional<cuda::Scaling> scaling_; ///< Its addresses come with each launch.
 };
 
 /// One launch of a way, and where its share of the routines, operands and scalars begins.
@@ -110,16 +119,26 @@ Instance library_gemm(const Statement& matmul) {
       matmul.summed_factor
           ? Place{matmul.results[1], {.dtype = node.type().dtype, .device = a.device}}
           : place(2);
-  return {.kind = WorkKind::matmul,
-          .name = str("matmul ", a.dtype),
-          .operands = {{place(0)}, {place(1)}, {vector}, {{matmul.results[0], node.type()}}},
-          .launcher = std::make_shared<LibraryGemmLauncher>(a.dtype, node.type().dtype, use),
-          .flops = 2 * a.numel() * node.type().sizes[1]};
+  Instance instance{
+      .kind = WorkKind::matmul,
+      .name = str("matmul ", a.dtype),
+      .operands = {{place(0)}, {place(1)}, {vector}, {{matmul.results[0], node.type()}}},
+      .launcher = std::make_shared<LibraryGemmLauncher>(node, use),
+      .flops = 2 * a.numel() * node.type().sizes[1]};
+  if (node.op == Op::scaled_matmul) {
+    for (size_t k : {ScaledArgument::a_scale, ScaledArgument::b_scale})
+      instance.operands.push_back({place(k)});
+  }
+  return instance;
 }
 
 Instance fastest_of(std::vector<std::vector<Instance>> ways, const Node& matmul) {
   const Instance& ours = ways.back().front();
-  Instance all{.kind = ours.kind, .name = ours.name, .scalars = {ours.flops}, .flops = ours.flops};
+  Instance all{.kind = ours.kind,
+               .name = ours.name,
+               .scalars = {ours.flops},
+               .flops = ours.flops,
+               .shapes = ours.shapes};
   std::string question;
   for (const Value* factor : {matmul.value(0), matmul.value(1)}) {
     for (Expr size : factor->type.sizes) question += size.constant() ? str(size, ' ') : "any ";

@@ -93,6 +93,7 @@ struct Instance {
   Shape scalars;
   std::shared_ptr<const Launcher> launcher;
   Expr flops;
+  std::vector<Shape> shapes; ///< Of a GEMM's factors, if the report is to show them.
 };
 
 } // namespace hotpass

@@ -9,6 +9,7 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
+from emulation import assert_compiles_for
 from frontend import step
 from ranks.pool import long, pool  # noqa: F401
 from test_grouped import inputs_for, on_hopper, routed, swiglu
@@ -17,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hotpass
 from hotpass import _core
-from hotpass._runtime import kernels, nvrtc
+from hotpass._runtime import kernels
 from hotpass._runtime.float8 import require_float8
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -194,6 +195,47 @@ def test_older_gpu_is_an_error(monkeypatch):
         require_float8([x])
 
 
+def assert_gated_layer_follows_the_recipe(device, rows, width, hidden):
+    """Its gate, and the largest magnitudes of what that gives, can be epilogues."""
+
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down = (
+                nn.Linear(width, 2 * hidden, False),
+                nn.Linear(hidden, width, False),
+            )
+
+        def forward(self, x):
+            return x + self.down(swiglu(self.up(x)))
+
+    model = Gated().to(device, torch.bfloat16)
+    reference = by_recipe(model, ["up", "down"])
+    hotpass.compile(model, float8=True)
+    x = torch.randn(rows, width, device=device, dtype=torch.bfloat16)
+    for _ in range(2):  # the first step times the ways
+        (y, gradients), (wanted, wanted_gradients) = step(model, x), step(reference, x)
+        # A bfloat16 that rounds the other way can move a float8 by a whole step.
+        assert max(map(error, [y, *gradients], [wanted, *wanted_gradients])) < 0.03
+    assert taken(model) == ({f"[{width}, {2 * hidden}]", f"[{hidden}, {width}]"}, 5)
+
+
+@long
+def test_epilogues_on_emulated_tensor_cores(emulated_cuda, monkeypatch):
+    monkeypatch.setenv("HOTPASS_SKIP", "gemm-library")
+    assert_gated_layer_follows_the_recipe("cpu", 131, 144, 64)
+    gemms = [source for source in emulated_cuda.sources if "gemm_f8" in source.name]
+    assert len(gemms) == 3
+    assert_compiles_for(gemms[0], "sm_90")
+
+
+@on_hopper
+@pytest.mark.parametrize("skipped", ["", "gemm-library"])
+def test_epilogues_on_a_gpu(monkeypatch, skipped):
+    monkeypatch.setenv("HOTPASS_SKIP", skipped)
+    assert_gated_layer_follows_the_recipe("cuda", 6151, 3088, 6160)
+
+
 class GroupedRecipe(torch.autograd.Function):
     """One scale for all the rows, and one for all the experts."""
 
@@ -238,7 +280,7 @@ def test_experts_on_emulated_tensor_cores(emulated_cuda):
     assert_experts_follow_the_recipe("cpu", (210, 2, 3, 144, 72))
     gemms = [source for source in emulated_cuda.sources if "grouped_gemm" in source.name]
     assert len(gemms) == 3
-    assert nvrtc.compile_with(nvrtc.library(), gemms[-1], "sm_90").startswith(b"\x7fELF")
+    assert_compiles_for(gemms[-1], "sm_90")
 
 
 @on_hopper

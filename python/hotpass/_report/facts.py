@@ -20,7 +20,7 @@ from hotpass._version import __version__
 PHASES = ("dynamo", "autograd", "passes", "kernels")
 ROLES = ("input", "output", "gradient", "saved", "temporary")
 _COLLECTIVES = ("c10d.", "_c10d_functional", "_dtensor.")
-_FLOAT8_GEMM = re.compile(r"matmul f8e\dm\d(\[.*)|hotpass_grouped_gemm_\w*f8e\dm\d\w*")
+_FLOAT8_GEMM = re.compile(r"(?:matmul |hotpass_\w*gemm_\w*)f8e\dm\d\w*(\[.*)")
 _EXECUTORS = {"kernel": "fusion", "product": "matmul", "attention": "attention", "check": ""}
 
 
@@ -327,7 +327,7 @@ def _float8(graphs: Sequence[Graph]) -> list[Float8]:
     by_line = collections.defaultdict(list)
     for action in (action for graph in graphs for action in graph.actions):
         if found := _FLOAT8_GEMM.fullmatch(action.name):
-            by_line["".join(action.lines[:1])].append((action.direction, found[1] or "experts"))
+            by_line["".join(action.lines[:1])].append((action.direction, found[1]))
     return [
         Float8(line, len(gemms), list(dict.fromkeys(s for way, s in gemms if way == "forward")))
         for line, gemms in by_line.items()

@@ -68,7 +68,8 @@ Configuration configure(const ClaimedNode& claimed, const Target& target) {
   // The sizes of the groups are not known, and two blocks' rows may belong to two of them.
   if (is_grouped) return c;
 
-  const Extent extent{a.sizes[0].hint(), b.sizes[1].hint() / c.parts, a.sizes[1].hint()};
+  const Extent extent{a.sizes[0].hint(), b.sizes[1].hint() / c.parts,
+                      a.sizes[1].hint() / c.terms_in_element()};
   c.cluster = extent.rows > kTileRows && target.processors > 1 ? 2 : 1;
   c.splits = true;
   Configuration best = c;

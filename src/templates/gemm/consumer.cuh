@@ -227,6 +227,10 @@ DEVICE void consume(const Parameters& p, Shared& shared) {
     }
     await_mma<0>(sums);
     shared.ring.release(slot);
+    if constexpr (kIsScaled) {
+      const float scale = shared.scale;
+      EACH(i, kTileColumns / 2) sums[i] *= scale;
+    }
     if (kSplits && p.splits > 1 && !combine_splits(sums, p, number, warp))
       rows.skip();
     else

@@ -13,6 +13,7 @@ DEVICE uint4 fetch_bias(const Parameters& p, int column, int split) {
 DEVICE void produce(const Parameters& p, Shared& shared) {
   if (uniform(threadIdx.x / 32) > 0) return;
   Sender sender(shared);
+  if (kIsScaled && lane() == 0) shared.scale = *p.a_scale * *p.b_scale;
   const u32 down = divide_up(p.rows, kCluster * kTileRows);
   const u32 across = divide_up(p.width, kPartColumns), iterations = divide_up(p.terms, kTileK);
   const u32 splits = kSplits ? p.splits : 1;

@@ -68,6 +68,8 @@ public:
     const int64_t* scalars = arguments.scalars;
     if (scalars[kRows] == 0) return;
     Parameters p{.bias = static_cast<const char*>(in[kBias].data),
+                 .a_scale = static_cast<const float*>(in[kScaleOfA].data),
+                 .b_scale = static_cast<const float*>(in[kScaleOfB].data),
                  .ends = static_cast<const int32_t*>(in[kEnds].data),
                  .groups = c_.is_grouped ? counted(in[kEnds].sizes[0]) : 1,
                  .rows = counted(scalars[kRows]),

@@ -23,6 +23,7 @@ struct Factor {
 struct Parameters {
   Factor a, b;
   const char* bias;
+  const float *a_scale, *b_scale; ///< Of a dense GEMM in float8. They multiply the sums.
   const int* ends;
   int groups;
   int rows, terms;

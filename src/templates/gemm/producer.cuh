@@ -4,6 +4,7 @@
 namespace gemm {
 
 constexpr bool kGathers = kGathersA || kGathersB;
+constexpr bool kIsScaled = kTermsInElement > 1 && !kIsGrouped;
 constexpr int kProducerThreads = 32 * kProducerWarps;
 constexpr int kProducerRegisters = kIsGrouped ? 56 : 40;
 constexpr int kPanels = kTileColumns / kPanelColumns;
@@ -33,6 +34,7 @@ struct Shared {
   };
   Ring<kSlots, kCluster> ring;
   u32 next_tiles[2];
+  float scale; ///< Is written before the first tile is sent.
 
   DEVICE void initialize() { ring.initialize(1 + (kGathers ? kProducerWarps : 0)); }
 };

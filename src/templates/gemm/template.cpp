@@ -4,6 +4,7 @@
 #include "templates/template.h"
 
 #include "ir/grouped_matmul.h"
+#include "ir/scaled_matmul.h"
 #include "kernel/lower.h"
 #include "passes/placement.h"
 #include "support/hash.h"
@@ -88,6 +89,10 @@ Instance instantiate(const ClaimedNode& claimed, const Options& options) {
   } else {
     operands[kBias] = {claimed.place(2), c.has_bias};
   }
+  if (claimed.node.op == Op::scaled_matmul) {
+    operands[kScaleOfA] = {claimed.place(ScaledArgument::a_scale)};
+    operands[kScaleOfB] = {claimed.place(ScaledArgument::b_scale)};
+  }
   for (int buffer : epilogue.buffers) {
     const DType dtype = std::ranges::find_if(claimed.epilogue.code, [&](const Instruction& i) {
                           return i.is_access() && i.buffer == buffer;
@@ -98,23 +103,35 @@ Instance instantiate(const ClaimedNode& claimed, const Options& options) {
                       claimed.part_distance, index_magnitude(claimed.epilogue)};
   instance.scalars.insert(instance.scalars.end(), epilogue.sizes.begin(), epilogue.sizes.end());
   instance.flops = 2 * a[0] * a[1] * type.sizes.back();
+  if (c.float8) instance.shapes = {a, claimed.node.value(1)->type.sizes};
   return instance;
 }
 
 /// TMA reads rows of whole 16 bytes.
 bool suits_tma(const Type& matrix) {
   const int inner = matrix.strides[1] == 1 ? 1 : 0;
-  return matrix.strides[inner] == 1 && proves_multiple(matrix.sizes[inner], 8) &&
-         proves_multiple(matrix.strides[1 - inner], 8) && has_aligned_rows(matrix, inner) &&
+  const int elements = 16 / size_of(matrix.dtype);
+  return matrix.strides[inner] == 1 && proves_multiple(matrix.sizes[inner], elements) &&
+         proves_multiple(matrix.strides[1 - inner], elements) && has_aligned_rows(matrix, inner) &&
          proves_nonneg(matrix.strides[1 - inner] - matrix.sizes[inner]);
 }
 
 bool has_library(const Node& node, const Options& options) {
-  return node.op == Op::matmul && options.uses(Optimization::gemm_library);
+  return node.op != Op::grouped_matmul && options.uses(Optimization::gemm_library);
+}
+
+/// Our sums never leave the tensor cores, and they would start from the bias before they are
+/// scaled.
+bool suits_float8(const Node& node) {
+  return node.op == Op::scaled_matmul && is_half(node.type().dtype) &&
+         node.value(ScaledArgument::bias) == nullptr &&
+         node.arguments[ScaledArgument::fast_accumulation].as<bool>();
 }
 
 bool is_dense_on_hopper(const Node& node, const Options& options) {
-  if (node.op != Op::matmul || node.type().rank() != 2 || node.operands.size() > 3) return false;
+  const bool is_plain =
+      node.op == Op::matmul && node.type().rank() == 2 && node.operands.size() <= 3;
+  if (!is_plain && !suits_float8(node)) return false;
   const Type& result = node.type();
   const Type& a = node.value(0)->type;
   const Value* bias = node.value(2);
@@ -123,7 +140,7 @@ bool is_dense_on_hopper(const Node& node, const Options& options) {
   // Nothing may be timed for deterministic results, and cuBLASLt is there only on a real GPU.
   if (has_library(node, options) && (options.deterministic || !result.device.is_cuda()))
     return false;
-  return is_half(a.dtype) && suits_tma(a) && suits_tma(node.value(1)->type) &&
+  return is_narrow_float(a.dtype) && suits_tma(a) && suits_tma(node.value(1)->type) &&
          proves_nonneg(a.sizes[1] - 1) && proves_nonneg(result.sizes[1] - 1) &&
          proves_multiple(result.sizes[1], kRun) && same_layout(result, dense(result)) &&
          (bias == nullptr || (bias->type.rank() == 1 && bias->type.dtype == a.dtype));
