@@ -154,7 +154,7 @@ def assert_right_and_compiles(emulator, function, inputs, *configurations):
         ("gelu", (277, 72, 328), ["kTileColumns = 192, kCluster = 2", "kReducesColumns = true"]),
         ("swiglu", (277, 8, 464), ["kTileColumns = 256, kCluster = 2, kParts = 2"]),
         ("rope-32", (77, 8, 192), ["kCluster = 1, kParts = 2, kPartRun = 32"]),
-        ("residual-norm", (45, 8, 1096), ["kSplits = true", "inputs.in"]),
+        ("residual-norm", (45, 8, 2056), ["kSplits = true", "inputs.in"]),
         ("odd-head", (45, 8, 136), [r"\.write_unaligned", "sum_exponentials\\(v"]),
     ],
 )
@@ -164,7 +164,7 @@ def test_on_emulated_tensor_cores(name, sizes, configurations, emulated_cuda, on
 
 
 def test_float32_result_on_emulated_tensor_cores(emulated_cuda, only_ours):
-    inputs = [x.detach() for x in inputs_for(wide_norm, "cpu", 1100, 72, 136, torch.float16)]
+    inputs = [x.detach() for x in inputs_for(wide_norm, "cpu", 2100, 72, 136, torch.float16)]
     assert_right_and_compiles(
         emulated_cuda, wide_norm, inputs, "kSplits = true", "using Result = f32"
     )

@@ -19,13 +19,18 @@ public:
   DEVICE FinishedRows(const Parameters& p, Shared& shared, int warp)
       : p_(p), staging_(shared.staging[warp]), warp_(warp) {}
 
-  /// Names the tile that will be taken next, so that its inputs can be fetched ahead.
-  DEVICE void expect(Task task) { next_ = task; }
-
-  DEVICE void skip() {
-    finished_ = {};
-    EACH(run, kRuns) spots_[run] = {};
+  /// Names the tile that will be taken next, so that its inputs can be fetched ahead. Gives the
+  /// number of turns that are due meanwhile.
+  DEVICE int expect(Task task) {
+    next_ = task;
+    if (!kIsDeferred) return 0;
+    if (uniform(finished_.row < finished_.end)) return kTurns;
+    prefetch_next();
+    fetch(kTurns);
+    return 0;
   }
+
+  DEVICE void skip() { finished_ = {}; }
 
   DEVICE void take(const Sums& sums) {
     finished_ = next_;
@@ -67,12 +72,6 @@ public:
       epilogue_.finish_strip(p_.words,
                              spot_in(finished_, lane() / kStripLanes,
                                      u32(turn) / kStripTurns * kStripLanes + lane() % kStripLanes));
-  }
-
-  /// Works through the last tile.
-  DEVICE void finish() {
-#pragma unroll 1
-    for (int turn = 0; kIsDeferred && turn < kTurns; ++turn) work(turn);
   }
 
 private:
@@ -209,8 +208,12 @@ DEVICE void consume(const Parameters& p, Shared& shared) {
     int slot = cursor.next_full(shared.ring);
     const Task task = shared.tasks[slot];
     const int iterations = uniform(task.iterations);
-    rows.expect(task);
-    if (iterations == 0) break;
+    const int turns = rows.expect(task);
+    if (iterations == 0) {
+#pragma unroll 1
+      for (int turn = 0; turn < turns; ++turn) rows.work(turn);
+      return;
+    }
     if (kHasBias) start_from_bias(sums, shared.bias[slot]);
     int turn = 0, credit = 0; // The turns are spread evenly over the iterations.
 #pragma unroll 1
@@ -221,9 +224,8 @@ DEVICE void consume(const Parameters& p, Shared& shared) {
                         operand_in<kTermsAcrossB>(shared.b[slot]), kHasBias || iteration > 0);
       await_mma<1>(sums);
       if (iteration > 0) shared.ring.release(previous);
-      if (!FinishedRows::kIsDeferred) continue;
 #pragma unroll 1
-      for (credit += FinishedRows::kTurns; credit > 0; credit -= iterations) rows.work(turn++);
+      for (credit += turns; credit > 0; credit -= iterations) rows.work(turn++);
     }
     await_mma<0>(sums);
     shared.ring.release(slot);
@@ -236,7 +238,6 @@ DEVICE void consume(const Parameters& p, Shared& shared) {
     else
       rows.take(sums);
   }
-  rows.finish();
 }
 
 extern "C" __global__ void CLUSTER __launch_bounds__(kThreads, 1)
