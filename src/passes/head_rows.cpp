@@ -41,11 +41,10 @@ Tensor assemble(const LossHead& head, const LossHead::Result& result, Tensor joi
   if (node.op == Op::matmul) return joined;
   const RowLayout& layout = head.member(result.source)->layout;
   Shape sizes = result.source->type.sizes;
-  if (result.kind == LossHead::Kind::total) sizes.back() = 1;
+  if (result.kind == LossHead::Kind::total) sizes[layout.column_axis] = 1;
   Shape at = coordinates(sizes);
   Expr row = dot(layout.outer(at), dense_strides(layout.outer(sizes)));
-  Tensor own = joined.view(
-      sizes, {Substitution(0, row)(layout.map.matrix_row), layout.has_columns ? at.back() : 0});
+  Tensor own = joined.view(sizes, {Substitution(0, row)(layout.map.matrix_row), layout.column(at)});
   if (result.kind != LossHead::Kind::total) return own;
   return own.with(own.builder().copy(node, {own.value()})[0]);
 }
@@ -57,7 +56,8 @@ Tensor as_head_matrix(const LossHead& head, const RowLayout& layout, Tensor x) {
   Shape at = coordinates(sizes);
   Shape map = layout.locate(x.sizes(), at[0], at[1]);
   bool varies = false;
-  for (int axis = 0; axis < std::ssize(layout.outer(map)); ++axis) varies |= varies_along(x, axis);
+  for (int axis = 0; axis < x.rank(); ++axis)
+    varies |= axis != layout.column_axis && varies_along(x, axis);
   return x.view(sizes, map, varies ? layout.map.exists : 1);
 }
 
@@ -126,10 +126,11 @@ Tensor HeadRows::compute(const Node& node, const RowLayout& layout) {
     continue_from(node, true);
     return matmul(input, weight, bias, dtype);
   }
+  const RowLayout& inner = node.op == Op::reduce ? head_.member(node.operands[0])->layout : layout;
   bool widens = is_ahead(&node.results[0]);
   std::vector<Value*> operands;
   for (const Value* operand : node.operands) {
-    Tensor rows = rows_of(operand, layout);
+    Tensor rows = rows_of(operand, inner);
     operands.push_back((widens ? rows.widen() : rows).value());
   }
   continue_from(node, node.op == Op::pointwise && layout.width(node.type().sizes) != 1);
@@ -144,24 +145,23 @@ Tensor HeadRows::compute(const Node& node, const RowLayout& layout) {
 
 /// A view or a gather. Its rows are those of its source already, so only the columns move.
 Tensor HeadRows::through(const Node& node, const RowLayout& layout) {
-  bool is_transposed = head_.members.at(&node).is_transposed;
-  const Shape sizes = is_transposed ? pick(node.type().sizes, {1, 0}) : node.type().sizes;
-  const Window window = is_transposed ? transposed_window(node) : window_of_node(node);
+  const Shape& sizes = node.type().sizes;
+  const Window window = window_of_node(node);
   const RowLayout& inner = head_.member(window.source)->layout;
   Tensor source = rows_of(window.source, inner);
   Tensor index = node.op == Op::gather ? rows_of(node.operands[1], layout) : Tensor();
 
   const Shape own{count_, layout.width(sizes)};
   Shape variables(sizes.size(), 0);
-  if (layout.has_columns) variables.back() = coordinates(own)[1];
+  if (layout.has_columns()) variables[layout.column_axis] = coordinates(own)[1];
   if (index) variables.push_back(Expr::variable(2, node.arguments[1].shape()[0]));
   Substitution along_row(variables);
-  const Shape map{coordinates(own)[0], inner.has_columns ? along_row(window.map.back()) : 0};
+  const Shape map{coordinates(own)[0], along_row(inner.column(window.map))};
   continue_from(node, own[1] != 1);
   if (index)
     return {out_,
             out_.gather(source.value(), own, map, {index.value()}, node.arguments[1].shape())};
-  if (!uses_variable_below(window.valid, layout.outer(sizes).size()))
+  if (!layout.varies_by_row(window.valid, sizes.size()))
     return source.view(own, map, along_row(window.valid));
   Tensor valid(out_, out_.index(window.valid, DType::boolean, sizes, source.device()));
   return where(chosen(as_head_matrix(head_, layout, valid)),

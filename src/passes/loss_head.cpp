@@ -65,13 +65,12 @@ private:
       auto is_wide = [&](Value* v) { return head.member(v) != nullptr && head.member(v)->is_wide; };
       bool reads_wide = std::ranges::any_of(node->operands, is_wide);
       if (std::ranges::count(head.logits, node) != 0) {
-        head.members[node] = {.layout = {maps[0]}, .is_wide = true};
+        head.members[node] = {.layout = {maps[0], 1}, .is_wide = true};
         if (std::ranges::any_of(node->operands, [&](Value* v) { return head.member(v); }))
           return false;
       } else if (auto member = as_member(head, *node, maps)) {
-        bool is_narrow = !member->is_transposed &&
-                         member->layout.width(node->type().sizes).hint() * kLeastNarrowing <=
-                             head.logits[0]->type().sizes[1].hint();
+        bool is_narrow = member->layout.width(node->type().sizes).hint() * kLeastNarrowing <=
+                         head.logits[0]->type().sizes[1].hint();
         member->is_wide = reads_wide && !is_narrow;
         member->is_statistic = reads_wide && is_narrow;
         head.members[node] = *member;
@@ -99,55 +98,44 @@ private:
     for (const Value* operand : node.operands) {
       const LossHead::Member* member = head.member(operand);
       if (member == nullptr) continue;
-      if (member->is_transposed || (node.op == Op::pointwise && layout && layout != member->layout))
-        return std::nullopt;
+      if (node.op == Op::pointwise && layout && layout != member->layout) return std::nullopt;
       if (!layout) layout = member->layout;
     }
     if (!layout) return std::nullopt;
     if (node.op == Op::pointwise) return LossHead::Member{*layout};
     if (node.op == Op::reduce) {
-      bool is_along_rows = node.arguments[0].shape() == Shape{node.type().rank() - 1};
-      if (!layout->has_columns || !is_along_rows) return std::nullopt;
-      return LossHead::Member{*layout};
+      if (node.arguments[0].shape() != Shape{layout->column_axis}) return std::nullopt;
+      return LossHead::Member{{layout->map}};
     }
     bool picks = node.op == Op::view || (node.op == Op::gather && node.operands.size() == 2);
     if (!picks || head.member(node.operands[0]) == nullptr) return std::nullopt;
-    const Shape& sizes = node.type().sizes;
-    if (auto own = follow_rows(*layout, window_of_node(node), sizes, maps)) {
-      const LossHead::Member* index = head.member(node.operands.back());
-      if (node.op == Op::gather && index != nullptr && index->layout != own) return std::nullopt;
-      return LossHead::Member{*own};
-    }
-    if (node.op != Op::view || sizes.size() != 2 || !head.member(node.operands[0])->is_wide)
-      return std::nullopt;
-    auto own = follow_rows(*layout, transposed_window(node), pick(sizes, {1, 0}), maps);
-    if (!own || !own->has_columns) return std::nullopt;
-    return LossHead::Member{.layout = *own, .is_transposed = true};
+    auto own = follow_rows(*layout, window_of_node(node), node.type().sizes, maps);
+    const LossHead::Member* index = node.op == Op::gather ? head.member(node.operands[1]) : nullptr;
+    if (!own || (index != nullptr && index->layout != own)) return std::nullopt;
+    return LossHead::Member{*own};
   }
 
   std::optional<LossHead::Result> as_result(const LossHead& head, const Node& node) const {
     auto is_member = [&](const Value* value) { return head.member(value) != nullptr; };
     if (std::ranges::count_if(node.operands, is_member) != 1) return std::nullopt;
     const Value* source = *std::ranges::find_if(node.operands, is_member);
-    const LossHead::Member& member = *head.member(source);
-    bool has_all_rows =
-        member.layout == RowLayout{RowMap::identity(head.rows())} && node.results.size() == 1;
+    const RowLayout& layout = head.member(source)->layout;
+    const bool has_all_rows = layout.map == RowMap::identity(head.rows());
     auto result = [&](Kind kind) {
       return LossHead::Result{&node, kind, source, forward_.contains(&node) ? 0U : 1U};
     };
-    if (node.op == Op::reduce && !member.is_transposed) {
-      if (node.arguments[0].shape().back() == source->type.rank() - 1) return result(Kind::total);
-      if (has_all_rows && node.math == Math::add &&
-          product(member.layout.outer(node.type().sizes)) == 1)
+    if (node.op == Op::reduce) {
+      if (layout.width(node.type().sizes) == 1) return result(Kind::total);
+      if (has_all_rows && node.math == Math::add && product(layout.outer(node.type().sizes)) == 1)
         return result(Kind::column_sum);
     }
     // In forward a matmul would make this a layer of the model, and not its head.
     if (node.op != Op::matmul || !has_all_rows || forward_.contains(&node) ||
         node.type().rank() != 2 || node.value(2) != nullptr)
       return std::nullopt;
-    if (source == node.value(0))
-      return result(member.is_transposed ? Kind::inner_matmul : Kind::row_matmul);
-    return member.is_transposed ? std::nullopt : std::optional(result(Kind::inner_matmul));
+    const bool is_first = source == node.value(0);
+    if (layout.column_axis == (is_first ? 0 : 1)) return result(Kind::inner_matmul);
+    return is_first ? std::optional(result(Kind::row_matmul)) : std::nullopt;
   }
 
   /// Makes a result of each statistic that is needed outside, by itself or through other members.
@@ -265,14 +253,6 @@ bool overlap(const LossHead& a, const LossHead& b) {
 Window window_of_node(const Node& node) {
   return {node.operands[0], node.arguments[0].shape(),
           node.op == Op::view ? node.arguments[1].as<Expr>() : 1};
-}
-
-Window transposed_window(const Node& view) {
-  Window window = window_of_node(view);
-  Shape at = coordinates(pick(view.type().sizes, {1, 0}));
-  Substitution swap(Shape{at[1], at[0]});
-  for (Expr& e : window.map) e = swap(e);
-  return {window.source, window.map, swap(window.valid)};
 }
 
 const LossHead::Member* LossHead::member(const Value* value) const {

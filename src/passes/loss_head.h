@@ -14,9 +14,8 @@ struct LossHead {
   /// A value each of whose rows depends on one row of the logits alone.
   struct Member {
     RowLayout layout;
-    bool is_wide = false;       ///< It cannot be computed from the statistics.
-    bool is_statistic = false;  ///< A few numbers for each row, taken from a wide member.
-    bool is_transposed = false; ///< For a matmul. The layout is that of its transpose.
+    bool is_wide = false;      ///< It cannot be computed from the statistics.
+    bool is_statistic = false; ///< A few numbers for each row, taken from a wide member.
     bool is_read_outside = false;
   };
 
@@ -56,8 +55,6 @@ struct LossHead {
 
 /// The window of a `view` or a `gather`.
 Window window_of_node(const Node& node);
-/// The window of the transpose of a `view` of two axes.
-Window transposed_window(const Node& view);
 
 /// The heads among forward's matmuls for which `is_wanted` holds. No node is in two of them.
 std::vector<LossHead> find_loss_heads(const Graph& graph,

@@ -136,14 +136,15 @@ RowMap RowMap::identity(Expr count) {
 
 Shape RowLayout::locate(const Shape& sizes, Expr row, Expr column) const {
   Shape at = position_at(Substitution(0, row)(map.own_row), outer(sizes));
-  if (has_columns) at.push_back(column);
+  if (has_columns()) at.insert(at.begin() + column_axis, column);
   return at;
 }
 
-bool uses_variable_below(Expr e, size_t count) {
+bool RowLayout::varies_by_row(Expr e, size_t rank) const {
   bool found = false;
   for_each_atom(e, [&](const Atom& atom) {
-    found |= atom.kind == Atom::variable && static_cast<size_t>(atom.id) < count;
+    found |= atom.kind == Atom::variable && atom.id != column_axis &&
+             static_cast<size_t>(atom.id) < rank;
   });
   return found;
 }
@@ -151,31 +152,38 @@ bool uses_variable_below(Expr e, size_t count) {
 std::optional<RowLayout> follow_rows(const RowLayout& source, const Window& window,
                                      const Shape& sizes, std::vector<RowMap>& known) {
   const int rank = static_cast<int>(sizes.size());
-  const Shape rows = source.outer(window.map);
+  Shape rows = source.outer(window.map);
   const Shape source_sizes = source.outer(window.source->type.sizes);
   auto picks_rows = [&](int id) {
     return std::ranges::any_of(rows, [&](Expr e) { return uses_variable(e, id); });
   };
-  RowLayout layout{.has_columns = rank >= 2 && !picks_rows(rank - 1)};
+  RowLayout layout;
+  for (int axis = 0; axis < rank; ++axis) {
+    if (sizes[axis] != 1 && !picks_rows(axis)) layout.column_axis = axis;
+  }
   const Shape own = layout.outer(sizes);
-  if (own.empty() || picks_rows(rank) ||
-      (source.has_columns && uses_variable_below(window.map.back(), own.size())))
+  if (own.empty() || picks_rows(rank) || layout.varies_by_row(source.column(window.map), rank))
     return std::nullopt;
 
+  // From here on the variables count only the axes of rows.
+  Shape renumbered = coordinates(own);
+  if (layout.has_columns()) renumbered.insert(renumbered.begin() + layout.column_axis, 0);
+  Substitution renumber(renumbered);
+  for (Expr& e : rows) e = renumber(e);
   Expr matrix_row = Substitution(0, flat_position(rows, source_sizes))(source.map.matrix_row);
-  Expr valid = without_variable(window.valid, static_cast<int>(own.size()));
+  Expr valid = renumber(without_variable(window.valid, layout.column_axis));
   Refinement refined(own);
   refined.split({matrix_row, valid});
   refined.narrow(valid);
   for (const RowMap& map : known) {
     Expr expected = Substitution(0, flat_position(refined.at, own))(map.matrix_row);
     if (map.count == product(own) && expected == Substitution(refined.at)(matrix_row))
-      return RowLayout{map, layout.has_columns};
+      return RowLayout{map, layout.column_axis};
   }
 
   // The inverse is evaluated for all rows of the matrix, so it must not divide by an empty size.
   auto is_positive = [](Expr size) { return proves_nonneg(size - 1); };
-  if (uses_variable_below(window.valid, own.size()) || !std::ranges::all_of(own, is_positive))
+  if (layout.varies_by_row(window.valid, rank) || !std::ranges::all_of(own, is_positive))
     return std::nullopt;
   Expr exists = source.map.exists;
   auto at = invert(rows, own, position_at(source.map.own_row, source_sizes), exists);

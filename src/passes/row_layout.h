@@ -2,7 +2,7 @@
 
 #include "ir/builder.h"
 
-// Follows the rows of a matrix through reshapes, slices and padding.
+// Follows the rows of a matrix through reshapes, transposes, slices and padding.
 namespace hotpass {
 
 /// Which rows of the matrix a value has. Its own rows are numbered in row-major order.
@@ -18,12 +18,20 @@ struct RowMap {
 
 struct RowLayout {
   RowMap map;
-  /// Whether the value's last axis runs along a row. Otherwise it has one number for each row.
-  bool has_columns = true;
+  /// The axis that runs along a row, or -1 if the value has one number for each row.
+  int column_axis = -1;
 
-  /// The entries of a shape or a map that belong to the axes of rows.
-  Shape outer(const Shape& all) const { return {all.begin(), all.end() - (has_columns ? 1 : 0)}; }
-  Expr width(const Shape& sizes) const { return has_columns ? sizes.back() : 1; }
+  bool has_columns() const { return column_axis >= 0; }
+  /// The entries of a shape or a map that belong to the other axes.
+  Shape outer(Shape all) const {
+    if (has_columns()) all.erase(all.begin() + column_axis);
+    return all;
+  }
+  Expr width(const Shape& sizes) const { return has_columns() ? sizes[column_axis] : 1; }
+  /// The entry of a map that says which column it is.
+  Expr column(const Shape& map) const { return has_columns() ? map[column_axis] : 0; }
+  /// Whether `e`, in the coordinates of a value of `rank` axes, depends on the row.
+  bool varies_by_row(Expr e, size_t rank) const;
   /// The coordinates of `column` of the matrix's `row`, in a value of these sizes.
   Shape locate(const Shape& sizes, Expr row, Expr column) const;
   bool operator==(const RowLayout&) const = default;
@@ -36,8 +44,5 @@ struct RowLayout {
 /// does. A new map is added to those.
 std::optional<RowLayout> follow_rows(const RowLayout& source, const Window& window,
                                      const Shape& sizes, std::vector<RowMap>& known);
-
-/// Whether `e` depends on one of the first `count` variables.
-bool uses_variable_below(Expr e, size_t count);
 
 } // namespace hotpass

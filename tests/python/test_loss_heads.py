@@ -40,6 +40,10 @@ def z_loss_and_accuracy(logits, labels):
     return loss, (logits.argmax(-1) == labels).sum()
 
 
+def classes_in_the_middle(logits, labels):
+    return F.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:])
+
+
 def perplexity(logits, labels):
     return (plain(logits, labels) / 8).exp()
 
@@ -84,9 +88,10 @@ def with_head(loss):
     return lambda x, weight, bias, labels: loss(F.linear(x, weight, bias), labels)
 
 
-def head_inputs(device, dtype=torch.float32, counted=0.7, length=64):
+def head_inputs(device, dtype=torch.float32, counted=0.7, length=None):
     """Large enough for the rewrites on that device."""
     batch, width = (128, 1024) if device == "cuda" else (16, 16)
+    length = length or (64 if device == "cuda" else 128 // dtype.itemsize)
     new = Maker(device)
     labels = new.integers(CLASSES, batch, length)
     labels[torch.rand(labels.shape, device=device) >= counted] = -100
@@ -132,6 +137,7 @@ def assert_chunked(measured, device, forward, backward=None):
         (shifted_and_smoothed, BF16, (3, 0)),
         (capped_then_shifted, torch.float32, (3, 0)),
         (z_loss_and_accuracy, torch.float32, (3, 0)),
+        (classes_in_the_middle, torch.float32, (3, 0)),
         (perplexity, torch.float32, (3, 0)),
         (clipped_ratio_and_entropy, torch.float32, (3, 0)),
         (sum_over_everything, torch.float32, (3, 0)),
