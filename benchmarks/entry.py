@@ -18,7 +18,7 @@ KERNEL_KINDS = {
     "attention": r"flash|fmha|sdpa|tem_fused.*flex",
     "matmul": r"nvjet|gemm|cutlass|cublas|xmma|triton_tem|splitk|wgrad|dgrad|fprop"
     r"|conv(?!ert|olution_)",
-    "optimizer": r"multi_tensor|addcdiv|triton_for_",
+    "optimizer": r"multi_tensor|triton_for_|hotpass_.*(lerp|addcdiv)",
     "other": r"",
 }
 

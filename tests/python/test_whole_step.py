@@ -121,6 +121,17 @@ def by_hand(model, optimizer):
     return step
 
 
+def replaced(model, optimizer):
+    def step(x):
+        model(x).mean().backward()
+        for p in model.parameters():
+            p.grad = p.grad.sign()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
 def accumulated(model, optimizer):
     def step(x):
         total = 0
@@ -136,7 +147,9 @@ def accumulated(model, optimizer):
     return step
 
 
-@pytest.mark.parametrize("make_step", [clipped, scheduled, averaged, by_hand, accumulated])
+@pytest.mark.parametrize(
+    "make_step", [clipped, scheduled, averaged, by_hand, replaced, accumulated]
+)
 def test_step_is_one_program(make_step, device, texts):
     assert_steps_as_eager(make_step, device)
     assert (graphs(), len(texts)) == (1, 1)

@@ -429,6 +429,7 @@ WHOLE_STEP = Feature(
             "_capture.tracer.steps:get_attribute",
             Scope.SHORTCUT,
         ),
+        Patch(f"{_SIDE_EFFECTS}.store_attr", "_capture.tracer.steps:set_attribute", Scope.SHORTCUT),
         Patch(_CALL_MODULE, "_capture.tracer.micro_batches:call_module", Scope.SHORTCUT),
         Patch(_CALL_FUNCTION, "_capture.tracer.updates:call_function", Scope.SHORTCUT),
         Patch(

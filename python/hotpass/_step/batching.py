@@ -20,10 +20,10 @@ _TRANSPOSES = (aten.t_copy.default, aten.permute_copy.default, aten.transpose_co
 _MOST_BYTES = 128 << 20  # of a stack. One matrix of a quarter of this fills a GPU by itself
 
 
-def batch_matmuls(calls: Sequence[Call]) -> None:
-    """Changes the calls in place, which must be in the order of their dependencies."""
+def batch_matmuls(calls: Sequence[Call]) -> bool:
+    """Changes calls that are in the order of their dependencies. Gives whether it has."""
     if not any(map(_is_matmul, calls)):
-        return
+        return False
     stacks: dict[tuple[Value, ...], Value] = {}
     for group in _groups(calls):
         largest = max(_bytes(x.type) for x in (*group[0].operands(), *group[0].results))
@@ -33,6 +33,7 @@ def batch_matmuls(calls: Sequence[Call]) -> None:
                 stack = _batch(_BATCHED[batch[0].target], batch, stacks)
                 for k, call in enumerate(batch):
                     call.target, call.args = aten.select_copy.int, [stack, 0, k]
+    return bool(stacks)
 
 
 def _is_matmul(call: Call) -> bool:

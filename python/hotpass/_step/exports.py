@@ -15,7 +15,7 @@ from hotpass._step.shadows import Store
 from hotpass._step.tensors import Traced
 from hotpass._step.values import Type, Value
 
-Effect = Callable[[Frame], None]
+Effect = Callable[[Frame], object]
 
 
 class Exports:

@@ -10,8 +10,6 @@ from typing import Any
 
 import torch
 
-_MISMATCH = None
-
 
 class Untraceable(BaseException):
     """The step does something that cannot be recorded. `except Exception` must not swallow it."""
@@ -39,8 +37,8 @@ class HostProgram:
     def __init__(self, leaves: list[Any], *, merges: bool) -> None:
         self._merges = merges
         self._steps: list[tuple[Callable[..., Any], tuple[int, ...], bool]] = []
-        self._known: dict[Hashable, Term] = {}
-        self._merged: dict[Hashable, list[int]] = {}
+        self._known: dict[Any, Term] = {}
+        self._merged: dict[Any, list[int]] = {}
         self._leaves = Term(0, leaves)
 
     def leaf(self, position: int, role: Hashable = None) -> Term:
@@ -78,15 +76,15 @@ class HostProgram:
 
         def evaluate(leaves: list[Any]) -> list[Any] | None:
             if not all(_agree(group(leaves)) for group in groups):
-                return _MISMATCH
+                return None
             values = [leaves]
             try:
                 for function, operands, is_check in steps:
                     values.append(function(*operands(values)))
                     if is_check and not values[-1]:
-                        return _MISMATCH
+                        return None
             except Exception:  # eager will raise it, at its place in the step
-                return _MISMATCH
+                return None
             return values
 
         return evaluate

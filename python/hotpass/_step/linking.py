@@ -1,7 +1,7 @@
 """Goes through the sections and operations of a step in order, and makes one module of them."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from hotpass._runtime.overlaps import find_overlaps
 from hotpass._step.batching import batch_matmuls
 from hotpass._step.exports import Effect, Exports, write_scalars
-from hotpass._step.host import HostProgram, Term, Untraceable, pick
+from hotpass._step.host import HostProgram, Untraceable, pick
 from hotpass._step.memory import Cell, Memory, Ref
 from hotpass._step.objects import HeldOptimizer, HeldScaler, Reading
 from hotpass._step.operations import Operation
@@ -173,59 +173,59 @@ class _Linker:
     def finish(self, seen: Collection[Any]) -> Plan:
         memory, sections, exports = self.memory, self._sections, Exports(self.memory)
         memory.marks = ""
+        # In this order, the writes of each parameter and its state are together.
         cells = dict.fromkeys(ref.cell for s in self._shadows.values() for ref in s.tensors())
         cells |= dict.fromkeys(ref.cell for ref in memory.refs.values())
+        effects = self._effects(exports, cells, seen)
+        results = [self._export(exports, place) for place in sections.results]
+        text, inputs = self._write_module(exports, cells | dict.fromkeys(exports.targets))
+        written = {r.position: r.cell for r in memory.refs.values() if r.cell.is_written}
+        positions = [k for k in written if k is not None]
+        return Plan(
+            conditions=self._conditions(positions),
+            text=text,
+            feeds=[value.feed for value in inputs],
+            fresh=exports.fresh,
+            written=pick([k for k in positions if isinstance(written[k].content, Value)]),
+            differentiated=pick(list(self._differentiated)),
+            cleared=pick([k for k in memory.gradients if k not in memory.found_gradients]),
+            effects=effects,
+            results=results,
+        )
+
+    def _effects(self, exports: Exports, cells: Iterable[Cell], seen: Any) -> list[Effect]:
+        """What the host does once the program has been queued."""
         effects: list[Effect] = []
+        skippable: set[Cell] = set()
         for held, shadow in self._shadows.items():
             own = [exports.store(self._unseen(store, seen)) for store in shadow.stores()]
             if held in self._skips:
                 skips, on_host = self._skips[held]
+                skippable.update(on_host)
                 own += write_scalars(on_host)
-                cells = {cell: None for cell in cells if cell not in set(on_host)}
                 own = [exports.unless(skips, own)] if own else []
             effects += own
-        effects += write_scalars(cells)
-        cleared = [k for k in memory.gradients if k not in memory.found_gradients]
-        for owner, gradient in memory.gradients.items():
-            if gradient is not memory.found_gradients.get(owner):
+        effects += write_scalars(cell for cell in cells if cell not in skippable)
+        for owner, gradient in self.memory.gradients.items():
+            if gradient is not self.memory.found_gradients.get(owner):
                 effects.append(exports.set_gradient(owner, gradient))
-        effects += [functools.partial(_perform, operation) for operation in self.afterwards]
-        results = [self._export(exports, place) for place in sections.results]
+        return effects + [functools.partial(_perform, operation) for operation in self.afterwards]
 
+    def _write_module(self, exports: Exports, cells: Iterable[Cell]) -> tuple[str, list[Value]]:
+        """Also gives the inputs of its @main."""
         writes = [
             Call(aten.copy_.default, [target, cell.content, False], [cell.type], "")
-            for cell in (cells | dict.fromkeys(exports.targets))
+            for cell in cells
             if cell.is_written and isinstance(cell.content, Value)
             if (target := self._target(cell, exports)) is not None
         ]
         roots = [*self._calls, *writes, *(value.call for value in exports.results if value.call)]
-        batch_matmuls(in_order(roots))
-        main, inputs = write_main(self._sizes, in_order(roots), exports.results)
+        calls = in_order(roots)
+        if batch_matmuls(calls):
+            calls = in_order(roots)
+        main, inputs = write_main(self._sizes, calls, exports.results)
         wrappers = (text.replace("@", f"@{name}", 1) for text, name in self._wrappers.items())
-        text = "\n".join([*sections.functions.lines(), *wrappers, main])
-        written = [
-            k
-            for ref in memory.refs.values()
-            if ref.cell.is_written
-            if (k := ref.position) is not None
-        ]
-        return Plan(
-            self._conditions(written),
-            text,
-            [value.feed for value in inputs],
-            exports.fresh,
-            pick(
-                [
-                    k
-                    for k in written
-                    if not isinstance(memory.refs[id(memory.leaves[k])].cell.content, Term)
-                ]
-            ),
-            pick(list(self._differentiated)),
-            pick(cleared),
-            effects,
-            results,
-        )
+        return "\n".join([*self._sections.functions.lines(), *wrappers, main]), inputs
 
     def _target(self, cell: Cell, exports: Exports) -> Value | None:
         if cell.position is None:
@@ -265,6 +265,7 @@ class _Linker:
             pick(list(memory.repeats.values())),
             pick(list(memory.repeats)),
             pick(positions),
+            bool(overlaps),
             unguarded,
             TensorGuards(*unguarded(leaves), dynamic_dims_sizes=None, dynamic_dims_strides=None),
             lambda found: find_overlaps(found, positions, aliases) == overlaps,

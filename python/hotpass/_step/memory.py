@@ -24,7 +24,7 @@ class Feed(NamedTuple):
     """Where an input of the program comes from."""
 
     source: str  # an attribute of `plans.Frame`
-    index: int
+    number: int
 
 
 @dataclass(eq=False, slots=True)

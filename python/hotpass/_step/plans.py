@@ -9,6 +9,7 @@ import torch
 from torch._C._dynamo.guards import TensorGuards
 
 from hotpass._runtime.executable import Executable
+from hotpass._runtime.overlaps import storage_of
 from hotpass._step.host import pick
 from hotpass._step.memory import Feed
 from hotpass._step.objects import Reading
@@ -43,6 +44,7 @@ class Conditions:
     firsts: Picker  # these and the next are the same objects
     repeats: Picker
     tensors: Picker  # and these all differ
+    has_overlaps: bool
     unguarded: Picker  # the ones whose types Dynamo does not check
     types: TensorGuards
     overlaps: Callable[[Sequence[Any]], bool]
@@ -53,16 +55,20 @@ class Conditions:
             return None
         gradients = list(map(_GRADIENT, self.owners(reading.leaves)))
         leaves = reading.leaves + gradients
-        tensors = self.tensors(leaves)
         holds = (
             list(map(type, gradients)) == self.gradient_types
             and all(map(operator.is_, self.firsts(leaves), self.repeats(leaves)))
-            and len(set(map(id, tensors))) == len(tensors)
             and self.types.check(*self.unguarded(leaves))
-            and self.overlaps(leaves)
+            and self._share_as_before(leaves)
         )
         terms = self.evaluate(leaves) if holds else None
         return None if terms is None else Frame(leaves, reading.dicts, terms, [], [])
+
+    def _share_as_before(self, leaves: list[Any]) -> bool:
+        tensors = self.tensors(leaves)
+        if len(set(map(storage_of, tensors))) == len(tensors):
+            return not self.has_overlaps
+        return len(set(map(id, tensors))) == len(tensors) and self.overlaps(leaves)
 
 
 @dataclass
@@ -74,7 +80,7 @@ class Plan:
     written: Picker
     differentiated: Picker
     cleared: Picker  # their gradients are replaced unread, so they can be freed first
-    effects: list[Callable[[Frame], None]]
+    effects: list[Source]
     results: list[Source]
     executable: Executable | None = None
 
@@ -85,10 +91,12 @@ class Plan:
         for tensor in self.cleared(frame.leaves):
             tensor.grad = None
         frame.fresh = [kind.empty().fill_(number) for kind, number in self.fresh]
-        torch.autograd.graph.increment_version(self.written(frame.leaves))
         with torch.no_grad(), torch._C._DisableAutocast():
             assert self.executable is not None
-            frame.results = self.executable.forward(self._arguments(frame))
+            try:
+                frame.results = self.executable.forward(self._arguments(frame))
+            finally:  # once the device has work
+                torch.autograd.graph.increment_version(self.written(frame.leaves))
             for effect in self.effects:
                 effect(frame)
         return [result(frame) for result in self.results]

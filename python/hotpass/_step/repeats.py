@@ -44,8 +44,8 @@ class Sizes:
                 return None
         # The first call may have found two of its symbols equal, so take them as they were made.
         for own, other in pairs:
-            if isinstance(own, torch.SymInt) and own.node._expr.is_Symbol:
-                symbols.setdefault(own.node._expr, _expression(other))
+            if isinstance(own, torch.SymInt) and _expression(own).is_Symbol:
+                symbols.setdefault(_expression(own), _expression(other))
         if not all(_expression(a).xreplace(symbols) == _expression(b) for a, b in pairs):
             return None
         return Sizes(self._specs, {key: value for key, value in symbols.items() if key != value})

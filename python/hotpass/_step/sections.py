@@ -198,9 +198,9 @@ class _Cutter:
         if trace is None or trace.layout.writes_in_backward or trace.layout.hidden:
             raise Untraceable("a part of it has sparse gradients, or intricate aliasing")
         layout = trace.layout
-        places = [[self._places[node] for node in nodes] for nodes in (inputs, outputs)]
+        taken, given = ([self._places[node] for node in nodes] for nodes in (inputs, outputs))
         prefix = self.result.functions.include(trace.text, trace.objects)
-        section = Section(f"{prefix}main", *places, tuple(sorted(set(layout.written))))
+        section = Section(f"{prefix}main", taken, given, tuple(sorted(set(layout.written))))
         if loss is not None:
             wanted = (k for k, x in enumerate(examples) if getattr(x, "requires_grad", False))
             section.loss = self._type_of(example(loss))

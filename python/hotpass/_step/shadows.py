@@ -32,7 +32,7 @@ class _Opaque:
         vars(self)["_kind"] = kind
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise Untraceable(f"it uses a {self._kind.__name__} that the optimizer holds")
+        raise Untraceable(f"it uses a {vars(self)['_kind'].__name__} that the optimizer holds")
 
     __getattr__ = __setattr__ = __call__ = __bool__ = __len__ = __iter__ = _refuse
     __getitem__ = __setitem__ = __contains__ = __eq__ = __hash__ = __enter__ = _refuse  # type: ignore[assignment]
@@ -59,7 +59,8 @@ class Shadow:
         ):
             raise Untraceable("its state is not a dict of dicts")
         self._target = self._targets[id(real.state)]
-        self._state = state = vars(self.optimizer)["state"] = collections.defaultdict(dict)
+        state: dict[Any, dict[Any, Any]] = collections.defaultdict(dict)
+        self._state = vars(self.optimizer)["state"] = state
         self._dicts[0][3]["state"] = state
         keys = [self._leaf() for _ in real.state]
         for key, entry in zip(keys, real.state.values(), strict=True):
@@ -137,7 +138,7 @@ class Shadow:
         if kind in DICTS:
             if not all(type(key) in (str, int) for key in value):
                 return _Opaque(kind)
-            copy = kind()
+            copy: Any = kind()
             self._fill(copy, value, tuple(value))
         elif kind in (list, tuple):
             copy = kind(self._leaf() if is_flat(value) else self._copy(x) for x in value)

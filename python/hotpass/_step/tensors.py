@@ -48,8 +48,8 @@ class Traced(torch.Tensor):
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         raise Untraceable("a tensor is used after the step that it belongs to")
 
-    @property  # type: ignore[override]
-    def grad(self) -> "Traced | None":
+    @property
+    def grad(self) -> "Traced | None":  # type: ignore[override]
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             gradient = self._recorder.memory.gradient(self._ref)
             return None if gradient is None else self._recorder.tensor(gradient)

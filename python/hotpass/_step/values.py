@@ -97,7 +97,7 @@ def write_main(
 ) -> tuple[str, list[Value]]:
     """The text of @main, and its inputs. Steps that do the same work get the same text."""
     names = {value: f"%i{k}" for k, value in enumerate(sizes)}
-    inputs, lines = list(sizes), []
+    inputs, lines = list(sizes), list[str]()
 
     def spell(argument: Any) -> str:
         if type(argument) is Value:
@@ -114,7 +114,7 @@ def write_main(
 
     for call in calls:
         line = f"{_name_of(call.target)}({', '.join(map(spell, call.args))}) {call.marks}"
-        defined = []
+        defined: list[str] = []
         for result in call.results:
             name = f"%v{len(lines)}_{len(defined)}"
             defined.append(f"{name}: {spell_type(result.type)}")

@@ -87,7 +87,7 @@ class _FirstCall:
         if effects.visible_writes(self._first_write, given) or effects.deferred() != self._deferred:
             return False
         span.close(leaving_out=())
-        held = effects.reach([result])
+        held: list[Any] = effects.reach([result])
         tensors = [x for x in held if isinstance(getattr(x, "proxy", None), Proxy)]
         outputs = list(dict.fromkeys(x.proxy.node for x in tensors))
         # Not even an object that it has left alone: the caller may change that in the meantime.

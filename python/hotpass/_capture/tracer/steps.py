@@ -19,7 +19,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
 from hotpass._capture import failure_logs, records
-from hotpass._capture.layers.effects import Effects
+from hotpass._capture.layers.effects import Effects, output_of
 from hotpass._capture.tracer.breaks import break_graph
 from hotpass._capture.tracer.guards import rule_out_reuse
 from hotpass._compat.nodes import example
@@ -73,8 +73,8 @@ class Step:
 
     def add(self, operation: Any, *args: Any, like: TensorSpec | None = None) -> Any:
         """Gives the variable for its result, which is None or a tensor `like` that."""
-        self.take_stored_gradients()
         if not isinstance(operation, operations.GetGradient):
+            self.take_stored_gradients()
             # It may write into these, so `item` must not give the number that it gave before.
             inputs = (x.fake_tensor for x in self.tx.output.graphargs if not x.pass_arg_as_tensor)
             read = (example(x.proxy.node) for x in self.gradients.values() if x.is_tensor())
@@ -197,10 +197,41 @@ def _reached(loss: Any) -> list[Any]:
     return [node.meta["grapharg"].example for node in history_of(loss) if "grapharg" in node.meta]
 
 
+def _input_behind(tensor: Any, output: Any) -> Any:
+    """After `p -= x`, the same tensor goes by another variable."""
+    if real_input(tensor) is not None:
+        return tensor
+    value = example(tensor.as_proxy().node)
+    inputs = (x for x in output.input_source_to_var.values() if x.is_tensor())
+    return next((x for x in inputs if example(x.as_proxy().node) is value), tensor)
+
+
+def set_attribute(
+    original: Callable[..., Any],
+    effects: Any,
+    owner: Any,
+    name: str,
+    value: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if name != "grad" or not isinstance(owner, variables.TensorVariable):
+        return original(effects, owner, name, value, *args, **kwargs)
+    output = output_of(effects)
+    original(effects, _input_behind(owner, output), name, value, *args, **kwargs)
+    step = Step.of(output.current_tx)
+    if step.has_begun and not step.obstacle and value.is_python_constant():
+        step.take_stored_gradients()  # so that the program can free what is dropped
+    return None
+
+
 def get_attribute(original: Callable[..., Any], tensor: Any, tx: Any, name: str) -> Any:
     step = Step.of(tx)
     if name not in ("grad", "_grad") or not step.has_begun:
         return original(tensor, tx, name)
+    tensor = _input_behind(tensor, tx.output)
+    if tx.output.side_effects.has_pending_mutation_of_attr(tensor, "grad"):
+        return tx.output.side_effects.load_attr(tensor, "grad")
     real = real_input(tensor)
     if real is None or step.obstacle:
         step.give_up("it reads the gradient of a tensor that it has computed")

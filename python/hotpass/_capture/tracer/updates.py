@@ -27,13 +27,10 @@ _Scaler = torch.amp.GradScaler
 def call_function(
     original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any
 ) -> Any:
-    callee = getattr(function, "fn", None)
+    callee: Any = getattr(function, "fn", None)
     given = [*function.self_args(), *args]
-    handler = _HANDLERS.get(id(callee))
-    if handler is None and given and getattr(callee, "__name__", "") in ("step", "wrapper"):
-        handler = _handler_for_step(callee, given[0].realize())
-    step = handler and Step.of(tx)
-    if handler is not None and step and not step.obstacle:
+    handler = _HANDLERS.get(id(callee)) or (_handler_for_step(callee, given[0]) if given else None)
+    if handler is not None and not (step := Step.of(tx)).obstacle:
         named = bind(callee, given, kwargs)
         try:
             if named is not None:
@@ -57,7 +54,10 @@ def mark_static(original: Callable[..., Any], tensor: Any, guard: bool = False) 
 
 
 def _handler_for_step(callee: Any, owner: Any) -> Any:
-    value = getattr(owner, "value", None)
+    if getattr(callee, "__name__", None) not in ("step", "wrapper"):
+        return None
+    # Looking at a value that Dynamo has not needed yet would add a guard on it.
+    value = getattr(owner.unwrap(), "value", None) if owner.is_realized() else owner.peek_value()
     if isinstance(value, torch.optim.Optimizer) and callee is operations.unhooked_step(value):
         return _step_optimizer
     if isinstance(value, torch.optim.lr_scheduler.LRScheduler) and callee is type(value).step:
@@ -147,10 +147,11 @@ def _hold_tensors(step: Step, tensors: Any) -> tuple[Held, list[Any]]:
             return _hold_module(step, names["self"])
     if not isinstance(tensors, (variables.ListVariable, variables.TupleVariable)):
         raise Untraceable("it clips something other than a list or a module's parameters")
-    found = [x.peek_value() if not x.is_realized() else _real(x.realize()) for x in tensors.items]
-    if not are_plain(found) or any(x.source is None for x in tensors.items):
+    items: Any = tensors.items
+    found = [_real(x.realize()) if x.is_realized() else x.peek_value() for x in items]
+    if not are_plain(found) or any(x.source is None for x in items):
         raise Untraceable("it clips tensors that are not plain")
-    install_guard(*(x.source.make_guard(GuardBuilder.ID_MATCH) for x in tensors.items))
+    install_guard(*(x.source.make_guard(GuardBuilder.ID_MATCH) for x in items))
     return HeldTensors(found), found
 
 
