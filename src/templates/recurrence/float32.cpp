@@ -1,6 +1,7 @@
 // Runs float32_head.cuh: on a CPU with a thread for each head, or on a GPU with a block for each.
 
 #include <cmath>
+#include <numeric>
 
 #include "cpu/vectors.h"
 #include "cuda/arch/sources.h"

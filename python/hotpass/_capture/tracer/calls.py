@@ -18,4 +18,4 @@ def add_call(tx: Any, function: Callable[..., Any], args: Any, kwargs: Any, *fir
 
 def inline(tx: Any, function: Callable[..., Any], *args: Any) -> Any:
     """Has Dynamo trace one of Hotpass's functions instead, as if the user had called it."""
-    return UserFunctionVariable(function).call_function(tx, list(args), {})
+    return UserFunctionVariable(function).call_function(tx, list(args), {})  # type: ignore[arg-type]
