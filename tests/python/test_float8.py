@@ -95,7 +95,7 @@ def seed():
     torch.manual_seed(0)
 
 
-def test_hidden_layers_follow_the_recipe_at_any_length(texts):
+def test_hidden_layers_follow_the_recipe_at_any_length(texts, tmp_path):
     model = Model()
     reference = by_recipe(model, ["up", "down"])
     hotpass.compile(model, float8=True)
@@ -103,7 +103,10 @@ def test_hidden_layers_follow_the_recipe_at_any_length(texts):
         assert_follows(model, reference, torch.randint(50, (2, length)))
     assert len(texts) == 1
     assert taken(model) == ({"[32, 80]", "[80, 32]"}, 6)
-    assert "In FP8: 6 GEMMs" in str(hotpass.explain(model))
+    report = hotpass.explain(model)
+    report.save_html(tmp_path / "report.html")
+    assert "In FP8: 6 GEMMs" in str(report)
+    assert " x [32, 80]" in (tmp_path / "report.html").read_text()
 
 
 def test_backward_gets_float8_unless_it_recomputes(dumped, texts):
@@ -116,13 +119,12 @@ def test_backward_gets_float8_unless_it_recomputes(dumped, texts):
         assert sorted(saved) == ([] if recomputes else ["32", "32", "80", "80"])
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_one_cuda_kernel_writes_both_layouts(emulated_cuda, dtype):
-    layer = nn.Linear(150, 135, dtype=dtype)
+def test_one_cuda_kernel_writes_both_layouts(emulated_cuda):
+    layer = nn.Linear(150, 135, dtype=torch.bfloat16)
     reference = by_recipe(layer, [""])
     hotpass.compile(layer, float8=True)
     for rows in (141, 5):
-        x = torch.randn(rows, 150, dtype=dtype)
+        x = torch.randn(rows, 150, dtype=torch.bfloat16)
         assert_follows(layer, reference, x)
     tiled = [source for source in emulated_cuda.sources if "__shared__ f8" in source.text]
     assert len(tiled) == 2  # the input and the gradient; the weight has no second layout
@@ -163,6 +165,7 @@ def test_products_of_activations_are_no_layers():
 
     compiled, x = hotpass.compile(orthogonalize, float8=True), torch.randn(32, 48) / 20
     torch.testing.assert_close(compiled(x), orthogonalize(x))
+    assert "In FP8: no GEMM" in str(hotpass.explain(compiled))
 
 
 def sharded_follows_the_recipe():

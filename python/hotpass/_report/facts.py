@@ -80,6 +80,7 @@ class Graph:
     sharded: bool  # then `memory` has no inputs and no gradients
     budgeted: bool
     autocast: bool
+    float8: bool  # whether it was asked for
     layers: list[Layers]
     compile_seconds: dict[str, float]
     actions: list[Action]
@@ -207,6 +208,7 @@ def _graph(record: GraphRecord, executable: Executable) -> Graph:
         sharded=record.is_sharded,
         budgeted=record.has_budget,
         autocast=record.has_autocast,
+        float8=executable.float8,
         layers=_layers(record),
         compile_seconds={phase: seconds.get(phase, 0.0) for phase in PHASES},
         actions=[_action(action) for action in plan["actions"]],

@@ -87,6 +87,8 @@ def _executors(facts: Facts) -> Iterator[str]:
 def _float8(facts: Facts) -> Iterator[str]:
     if facts.float8:
         yield f"In FP8: {counted(sum(entry.gemms for entry in facts.float8), 'GEMM')}"
+    elif any(graph.float8 for graph in facts.graphs):
+        yield "In FP8: no GEMM. No hidden layer is large enough to gain, at the first call's sizes."
     for entry in facts.float8[:_MOST_FLOAT8_LINES]:
         yield f"{entry.gemms:>7}{at(entry.line)}: {', '.join(entry.shapes)}"
     if (rest := len(facts.float8) - _MOST_FLOAT8_LINES) > 0:

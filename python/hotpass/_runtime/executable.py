@@ -49,7 +49,7 @@ class Executable:
     ) -> None:
         self.seconds = {"passes": 0.0, "kernels": 0.0}  # spent compiling
         self._text = text
-        self._float8 = float8
+        self.float8 = float8
         self._host = Host(objects)
         self._number = next(_numbers)
         self._dump_folder = os.environ.get("HOTPASS_DUMP")
@@ -183,7 +183,7 @@ class Executable:
     @contextlib.contextmanager
     def _phase(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
-        with reproducer.about_module(self._text, self._targets, self.deterministic, self._float8):
+        with reproducer.about_module(self._text, self._targets, self.deterministic, self.float8):
             yield
         self.seconds[name] += time.perf_counter() - start
 
