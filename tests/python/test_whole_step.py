@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+import torch.distributed as dist
 from frontend import graphs
 from torch import nn
 from torch.nn.utils import clip_grad_norm_
@@ -153,6 +154,42 @@ def accumulated(model, optimizer):
 def test_step_is_one_program(make_step, device, texts):
     assert_steps_as_eager(make_step, device)
     assert (graphs(), len(texts)) == (1, 1)
+
+
+@pytest.mark.parametrize("clips", [False, True])
+def test_gradients_are_applied_inside_backward_unless_they_are_clipped(clips, dumped):
+    model = network()
+    optimizer = SGD(model.parameters(), lr=0.1)
+
+    @hotpass.compile(fullgraph=True)
+    def step(x):
+        model(x).sum().backward()
+        if clips:
+            clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step(torch.randn(4, 8))
+    program = dumped("splice")
+    assert (program.index("assign(") < program.rindex("matmul(")) != clips
+    assert "output(" not in program  # no gradient leaves the program
+
+
+@pytest.mark.parametrize("wrap", [nn.parallel.DistributedDataParallel, hotpass.shard])
+def test_autograd_runs_backward_in_a_process_group(wrap):
+    def train(wrap, compile):
+        model = wrap(network())
+        step = compile(clipped(model, AdamW(model.parameters(), lr=0.01)))
+        return [step(torch.randn(4, 8))[0] for _ in range(3)], step
+
+    want, _ = train(lambda model: model, lambda function: function)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        got, step = train(wrap, hotpass.compile)
+    finally:
+        dist.destroy_process_group()
+    torch.testing.assert_close(got, want)
+    assert "in a process group" in " ".join(str(hotpass.explain(step)).split())
 
 
 def test_gradients_that_are_left_can_be_seen(device, texts):

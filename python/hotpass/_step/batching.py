@@ -22,7 +22,7 @@ _MOST_BYTES = 128 << 20  # of a stack. One matrix of a quarter of this fills a G
 
 def batch_matmuls(calls: Sequence[Call]) -> bool:
     """Changes calls that are in the order of their dependencies. Gives whether it has."""
-    if not any(map(_is_matmul, calls)):
+    if not any(map(is_matmul, calls)):
         return False
     stacks: dict[tuple[Value, ...], Value] = {}
     for group in _groups(calls):
@@ -36,7 +36,7 @@ def batch_matmuls(calls: Sequence[Call]) -> bool:
     return bool(stacks)
 
 
-def _is_matmul(call: Call) -> bool:
+def is_matmul(call: Call) -> bool:
     """An outer product is none: it fuses with what reads it."""
     sizes = (
         [x.type.sizes for x in call.operands() if _is_tensor(x)] if call.target in _BATCHED else []
@@ -54,7 +54,7 @@ def _groups(calls: Sequence[Call]) -> list[list[Call]]:
         way = numbers.setdefault(call if is_section else (call.target, operands), len(numbers))
         for result in call.results:
             shapes[result] = numbers.setdefault((way, result.type), len(numbers))
-        if _is_matmul(call):
+        if is_matmul(call):
             groups[shapes[call.results[0]], _settings(call)].append(call)
     return list(groups.values())
 

@@ -47,6 +47,10 @@ def is_constant(value: Any) -> bool:
     return isinstance(value, kinds)
 
 
+def is_torchs(optimizer: Any) -> bool:
+    return type(optimizer).__module__.split(".")[:2] == ["torch", "optim"]
+
+
 class Code:
     """The code that a function may reach, as a method of the class `owner`."""
 

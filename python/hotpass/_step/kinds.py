@@ -8,10 +8,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from hotpass._step.batching import is_matmul
 from hotpass._step.host import Term
 from hotpass._step.memory import Cell, Ref
 from hotpass._step.tensors import Recorder, Traced
-from hotpass._step.values import Call, Value
+from hotpass._step.values import Call, Value, in_order, write_function
 
 
 class _Parameter:
@@ -48,10 +49,13 @@ def one_of_each_kind(optimizer: Any, recorder: Recorder) -> Iterator[None]:
         yield
     for group, parameters in zip(groups, lists, strict=True):
         group["params"] = parameters
-    firsts = {parameter: members[0] for members in kinds for parameter in members}
+    updates = {}
+    for members in (members for members in kinds if len(members) > 1):
+        update = _Update(members[0], state.get(members[0].tensor, {}), calls, recorder)
+        updates |= dict.fromkeys(members[1:], update)
     for parameter in (parameter for group in found for parameter in group):
-        if firsts[parameter] is not parameter:
-            _copy_step(firsts[parameter], parameter, calls, state, recorder)
+        if parameter in updates:
+            updates[parameter].repeat(parameter, state)
         elif not parameter.state and parameter.tensor in state:
             state[parameter.tensor] = state.pop(parameter.tensor)  # for eager's order of entries
 
@@ -66,29 +70,52 @@ def _are_independent(parameters: list[_Parameter]) -> bool:
     )
 
 
-def _copy_step(
-    first: _Parameter, other: _Parameter, calls: set[Call], state: Any, recorder: Recorder
-) -> None:
-    """Does with `other` what the step, which has made `calls`, has done with `first`."""
-    copies = dict(zip(first.contents, other.contents, strict=True))
+class _Update:
+    """What the step, which has made `calls`, has done with the first parameter of a kind.
 
-    def copy(x: Any) -> Any:
-        if type(x) is not Value:
-            return [*map(copy, x)] if type(x) is list else x
-        if x not in copies and x.call in calls:
-            types = [result.type for result in x.call.results]
-            call = Call(x.call.target, copy(x.call.args), types, x.call.marks)
-            copies.update(zip(x.call.results, call.results, strict=True))
-        return copies.get(x, x)
+    It becomes an IR function, unless it has matmuls, which must stay in sight to be batched.
+    """
 
-    for own, before, ref in zip(first.refs, first.contents, other.refs, strict=True):
-        if own.cell.content is not before:
-            recorder.memory.write(ref, copy(own.cell.content))
-    for name, value in state.get(first.tensor, {}).items():
-        if value is not first.state.get(name):
-            cell = value._ref.cell
+    def __init__(
+        self, first: _Parameter, entry: dict[str, Any], calls: set[Call], recorder: Recorder
+    ) -> None:
+        self._first, self._calls, self._recorder = first, calls, recorder
+        self._new = {k: x._ref.cell for k, x in entry.items() if x is not first.state.get(k)}
+        cells = [*(ref.cell for ref in first.refs), *self._new.values()]
+        # New state stays outside, where it can become an input.
+        inside = calls - {cell.fill[0].call for cell in self._new.values() if cell.fill}
+        contents = (cell.content for cell in cells if isinstance(cell.content, Value))
+        self._results: list[Any] = [x for x in contents if x.call in inside]
+        body = in_order((x.call for x in self._results), inside)
+        self._name = ""
+        if body and not any(map(is_matmul, body)):
+            self._name = f"update{len(recorder.memory.functions)}"
+            text, self._inputs = write_function(self._name, (), body, self._results)
+            recorder.memory.functions.append(text)
+
+    def repeat(self, other: _Parameter, state: Any) -> None:
+        first, memory = self._first, self._recorder.memory
+        copies = dict(zip(first.contents, other.contents, strict=True))
+
+        def copy(x: Any) -> Any:
+            if type(x) is not Value:
+                return [*map(copy, x)] if type(x) is list else x
+            if x not in copies and x.call in self._calls:
+                types = [result.type for result in x.call.results]
+                call = Call(x.call.target, copy(x.call.args), types, x.call.marks)
+                copies.update(zip(x.call.results, call.results, strict=True))
+            return copies.get(x, x)
+
+        if self._name:
+            types = [*(x.type for x in self._results), "object"]
+            call = Call("call_forward", [self._name, *map(copy, self._inputs)], types, "")
+            copies.update(zip(self._results, call.results, strict=False))
+        for own, before, ref in zip(first.refs, first.contents, other.refs, strict=True):
+            if own.cell.content is not before:
+                memory.write(ref, copy(own.cell.content))
+        for name, cell in self._new.items():
             fill = cell.fill and (copy(cell.fill[0]), cell.fill[1])
             ref = Ref(Cell(cell.type, fill[0] if fill else copy(cell.content), fill=fill))
             if cell.is_written:
-                recorder.memory.write(ref, copy(cell.content))
-            state[other.tensor][name] = recorder.tensor(ref)
+                memory.write(ref, copy(cell.content))
+            state[other.tensor][name] = self._recorder.tensor(ref)

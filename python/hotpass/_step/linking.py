@@ -19,7 +19,7 @@ from hotpass._step.plans import Conditions, Plan
 from hotpass._step.sections import Place, Section, Sections
 from hotpass._step.shadows import Shadow, Store
 from hotpass._step.tensors import Recorder
-from hotpass._step.values import Call, Size, Type, Value, in_order, spell_type, write_main
+from hotpass._step.values import Call, Size, Type, Value, in_order, spell_type, write_function
 
 aten = torch.ops.aten
 
@@ -223,9 +223,10 @@ class _Linker:
         calls = in_order(roots)
         if batch_matmuls(calls):
             calls = in_order(roots)
-        main, inputs = write_main(self._sizes, calls, exports.results)
+        main, inputs = write_function("main", self._sizes, calls, exports.results)
         wrappers = (text.replace("@", f"@{name}", 1) for text, name in self._wrappers.items())
-        return "\n".join([*self._sections.functions.lines(), *wrappers, main]), inputs
+        functions = [*self._sections.functions.lines(), *wrappers, *self.memory.functions, main]
+        return "\n".join(functions), inputs
 
     def _target(self, cell: Cell, exports: Exports) -> Value | None:
         if cell.position is None:

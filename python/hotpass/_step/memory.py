@@ -75,6 +75,7 @@ class Memory:
         self.found_gradients: dict[int, Ref | None] = {}  # as they were, if the step looked
         self.inputs: dict[Any, Value] = {}
         self.written: set[Cell] = set()  # since its user last emptied it
+        self.functions: list[str] = []  # that its calls refer to
         self._log: set[Call] = set()
         self._cells: dict[Any, Cell] = {}
         self._before: dict[Cell, Value | Term] | None = None

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 
 from hotpass._compat.modes import Modes
-from hotpass._step.code import Code
+from hotpass._step.code import Code, is_torchs
 from hotpass._step.host import Untraceable
 from hotpass._step.kinds import one_of_each_kind
 from hotpass._step.memory import Memory, Ref
@@ -170,10 +170,9 @@ class OptimizerStep(Operation):
             host.pin(host.apply(read))
 
         def run() -> None:
-            is_stock = type(shadow.optimizer).__module__.startswith("torch.optim.")
             with (
                 one_of_each_kind(shadow.optimizer, step.recorder)
-                if is_stock and not code.reads
+                if is_torchs(shadow.optimizer) and not code.reads
                 else contextlib.nullcontext(),
                 self._modes.restored(),
                 code.watched(),

@@ -1,7 +1,7 @@
 """The calls that a step has recorded, and their text in the IR."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -73,7 +73,7 @@ class Call:
                 yield from (item for item in argument if type(item) is Value)
 
 
-def in_order(roots: Iterable[Call]) -> list[Call]:
+def in_order(roots: Iterable[Call], among: Container[Call] | None = None) -> list[Call]:
     """The roots and the calls that they need, each as late as it can be.
 
     The work on one parameter is then together, even if the optimizer does each operator for all.
@@ -83,19 +83,19 @@ def in_order(roots: Iterable[Call]) -> list[Call]:
         stack = [(root, root.operands())]
         while stack:
             for value in stack[-1][1]:
-                if value.feed is None and value.call not in order:
-                    assert value.call is not None
-                    stack.append((value.call, value.call.operands()))
+                call = None if value.feed else value.call
+                if call and call not in order and (among is None or call in among):
+                    stack.append((call, call.operands()))
                     break
             else:
                 order[stack.pop()[0]] = None
     return list(order)
 
 
-def write_main(
-    sizes: Sequence[Value], calls: Iterable[Call], results: Iterable[Value]
+def write_function(
+    name: str, sizes: Sequence[Value], calls: Iterable[Call], results: Iterable[Value]
 ) -> tuple[str, list[Value]]:
-    """The text of @main, and its inputs. Steps that do the same work get the same text."""
+    """The text of a function, and its inputs. The same work always gives the same text."""
     names = {value: f"%i{k}" for k, value in enumerate(sizes)}
     inputs, lines = list(sizes), list[str]()
 
@@ -116,14 +116,14 @@ def write_main(
         line = f"{_name_of(call.target)}({', '.join(map(spell, call.args))}) {call.marks}"
         defined: list[str] = []
         for result in call.results:
-            name = f"%v{len(lines)}_{len(defined)}"
-            defined.append(f"{name}: {spell_type(result.type)}")
+            own = f"%v{len(lines)}_{len(defined)}"
+            defined.append(f"{own}: {spell_type(result.type)}")
             if result.feed is None:
-                names[result] = name
+                names[result] = own
         lines.append(f"{', '.join(defined)} = {line}" if defined else line)
     lines.append(f"return ({', '.join(map(spell, results))})")
     parameters = ", ".join(f"{names[value]}: {spell_type(value.type)}" for value in inputs)
-    return "\n  ".join([f"func @main({parameters}) {{", *lines]) + "\n}\n", inputs
+    return "\n  ".join([f"func @{name}({parameters}) {{", *lines]) + "\n}\n", inputs
 
 
 _name_of = functools.cache(str)

@@ -15,7 +15,7 @@ from hotpass._capture.tracer.calls import inline
 from hotpass._capture.tracer.steps import Step, are_plain, bind, reads_settings, real_input
 from hotpass._lowering.layer_graph import TensorSpec
 from hotpass._step import operations
-from hotpass._step.code import Code
+from hotpass._step.code import Code, is_torchs
 from hotpass._step.host import Untraceable
 from hotpass._step.objects import Held, HeldModule, HeldOptimizer, HeldScaler, HeldTensors, Reading
 from hotpass._step.running import restless
@@ -164,10 +164,9 @@ def _step_optimizer(step: Step, callee: Any, variable: Any, *closure: Any, names
         raise Untraceable("its optimizer takes a closure")
     held, _ = _hold_optimizer(step, variable)
     optimizer = held.get()
-    is_stock = type(optimizer).__module__.startswith("torch.optim.")
     if Code(callee, type(optimizer)).reads_constants and step.lasting_writes():
         raise Untraceable("its optimizer may read a variable that it has changed")
-    if not is_stock and _has_global_hooks():
+    if not is_torchs(optimizer) and _has_global_hooks():
         raise Untraceable("its optimizer may run a global hook itself")
     settings = _new_settings(step, held)
     operation = operations.OptimizerStep(callee, held, list(settings), step.scaler)
