@@ -181,10 +181,7 @@ std::optional<RowLayout> follow_rows(const RowLayout& source, const Window& wind
       return RowLayout{map, layout.column_axis};
   }
 
-  // The inverse is evaluated for all rows of the matrix, so it must not divide by an empty size.
-  auto is_positive = [](Expr size) { return proves_nonneg(size - 1); };
-  if (layout.varies_by_row(window.valid, rank) || !std::ranges::all_of(own, is_positive))
-    return std::nullopt;
+  if (layout.varies_by_row(window.valid, rank)) return std::nullopt;
   Expr exists = source.map.exists;
   auto at = invert(rows, own, position_at(source.map.own_row, source_sizes), exists);
   if (!at) return std::nullopt;

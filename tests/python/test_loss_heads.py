@@ -44,6 +44,10 @@ def classes_in_the_middle(logits, labels):
     return F.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:])
 
 
+def two_parts_of_the_batch(logits, labels):
+    return plain(logits[:2], labels[:2]) - 0.3 * log_probabilities(logits[2:], labels[2:]).mean()
+
+
 def perplexity(logits, labels):
     return (plain(logits, labels) / 8).exp()
 
@@ -138,6 +142,7 @@ def assert_chunked(measured, device, forward, backward=None):
         (capped_then_shifted, torch.float32, (3, 0)),
         (z_loss_and_accuracy, torch.float32, (3, 0)),
         (classes_in_the_middle, torch.float32, (3, 0)),
+        (two_parts_of_the_batch, torch.float32, (3, 0)),
         (perplexity, torch.float32, (3, 0)),
         (clipped_ratio_and_entropy, torch.float32, (3, 0)),
         (sum_over_everything, torch.float32, (3, 0)),
