@@ -66,8 +66,8 @@ def test_stock_model_matches_float64_steps(name, device, monkeypatch, texts):
     for ids, want in zip(batches, expected, strict=True):
         assert_near(results_of(model, ids), want, 1e-4)
     assert graphs() == 1
-    # The layers share one function, unless each is called with its own index.
-    assert texts[0].count(f"{OPERATOR}.default") == (4 if name == "Zamba2" else 1)
+    # The layers share one function. Zamba2's layer of attention has a recurrence too.
+    assert texts[0].count(f"{OPERATOR}.default") == (2 if name == "Zamba2" else 1)
 
 
 def delta_inputs():

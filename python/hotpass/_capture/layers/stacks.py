@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hotpass._capture import records
+from hotpass._capture.layers import unused_arguments
 from hotpass._capture.layers.calls import LayerCall, checkpointed_call, direct_call
 from hotpass._capture.layers.prototype import Binding, LayerTrace, Prototype, active_traces
 from hotpass._capture.layers.shared_state import SharedState
@@ -29,9 +30,12 @@ class _Stack:
 
 def call_module(original: Callable[..., Any], module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """Takes the place of Dynamo's tracing of a module's call."""
-    run = functools.partial(original, module, tx, args, kwargs)
     call = direct_call(tx, module, args, kwargs)
-    return run() if call is None else _call_layer(call, run)
+    if call is None:
+        return original(module, tx, args, kwargs)
+    args, kwargs = unused_arguments.hide(module, args, kwargs)
+    call.arguments = [*args, *kwargs.values()]
+    return _call_layer(call, functools.partial(original, module, tx, args, kwargs))
 
 
 def call_checkpoint(original: Callable[..., Any], hop: Any, tx: Any, args: Any, kwargs: Any) -> Any:

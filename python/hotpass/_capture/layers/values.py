@@ -10,6 +10,8 @@ from torch._dynamo.variables.base import ValueMutationNew
 from torch._dynamo.variables.torch_function import TensorWithTFOverrideVariable
 from torch.fx import Node
 
+from hotpass._capture.layers.unused_arguments import is_hidden
+
 _TENSORS = (variables.TensorVariable, TensorWithTFOverrideVariable)
 _SEQUENCES = (variables.TupleVariable, variables.ListVariable)
 
@@ -55,6 +57,8 @@ class Arguments:
             for key, item in value.items.items():
                 self._add(key.vt, opaque)
                 self._add(item, opaque)
+        elif is_hidden(value):
+            self.pattern.append("unused")
         elif issubclass(type(value), variables.ConstantVariable):
             self.pattern.append(("constant", repr(value.value)))
         else:
