@@ -1,6 +1,7 @@
 """Forward, backward and the update in one compiled function."""
 
 import copy
+import functools
 import gc
 import weakref
 
@@ -175,7 +176,11 @@ def test_gradients_are_applied_inside_backward_unless_they_are_clipped(clips, du
     assert "output(" not in program  # no gradient leaves the program
 
 
-@pytest.mark.parametrize("wrap", [nn.parallel.DistributedDataParallel, hotpass.shard])
+@pytest.mark.parametrize(
+    "wrap",
+    [nn.parallel.DistributedDataParallel, functools.partial(hotpass.shard, stage=3)],
+    ids=["ddp", "shard"],
+)
 def test_autograd_runs_backward_in_a_process_group(wrap):
     def train(wrap, compile):
         model = wrap(network())
@@ -328,6 +333,20 @@ def test_reads_on_both_sides_of_an_update_differ():
         return [step(torch.ones(4, 8)) for _ in range(2)], branch(torch.ones(4, 8), weight.clone())
 
     assert train(hotpass.compile) == train(lambda function: function)
+
+
+def test_branch_on_whether_there_is_a_gradient():
+    weights = [nn.Parameter(torch.ones(2)) for _ in range(2)]
+
+    @hotpass.compile(fullgraph=True)
+    def count():
+        clip_grad_norm_(weights, 1.0)
+        return sum(weight.grad is not None for weight in weights)
+
+    weights[0].grad = torch.ones(2)
+    assert count() == 1
+    weights[1].grad = torch.ones(2)
+    assert count() == 2
 
 
 def test_sparse_gradient_is_left_to_autograd():

@@ -145,7 +145,7 @@ class Shadow:
             self._lists.append((copy, list(copy)))
         else:
             return self._leaf()
-        if kind is not tuple and self._copies.setdefault(id(value), copy) is not copy:
+        if kind in DICTS and self._copies.setdefault(id(value), copy) is not copy:
             return _Opaque(kind)  # a write through one name would have to show through the other
         return copy
 

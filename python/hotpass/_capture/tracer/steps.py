@@ -21,7 +21,7 @@ from torch._dynamo.variables.builder import wrap_fx_proxy
 from hotpass._capture import failure_logs, records
 from hotpass._capture.layers.effects import Effects, output_of
 from hotpass._capture.tracer.breaks import break_graph
-from hotpass._capture.tracer.guards import rule_out_reuse
+from hotpass._capture.tracer.guards import guard_that, rule_out_reuse
 from hotpass._compat.nodes import example
 from hotpass._lowering.importer.literals import quote
 from hotpass._lowering.layer_graph import TensorSpec, spec_of
@@ -44,6 +44,7 @@ class Step:
     tx: Any
     held: dict[int, Held] = field(default_factory=dict)
     has_gradient: dict[int, bool] = field(default_factory=dict)  # by the id of a real tensor
+    replaced: set[int] = field(default_factory=set)  # those whose gradient it has set or dropped
     gradients: dict[Any, Any] = field(default_factory=dict)  # the variable for each that was read
     schedulers: list[Any] = field(default_factory=list)
     scaler: Any = None  # the one whose `step` is being traced
@@ -114,8 +115,9 @@ class Step:
                 self._add(operations.SetGradient(), (tensor, value))
                 self.foresee([real], not is_none)
 
-    def foresee(self, tensors: Any, has_gradient: bool) -> None:
+    def foresee(self, tensors: Any, has_gradient: bool, *, adds: bool = False) -> None:
         ids = dict.fromkeys(map(id, tensors), has_gradient)
+        self.replaced.update(() if adds else ids)
         self.has_gradient |= ids
         self.gradients = {key: value for key, value in self.gradients.items() if key not in ids}
 
@@ -168,7 +170,7 @@ def call_tensor_method(
         break_graph("Call of backward", f"Autograd runs it, since {obstacle}.")
     result = step.add(operations.Backward(), tensor)
     vars(tx.output).pop("hotpass_stacks", None)  # the next micro-batch's layers start afresh
-    step.foresee(_reached(tensor.as_proxy().node), True)
+    step.foresee(_reached(tensor.as_proxy().node), True, adds=True)
     return result
 
 
@@ -237,6 +239,12 @@ def get_attribute(original: Callable[..., Any], tensor: Any, tx: Any, name: str)
         step.give_up("it reads the gradient of a tensor that it has computed")
     if id(real) not in step.gradients:
         exists = step.will_have_gradient(real)
+        if id(real) not in step.replaced:  # so it may depend on what the call finds
+            lacks = real.grad is None
+            name = tensor.source.name
+            guard_that(
+                lambda x: (x.grad is None) == lacks, [name], f"({name}.grad is None) == {lacks}"
+            )
         spec = TensorSpec.of(example(tensor.as_proxy().node).detach()) if exists else None
         found = step.add(operations.GetGradient(), tensor, exists, like=spec)
         step.gradients[id(real)] = found
