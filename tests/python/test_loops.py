@@ -1,11 +1,15 @@
 """`scan` and `while_loop` run in the core, against Python loops in float64."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from frontend import graphs
-from test_scans import assert_like_float64, python_calls  # noqa: F401
+from test_scans import assert_like_float64, python_calls, recurrence, step_by_step  # noqa: F401
+from torch._higher_order_ops.associative_scan import associative_scan
 from torch._higher_order_ops.scan import scan
+from torch.utils.checkpoint import checkpoint
 
 import hotpass
 
@@ -55,6 +59,20 @@ def test_nested_scans_along_an_inner_axis(device):
     compiled = hotpass.compile(lambda xs: function(scan, xs), fullgraph=True, dynamic=False)
     inputs = [torch.randn(3, 4, 5, device=device)]
     assert_like_float64(compiled, lambda xs: function(scan_in_python, xs), inputs)
+
+
+def test_scans_inside_a_checkpoint(device):
+    def function(scan, associative, xs, weight):
+        def region(xs):
+            return recurrence(associative, xs, cell(scan, xs, weight)[1], 0)
+
+        return checkpoint(region, xs, use_reentrant=False)
+
+    # Torch 2.11 cannot differentiate `scan` there.
+    loop = scan if torch.__version__ >= "2.16" else scan_in_python
+    compiled = hotpass.compile(partial(function, loop, associative_scan), dynamic=False)
+    inputs = [torch.randn(5, 3, 8, device=device), torch.randn(8, 8, device=device) / 4]
+    assert_like_float64(compiled, partial(function, scan_in_python, step_by_step), inputs)
 
 
 def grow(while_loop, x, weight):

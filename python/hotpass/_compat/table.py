@@ -528,10 +528,14 @@ SCANS = Feature(
     "Each is traced as a tree of slices, for one length",
     modules=("_capture.tracer.scans", "_ops.associative_scan"),
     uses="""
-    torch._higher_order_ops.associative_scan: associative_scan associative_scan_op
+    torch._higher_order_ops.associative_scan: associative_scan.__code__ associative_scan_op
     torch._higher_order_ops.associative_scan: generic_associative_scan
-    torch._higher_order_ops.utils: materialize_as_graph
+    torch._higher_order_ops.scan: scan_op
+    torch._higher_order_ops.utils: materialize_as_graph redirect_to_mode
+    torch._higher_order_ops.while_loop: while_loop_op while_loop_stack_output_op
     torch._inductor.utils: is_pointwise_use
+    torch.utils._pytree: tree_flatten tree_unflatten
+    torch.utils.checkpoint: _CachedTorchDispatchMode _CachingTorchDispatchMode
     """,
     patches=(
         Patch(_CALL_FUNCTION, "_capture.tracer.scans:call_function"),

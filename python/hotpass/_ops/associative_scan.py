@@ -92,7 +92,8 @@ def _scan_elementwise(
 
 
 def _like_leaf(result: Tensor, leaf: Tensor) -> Tensor:
-    result = result[(slice(None), *[0] * (result.ndim - leaf.ndim))]
+    while result.ndim > leaf.ndim:
+        result = result.select(1, 0)
     for axis, size in enumerate(leaf.shape):
         if statically_known_true(size == 1):
             result = result.narrow(axis, 0, 1)

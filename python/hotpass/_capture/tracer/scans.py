@@ -8,9 +8,19 @@ from unittest import mock
 import torch
 from torch._dynamo.variables import UserFunctionVariable
 from torch._higher_order_ops.associative_scan import associative_scan, associative_scan_op
+from torch._higher_order_ops.scan import scan_op
+from torch._higher_order_ops.utils import redirect_to_mode
+from torch._higher_order_ops.while_loop import while_loop_op, while_loop_stack_output_op
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
 from hotpass._ops import associative_scan as ours
+
+# A checkpoint is traced under these modes, which refuse an operator that has no rule for them.
+for _operator in (associative_scan_op, scan_op, while_loop_op, while_loop_stack_output_op):
+    for _mode in (_CachingTorchDispatchMode, _CachedTorchDispatchMode):
+        if _mode not in _operator.python_key_table:
+            redirect_to_mode(_operator, _mode)
 
 
 def call_function(
