@@ -49,7 +49,7 @@ def one_of_each_kind(optimizer: Any, recorder: Recorder) -> Iterator[None]:
         yield
     for group, parameters in zip(groups, lists, strict=True):
         group["params"] = parameters
-    updates = {}
+    updates: dict[_Parameter, _Update] = {}
     for members in (members for members in kinds if len(members) > 1):
         update = _Update(members[0], state.get(members[0].tensor, {}), calls, recorder)
         updates |= dict.fromkeys(members[1:], update)
