@@ -4,7 +4,7 @@
 
 namespace hotpass::cpu {
 
-Tuple continue_scan(Function& f, const Kernel& combiner, const Register& is_first,
+Tuple continue_scan(Function& f, const hotpass::Kernel& combiner, const Register& is_first,
                     const Tuple& earlier, const Tuple& later) {
   Tuple results = later;
   std::vector<Register> values;
@@ -23,7 +23,8 @@ Tuple continue_scan(Function& f, const Kernel& combiner, const Register& is_firs
   return results;
 }
 
-Tuple scan_lanes(Function& f, const Kernel& combiner, Tuple x, const Register& lane_numbers) {
+Tuple scan_lanes(Function& f, const hotpass::Kernel& combiner, Tuple x,
+                 const Register& lane_numbers) {
   for (int gap = 1; gap < lane_numbers.lanes; gap *= 2) {
     Tuple below;
     for (const Register& member : x)
