@@ -12,6 +12,8 @@ namespace {
 using namespace nb::literals;
 using Items = std::vector<runtime::Item>;
 
+constexpr int kFewWaiting = 4;
+
 /// Empties `arguments`, so that each can be freed after its last use.
 Items take_over(const PythonHost& host, nb::list& arguments) {
   Items items = host.to_items(arguments);
@@ -74,10 +76,12 @@ void bind_runs(nb::module_& m, nb::class_<Callable>& callable) {
            [](Callable& self, nb::list arguments) {
              Items inputs = take_over(*self.host, arguments);
              std::unique_ptr<runtime::Kept> kept;
+             const RunStyle style{.keeps = true,
+                                  .is_one_of_many = self.waiting.use_count() > kFewWaiting};
              nb::list results = unlocked(*self.host, [&] {
-               Items all =
-                   runtime::Runner::Run(self.runner, std::move(inputs), {.keeps = true}).finish();
-               kept = std::make_unique<runtime::Kept>(self.runner.program().keeping, all);
+               Items all = runtime::Runner::Run(self.runner, std::move(inputs), style).finish();
+               kept = std::make_unique<runtime::Kept>(self.runner.program().keeping, all,
+                                                      self.waiting);
                return all;
              });
              results.append(nb::cast(std::move(kept)));

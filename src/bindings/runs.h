@@ -13,6 +13,8 @@ struct Callable {
 
   std::shared_ptr<PythonHost> host;
   runtime::Runner runner;
+  /// Has one more reference for each run that waits for its backward.
+  std::shared_ptr<void> waiting = std::make_shared<char>();
 };
 
 /// Adds the ways to run a program: at one go, or from stop to stop.

@@ -206,14 +206,8 @@ private:
   }
 
   void finish() {
-    // A thousand calls of a small graph may be waiting for their backwards.
-    const bool pads_kept = rules_.least_page_bytes * kOpenKeptPages * kSparePart <= peak_;
-    for (const ArenaPlan::Placement& placement : plan_.placements) {
-      const Demand& demand = demands_[placement.demand];
-      if (placement.page < 0 || !demand.device.is_cuda()) continue;
-      int64_t& bytes = plan_.pages[placement.page].bytes;
-      if (pads_kept || demand.kind != Demand::kept)
-        bytes = std::max(bytes, rules_.least_page_bytes);
+    for (ArenaPlan::Page& page : plan_.pages) {
+      if (page.device.is_cuda()) page.bytes = std::max(page.bytes, rules_.least_page_bytes);
     }
     auto bytes_of = [&](const ArenaPlan::Placement& placement) {
       return placement.page < 0 ? demands_[placement.demand].bytes

@@ -33,11 +33,10 @@ struct Demand {
 };
 
 struct ArenaRules {
-  size_t begin = 0, end = 0; ///< The actions to plan for.
-  std::vector<size_t> cuts;  ///< A segment must start at each of these. They are in order.
-  int64_t page_bytes = 0;    ///< Of a page that is shared. With 0, none is.
-  /// A smaller page on a GPU is padded, unless it is kept and that would add much to the peak.
-  int64_t least_page_bytes = 0;
+  size_t begin = 0, end = 0;    ///< The actions to plan for.
+  std::vector<size_t> cuts;     ///< A segment must start at each of these. They are in order.
+  int64_t page_bytes = 0;       ///< Of a page that is shared. With 0, none is.
+  int64_t least_page_bytes = 0; ///< A smaller page on a GPU is padded.
   /// If not, each action is a segment, and no memory is held for longer than it is needed.
   bool has_long_segments = true;
   /// Whether huge results on a GPU, such as logits, are allocated first. Otherwise a small buffer

@@ -27,7 +27,9 @@ std::vector<Phase> find_phases(const Program& program);
 
 /// What a plan depends on besides sizes.
 struct RunStyle {
-  bool keeps = false;         ///< Whether saved values stay in the arena: see `plan_keeping`.
+  bool keeps = false; ///< Whether saved values stay in the arena: see `plan_keeping`.
+  /// Whether many runs are waiting for their backwards. Padding their pages would then add up.
+  bool is_one_of_many = false;
   std::vector<size_t> pauses; ///< The actions before which the caller takes results.
   bool operator==(const RunStyle&) const = default;
 };

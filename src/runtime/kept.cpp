@@ -2,7 +2,8 @@
 
 namespace hotpass::runtime {
 
-Kept::Kept(const Keeping& keeping, std::vector<Item>& results) {
+Kept::Kept(const Keeping& keeping, std::vector<Item>& results, std::shared_ptr<void> waiting)
+    : waiting_(std::move(waiting)) {
   size_t end = keeping.first;
   items_.reserve(results.size() - end);
   for (size_t k = end + keeping.is_kept.size(); k < results.size(); ++k)
@@ -21,14 +22,14 @@ Kept::Kept(const Keeping& keeping, std::vector<Item>& results) {
 }
 
 std::vector<Item> Kept::complete(std::vector<Item> given, bool again) {
-  HOTPASS_CHECK(!is_spent_, "an earlier backward has freed what this forward saved");
+  HOTPASS_CHECK(waiting_ != nullptr, "an earlier backward has freed what this forward saved");
   HOTPASS_CHECK(given.size() >= gaps_.size(), "backward lacks some of its saved tensors");
   std::vector<Item> inputs;
   if (again) {
     for (const Item& item : items_) inputs.push_back(share(item));
   } else {
     inputs.swap(items_);
-    is_spent_ = true;
+    waiting_.reset();
   }
   auto next = given.begin();
   for (size_t gap : gaps_) inputs[gap] = std::move(*next++);

@@ -9,7 +9,8 @@ namespace hotpass::runtime {
 class Kept {
 public:
   /// Takes the saved sizes and the kept tensors out of the results of forward.
-  Kept(const Keeping& keeping, std::vector<Item>& results);
+  /// It holds a reference to `waiting` until backward has freed them.
+  Kept(const Keeping& keeping, std::vector<Item>& results, std::shared_ptr<void> waiting);
   Kept(const Kept&) = delete;
   Kept& operator=(const Kept&) = delete;
 
@@ -20,7 +21,7 @@ public:
 private:
   std::vector<Item> items_;  ///< In backward's order.
   std::vector<size_t> gaps_; ///< Where the other saved tensors belong.
-  bool is_spent_ = false;
+  std::shared_ptr<void> waiting_;
 };
 
 } // namespace hotpass::runtime

@@ -144,7 +144,7 @@ class _Call:
 
     def __init__(self, graph: CompiledGraph) -> None:
         self.graph = graph
-        self.results: list[Any] | None = None
+        self.results: list[Any] = []
 
     def start(self, args: Sequence[Any]) -> None:
         self.executable = self.graph.executable
@@ -160,7 +160,7 @@ class _Call:
 class HotpassGraph(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *args: Any) -> tuple[Any, ...]:
-        if call.results is None:
+        if not call.results:
             call.start(args)
         graph, executable, results = call.graph, call.executable, call.results
         layout, ctx.rerun, ctx.intermediates = graph.layout, call.rerun, None
