@@ -11,8 +11,8 @@ using Sums = float[kTileColumns / 2];
 class FinishedRows {
 public:
   static constexpr bool kIsDeferred = sizeof(Result) == 2;
-  /// In a turn each lane deals with this many runs.
-  static constexpr int kRuns = Epilogue::kIsLight ? 2 : 1;
+  /// In a turn each lane deals with this many runs. Two hide each other's latencies, if they fit.
+  static constexpr int kRuns = kParts == 1 && Inputs::kFitTwice ? 2 : 1;
   static constexpr int kStripTurns = kWarpRows / (kTurnRows * kRuns);
   static constexpr int kTurns = kPartColumns / kPanelColumns * kStripTurns;
 
@@ -78,7 +78,7 @@ private:
   static constexpr int kStagedPairs = kPanelColumns / 2;
   static constexpr int kWaitingPairs = kIsDeferred ? kTileColumns / 4 - kStagedPairs : 0;
   /// How far ahead a tile's inputs are brought into the L2 cache.
-  static constexpr int kPrefetchedTurns = kTurns / 2;
+  static constexpr int kPrefetchedTurns = 2;
 
   static DEVICE u32 first_row(u32 turn, int run) {
     return (turn % kStripTurns * kRuns + run) * kTurnRows;

@@ -37,6 +37,14 @@ int loaded_bytes(const LoweredKernel& kernel) {
   return bytes;
 }
 
+/// Whether the registers hold the inputs and the temporaries of two runs.
+bool fits_twice(const LoweredKernel& kernel) {
+  const bool is_simple = std::ranges::none_of(kernel.code, [](const Operation& op) {
+    return op.code == Code::math && is_float(op.dtype) && info(op.math).cost > 1;
+  });
+  return loaded_bytes(kernel) <= (is_simple ? 4 : 2);
+}
+
 /// Whether the elements of a store go out one by one.
 bool is_unaligned(const Operation& store) {
   return store.access == Access::contiguous || store.operands[2] != kNone;
@@ -99,22 +107,18 @@ public:
     auto is_in_turn = [](const Operation& op) {
       return op.code == Code::reduce_column || (op.code == Code::store && !ends_strip(op));
     };
-    const bool is_light = std::ranges::none_of(kernel_.code, [](const Operation& op) {
-      return is_load(op) || (is_float(op.dtype) && op.code != Code::input &&
-                             op.code != Code::store && op.math != Math::convert);
-    });
     constexpr std::string_view kSpot = "(const u64* words, Spot spot";
-    source_.text =
-        str("namespace gemm {\nstruct Inputs {\n  static constexpr bool kAreFew = ",
-            loaded_bytes(kernel_) <= kFewLoadedBytes, ";\n", inputs, "  DEVICE void fetch", kSpot,
-            ") {\n", addresses, fetches, "  }\n  static DEVICE void prefetch_at", kSpot, ") {\n",
-            addresses, prefetches,
-            "  }\n};\nstruct Epilogue {\n  static constexpr bool kIsLight = ", is_light,
-            ", kReducesColumns = ", !totals.empty(), ";\n", totals, "  DEVICE void apply", kSpot,
-            ", const Inputs& inputs, const Run<Result>* result, StripRow* spare) {\n",
-            print(is_in_turn, [&](Id id) { return in_turn(id); }),
-            "  }\n  DEVICE void finish_strip", kSpot, ") {\n",
-            print(ends_strip, [&](Id id) { return at_end_of_strip(id); }), "  }\n};\n}\n");
+    source_.text = str(
+        "namespace gemm {\nstruct Inputs {\n  static constexpr bool kAreFew = ",
+        loaded_bytes(kernel_) <= kFewLoadedBytes, ", kFitTwice = ", fits_twice(kernel_), ";\n",
+        inputs, "  DEVICE void fetch", kSpot, ") {\n", addresses, fetches,
+        "  }\n  static DEVICE void prefetch_at", kSpot, ") {\n", addresses, prefetches,
+        "  }\n};\nstruct Epilogue {\n  static constexpr bool kReducesColumns = ", !totals.empty(),
+        ";\n", totals, "  DEVICE void apply", kSpot,
+        ", const Inputs& inputs, const Run<Result>* result, StripRow* spare) {\n",
+        print(is_in_turn, [&](Id id) { return in_turn(id); }), "  }\n  DEVICE void finish_strip",
+        kSpot, ") {\n", print(ends_strip, [&](Id id) { return at_end_of_strip(id); }),
+        "  }\n};\n}\n");
     return std::move(source_);
   }
 
