@@ -251,6 +251,7 @@ def test_backward_that_hands_out_buckets_is_replayed_between_them(monkeypatch):
 
 def test_running_out_of_memory_frees_what_the_run_has_taken():
     model = prepared(plain)
+    gc.collect()
     before = torch.cuda.memory_allocated()
     with pytest.raises(torch.OutOfMemoryError):
         model(batch(1 << 26))
