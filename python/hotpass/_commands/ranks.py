@@ -23,8 +23,8 @@ def add_parser(commands: Any) -> None:
     )
     parser.add_argument("--steps", type=_at_least(3), default=10)
     parser.add_argument("--layers", type=_at_least(1), default=4)
-    parser.add_argument("--width", type=_at_least(16), help="default: 1024, or 64 on a CPU")
-    parser.add_argument("--length", type=_at_least(8), help="default: 512, or 16 on a CPU")
+    parser.add_argument("--width", type=_at_least(16), help="1024; --fake: 2048; CPU: 64")
+    parser.add_argument("--length", type=_at_least(8), help="512; --fake: 2048; CPU: 16")
     parser.add_argument("--timeout", type=_at_least(1), default=300, help="of a collective, in s")
     parser.set_defaults(run=_run)
 

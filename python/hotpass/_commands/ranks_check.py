@@ -65,8 +65,10 @@ def _say(text: str) -> None:
 class _Check:
     def __init__(self, options: argparse.Namespace, device: torch.device) -> None:
         self._options, self._device, self._on_gpu = options, device, device.type == "cuda"
-        self._width = options.width or (1024 if self._on_gpu else 64)
-        self._length = options.length or (512 if self._on_gpu else 16)
+        # In a small job, what a plan sets aside for workspaces would be most of its error.
+        width, length = (2048, 2048) if options.fake else (1024, 512)
+        width, length = (width, length) if self._on_gpu else (64, 16)
+        self._width, self._length = options.width or width, options.length or length
         self._reference = functools.cache(self._train_alone)
 
     def passes(self, name: str) -> bool:
