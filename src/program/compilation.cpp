@@ -118,7 +118,10 @@ Program Compilation::accumulating_backward(const std::vector<bool>& missing,
   Graph graph =
       prune(accumulate_gradients(prune(drop_absent(halves_.backward, missing)), existing));
   if (options_.verify) verify(graph);
-  return make_program(std::move(graph), options_);
+  Program program = make_program(std::move(graph), options_);
+  for (int buffer : std::span(program.memory.parameters).last(positions.size()))
+    program.memory.lifetimes[buffer].role = Lifetime::gradient;
+  return program;
 }
 
 MemoryPlan Compilation::memory() const {

@@ -99,6 +99,11 @@ MemoryPlan plan_step(const MemoryPlan& forward, const MemoryPlan& backward, size
   step.results.resize(forward.results.size() - saved_tensors - saved_sizes);
   std::vector<Lifetime> later = backward.lifetimes;
   for (Lifetime& life : later) {
+    if (life.role == Lifetime::gradient) { // One that backward adds to is there throughout.
+      life.begin = 0;
+      life.end = step.length + 1;
+      continue;
+    }
     if (life.end == 0) continue;
     life.begin += forward.length;
     life.end += forward.length;
