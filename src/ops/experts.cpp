@@ -122,7 +122,7 @@ void add_experts(OperatorTable& t) {
   t.add("hotpass.sum_rows", sum_rows);
   t.add("hotpass.grouped_mm",
         [](const Call& c) { return grouped_gemm(c, c.tensor(0), c.tensor(1)); });
-  t.add("hotpass.grouped_outer",
+  t.add("hotpass.grouped_weight_gradient",
         [](const Call& c) { return grouped_gemm(c, c.tensor(0).transpose(0, 1), c.tensor(1)); });
 }
 

@@ -185,11 +185,11 @@ Tensor HeadRows::multiply(const LossHead::Result& result, Tensor source, Tensor 
   source = source.to(other.dtype());
   // A sum over several choices of rows is rounded once, at its end.
   if (scale || (result.sums_rows() && mode_ != Mode::plain)) dtype = widened(dtype);
-  Tensor product = !result.sums_rows() ? matmul(source, other, {}, dtype)
-                   : is_first          ? matmul(source.transpose(0, 1), other, so_far, dtype)
-                                       : matmul(other.transpose(0, 1), source, so_far, dtype);
-  if (mode_ == Mode::ahead) saved(product);
-  return scale ? product / scale : product;
+  Tensor gradient = !result.sums_rows() ? matmul(source, other, {}, dtype)
+                    : is_first          ? matmul(source.transpose(0, 1), other, so_far, dtype)
+                                        : matmul(other.transpose(0, 1), source, so_far, dtype);
+  if (mode_ == Mode::ahead) saved(gradient);
+  return scale ? gradient / scale : gradient;
 }
 
 Tensor HeadRows::piece(const LossHead::Result& result, Tensor so_far) {

@@ -250,7 +250,7 @@ class GroupedRecipe(torch.autograd.Function):
     @staticmethod
     def backward(ctx, tangent):
         (x, weights, ends), g, ops = ctx.saved, rounded(tangent, E5M2), torch.ops.hotpass
-        return ops.grouped_mm(g, weights.mT, ends), ops.grouped_outer(x, g, ends), None
+        return ops.grouped_mm(g, weights.mT, ends), ops.grouped_weight_gradient(x, g, ends), None
 
 
 def assert_experts_follow_the_recipe(device, sizes):

@@ -46,7 +46,7 @@ def _grouped_mm(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     return multiply_groups(x.new_empty(len(x), weights.size(2)), x, weights, ends)
 
 
-def _grouped_outer(x: Tensor, y: Tensor, ends: Tensor) -> Tensor:
+def _grouped_weight_gradient(x: Tensor, y: Tensor, ends: Tensor) -> Tensor:
     """For each expert, the transpose of its rows of `x` times its rows of `y`."""
     if _suits_torch(x, y):
         return torch._grouped_mm(x.contiguous().mT, y.contiguous(), ends)
@@ -101,7 +101,7 @@ def _mm_backward(ctx: Any, gradient: Tensor) -> Any:
     if ctx.needs_input_grad[1]:  # laid out as the weights are, so that nothing has to copy it
         is_transposed = weights.stride(1) == 1
         pair = (gradient, x) if is_transposed else (x, gradient)
-        for_weights = _ops.grouped_outer(*pair, ends)
+        for_weights = _ops.grouped_weight_gradient(*pair, ends)
         for_weights = for_weights.mT if is_transposed else for_weights
     for_x = _ops.grouped_mm(gradient, weights.mT, ends) if ctx.needs_input_grad[0] else None
     return for_x, for_weights, None
@@ -154,8 +154,8 @@ _define(
     _mm_backward,
 )
 _define(
-    "grouped_outer(Tensor x, Tensor y, Tensor ends) -> Tensor",
-    _grouped_outer,
+    "grouped_weight_gradient(Tensor x, Tensor y, Tensor ends) -> Tensor",
+    _grouped_weight_gradient,
     lambda x, y, ends: x.new_empty(ends.size(0), x.size(1), y.size(1)),
     _save,
     _outer_backward,
