@@ -89,18 +89,25 @@ public:
     };
     const int64_t flops = arguments.scalars[0];
     if (flops < kLeastTimedFlops) return void(run(0));
-    // A class spans a factor of four, so a job's lengths fall into one or two.
+    // A class spans a factor of four. A timing also settles the two beside its own, so that a new
+    // length just across a boundary does not stall.
     const int size_class = (std::bit_width(static_cast<uint64_t>(flops)) - 1) / 2;
     std::atomic<uint8_t>& known = winners_[size_class];
-    if (known == 0 && queue.is_direct())
-      known = 1 + queue.fastest(str(question_, " at 4^", size_class), ways_.size(), run);
+    if (known == 0 && queue.is_direct()) {
+      const auto winner = static_cast<uint8_t>(
+          1 + queue.fastest(str(question_, " at 4^", size_class), ways_.size(), run));
+      for (int near = size_class - 1; near <= size_class + 1; ++near) {
+        uint8_t unknown = 0; // A graph may depend on a winner, so none is replaced.
+        winners_[near].compare_exchange_strong(unknown, winner);
+      }
+    }
     if (!run(std::max(known - 1, 0))) run(0);
   }
 
 private:
   std::vector<std::vector<Member>> ways_;
   std::string question_;
-  mutable std::array<std::atomic<uint8_t>, 32> winners_{}; ///< From 1 on, once they are known.
+  mutable std::array<std::atomic<uint8_t>, 33> winners_{}; ///< From 1 on, once they are known.
 };
 
 } // namespace
