@@ -131,7 +131,7 @@ def test_graph_break():
 def test_no_advice_to_rewrite_a_library_or_a_deliberate_break(tmp_path):
     library = in_library(
         "def f(x, names):\n"
-        "    y = x.logcumsumexp(0) * len(names)\n"
+        "    y = x.i0() * len(names)\n"
         "    torch._dynamo.graph_break()\n"
         "    return y if hash(str(y)) else x",
         tmp_path,
@@ -175,16 +175,16 @@ def test_tracing_that_fails(monkeypatch):
 
 
 def test_slow_call():
-    @hotpass.executor(torch.ops.aten.logcumsumexp)
-    def running_sum(x, dim):
-        return x.exp().cumsum(dim).log()
+    @hotpass.executor(torch.ops.aten.special_spherical_bessel_j0)
+    def bessel(x):
+        return x.sin() / x
 
     def function(x):
-        return x.logcumsumexp(0)
+        return torch.special.spherical_bessel_j0(x)
 
     as_it_is = hotpass.compile(function)
-    with_kernel = hotpass.compile(function, executors=[running_sum])
-    rewritten = hotpass.compile(lambda x: x.exp().cumsum(0).log())
+    with_kernel = hotpass.compile(function, executors=[bessel])
+    rewritten = hotpass.compile(lambda x: x.sin() / x)
     for compiled in (as_it_is, with_kernel, rewritten):
         compiled(torch.ones(3))
     assert advice(as_it_is, "Write it with operators that fuse, or give it a kernel")

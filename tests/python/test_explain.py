@@ -122,12 +122,12 @@ def test_breaks_and_recompiles_have_their_lines(compile):
 
 def test_slow_call_is_advised_against():
     def function(x):
-        return x.logcumsumexp(0)
+        return x.i0()
 
     compiled = hotpass.compile(function)
     compiled(torch.ones(3))
     (advice,) = facts(compiled)["advice"]
-    assert advice.startswith("logcumsumexp at test_explain.py") and "hotpass.executor" in advice
+    assert advice.startswith("i0 at test_explain.py") and "hotpass.executor" in advice
 
 
 def test_graph_after_a_break_is_named_as_resumed():
