@@ -29,11 +29,14 @@ class Patch(NamedTuple):
     scope: Scope = Scope.OUR_FRAMES
     observes: bool = False  # if so it takes only the arguments, and the original runs after it
     needed_before: str | None = None  # the release of torch that has no need of it
+    is_for_gpus: bool = False  # a build of torch without CUDA lacks the target
 
     def is_needed(self) -> bool:
         """A correction for older releases is also left out if what it corrects is gone."""
         import torch
 
+        if self.is_for_gpus and torch.version.cuda is None:
+            return False
         return self.needed_before is None or (
             torch.__version__ < self.needed_before and exists(self.target)
         )

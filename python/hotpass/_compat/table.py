@@ -743,7 +743,12 @@ CUDA_GRAPHS = Feature(
     "CUDA graphs",
     "Kernels are launched one by one",
     patches=tuple(
-        Patch(f"torch._C:{name}", "_runtime.capturing:outside_captures", Scope.ALWAYS)
+        Patch(
+            f"torch._C:{name}",
+            "_runtime.capturing:outside_captures",
+            Scope.ALWAYS,
+            is_for_gpus=True,
+        )
         for name in ("_cuda_synchronize", "_cuda_emptyCache", "_accelerator_synchronizeDevice")
     ),
     on_demand=True,
