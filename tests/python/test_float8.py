@@ -14,6 +14,7 @@ from frontend import step
 from ranks.pool import long, pool  # noqa: F401
 from test_grouped import inputs_for, on_hopper, routed, swiglu
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import hotpass
@@ -214,12 +215,16 @@ def assert_gated_layer_follows_the_recipe(device, rows, width, hidden):
 
     model = Gated().to(device, torch.bfloat16)
     reference = by_recipe(model, ["up", "down"])
-    hotpass.compile(model, float8=True)
     x = torch.randn(rows, width, device=device, dtype=torch.bfloat16)
+    exact = tree_leaves(step(copy.deepcopy(model).float(), x.float()))
+    hotpass.compile(model, float8=True)
     for _ in range(2):  # the first step times the ways
-        (y, gradients), (wanted, wanted_gradients) = step(model, x), step(reference, x)
-        # A bfloat16 that rounds the other way can move a float8 by a whole step.
-        assert max(map(error, [y, *gradients], [wanted, *wanted_gradients])) < 0.03
+        actual, expected = tree_leaves(step(model, x)), tree_leaves(step(reference, x))
+        for ours, recipes, truth in zip(actual, expected, exact, strict=True):
+            assert error(ours, truth) < 1.1 * error(recipes, truth)
+            # Hopper's fast sums are 0.2% off. That alone makes the next casts round otherwise,
+            # and moves the recipe's own gradients by 4%.
+            assert device == "cuda" or error(ours, recipes) < 0.03
     assert taken(model) == ({f"[{width}, {2 * hidden}]", f"[{hidden}, {width}]"}, 5)
 
 
