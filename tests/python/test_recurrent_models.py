@@ -52,7 +52,6 @@ def assert_near(got, want, tolerance):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_stock_model_matches_float64_steps(name, device, monkeypatch, texts):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model = stock_model(name, 3, use_cache=True).to(device)
     exact = copy.deepcopy(model).double()
     exact.set_experts_implementation("eager")
