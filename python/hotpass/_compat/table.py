@@ -533,7 +533,6 @@ SCANS = Feature(
     torch._higher_order_ops.scan: scan_op
     torch._higher_order_ops.utils: materialize_as_graph redirect_to_mode
     torch._higher_order_ops.while_loop: while_loop_op while_loop_stack_output_op
-    torch._inductor.utils: is_pointwise_use
     torch.utils._pytree: tree_flatten tree_unflatten
     torch.utils.checkpoint: _CachedTorchDispatchMode _CachingTorchDispatchMode
     """,

@@ -32,7 +32,7 @@ def call_function(
     if mode is None or mode.as_python_constant() != "generic":
         return original(function, tx, args, kwargs)
     # Dynamo would trace the whole tree of slices. Its operator wants a pointwise combiner.
-    with mock.patch("torch._inductor.utils.is_pointwise_use", lambda use: True):
+    with mock.patch("torch._inductor.utils.is_pointwise_use", lambda use: True, create=True):
         return UserFunctionVariable(_generic).call_function(tx, args, kwargs)  # type: ignore[arg-type]
 
 
