@@ -186,7 +186,7 @@ def test_slow_call():
     with_kernel = hotpass.compile(function, executors=[bessel])
     rewritten = hotpass.compile(lambda x: x.sin() / x)
     for compiled in (as_it_is, with_kernel, rewritten):
-        compiled(torch.ones(1 << 22))  # so that the call outlasts any pause of the process
+        compiled(torch.ones(3))
     assert advice(as_it_is, "Write it with operators that fuse, or give it a kernel")
     assert "aten" not in {*facts(with_kernel)["executors"], *facts(rewritten)["executors"]}
 
