@@ -152,6 +152,15 @@ def test_globals_and_attributes_of_parameters_are_followed(monkeypatch):
     assert graphs() == 1
 
 
+def test_attributes_change_in_an_optimizer_that_dynamo_traces():
+    def make(weights):
+        optimizer = Lamb(weights, 0.1)
+        optimizer.register_step_pre_hook(torch.compiler.disable(lambda *_: None))
+        return optimizer
+
+    assert_updates_as_eager(make, steps=4)
+
+
 def test_parameters_may_miss_steps():
     def drop(number, weights):
         weights[number % 2].grad = None

@@ -467,6 +467,10 @@ OPTIMIZERS = Feature(
             f"{_VARIABLES}.optimizer:OptimizerVariable.map_sources_and_install_guards",
             "_capture.tracer.optimizers:guard_shared_gradients",
         ),
+        Patch(
+            "torch._dynamo.side_effects:SideEffects.is_attribute_mutation",
+            "_capture.tracer.optimizers:is_attribute_mutation",
+        ),
         Patch(f"{_BUILDER}:make_dupe_guard", "_capture.tracer.optimizers:guard_duplicate"),
         Patch(
             f"{_BUILDER}:VariableBuilder.wrap_symfloat",

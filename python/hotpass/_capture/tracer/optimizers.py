@@ -114,6 +114,13 @@ def guard_shared_gradients(original: Callable[..., None], optimizer: Any, tx: An
                 install_guard(own.make_guard(functools.partial(_expect_same, other=read)))
 
 
+def is_attribute_mutation(original: Callable[..., bool], effects: Any, item: Any) -> bool:
+    """Dynamo does not track optimizers, and so would drop a `self.steps += 1`."""
+    if type(item) is OptimizerVariable and item.value not in effects:
+        effects.track_object_existing(item.value, item)
+    return original(effects, item)
+
+
 def is_static(original: Callable[..., Any], gradient: torch.Tensor) -> bool:
     """The answer only serves a hint about Inductor's CUDA graphs, and takes seconds to import."""
     return True
