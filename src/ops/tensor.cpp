@@ -70,6 +70,8 @@ Tensor Tensor::transpose(int a, int b) const {
 }
 
 Tensor Tensor::unsqueeze(int axis) const {
+  HOTPASS_CHECK(axis >= 0 && axis <= rank(), "a tensor of ", rank(), " axes has no place for axis ",
+                axis);
   Shape target = sizes();
   target.insert(target.begin() + axis, 1);
   Shape map = coordinates(target);
