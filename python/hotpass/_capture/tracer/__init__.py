@@ -1,6 +1,6 @@
 """What Hotpass adds to Dynamo's tracer.
 
-Dynamo has no hooks for these, so `_compat/table.py` routes some of its functions through the
+Dynamo has no hooks for these, so `_compat/table/` routes some of its functions through the
 modules here. That happens only in a frame that is compiled for one of Hotpass's backends.
 """
 
