@@ -5,7 +5,7 @@ import inspect
 
 import pytest
 import torch
-from cases import cases, habits, python, silent, tracing
+from cases import aliasing, arithmetic, habits, indexing, python, silent, tracing, training
 
 import hotpass
 
@@ -22,9 +22,10 @@ ENTRY_POINTS = {
 }
 
 
-def each_program(module):
+def each_program(*modules):
     programs = [
         value
+        for module in modules
         for name, value in vars(module).items()
         if inspect.isfunction(value) and not name.startswith("_")
     ]
@@ -64,7 +65,7 @@ def assert_matches_eager(program, compile, device):
 
 
 @pytest.mark.parametrize("entry_point", ENTRY_POINTS)
-@each_program(cases)
+@each_program(aliasing, arithmetic, indexing, training)
 def test_case(program, entry_point, device):
     assert_matches_eager(program, ENTRY_POINTS[entry_point], device)
 
