@@ -128,30 +128,39 @@ bool DeviceQueue::call_host(const std::string& name, const std::vector<Argument>
 
 size_t DeviceQueue::fastest(const std::string& question, size_t count,
                             const std::function<bool(size_t)>& run) {
-  // A GPU at its power limit slows down, so each way is timed in long bursts. They take turns and
-  // count their best, so that neither a drifting clock nor other work on the GPU favours one.
-  constexpr float kBurstMilliseconds = 8;
-  constexpr int kRounds = 3, kMostRuns = 200;
-  auto milliseconds = [&](size_t way, int runs) {
-    cuda::Event start, end;
-    start.record(frame_.use(action_.device));
-    for (int k = 0; k < runs; ++k) run(way);
-    end.record(frame_.use(action_.device));
-    return end.milliseconds_since(start) / static_cast<float>(runs);
+  // A GPU at its power limit slows down, so each way is timed in long bursts, and they take turns.
+  // A burst is cut into laps, and a way counts its lower quartile. That leaves out the laps in
+  // which another stream or process had the GPU.
+  constexpr float kLapMilliseconds = 0.5F;
+  constexpr int kRounds = 3, kLeastLaps = 2, kMostLaps = 16, kMostRuns = 12;
+  auto burst = [&](size_t way, int laps, int runs, std::vector<float>& times) {
+    std::vector<cuda::Event> marks(laps + 1);
+    marks[0].record(frame_.use(action_.device));
+    for (int lap = 1; lap <= laps; ++lap) {
+      for (int k = 0; k < runs; ++k) run(way);
+      marks[lap].record(frame_.use(action_.device));
+    }
+    for (int lap = 1; lap <= laps; ++lap)
+      times.push_back(marks[lap].milliseconds_since(marks[lap - 1]));
   };
   return frame_.choose(action_.device, question, [&] {
     std::vector<size_t> ways;
     for (size_t way = 0; way < count; ++way) {
       if (run(way)) ways.push_back(way); // The first run may build a plan, so it is not timed.
     }
-    const int runs =
-        static_cast<int>(std::clamp<float>(kBurstMilliseconds / milliseconds(0, 2), 2, kMostRuns));
-    milliseconds(0, runs);
-    std::vector<float> times(count, INFINITY);
+    std::vector<float> probes;
+    burst(0, 4, 1, probes);
+    const float runs_in_lap = kLapMilliseconds / std::ranges::min(probes);
+    const int runs = static_cast<int>(std::clamp<float>(runs_in_lap, 1, kMostRuns));
+    const int laps =
+        static_cast<int>(std::clamp<float>(kMostLaps * runs_in_lap, kLeastLaps, kMostLaps));
+    std::vector<std::vector<float>> times(count);
     for (int round = 0; round < kRounds; ++round) {
-      for (size_t way : ways) times[way] = std::min(times[way], milliseconds(way, runs));
+      for (size_t way : ways) burst(way, laps, runs, times[way]);
     }
-    return std::ranges::min_element(times) - times.begin();
+    for (std::vector<float>& each : times) std::ranges::sort(each);
+    return static_cast<int64_t>(
+        std::ranges::min(ways, {}, [&](size_t way) { return times[way][times[way].size() / 4]; }));
   });
 }
 
