@@ -15,12 +15,14 @@ from gradients import gradient_error, gradients_of, gradients_of_step
 from workloads import workloads
 
 KERNEL_KINDS = {
-    "attention": r"flash|fmha|sdpa|tem_fused.*flex",
+    # cuDNN's backward has a pass before its main kernel and others after it, as ours has.
+    "attention": r"flash|fmha|sdpa|tem_fused.*flex|compute_dot_do_o|convert_dq",
     "matmul": r"nvjet|gemm|cutlass|cublas|xmma|triton_tem|splitk|wgrad|dgrad|fprop"
     r"|conv(?!ert|olution_)",
     "optimizer": r"multi_tensor|triton_for_|hotpass_.*(lerp|addcdiv)",
     "other": r"",
 }
+SETTLING_SECONDS = 0.5
 
 
 def busy_microseconds(events: Any) -> float:
@@ -35,8 +37,19 @@ def busy_microseconds(events: Any) -> float:
 
 
 def kernel_profile(one_round: Callable[[], float], steps: int) -> dict[str, Any]:
-    """GPU kernels per step, and their milliseconds by kind."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    """GPU kernels per step, and their milliseconds by kind.
+
+    A GPU that has had a pause runs faster than it can for long. So the profiler starts up first,
+    and records only after some more rounds.
+    """
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CUDA],
+        schedule=torch.profiler.schedule(wait=0, warmup=1, active=1),
+    ) as profile:
+        seconds = 0.0
+        while seconds < SETTLING_SECONDS:
+            seconds += one_round()
+        profile.step()
         one_round()
     events = [e for e in profile.key_averages() if e.device_type == torch.autograd.DeviceType.CUDA]
     result = {f"{kind}_ms": 0.0 for kind in KERNEL_KINDS}
@@ -85,7 +98,9 @@ def run_entry(
     compiles_step = step is not plain_step
 
     def one_round(shorten: int = 0) -> float:
-        batches = workload.batches(device, rng, shorten)
+        return train_on(workload.batches(device, rng, shorten))
+
+    def train_on(batches: list[Any]) -> float:
         began = time.perf_counter()
         for inputs in batches:
             loss, _ = step(inputs)
@@ -113,7 +128,8 @@ def run_entry(
     if steps > 1 and not args.no_new:
         result["new_ms"] = 1e3 * one_round(shorten=2) / steps
     if device == "cuda":
-        result.update(kernel_profile(one_round, steps))
+        batches = workload.batches(device, rng, 0)  # Making them may run kernels too.
+        result.update(kernel_profile(lambda: train_on(batches), steps))
         result["idle_pct"] = 100 * max(0.0, 1 - result["busy_ms"] / result["step_ms"])
     if contestant_name in ("hotpass", "hotpass-step"):
         import hotpass
