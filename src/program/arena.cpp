@@ -25,6 +25,10 @@ constexpr int64_t kPartOfHeadroom = 4;
 constexpr int64_t kLeastReservedBytes = int64_t{128} << 20;
 /// A buffer is huge if this many like it would be more than the peak.
 constexpr int64_t kMostOfItsSize = 16;
+/// Kept pages grow for gradients that come to this part of the kept bytes, and to at most as much.
+constexpr int64_t kPartOfKept = 16;
+/// A smaller part of such a page stays out of it, and fills one of torch's gaps instead.
+constexpr int64_t kPartOfLargePage = 8;
 
 class ArenaPlanner {
 public:
@@ -34,6 +38,7 @@ public:
   ArenaPlan run() {
     measure();
     if (rules_.reserves) reserve();
+    large_page_bytes_ = choose_large_page();
     const std::vector<size_t> births = in_order_of(&Demand::begin);
     const std::vector<size_t> deaths = in_order_of(&Demand::end);
     auto birth = births.begin();
@@ -94,6 +99,29 @@ private:
     }
   }
 
+  /// Torch splits a freed block for smaller requests, but never joins two. So where many gradients
+  /// are larger than the blocks that kept buffers would leave, as with large weights and small
+  /// images, those share pages of a gradient's size. Gives 0 if they need not.
+  int64_t choose_large_page() const {
+    std::vector<int64_t> kept;
+    for (const Demand& demand : demands_) {
+      if (demand.kind == Demand::kept && demand.device.is_cuda()) kept.push_back(demand.bytes);
+    }
+    const int64_t part = std::reduce(kept.begin(), kept.end()) / kPartOfKept;
+    std::vector<int64_t> gradients(rules_.gradients.begin(), rules_.gradients.end());
+    std::erase_if(gradients,
+                  [&](int64_t bytes) { return bytes <= rules_.page_bytes || bytes > part; });
+    std::ranges::sort(gradients, std::greater());
+    std::ranges::sort(kept, std::greater());
+    int64_t shortfall = 0; // Of the blocks that are large enough, for the gradients so far.
+    auto block = kept.begin();
+    for (int64_t bytes : gradients) {
+      for (; block != kept.end() && *block >= bytes; ++block) shortfall -= *block;
+      if ((shortfall += bytes) > part) return gradients.front();
+    }
+    return 0;
+  }
+
   std::vector<size_t> in_order_of(size_t Demand::* time) const {
     std::vector<size_t> order(demands_.size());
     std::iota(order.begin(), order.end(), 0);
@@ -119,14 +147,23 @@ private:
   void place(size_t index) {
     const Demand& demand = demands_[index];
     if (demand.kind == Demand::given) return;
-    Hole& place = places_[index] = demand.kind == Demand::tensor           ? Hole{-1, 0, 0}
-                                   : 2 * demand.bytes <= rules_.page_bytes ? share_page(demand)
-                                                                           : whole_page(demand);
+    Hole& place = places_[index] = find_room(demand);
     plan_.placements.push_back({index, place.page, place.offset});
     if (place.page < 0) return;
     int64_t& extent = plan_.pages[place.page].bytes;
     if (uses_[place.page].buffers++ == 0) idle_bytes_ -= extent;
     extent = std::max(extent, place.offset + place.bytes);
+  }
+
+  Hole find_room(const Demand& demand) {
+    if (demand.kind == Demand::tensor) return {-1, 0, 0};
+    const bool is_kept = demand.kind == Demand::kept;
+    if (2 * demand.bytes <= rules_.page_bytes)
+      return share_page(demand, is_kept ? kept_holes_ : holes_, rules_.page_bytes);
+    if (is_kept && 2 * demand.bytes <= large_page_bytes_ &&
+        kPartOfLargePage * demand.bytes >= large_page_bytes_)
+      return share_page(demand, large_holes_, large_page_bytes_);
+    return whole_page(demand);
   }
 
   int add_page(Device device, bool is_shared) {
@@ -136,9 +173,8 @@ private:
   }
 
   /// Takes the smallest hole that is large enough.
-  Hole share_page(const Demand& demand) {
+  Hole share_page(const Demand& demand, std::vector<Hole>& holes, int64_t page_bytes) {
     const int64_t bytes = divide_up(demand.bytes, kPlaceAlignment) * kPlaceAlignment;
-    std::vector<Hole>& holes = demand.kind == Demand::kept ? kept_holes_ : holes_;
     auto best = holes.end();
     for (auto hole = holes.begin(); hole != holes.end(); ++hole) {
       if (hole->bytes >= bytes && (best == holes.end() || hole->bytes < best->bytes) &&
@@ -149,7 +185,7 @@ private:
     if (best == holes.end()) {
       if (demand.kind == Demand::kept && std::ssize(holes) == kOpenKeptPages)
         holes.erase(holes.begin());
-      best = holes.insert(holes.end(), {add_page(demand.device, true), 0, rules_.page_bytes});
+      best = holes.insert(holes.end(), {add_page(demand.device, true), 0, page_bytes});
     }
     Hole place{best->page, best->offset, bytes};
     best->offset += bytes;
@@ -226,9 +262,10 @@ private:
   ArenaPlan plan_;
   std::vector<int64_t> needed_; ///< During each action.
   int64_t peak_ = 0;
+  int64_t large_page_bytes_ = 0;
   std::vector<Hole> places_;  ///< For each demand, the room that it has taken.
   std::vector<PageUse> uses_; ///< For each page.
-  std::vector<Hole> holes_, kept_holes_;
+  std::vector<Hole> holes_, kept_holes_, large_holes_;
   std::vector<int> idle_pages_; ///< Those that are not shared, the latest last.
   int64_t idle_bytes_ = 0;      ///< What the end of the segment would give back.
 };

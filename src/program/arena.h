@@ -42,6 +42,8 @@ struct ArenaRules {
   /// Whether huge results on a GPU, such as logits, are allocated first. Otherwise a small buffer
   /// may be cut from the block that the last step has left for one, and torch must get another.
   bool reserves = false;
+  /// The bytes of each gradient that backward will allocate while it frees the kept buffers.
+  std::span<const int64_t> gradients;
 };
 
 struct ArenaPlan {

@@ -68,6 +68,10 @@ void plan_keeping(Program& forward, const Partition& halves) {
   for (Allocation* allocation : kept) {
     if (!needs_tensor[allocation->view.buffer]) allocation->owner = Allocation::kept;
   }
+  for (const Value* gradient : halves.backward.finish().operands) {
+    if (gradient->type.kind == Type::tensor && gradient->type.numel().constant())
+      keeping.gradient_bytes.push_back(gradient->type.bytes_hint());
+  }
 }
 
 void mark_freed_inputs(Program& backward, const Partition& halves) {

@@ -103,6 +103,7 @@ ArenaPlan plan_phase(const Program& program, const Phase& phase, std::span<const
                    .has_long_segments = is_roomy,
                    .reserves = program.reserves};
   if (may_share_allocations()) rules.page_bytes = is_roomy ? kPageBytes : kTightPageBytes;
+  if (is_roomy) rules.gradients = program.keeping.gradient_bytes;
   if (is_roomy && !style.is_one_of_many && phase.end - phase.begin >= kFewestPhaseActions)
     rules.least_page_bytes = kSteadyPageBytes;
   rules.cuts.insert(rules.cuts.end(), style.pauses.begin(), style.pauses.end());

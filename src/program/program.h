@@ -131,6 +131,7 @@ struct Keeping {
   size_t first = 0;          ///< The result that is the first saved tensor.
   std::vector<bool> is_kept; ///< For each saved tensor.
   std::vector<int> inputs;   ///< Those that are kept. They must not change before backward.
+  std::vector<int64_t> gradient_bytes; ///< Of each result of backward whose size is fixed.
 };
 
 /// A forward or a backward graph, ready to run.

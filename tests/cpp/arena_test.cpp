@@ -175,6 +175,21 @@ TEST(Arena, LongerBatchesTakeMorePagesAndNotLargerOnes) {
   }
 }
 
+TEST(Arena, SavedValuesLeaveBlocksThatLargeGradientsFit) {
+  auto largest_page = [](int64_t saved, const std::vector<int64_t>& gradients) {
+    Problem problem{.rules = {.end = 100, .page_bytes = 4 * kMebibyte, .gradients = gradients}};
+    for (size_t k = 0; k < 100; ++k)
+      problem.demands.push_back({Demand::kept, kGpu, saved * kMebibyte, k});
+    const ArenaPlan plan = plan_arena(problem.demands, problem.rules);
+    return std::ranges::max(plan.pages, {}, &ArenaPlan::Page::bytes).bytes / kMebibyte;
+  };
+  const std::vector<int64_t> many(10, 60 * kMebibyte);
+  EXPECT_EQ(largest_page(20, many), 60);
+  EXPECT_EQ(largest_page(70, many), 70);
+  EXPECT_EQ(largest_page(20, {60 * kMebibyte}), 20);
+  EXPECT_EQ(largest_page(20, {1000 * kMebibyte}), 20);
+}
+
 TEST(Arena, HugeResultsComeFirstUnlessThatRaisesThePeak) {
   auto time_of_logits = [](int64_t temporary, Device device) {
     Problem problem{{{Demand::tensor, device, 512 * kMebibyte, 99},
