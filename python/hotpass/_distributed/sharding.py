@@ -205,6 +205,7 @@ class Sharding:
                     self._hooked.add(weight)
                     # Autograd's references are hidden from the garbage collector.
                     hook = functools.partial(_take_gradient, weakref.ref(self))
+                    vars(hook)["takes_none"] = True  # for `_runtime/backward_pass.py`
                     weight.unsharded.register_post_accumulate_grad_hook(hook)
 
     # --- Eager code ---

@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from hotpass._lowering.core import Traced
 from hotpass._lowering.importer import is_tangent
+from hotpass._runtime import backward_pass
 from hotpass._runtime.compiled import Compiled
 from hotpass._runtime.intermediates import OutputUses
 from hotpass._runtime.recomputation import hooks_saved_tensors, must_save_as_eager
@@ -42,6 +43,7 @@ def adapt_function(
             if function.maybe_subclass_metadata and not hasattr(function.backward, _ABSENT):
                 _drop_placeholders(function)
                 function.metadata.bw_donated_idxs = []  # or `retain_graph=True` raises
+            node.register_hook(_after_backward)
             if uses is not None:
                 uses.watch(node, outputs)
                 node.register_prehook(functools.partial(_run_hooks, node.intermediates))
@@ -161,6 +163,15 @@ def _inner_metadata(function: Any) -> Any:
     """What AOTAutograd shows a compiler: it describes the graph without its subclasses."""
     outer = getattr(function, "maybe_subclass_metadata", None)
     return getattr(function, "metadata", None) if outer is None else outer.fw_metadata
+
+
+@torch.compiler.disable
+def _after_backward(gradients: Sequence[Any], tangents: Sequence[Any]) -> None:
+    node = torch._C._current_autograd_node()
+    backward_pass.order_accumulators(node)
+    node.absent_slots = [slot for slot, tangent in enumerate(tangents) if tangent is None]
+    pairs = zip(gradients, node.next_functions, strict=True)
+    backward_pass.skip_unreached(node, [edge for gradient, edge in pairs if gradient is None])
 
 
 @torch.compiler.disable

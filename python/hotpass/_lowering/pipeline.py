@@ -23,6 +23,7 @@ from hotpass._lowering.trace_cache import Trace, TraceCache
 from hotpass._lowering.unused_outputs import backward_effects
 from hotpass._runtime.activation_share import ActivationShare
 from hotpass._runtime.autograd_node import CompiledGraph, Layout
+from hotpass._runtime.backward_pass import note_hooks
 from hotpass._runtime.budget import GraphBudget
 from hotpass._runtime.compiled import Compiled
 from hotpass._runtime.executable import Executable
@@ -74,6 +75,7 @@ def lower(
         TraceCache(graph, float8=float8, enabled=order is None and TRACE_CACHE.is_on),
         sharding.weights_among(inputs, budget),
     )
+    note_hooks(inputs)
     buckets = sharded or GradientBuckets(inputs)
     fitting = sharded or budget or ActivationShare.configured(graph, inputs)
     record.is_sharded = sharded is not None

@@ -7,11 +7,12 @@ only where nothing that hangs on autograd's own accumulation could tell.
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from hotpass._runtime.backward_pass import BackwardPass, hooks_of, is_accumulator
 from hotpass._runtime.overlaps import storage_of
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -37,15 +38,23 @@ class Accumulation:
         leaves = {
             position: node
             for position, node in zip(positions, nodes, strict=True)
-            if node.name() == "torch::autograd::AccumulateGrad"
+            if is_accumulator(node)
         }
         weights = [node.variable for node in leaves.values()]
         lasting = [weight for weight in weights if isinstance(weight, torch.nn.Parameter)]
         self._samples = [weakref.ref(w) for w in lasting[:: len(lasting) // _SAMPLES + 1]]
+        if all(weight.grad is None for weight in weights):
+            return {}
+        # A hook on one weight may read the `.grad` of another. DDP's, in C++, waits for them all.
+        if any(True for node in leaves.values() for _ in hooks_of(node)):
+            return {}
+        if (current := BackwardPass.through(ctx)) is None:
+            return {}
+        # Autograd adds up all of a weight's shares first, so that no hook sees a part of them.
         found = {
             position: weight.grad
             for (position, node), weight in zip(leaves.items(), weights, strict=True)
-            if _is_plain(weight) and not _has_hooks(weight, node)
+            if _is_plain(weight) and current.is_only_edge_to(node)
         }
         if not found or not all(map(_is_alone_on, {grad.device for grad in found.values()})):
             return {}
@@ -64,21 +73,6 @@ def _is_plain(weight: torch.Tensor) -> bool:
         and grad.stride() == weight.stride()
         and not (grad.is_neg() or grad._is_zerotensor() or grad.is_inference())
     )
-
-
-def _has_hooks(weight: torch.Tensor, node: Any) -> bool:
-    """Hooks in C++, such as DDP's, cannot be seen. That one reads only `.grad`, and still runs."""
-    if weight._backward_hooks or weight._post_accumulate_grad_hooks:
-        return True
-    return _has_others(node.register_prehook) or _has_others(node.register_hook)
-
-
-def _has_others(register: Callable[[Any], Any]) -> bool:
-    """A node shows its hooks only to the handle of one more."""
-    handle = register(None)
-    hooks = handle.hooks_dict_ref()
-    del hooks[handle.id]
-    return bool(hooks)
 
 
 def _is_alone_on(device: torch.device) -> bool:

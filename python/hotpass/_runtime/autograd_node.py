@@ -10,10 +10,11 @@ from torch._C import _autograd, _DisableAutocast, _functorch
 from torch.autograd import forward_ad
 from torch.fx import GraphModule
 
+from hotpass._runtime import backward_pass
 from hotpass._runtime.accumulation import Accumulation
 from hotpass._runtime.compiled import Compiled
 from hotpass._runtime.eager_rerun import Rerun, refuse_second_derivative
-from hotpass._runtime.executable import Executable, Randomness
+from hotpass._runtime.executable import Executable, Gradients, Randomness
 from hotpass._runtime.intermediates import OutputUses
 from hotpass._runtime.recomputation import hooks_saved_tensors, must_save_as_eager
 from hotpass._support.errors import CompileError, fall_back
@@ -177,42 +178,52 @@ class HotpassGraph(torch.autograd.Function):
     @staticmethod
     @torch.compiler.disable  # backward may be called from a function that is being compiled
     def backward(ctx: Any, *arrived: Any) -> tuple[Any, ...]:
-        graph: CompiledGraph = ctx.graph
-        gradients = list(arrived)
-        results = ctx.intermediates and ctx.intermediates.backward(gradients)
-        tangents = [gradients[i] for i in graph.layout.differentiable]
-        args = [*ctx.sizes, *ctx.saved_tensors, *tangents]
-        absent = tuple(t is None for t in tangents)
-        creates_graph, rerun = torch.is_grad_enabled(), ctx.rerun
-        if not _autograd._get_current_graph_task_keep_graph():
-            ctx.rerun, ctx.sizes = None, ()
-            ctx.maybe_clear_saved_tensors()  # so that the core frees each after its last use
-            if ctx.intermediates:
-                ctx.intermediates.repeat = None
-        if results:
-            return (None, *results)
-        compiles = graph.compiles.get(absent)
-        is_beyond_core = creates_graph or compiles is False or any(map(_is_batched, tangents))
-        wants_eager = rerun is not None and is_beyond_core
-        if wants_eager and (results := rerun.differentiate(graph.run_eagerly, gradients)):
-            return (None, *results)
-        if compiles:
-            rerun = None  # it holds the inputs
-        backward = ctx.executable.backward
-        may_accumulate = getattr(graph.executable, "accumulates", False) and not creates_graph
-        if may_accumulate and (existing := graph.accumulation.existing_gradients(ctx, args)):
-            backward = functools.partial(backward, existing=existing)
-        try:
-            with torch.no_grad(), _DisableAutocast():
-                results = backward(args)
-        except CompileError as error:
-            if not (results := rerun and rerun.differentiate(graph.run_eagerly, gradients)):
-                raise
-            fall_back(line_of_graph(graph.eager), error.__cause__ or error)
-            graph.compiles[absent] = False
-        else:
-            graph.compiles[absent] = True
-        return (None, *(refuse_second_derivative(results) if creates_graph else results))
+        results, added = _differentiate(ctx, list(arrived))
+        backward_pass.order_accumulators(ctx)
+        ctx.absent_slots = [i for i in ctx.graph.layout.differentiable if arrived[i] is None]
+        if ctx.absent_slots:
+            missing = {k + 1 for k, x in enumerate(results) if x is None and k not in added}
+            backward_pass.skip_unreached(ctx, backward_pass.edges_of(ctx, missing))
+        return (None, *results)
+
+
+def _differentiate(ctx: Any, gradients: list[Any]) -> tuple[list[Any], Gradients]:
+    """The gradient of each input, or None. Also gives the `.grad`s that it has added to instead."""
+    graph: CompiledGraph = ctx.graph
+    results = ctx.intermediates and ctx.intermediates.backward(gradients)
+    tangents = [gradients[i] for i in graph.layout.differentiable]
+    args = [*ctx.sizes, *ctx.saved_tensors, *tangents]
+    absent = tuple(t is None for t in tangents)
+    creates_graph, rerun = torch.is_grad_enabled(), ctx.rerun
+    if not _autograd._get_current_graph_task_keep_graph():
+        ctx.rerun, ctx.sizes = None, ()
+        ctx.maybe_clear_saved_tensors()  # so that the core frees each after its last use
+        if ctx.intermediates:
+            ctx.intermediates.repeat = None
+    if results:
+        return results, {}
+    compiles = graph.compiles.get(absent)
+    is_beyond_core = creates_graph or compiles is False or any(map(_is_batched, tangents))
+    wants_eager = rerun is not None and is_beyond_core
+    if wants_eager and (results := rerun.differentiate(graph.run_eagerly, gradients)):
+        return results, {}
+    if compiles:
+        rerun = None  # it holds the inputs
+    backward, existing = ctx.executable.backward, {}
+    may_accumulate = getattr(graph.executable, "accumulates", False) and not creates_graph
+    if may_accumulate and (existing := graph.accumulation.existing_gradients(ctx, args)):
+        backward = functools.partial(backward, existing=existing)
+    try:
+        with torch.no_grad(), _DisableAutocast():
+            results = backward(args)
+    except CompileError as error:
+        if not (results := rerun and rerun.differentiate(graph.run_eagerly, gradients)):
+            raise
+        fall_back(line_of_graph(graph.eager), error.__cause__ or error)
+        graph.compiles[absent] = False
+    else:
+        graph.compiles[absent] = True
+    return refuse_second_derivative(results) if creates_graph else results, existing
 
 
 def _is_batched(tangent: torch.Tensor | None) -> bool:

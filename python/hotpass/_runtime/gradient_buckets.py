@@ -20,6 +20,7 @@ from torch._C import _DisableAutocast
 from torch.nn.parallel import DistributedDataParallel
 
 from hotpass import _core
+from hotpass._runtime import backward_pass
 from hotpass._runtime.compiled import Compiled
 from hotpass._runtime.eager_rerun import refuse_second_derivative
 from hotpass._runtime.executable import Executable, Gradients
@@ -172,18 +173,25 @@ class _Backward:
 class _BucketNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backward: _Backward, bucket: int, *inputs: torch.Tensor) -> Any:
-        ctx.paused, ctx.bucket = backward, bucket
+        ctx.paused, ctx.bucket, ctx.takes_none = backward, bucket, True
         ctx.set_materialize_grads(False)
         return tuple(x.detach() for x in inputs)
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, *given: Any) -> tuple[Any, ...]:
-        # Gradients are given only in derivatives of higher order, which run in eager.
-        gradients = ctx.paused.gradients(ctx.bucket)
-        if gradients is None:
-            return (None, None, *given)
-        if torch.is_grad_enabled():
-            gradients = refuse_second_derivative(gradients)
-        pairs = zip(gradients, given, strict=True)
-        return (None, None, *(a if b is None else b if a is None else a + b for a, b in pairs))
+        results = _with_given(ctx.paused.gradients(ctx.bucket), given)
+        backward_pass.order_accumulators(ctx)
+        missing = {k + 2 for k, x in enumerate(results) if x is None}
+        backward_pass.skip_unreached(ctx, backward_pass.edges_of(ctx, missing))
+        return (None, None, *results)
+
+
+def _with_given(gradients: list[Any] | None, given: Sequence[Any]) -> Sequence[Any]:
+    """Gradients are given only in derivatives of higher order, which run in eager."""
+    if gradients is None:
+        return given
+    if torch.is_grad_enabled():
+        gradients = refuse_second_derivative(gradients)
+    pairs = zip(gradients, given, strict=True)
+    return [a if b is None else b if a is None else a + b for a, b in pairs]

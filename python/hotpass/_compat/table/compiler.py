@@ -26,6 +26,7 @@ COMPILER = Feature(
     torch: _C._autograd._saved_tensors_hooks_get_disabled_error_message
     torch: _C._autograd._top_saved_tensors_default_hooks _C._cuda_getDeviceCount?
     torch: _C._cuda_beginAllocateCurrentThreadToPool? _C._cuda_endAllocateToPool?
+    torch: _C.DisableTorchFunction _C._current_autograd_node
     torch: _C._current_graph_task_id _C._dispatch_has_kernel
     torch: _C._dynamo.eval_frame._FrameAction.DEFAULT _C._dynamo.eval_frame._FrameAction.SKIP
     torch: _C._dynamo.eval_frame._FrameExecStrategy _C._dynamo.eval_frame._set_lru_cache
@@ -174,6 +175,15 @@ COMPILER = Feature(
             "torch.autograd:_engine_run_backward",
             "_runtime.autograd_grad:run_backward",
             Scope.ALWAYS,
+        ),
+        Patch(
+            "torch.autograd:_engine_run_backward",
+            "_runtime.backward_pass:run_backward",
+            Scope.ALWAYS,
+        ),
+        *(
+            Patch(f"torch:Tensor.{name}", "_runtime.backward_pass:register_hook", Scope.ALWAYS)
+            for name in ("register_hook", "register_post_accumulate_grad_hook")
         ),
         Patch("torch.autograd:_engine_run_backward", "_lowering.tied_gradients:run_backward"),
     ),

@@ -21,7 +21,7 @@ WHOLE_STEP = Feature(
         "_step",
     ),
     uses="""
-    torch: Tensor._make_wrapper_subclass Tensor._use_count _C.DisableTorchFunction
+    torch: Tensor._make_wrapper_subclass Tensor._use_count
     torch: _C._are_functorch_transforms_active _C._disabled_torch_function_impl
     torch: _C._dynamo.guards.TensorGuards _foreach_copy_
     torch._dynamo.exc: UnspecializeRestartAnalysis
