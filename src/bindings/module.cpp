@@ -136,7 +136,7 @@ void bind_compiler(nb::module_& m) {
           },
           Unlocked());
 
-  nb::class_<Callable> runner(m, "Runner");
+  nb::class_<Callable> runner(m, "Runner", nb::is_weak_referenceable());
   runner.def(
       "__init__",
       [](Callable* self, Program& program, const nb::object& host) {

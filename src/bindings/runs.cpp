@@ -1,5 +1,6 @@
 #include "bindings/runs.h"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
@@ -31,13 +32,43 @@ template <class Work> nb::list unlocked(const PythonHost& host, const Work& work
 }
 
 struct Run {
-  Run(Callable& callable, Items inputs, const std::vector<int>& late, std::vector<size_t> pauses)
-      : host(*callable.host),
-        run(callable.runner, std::move(inputs), {.pauses = std::move(pauses)}, late) {}
-
-  const PythonHost& host;
-  runtime::Runner::Run run;
+  Callable& callable;
+  std::unique_ptr<runtime::Runner::Run> run;
+  bool keeps = false; ///< Whether its last result is a `Kept`.
 };
+
+RunStyle style_of(const Callable& callable, bool keeps, std::vector<size_t> pauses = {}) {
+  return {keeps, keeps && callable.waiting.use_count() > kFewWaiting, std::move(pauses)};
+}
+
+std::unique_ptr<Run> start(Callable& self, nb::list arguments, const std::vector<int>& late,
+                           std::vector<size_t> pauses, bool keeps) {
+  auto run = std::make_unique<runtime::Runner::Run>(self.runner, take_over(*self.host, arguments),
+                                                    style_of(self, keeps, std::move(pauses)), late);
+  return std::make_unique<Run>(Run{self, std::move(run), keeps});
+}
+
+std::unique_ptr<Run> speculate(Callable& self, const nb::list& arguments, bool keeps) {
+  Items inputs = self.host->to_items(arguments);
+  const nb::gil_scoped_release released;
+  auto run = runtime::Runner::Run::speculate(self.runner, std::move(inputs), style_of(self, keeps));
+  return run ? std::make_unique<Run>(Run{self, std::move(run), keeps}) : nullptr;
+}
+
+nb::list finish(Run& self) {
+  Callable& callable = self.callable;
+  std::unique_ptr<runtime::Kept> kept;
+  nb::list results = unlocked(*callable.host, [&] {
+    Items all = self.run->finish();
+    if (self.keeps) {
+      kept =
+          std::make_unique<runtime::Kept>(callable.runner.program().keeping, all, callable.waiting);
+    }
+    return all;
+  });
+  if (kept) results.append(nb::cast(std::move(kept)));
+  return results;
+}
 
 } // namespace
 
@@ -52,17 +83,18 @@ std::vector<StopTuple> to_tuples(const std::vector<Stop>& stops) {
 void bind_runs(nb::module_& m, nb::class_<Callable>& callable) {
   nb::class_<Run>(m, "Run")
       .def(
-          "advance", [](Run& self, size_t action) { self.run.advance(action); },
+          "advance", [](Run& self, size_t action) { self.run->advance(action); },
           nb::call_guard<nb::gil_scoped_release>())
       .def("take",
            [](Run& self, const std::vector<size_t>& results) {
              Items items;
              items.reserve(results.size());
-             for (size_t result : results) items.push_back(self.run.take(result));
-             return self.host.to_python(std::move(items));
+             for (size_t result : results) items.push_back(self.run->take(result));
+             return self.callable.host->to_python(std::move(items));
            })
-      .def("finish",
-           [](Run& self) { return unlocked(self.host, [&] { return self.run.finish(); }); });
+      .def("take_over",
+           [](Run& self, Run& speculative) { return self.run->take_over(*speculative.run); })
+      .def("finish", &finish);
 
   const nb::class_<runtime::Kept> kept_class(m, "Kept");
 
@@ -71,21 +103,6 @@ void bind_runs(nb::module_& m, nb::class_<Callable>& callable) {
            [](Callable& self, nb::list arguments) {
              Items inputs = take_over(*self.host, arguments);
              return unlocked(*self.host, [&] { return self.runner.run(std::move(inputs)); });
-           })
-      .def("run_and_keep",
-           [](Callable& self, nb::list arguments) {
-             Items inputs = take_over(*self.host, arguments);
-             std::unique_ptr<runtime::Kept> kept;
-             const RunStyle style{.keeps = true,
-                                  .is_one_of_many = self.waiting.use_count() > kFewWaiting};
-             nb::list results = unlocked(*self.host, [&] {
-               Items all = runtime::Runner::Run(self.runner, std::move(inputs), style).finish();
-               kept = std::make_unique<runtime::Kept>(self.runner.program().keeping, all,
-                                                      self.waiting);
-               return all;
-             });
-             results.append(nb::cast(std::move(kept)));
-             return results;
            })
       .def(
           "run_with",
@@ -100,14 +117,20 @@ void bind_runs(nb::module_& m, nb::class_<Callable>& callable) {
                    [](const Callable& self) {
                      return std::ranges::count(self.runner.program().keeping.is_kept, true);
                    })
-      .def(
-          "start",
-          [](Callable& self, nb::list arguments, const std::vector<int>& late,
-             std::vector<size_t> pauses) {
-            return std::make_unique<Run>(self, take_over(*self.host, arguments), late,
-                                         std::move(pauses));
-          },
-          "arguments"_a, "late"_a, "pauses"_a = std::vector<size_t>(), nb::keep_alive<0, 1>())
+      .def("start", &start, "arguments"_a, "late"_a = std::vector<int>(),
+           "pauses"_a = std::vector<size_t>(), "keeps"_a = false, nb::keep_alive<0, 1>())
+      .def("speculate", &speculate, "arguments"_a, "keeps"_a, nb::keep_alive<0, 1>())
+      .def_prop_ro("speculative_inputs",
+                   [](const Callable& self) {
+                     const std::span<const int> positions = self.runner.speculative_inputs();
+                     return std::vector(positions.begin(), positions.end());
+                   })
+      .def_prop_ro("speculative_draws",
+                   [](const Callable& self) {
+                     const SpeculativePrefix& prefix = self.runner.program().prefix;
+                     return prefix.draws ? std::optional(prefix.device.cuda) : std::nullopt;
+                   })
+      .def_prop_ro("speculated", [](const Callable& self) { return self.runner.speculated(); })
       .def("stops",
            [](const Callable& self, const std::vector<int>& inputs,
               const std::vector<int>& results) {

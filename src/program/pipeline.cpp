@@ -5,6 +5,7 @@
 #include "passes/accumulate_gradients.h"
 #include "passes/liveness.h"
 #include "passes/passes.h"
+#include "program/speculation.h"
 #include "templates/template.h"
 
 namespace hotpass {
@@ -128,7 +129,7 @@ void skip(Options& options, std::string_view name) {
   for (const Pass& pass : all_passes()) {
     if (!pass.is_needed) known.push_back(pass.name);
   }
-  known.push_back(kAccumulateGradients);
+  known.insert(known.end(), {kAccumulateGradients, kSpeculation});
   if (std::ranges::count(known, name) != 0) return void(options.skipped_passes.emplace(name));
   for (auto [spelling, optimization] : kOptimizations) {
     if (spelling == name) return void(options.skipped.insert(optimization));

@@ -381,11 +381,12 @@ private:
 
 } // namespace
 
-Program make_program(Graph graph, const Options& options) {
+Program make_program(Graph graph, const Options& options, bool follows_guards) {
   Program program{.graph = std::make_unique<const Graph>(std::move(graph)),
                   .is_deterministic = options.deterministic,
                   .uses_cuda_graphs = options.uses(Optimization::cuda_graphs)};
   Plan plan = make_plan(*program.graph, options);
+  if (follows_guards) program.prefix = plan_speculation(plan, options);
   if (options.verify) program.listing = to_string(plan);
   program.memory = plan_memory(plan);
   Linker(program, plan, options).run();

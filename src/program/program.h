@@ -3,6 +3,7 @@
 #include "fusion/plan.h"
 #include "program/memory.h"
 #include "program/sizes.h"
+#include "program/speculation.h"
 #include "templates/launcher.h"
 
 namespace hotpass {
@@ -147,6 +148,7 @@ struct Program {
   std::vector<Allocation> empty_outputs; ///< No action writes them.
   std::vector<View> outputs;             ///< The operands of the graph's `finish`.
   Keeping keeping;
+  SpeculativePrefix prefix;
   bool is_deterministic = false; ///< Neither timing nor earlier runs may change its results.
   bool uses_cuda_graphs = true;
   bool reserves = false; ///< See `ArenaRules`.
@@ -154,7 +156,8 @@ struct Program {
   std::string listing; ///< The plan as text, if the options ask to verify.
 };
 
-/// Fuses `graph`, generates its kernels, and plans its memory.
-Program make_program(Graph graph, const Options& options);
+/// Fuses `graph`, generates its kernels, and plans its memory. A program that `follows_guards` is
+/// what a call runs first, and may get a speculative prefix.
+Program make_program(Graph graph, const Options& options, bool follows_guards = false);
 
 } // namespace hotpass

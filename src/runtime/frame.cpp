@@ -62,15 +62,15 @@ void Frame::bind(const Arrivals& arrivals, std::vector<Item> items, std::string_
   if (arrivals.epoch) program_.sizes.evaluate_epoch(*arrivals.epoch, sizes_);
 }
 
-void Frame::place(const Arrival& arrival, std::string_view source) {
+bool Frame::place(const Arrival& arrival, std::string_view source) {
   const View& view = arrival.view;
   Item& item = slots_[view.buffer].item;
   if (const auto* bare = std::get_if<Bare>(&item)) {
     slots_[view.buffer].data = (*bare)->data;
-    if (!arrival.is_tensor && (!arrival.is_addressed || fits(**bare, view))) return;
+    if (!arrival.is_tensor && (!arrival.is_addressed || fits(**bare, view))) return true;
     item = copy_of(**bare);
   }
-  if (!arrival.is_addressed) return;
+  if (!arrival.is_addressed) return true;
   if (const auto* whole = std::get_if<int64_t>(&item); whole != nullptr && view.kind == Type::real)
     item = static_cast<double>(*whole);
   if (const auto* real = std::get_if<double>(&item)) {
@@ -110,9 +110,20 @@ void Frame::place(const Arrival& arrival, std::string_view source) {
     if (arrival.is_assigned) restrided_inputs_.push_back({std::move(tensor), share(copy)});
     tensor = std::move(copy);
   }
+  int64_t storage_bytes = 0;
+  check(abi().get_storage_size(tensor.get(), &storage_bytes), "describe a tensor");
   hold(view.buffer, std::move(tensor));
-  HOTPASS_CHECK(is_empty || data(view.buffer) != nullptr, "expected ", expected(),
-                " but its memory has been freed");
+  HOTPASS_CHECK(is_empty || (storage_bytes > 0 && data(view.buffer) != nullptr), "expected ",
+                expected(), " but its memory has been freed");
+  return fits;
+}
+
+void Frame::take_over(Frame& other) {
+  for (const Arrival& input : program_.inputs.values)
+    std::swap(slots_[input.view.buffer], other.slots_[input.view.buffer]);
+  slots_.swap(other.slots_);
+  pages_.swap(other.pages_);
+  sizes_ = other.sizes_;
 }
 
 bool Frame::fits(const BareTensor& bare, const View& view) const {

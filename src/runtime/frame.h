@@ -29,9 +29,12 @@ public:
   /// Takes values from outside. One that generated code will address is checked, and is copied if
   /// its strides are not the expected ones. `source` names where they come from, for errors.
   void receive(const Arrivals& arrivals, std::vector<Item> items, std::string_view source);
-  /// The two halves of `receive`. Only the second needs a value to have its memory.
+  /// The two halves of `receive`. Only the second needs a value to have its memory. It gives false
+  /// if it has had to make a copy.
   void bind(const Arrivals& arrivals, std::vector<Item> items, std::string_view source);
-  void place(const Arrival& arrival, std::string_view source);
+  bool place(const Arrival& arrival, std::string_view source);
+  /// Goes on from where `other` has paused, with this frame's inputs in place of its own.
+  void take_over(Frame& other);
   /// Brings the writes into such copies to the inputs that they stand for.
   void write_back();
   /// Copies a tensor from `source` to where `view` is.

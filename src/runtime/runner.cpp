@@ -10,11 +10,13 @@
 #include "runtime/convolution.h"
 #include "runtime/loop.h"
 #include "runtime/matmul.h"
+#include "support/hash.h"
 
 namespace hotpass::runtime {
 namespace {
 
 constexpr std::string_view kCaller = "the caller";
+constexpr size_t kMostAcceptedSizes = 4096;
 
 } // namespace
 
@@ -24,6 +26,12 @@ Runner::Runner(Program program, std::shared_ptr<Host> host)
       times_returned_(program_.buffer_count), first_uses_(first_uses(program_)),
       phases_(find_phases(program_)), layouts_(program_, phases_) {
   for (int index : program_.held) held_.push_back(host_->object(index));
+  for (size_t k = 0; k < program_.inputs.values.size() && program_.prefix.actions > 0; ++k) {
+    const Arrival& input = program_.inputs.values[k];
+    if (!input.bindings.empty() ||
+        first_uses_[input.view.buffer].value_or(SIZE_MAX) < program_.prefix.actions)
+      speculative_inputs_.push_back(static_cast<int>(k));
+  }
   for (const View& output : program_.outputs) ++times_returned_[output.buffer];
   for (const Action& action : program_.actions) {
     const auto* call = std::get_if<TorchCall>(&action.work);
@@ -105,15 +113,23 @@ std::shared_ptr<const Stopwatch> Runner::latest_timed_run() const {
   return timed_;
 }
 
-Runner::Run::Run(Runner& runner, std::vector<Item> inputs, RunStyle style,
-                 std::span<const int> late)
+Runner::Run::Run(Runner& runner, RunStyle style, std::vector<Item> inputs)
     : runner_(runner), frame_(runner.program_, *runner.host_), style_(std::move(style)),
       taken_(runner.program_.graph->outputs().size()) {
+  const Arrivals& arrivals = runner.program_.inputs;
+  HOTPASS_CHECK(inputs.size() + runner.held_.size() == arrivals.values.size(), "the graph takes ",
+                arrivals.values.size() - runner.held_.size(), " inputs but got ", inputs.size());
+  for (const Item& constant : runner.held_) inputs.push_back(share(constant));
+  frame_.bind(arrivals, std::move(inputs), kCaller);
+  if (runner.program_.prefix.actions == 0) return;
+  for (int64_t size : frame_.sizes()) hash_of_sizes_ = mix(hash_of_sizes_, size);
+}
+
+Runner::Run::Run(Runner& runner, std::vector<Item> inputs, RunStyle style,
+                 std::span<const int> late)
+    : Run(runner, std::move(style), std::move(inputs)) {
   const Program& program = runner.program_;
   const std::vector<Arrival>& arrivals = program.inputs.values;
-  HOTPASS_CHECK(inputs.size() + runner.held_.size() == arrivals.size(), "the graph takes ",
-                arrivals.size() - runner.held_.size(), " inputs but got ", inputs.size());
-  for (const Item& constant : runner.held_) inputs.push_back(share(constant));
   std::vector<bool> is_late(arrivals.size());
   for (int position : late) {
     is_late.at(position) = true;
@@ -121,12 +137,71 @@ Runner::Run::Run(Runner& runner, std::vector<Item> inputs, RunStyle style,
       late_.emplace_back(*action, position);
   }
   std::ranges::sort(late_, std::greater());
-  frame_.bind(program.inputs, std::move(inputs), kCaller);
   for (size_t k = 0; k < arrivals.size(); ++k) {
     if (!is_late[k]) frame_.place(arrivals[k], kCaller);
   }
   for (int buffer : program.unused_inputs) frame_.release(buffer);
   if (Stopwatch::is_due(++runner.runs_)) stopwatch_ = std::make_shared<Stopwatch>(program);
+  if (program.prefix.actions == 0) return;
+  const std::scoped_lock lock(runner.accepted_lock_);
+  if (runner.accepted_sizes_.size() == kMostAcceptedSizes) runner.accepted_sizes_.clear();
+  runner.accepted_sizes_.insert(hash_of_sizes_);
+}
+
+std::unique_ptr<Runner::Run> Runner::Run::speculate(Runner& runner, std::vector<Item> inputs,
+                                                    RunStyle style) {
+  const Program& program = runner.program_;
+  if (Stopwatch::is_due(runner.runs_ + 1)) return nullptr;
+  std::unique_ptr<Run> run(new Run(runner, std::move(style), std::move(inputs)));
+  if (const std::scoped_lock lock(runner.accepted_lock_);
+      !runner.accepted_sizes_.contains(run->hash_of_sizes_)) {
+    return nullptr;
+  }
+  // Another's CUDA graph would repeat the work for good, even if it is dropped.
+  const Device device = program.prefix.device;
+  if (device.is_cuda() && cuda::is_capturing(run->frame_.use(device))) return nullptr;
+  for (int position : runner.speculative_inputs_) {
+    // The address of a copy would not identify the input.
+    if (!run->frame_.place(program.inputs.values[position], kCaller)) return nullptr;
+  }
+  run->input_identities_ = run->identify_inputs();
+  run->advance(program.prefix.actions);
+  return run;
+}
+
+std::vector<int64_t> Runner::Run::identify_inputs() const {
+  std::vector<int64_t> identities;
+  for (int position : runner_.speculative_inputs_) {
+    const Arrival& input = runner_.program_.inputs.values[position];
+    const void* data = frame_.data(input.view.buffer);
+    if (!input.is_addressed || data == nullptr) continue;
+    if (input.view.device.is_cuda() || input.view.rank > 0) {
+      identities.push_back(reinterpret_cast<intptr_t>(data));
+    } else {
+      std::memcpy(&identities.emplace_back(), data, size_of(input.view.dtype));
+    }
+  }
+  return identities;
+}
+
+bool Runner::Run::take_over(Run& speculative) {
+  const Program& program = runner_.program_;
+  if (&speculative.runner_ != &runner_ || speculative.is_over_ || next_ != 0 || stopwatch_ ||
+      speculative.style_ != style_ || speculative.hash_of_sizes_ != hash_of_sizes_ ||
+      speculative.input_identities_ != identify_inputs()) {
+    return false;
+  }
+  speculative.is_over_ = true;
+  frame_.take_over(speculative.frame_);
+  phases_begun_ = speculative.phases_begun_;
+  layout_ = std::move(speculative.layout_);
+  segment_ = speculative.segment_;
+  has_empty_outputs_ = speculative.has_empty_outputs_;
+  for (; next_ < speculative.next_; ++next_) {
+    for (int buffer : program.actions[next_].releases) frame_.release(buffer);
+  }
+  ++runner_.speculated_;
+  return true;
 }
 
 void Runner::Run::start_segment() {
@@ -170,7 +245,10 @@ void Runner::Run::advance(size_t action) {
     for (; !late_.empty() && late_.back().first == next_; late_.pop_back())
       frame_.place(program.inputs.values[late_.back().second], kCaller);
     if (segment_ == nullptr || next_ == segment_->end) start_segment();
-    perform_until(std::min({action, segment_->end, late_.empty() ? action : late_.back().first}));
+    // Every run pauses after the prefix, so that all use the same CUDA graphs.
+    const size_t prefix = next_ < program.prefix.actions ? program.prefix.actions : action;
+    perform_until(
+        std::min({action, segment_->end, prefix, late_.empty() ? action : late_.back().first}));
   }
   if (action == program.actions.size() && !std::exchange(has_empty_outputs_, true)) {
     frame_.write_back();

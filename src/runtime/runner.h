@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <mutex>
+#include <unordered_set>
 
 #include "runtime/async_scalar.h"
 #include "runtime/launches.h"
@@ -25,6 +26,10 @@ public:
   uint64_t runs() const { return runs_; }
   /// How many actions have been queued as parts of CUDA graphs.
   uint64_t replayed() const { return replayed_; }
+  /// The positions of the inputs that the speculative prefix reads, or that give a size.
+  std::span<const int> speculative_inputs() const { return speculative_inputs_; }
+  /// How many runs have taken over from a speculative one.
+  uint64_t speculated() const { return speculated_; }
   /// Null if no run has been timed to its end.
   std::shared_ptr<const Stopwatch> latest_timed_run() const;
 
@@ -37,6 +42,13 @@ public:
     Run(Runner& runner, std::vector<Item> inputs, RunStyle style = {},
         std::span<const int> late = {});
 
+    /// Runs the program's `SpeculativePrefix`, for which only `speculative_inputs` are needed. Null
+    /// if these inputs, or this moment, do not allow that.
+    static std::unique_ptr<Run> speculate(Runner& runner, std::vector<Item> inputs, RunStyle style);
+    /// Skips the prefix, if `speculative` has run it on the same memory at the same sizes. Nothing
+    /// may have written into that memory since. Must come before any action.
+    bool take_over(Run& speculative);
+
     /// Runs the actions before this one.
     void advance(size_t action);
     /// Hands out a result that is ready: see `place_stops`. The run lets go of it.
@@ -45,6 +57,11 @@ public:
     std::vector<Item> finish();
 
   private:
+    /// Binds the inputs, and places none.
+    Run(Runner& runner, RunStyle style, std::vector<Item> inputs);
+
+    /// The address of each input of the prefix, or its value if it is one number on the CPU.
+    std::vector<int64_t> identify_inputs() const;
     void start_segment();
     /// Runs actions of the current segment, up to this one.
     void perform_until(size_t end);
@@ -52,6 +69,8 @@ public:
     Runner& runner_;
     Frame frame_;
     RunStyle style_;
+    uint64_t hash_of_sizes_ = 0;            ///< As the inputs gave them.
+    std::vector<int64_t> input_identities_; ///< Of a speculative run.
     size_t next_ = 0;
     size_t phases_begun_ = 0;
     std::shared_ptr<Layout> layout_; ///< Of the current phase.
@@ -83,7 +102,11 @@ private:
   std::vector<Phase> phases_;
   std::atomic<int64_t> captured_ = 0; ///< How many actions its CUDA graphs hold in all.
   LayoutCache layouts_;
-  std::atomic<uint64_t> runs_ = 0, replayed_ = 0;
+  std::atomic<uint64_t> runs_ = 0, replayed_ = 0, speculated_ = 0;
+  std::vector<int> speculative_inputs_;
+  std::mutex accepted_lock_;
+  std::unordered_set<uint64_t>
+      accepted_sizes_; ///< Hashes of those that the guards have let through.
   mutable std::mutex timed_lock_;
   std::shared_ptr<const Stopwatch> timed_;
 };

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import threading
 import types
 import weakref
@@ -30,6 +31,7 @@ from hotpass._capture.tracer import breaks, forks
 from hotpass._compat.frames import never_a_frame
 from hotpass._lowering.corrections import RankDependsOnData
 from hotpass._options import Settings
+from hotpass._runtime import speculation
 from hotpass._runtime.budget import within_budget
 from hotpass._support import history
 from hotpass._support.errors import CompileError, fall_back
@@ -67,6 +69,7 @@ def capture(
         codes.add(entry.shared_code)
     if settings.budget is not None:
         optimized = never_a_frame(within_budget(optimized, target, settings.budget))
+    speculator = speculation.Speculator(entry.function)
 
     @functools.wraps(target, updated=())
     @never_a_frame
@@ -76,6 +79,7 @@ def capture(
         entry.follow_edits()
         outer = history.active.set(own_history)
         try:
+            speculator.begin(args, kwargs, id(sys._getframe()))
             result = optimized(*args, **kwargs)
         except _NoFullGraph as failure:
             error = failure.error
@@ -86,6 +90,7 @@ def capture(
             frames.report(args, kwargs, result)
             return result
         finally:
+            speculation.abandon()
             history.active.reset(outer)
         if not _is_graph_break(error):
             with contextlib.suppress(NotImplementedError):
@@ -148,6 +153,7 @@ class _FrameCompiler:
 
     def __call__(self, frame: Any, *args: Any) -> ConvertFrameReturn:
         start = Line(frame.f_code.co_filename, frame.f_code.co_firstlineno)
+        speculation.abandon()
         self_tests.run_pending()
         if self._skipped.graph_calls is None:
             self._skipped.graph_calls = _graph_calls()

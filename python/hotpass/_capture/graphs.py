@@ -1,6 +1,8 @@
 """Hands a graph that Dynamo has captured to lowering, and runs it eagerly if that fails."""
 
+import contextlib
 import re
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +22,7 @@ from hotpass._lowering import corrections, eager_rng, pipeline
 from hotpass._lowering.claims import ExecutorError
 from hotpass._runtime.budget import GraphBudget
 from hotpass._runtime.float8 import require_float8
+from hotpass._runtime.speculation import confirming
 from hotpass._support.errors import BudgetError, fall_back
 from hotpass._support.history import GraphRecord
 from hotpass._support.lines import line_of_graph
@@ -78,7 +81,16 @@ def compile_graph(
         run = graph
     for part in parts:
         corrections.drop_checkpoints(part)
-    return with_logs(graph.forward if run is graph else run)
+    if run is graph or check:
+        return with_logs(graph.forward if run is graph else run)
+    return confirming(with_logs(run), _traced_code())
+
+
+def _traced_code() -> types.CodeType | None:
+    """None if the graph does not come from Dynamo."""
+    with contextlib.suppress(AttributeError):
+        return InstructionTranslator.current_tx().f_code
+    return None
 
 
 def _lower_step(

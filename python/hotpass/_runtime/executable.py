@@ -16,6 +16,7 @@ from hotpass import _core
 from hotpass._runtime import capturing, kernels
 from hotpass._runtime.host import Host
 from hotpass._runtime.skipping import apply_skip_variable
+from hotpass._runtime.speculation import run_forward
 from hotpass._support import reproducer
 from hotpass._support.dtypes import float8_overflows
 from hotpass._support.errors import CompileError, is_strict, summarize
@@ -138,7 +139,7 @@ class Executable:
 
     def forward(self, args: list[Any]) -> list[Any]:
         """Gives the outputs, the saved tensors and the saved sizes. Empties `args`."""
-        return self.prepare().run(args)
+        return run_forward(self.prepare(), args)
 
     def backward(self, args: list[Any], existing: Gradients | None = None) -> list[Any]:
         """Takes the saved sizes, the saved tensors and the tangents. Empties `args`.
@@ -249,7 +250,7 @@ class NativeSaves:
 
     def forward(self, args: list[Any]) -> list[Any]:
         watched = [args[i] for i in self._inputs]
-        *results, kept = self._executable.prepare().run_and_keep(args)
+        *results, kept = run_forward(self._executable.prepare(), args, keeps=True)
         return [*results, *watched, kept]
 
     def backward(self, args: list[Any], existing: Gradients | None = None) -> list[Any]:

@@ -48,6 +48,7 @@ Abi load() {
   FIND("aoti_torch_", get_dim);
   FIND("aoti_torch_", get_sizes);
   FIND("aoti_torch_", get_strides);
+  FIND("aoti_torch_", get_storage_size);
   FIND("aoti_torch_", get_dtype);
   FIND("aoti_torch_", get_layout);
   FIND("aoti_torch_", get_device_type);

@@ -30,6 +30,7 @@ struct Abi {
   Status (*get_dim)(Handle, int64_t*);
   Status (*get_sizes)(Handle, int64_t**);
   Status (*get_strides)(Handle, int64_t**);
+  Status (*get_storage_size)(Handle, int64_t*);
   Status (*get_dtype)(Handle, int32_t*);
   Status (*get_layout)(Handle, int32_t*);
   Status (*get_device_type)(Handle, int32_t*);

@@ -27,7 +27,7 @@ COMPILER = Feature(
     torch: _C._autograd._top_saved_tensors_default_hooks _C._cuda_getDeviceCount?
     torch: _C._cuda_beginAllocateCurrentThreadToPool? _C._cuda_endAllocateToPool?
     torch: _C.DisableTorchFunction _C._current_autograd_node
-    torch: _C._current_graph_task_id _C._dispatch_has_kernel
+    torch: _C._current_graph_task_id _C._dispatch_has_kernel _C._len_torch_dispatch_stack
     torch: _C._dynamo.eval_frame._FrameAction.DEFAULT _C._dynamo.eval_frame._FrameAction.SKIP
     torch: _C._dynamo.eval_frame._FrameExecStrategy _C._dynamo.eval_frame._set_lru_cache
     torch: _C._dynamo.eval_frame.set_code_exec_strategy _C._functorch.get_dynamic_layer_stack_depth

@@ -1,0 +1,254 @@
+"""Starts a GPU on a call's graph before Dynamo's guards have chosen that graph.
+
+Guards take a millisecond or more, in which a GPU that the last step has waited for is idle. So a
+call whose arguments look like an earlier call's first runs the speculative prefix of the program
+that ran then (`src/program/speculation.h`). If Dynamo then calls the same program on the same
+memory, with no code of the user's in between, the run goes on from there. Otherwise it is dropped.
+
+A wrong prediction thus costs time and changes no result.
+"""
+
+import itertools
+import sys
+import threading
+import types
+import weakref
+from collections import UserDict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._C import _DisableAutocast
+
+from hotpass import _core
+from hotpass._compat.frames import never_a_frame
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_FLAGS = (bool, int, str, type(None))
+_MOST_SIGNATURES = 1024
+_LONGEST_CONTAINER = 32
+_DEEPEST_CONTAINER = 3
+_SIGHTINGS = 2  # of a signature, before its first prediction
+_BACK_OFF = 4  # what a wrong prediction multiplies that number by
+_LONGEST_WAIT = 1024
+_HITS_TO_FORGIVE = 64
+
+
+class _Prediction:
+    """The program that a call has run, and where the inputs of its prefix came from."""
+
+    def __init__(
+        self, runner: _core.Runner, inputs: Sequence[Any], keeps: bool, given: Sequence[Any]
+    ) -> None:
+        self.runner, self.keeps = weakref.ref(runner), keeps
+        device = runner.speculative_draws
+        self.generator = None if device is None else _generator(device)
+        self._numbers: list[Any] = [None] * len(inputs)
+        self._arguments: list[tuple[int, int]] = []
+        self._state: list[tuple[int, weakref.ref[torch.Tensor]]] = []
+        places = {id(tensor): place for place, tensor in enumerate(given)}
+        for position in filter(len(inputs).__gt__, runner.speculative_inputs):
+            value = inputs[position]
+            if id(value) in places:
+                self._arguments.append((position, places[id(value)]))
+            elif isinstance(value, torch.Tensor) and (value.is_cuda or value.dim() > 0):
+                self._state.append((position, weakref.ref(value)))
+            elif isinstance(value, torch.Tensor):  # Dynamo makes one of a float at each call
+                self._numbers[position] = value.detach().clone()
+            elif isinstance(value, (int, float)):
+                self._numbers[position] = value
+
+    def inputs(self, given: Sequence[Any]) -> list[Any]:
+        inputs = self._numbers.copy()
+        for position, place in self._arguments:
+            inputs[position] = given[place]
+        for position, tensor in self._state:
+            inputs[position] = tensor()
+        return inputs
+
+
+@dataclass(slots=True)
+class _Record:
+    """What has become of the calls that have one signature."""
+
+    prediction: _Prediction | None = None
+    calls: int = 0  # since the last wrong prediction
+    wait: int = _SIGHTINGS  # how many of those it takes to predict again
+
+    def note_miss(self) -> None:
+        is_rare = self.calls > self.wait + _HITS_TO_FORGIVE
+        self.wait = _SIGHTINGS if is_rare else min(self.wait * _BACK_OFF, _LONGEST_WAIT)
+        self.prediction, self.calls = None, 0
+
+
+class _Call:
+    """One call of a compiled function, until it reaches its first graph."""
+
+    def __init__(
+        self, record: _Record, given: list[Any], code: types.CodeType, caller: int
+    ) -> None:
+        self.code, self.caller = code, caller  # what Dynamo starts from, and the frame that asks it
+        self._record, self._given = record, given
+        self._run: _core.Run | None = None
+        self._states: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def speculate(self, prediction: _Prediction) -> None:
+        runner, generator = prediction.runner(), prediction.generator
+        if runner is None:
+            return self._record.note_miss()
+        self._generator = generator
+        self._inputs = prediction.inputs(self._given)  # No other tensor may get their addresses.
+        try:
+            before = generator and generator.get_state()
+            try:
+                with torch.no_grad(), _DisableAutocast():
+                    self._run = runner.speculate(self._inputs, prediction.keeps)
+            finally:
+                if generator:  # Until the run is taken over, it has drawn nothing.
+                    self._states = before, generator.get_state()
+                    generator.set_state(before)
+        except Exception:  # If it is the call's own fault, that raises it again.
+            self._record.note_miss()
+
+    def start(self, runner: _core.Runner, args: list[Any], keeps: bool) -> _core.Run:
+        record = self._record
+        if record.prediction is None and record.calls >= record.wait:
+            if runner.speculative_inputs:
+                record.prediction = _Prediction(runner, args, keeps, self._given)
+            else:
+                record.note_miss()
+        run = runner.start(args, keeps=keeps)
+        if self._run is not None and self._has_same_generator() and run.take_over(self._run):
+            self._run = None
+            if self._generator and self._states:
+                self._generator.set_state(self._states[1])
+        self.abandon()
+        return run
+
+    def abandon(self) -> None:
+        if self._run is not None:
+            self._run = None
+            self._record.note_miss()
+
+    def _has_same_generator(self) -> bool:
+        """Another thread may have drawn from it."""
+        if not (self._generator and self._states):
+            return True
+        return torch.equal(self._generator.get_state(), self._states[0])
+
+
+class _Current(threading.local):
+    waiting: _Call | None = None  # for Dynamo to choose
+    chosen: _Call | None = None  # whose first graph has been called
+
+
+_current = _Current()
+
+
+class Speculator:
+    """Predicts the calls of one compiled function, which Dynamo starts from as `function`."""
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+        self._owner = getattr(function, "__self__", None)
+        self._records: dict[tuple[Any, ...], _Record] = {}
+
+    @torch.compiler.disable
+    def begin(self, args: Sequence[Any], kwargs: dict[str, Any], caller: int) -> None:
+        """`caller` is the `id` of the frame that calls Dynamo next. It must call `abandon` last."""
+        abandon()
+        if torch._C._len_torch_dispatch_stack():  # a mode would see the work
+            return
+        given: list[Any] = []
+        training = isinstance(self._owner, torch.nn.Module) and self._owner.training
+        signature = [training, torch.is_grad_enabled(), torch.is_autocast_enabled(), *kwargs]
+        try:
+            _describe((*args, *kwargs.values()), signature, given)
+        except RuntimeError:  # a nested tensor has no shape
+            return
+        if (record := self._records.get(key := tuple(signature))) is None:
+            if len(self._records) >= _MOST_SIGNATURES:
+                self._records.clear()
+            record = self._records[key] = _Record()
+        record.calls += 1
+        call = _current.waiting = _Call(record, given, self._function.__code__, caller)
+        if (prediction := record.prediction) is not None:
+            call.speculate(prediction)
+
+
+@never_a_frame
+def abandon() -> None:
+    """Drops this thread's speculative run, if it has one."""
+    if (call := _current.waiting or _current.chosen) is not None:
+        _current.waiting = _current.chosen = None
+        _abandon(call)
+
+
+_abandon = torch.compiler.disable(_Call.abandon)
+
+
+def confirming(graph: Callable[..., Any], code: types.CodeType | None) -> Callable[..., Any]:
+    """Wraps the graph that Dynamo has made of `code`. Its frame calls that before all else."""
+
+    def confirmed(*args: Any) -> Any:
+        call = _current.waiting
+        if call is not None and call.code is code and _is_first_frame(call.caller):
+            _current.waiting, _current.chosen = None, call
+        else:
+            abandon()
+        return graph(*args)
+
+    return confirmed
+
+
+def run_forward(runner: _core.Runner, args: list[Any], keeps: bool = False) -> list[Any]:
+    """Empties `args`. With `keeps`, the last result is a `_core.Kept`."""
+    call, _current.chosen = _current.chosen, None
+    if call is None:
+        return runner.start(args, keeps=keeps).finish()
+    return call.start(runner, args, keeps).finish()
+
+
+def _is_first_frame(caller: int) -> bool:
+    """Whether only Dynamo and the frame of the graph stand between `caller` and `confirmed`.
+
+    With any more, code of the user's has run, and may have written into an input.
+    """
+    frame: types.FrameType | None = sys._getframe(2)
+    others = 0
+    while frame is not None and id(frame) != caller and others < 2:
+        others += frame.f_globals.get("__name__") != "torch._dynamo.eval_frame"
+        frame = frame.f_back
+    return others == 1 and frame is not None
+
+
+def _describe(
+    values: Iterable[Any], signature: list[Any], tensors: list[Any], depth: int = 0
+) -> None:
+    """Adds to `signature` what may choose the graph or its sizes, and collects the tensors."""
+    for value in values:
+        kind = type(value)
+        if kind in _PLAIN:
+            signature.append((value.shape, value.dtype, value.requires_grad))
+            tensors.append(value)
+        elif kind in _FLAGS:
+            signature.append(value)
+        elif depth < _DEEPEST_CONTAINER:
+            _describe(_members(value, kind), signature, tensors, depth + 1)
+
+
+def _members(value: Any, kind: type) -> Iterable[Any]:
+    """Runs no method that a subclass may have replaced."""
+    members: Iterable[Any] = ()
+    if issubclass(kind, dict):
+        members = dict.values(value)
+    elif issubclass(kind, (tuple, list)):
+        members = (tuple if issubclass(kind, tuple) else list).__iter__(value)
+    elif issubclass(kind, UserDict):
+        members = vars(value).values()  # its `data` among them
+    return itertools.islice(members, _LONGEST_CONTAINER)
+
+
+def _generator(device: int) -> torch.Generator:
+    return torch.default_generator if device < 0 else torch.cuda.default_generators[device]
