@@ -26,6 +26,7 @@ constexpr MathInfo kMath[] = {
     {Math::max, "max", 2, 1},
     {Math::recip, "recip", 1, 2},
     {Math::flushed_exp2, "flushed_exp2", 1, 4},
+    {Math::rough_tanh, "rough_tanh", 1, 8},
     {Math::bit_and, "bit_and", 2, 1},
     {Math::bit_or, "bit_or", 2, 1},
     {Math::bit_xor, "bit_xor", 2, 1},

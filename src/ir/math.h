@@ -11,13 +11,13 @@ namespace hotpass {
 ///
 /// `div` and `rem` truncate, as in C. `min` and `max` pass NaN on. `recip` may be one unit off in
 /// the last place. `flushed_exp2` is only for float32 on a GPU, where it is one instruction since
-/// it gives 0 for a subnormal result. `second` gives its second operand: it is how a scatter says
-/// "overwrite". Arithmetic on narrow floats is not legal IR: a decomposition converts to f32 and
-/// back, so that every rounding is visible.
+/// it gives 0 for a subnormal result. So is `rough_tanh`, which is good to 15 bits. `second` gives
+/// its second operand: it is how a scatter says "overwrite". Arithmetic on narrow floats is not
+/// legal IR: a decomposition converts to f32 and back, so that every rounding is visible.
 // clang-format off
 enum class Math : uint8_t {
   convert, bitcast, where, second, eq, ne, lt, le,
-  add, sub, mul, div, rem, fma, neg, abs, min, max, recip, flushed_exp2,
+  add, sub, mul, div, rem, fma, neg, abs, min, max, recip, flushed_exp2, rough_tanh,
   bit_and, bit_or, bit_xor, shift_left, shift_right,
   floor, ceil, trunc, rint, copysign, sqrt, rsqrt, exp, exp2, expm1, log, log2, log10, log1p, pow,
   sin, cos, tan, asin, acos, atan, atan2, sinh, cosh, tanh, asinh, acosh, atanh,

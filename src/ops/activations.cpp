@@ -11,11 +11,23 @@ namespace {
 using std::numbers::inv_sqrtpi;
 using std::numbers::sqrt2;
 
-constexpr double kGeluCubic = 0.044715;
+constexpr double kGeluCubic = 0.044715, kGeluSlope = 2 * sqrt2 * inv_sqrtpi;
 
 /// With 16-bit data, a GPU's exact functions are slower than its memory, and hold up the tensor
 /// cores in an epilogue. So there the activations take forms whose error is far below a rounding.
 bool may_approximate(const Call& c) { return c.device().is_cuda() && is_half(c.out().dtype); }
+
+/// Whether `x` is 16-bit data on a GPU that has only been widened and scaled, as capped logits are.
+/// Its float32 digits then hold nothing that such a form would lose.
+bool has_few_digits(Tensor x) {
+  const Node& node = *window_of(x.value()).source->node;
+  if (!x.device().is_cuda() || x.dtype() == DType::f64) return false;
+  if (is_half(x.dtype())) return true;
+  const bool scales = is_math(node, Math::mul) || is_math(node, Math::div);
+  if (scales && constant_of(node.operands[0])) return has_few_digits(x.with(node.operands[1]));
+  return (is_math(node, Math::convert) || (scales && constant_of(node.operands[1]))) &&
+         has_few_digits(x.with(node.operands[0]));
+}
 
 /// exp(factor * x)
 Tensor scaled_exp(const Call& c, double factor, Tensor x) {
@@ -23,9 +35,7 @@ Tensor scaled_exp(const Call& c, double factor, Tensor x) {
   return exp(factor == -1 ? -x : factor * x);
 }
 
-Tensor logistic(const Call& c, Tensor x, double slope = 1) {
-  return apply(Math::recip, {1 + scaled_exp(c, -slope, x)});
-}
+Tensor logistic(const Call& c, Tensor x) { return apply(Math::recip, {1 + scaled_exp(c, -1, x)}); }
 
 Tensor normal_cdf(const Call& c, Tensor x) {
   if (!may_approximate(c)) return 0.5 * (1 + apply(Math::erf, {x * (1 / sqrt2)}));
@@ -40,15 +50,21 @@ Tensor normal_cdf(const Call& c, Tensor x) {
   return where(x < 0, tail, 1 - tail);
 }
 
+/// scale * (1 + coefficient * x^2)
+Tensor linear_in_square(Tensor x, double scale, double coefficient) {
+  return apply(Math::fma, {x * x, x.number(scale * coefficient), x.number(scale)});
+}
+
 /// (1 + tanh(u)) / 2, by which GELU's "tanh" form replaces the distribution.
-Tensor tanh_cdf(const Call& c, Tensor x) {
-  Tensor cubic = x + kGeluCubic * (x * x * x);
-  return may_approximate(c) ? logistic(c, cubic, 2 * sqrt2 * inv_sqrtpi)
-                            : 0.5 * (1 + tanh(sqrt2 * inv_sqrtpi * cubic));
+Tensor tanh_cdf(Tensor x) {
+  if (!has_few_digits(x))
+    return 0.5 * (1 + tanh(sqrt2 * inv_sqrtpi * (x + kGeluCubic * (x * x * x))));
+  const Tensor exponent = x * linear_in_square(x, -kGeluSlope * std::numbers::log2e, kGeluCubic);
+  return apply(Math::recip, {1 + apply(Math::flushed_exp2, {exponent})});
 }
 
 Tensor gelu(const Call& c) {
-  return c(0) * (c.text(1) == "tanh" ? tanh_cdf(c, c(0)) : normal_cdf(c, c(0)));
+  return c(0) * (c.text(1) == "tanh" ? tanh_cdf(c(0)) : normal_cdf(c, c(0)));
 }
 
 Tensor gelu_backward(const Call& c) {
@@ -57,9 +73,9 @@ Tensor gelu_backward(const Call& c) {
     Tensor density = scaled_exp(c, -0.5, x * x) * (inv_sqrtpi / sqrt2);
     return c(0) * apply(Math::fma, {x, density, normal_cdf(c, x)});
   }
-  Tensor cdf = tanh_cdf(c, x);
-  Tensor slope = 2 * sqrt2 * inv_sqrtpi * (1 + 3 * kGeluCubic * (x * x));
-  return c(0) * (cdf + x * (cdf * (1 - cdf)) * slope);
+  Tensor cdf = tanh_cdf(x);
+  Tensor slope = linear_in_square(x, kGeluSlope, 3 * kGeluCubic);
+  return c(0) * apply(Math::fma, {x * apply(Math::fma, {-cdf, cdf, cdf}), slope, cdf});
 }
 
 /// ReLU's gradient is given ReLU's result. Behind a norm that is one more tensor to read, since the
@@ -108,6 +124,9 @@ void add_activations(OperatorTable& t) {
 
   t.add("sigmoid", [](const Call& c) { return logistic(c, c(0)); });
   t.add("sigmoid_backward", [](const Call& c) { return c(0) * (1 - c(1)) * c(1); });
+  t.add("tanh", [](const Call& c) {
+    return apply(has_few_digits(c(0)) ? Math::rough_tanh : Math::tanh, {c(0)});
+  });
   t.add("tanh_backward", [](const Call& c) { return c(0) * (1 - c(1) * c(1)); });
   t.add("silu", [](const Call& c) { return c(0) * logistic(c, c(0)); });
   t.add("silu_backward", [](const Call& c) {

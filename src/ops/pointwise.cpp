@@ -116,10 +116,10 @@ Decomposition comparison(Math math, bool swapped) {
 
 void add_functions(OperatorTable& t) {
   for (Math math :
-       {Math::sqrt,  Math::rsqrt, Math::exp,    Math::exp2, Math::expm1, Math::log,   Math::log2,
-        Math::log10, Math::log1p, Math::sin,    Math::cos,  Math::tan,   Math::asin,  Math::acos,
-        Math::atan,  Math::sinh,  Math::cosh,   Math::tanh, Math::asinh, Math::acosh, Math::atanh,
-        Math::erf,   Math::erfc,  Math::lgamma, Math::neg,  Math::abs}) {
+       {Math::sqrt,  Math::rsqrt,  Math::exp,  Math::exp2,  Math::expm1, Math::log,   Math::log2,
+        Math::log10, Math::log1p,  Math::sin,  Math::cos,   Math::tan,   Math::asin,  Math::acos,
+        Math::atan,  Math::sinh,   Math::cosh, Math::asinh, Math::acosh, Math::atanh, Math::erf,
+        Math::erfc,  Math::lgamma, Math::neg,  Math::abs}) {
     t.add(info(math).name, [=](const Call& c) { return apply(math, {c(0)}); });
   }
   for (Math math : {Math::atan2, Math::hypot, Math::copysign}) {

@@ -40,3 +40,22 @@ def test_variant_on_emulated_card(name, capability, monkeypatch):
     for number, source in enumerate(templates, list(VARIANTS).index(name)):
         card = cards[number % len(cards)]
         assert nvrtc.compile_with(nvrtc.library(), source, card).startswith(b"\x7fELF")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", [name for name in VARIANTS if not name.startswith("wide")])
+def test_float32_on_a_gpu(name, dumped):
+    check(VARIANTS[name], torch.float32, "cuda", [300])
+    assert "matmul(" not in dumped("forward") + dumped("backward")
+
+
+@pytest.mark.parametrize(
+    ("name", "capability"),
+    [("flex documents", 86), ("flex cap", 80), ("flex table", 90), ("empty rows, odd width", 86)],
+)
+def test_float32_on_emulated_card(name, capability, monkeypatch):
+    emulator = Emulator(capability)
+    monkeypatch.setattr(kernels, "toolchain", lambda device: emulator)
+    check(VARIANTS[name], torch.float32, "cpu", [150])
+    (forward,) = (source for source in emulator.sources if source.name == "hotpass_flash_forward")
+    assert nvrtc.compile_with(nvrtc.library(), forward, f"sm_{capability}").startswith(b"\x7fELF")

@@ -73,6 +73,7 @@ std::string expression(const Operation& op, DType input,
   case Math::min: return str("minimum(", a, ", ", b, ')');
   case Math::max: return str("maximum(", a, ", ", b, ')');
   case Math::recip:
+  case Math::rough_tanh:
   case Math::flushed_exp2: return str(op.math, '(', a, ')');
   case Math::neg: return is_real ? '-' + a : str(op.dtype, "(0 - ", unsigned_type, '(', a, "))");
   case Math::abs:

@@ -262,6 +262,10 @@ INLINE f32 flushed_exp2(f32 x) {
 #endif
 }
 
+INLINE f32 rough_tanh(f32 x) {
+  return fabsf(x) < 0x1p-7f ? x : fmaf(-2, recip(1 + flushed_exp2(x * 2.88539008f)), 1);
+}
+
 /// Philox 4x32-10. Four adjacent lanes pass the same counter, and the compiler shares their work.
 INLINE f32 uniform(u64 seed, u64 counter, u32 word) {
   u32 a = counter, b = counter >> 32, c = 0, d = 0, key0 = seed, key1 = seed >> 32;

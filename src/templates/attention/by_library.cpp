@@ -147,6 +147,17 @@ bool is_standard(const Attention& a, const Attention::Backward& b) {
 
 } // namespace
 
+bool prefers_library(const AttentionInputs& in, const Options& options) {
+  // On a GPU, ATen's float32 kernel works as ours does, and needs no compiling.
+  if (options.target(in.q.device()).cuda)
+    return in.q.device().is_cuda() && in.q.dtype() == DType::f32;
+  // On a CPU our kernel works in float32, and ATen's may have matrix instructions for 16 bits.
+  // Our GEMM also wastes most of its registers on a very narrow head.
+  constexpr int64_t kNarrowest = 16;
+  return !in.modified &&
+         (is_half(in.q.dtype()) || (in.q.size(3).hint() < kNarrowest && !in.mask && !in.causal));
+}
+
 std::unique_ptr<AttentionExecutor> by_library(const Attention& a, const Options& options) {
   const AttentionInputs& in = a.inputs;
   const Target& target = options.target(in.q.device());

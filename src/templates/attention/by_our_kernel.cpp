@@ -9,6 +9,8 @@ using A = AttentionArgument;
 using D = DenseAttentionArgument;
 
 constexpr int64_t kWidestHead = 512;
+/// Backward's smallest tiles have 96 rows in all, and need some room beside them.
+constexpr int64_t kSharedBytesPerFloat32Column = 600;
 
 Argument optional(const std::optional<Expr>& e) { return e ? Argument(*e) : Argument(); }
 
@@ -141,10 +143,14 @@ private:
 bool has_attention_kernel(const AttentionInputs& in, const Options& options) {
   const Target& target = options.target(in.q.device());
   if (!target.cuda) return in.q.dtype() != DType::f64 && in.dropout == 0;
-  auto fits = [](Expr width) {
-    return width.constant() && width.hint() % 8 == 0 && width.hint() <= kWidestHead;
+  const bool is_float32 = in.q.dtype() == DType::f32;
+  const int64_t widest =
+      is_float32 ? target.shared_bytes() / kSharedBytesPerFloat32Column / 64 * 64 : kWidestHead;
+  auto fits = [&](Expr width) {
+    return width.constant() && width.hint() % 8 == 0 && width.hint() <= widest;
   };
-  return target.has_mma_sync() && is_half(in.q.dtype()) && fits(in.q.size(3)) && fits(in.v.size(3));
+  return target.has_mma_sync() && (is_half(in.q.dtype()) || is_float32) && fits(in.q.size(3)) &&
+         fits(in.v.size(3));
 }
 
 std::unique_ptr<AttentionExecutor> by_our_kernel(const Attention& attention,

@@ -58,6 +58,8 @@ std::unique_ptr<AttentionExecutor> by_matmuls(const Attention& attention);
 
 /// Whether our kernels take these operands on their device.
 bool has_attention_kernel(const AttentionInputs& inputs, const Options& options);
+/// Whether ATen's kernel, if it takes the attention, is better than ours.
+bool prefers_library(const AttentionInputs& inputs, const Options& options);
 
 /// The gradients of `q` and `k` from that of their dot products, by two matmuls.
 std::pair<Tensor, Tensor> pull_back_scores(Tensor d_scores, Tensor q, Tensor k);

@@ -53,8 +53,6 @@ bool is_dense_node(const Node& node) {
          node.op == Op::dense_scores_backward;
 }
 
-bool is_unmasked(const Attention& a) { return !a.inputs.mask && !a.inputs.causal; }
-
 struct Replacements {
   std::unordered_map<const Value*, Value*> values;
   /// What the kernels have summed for a value. Their shares of it are gone from the graph.
@@ -139,14 +137,7 @@ private:
   }
 
   std::unique_ptr<AttentionExecutor> choose(const Attention& a) const {
-    // On a CPU our kernel works in float32, and ATen's may have matrix instructions for 16 bits.
-    // Our GEMM also wastes most of its registers on a very narrow head.
-    constexpr int64_t kNarrowest = 16;
-    const Tensor& q = a.inputs.q;
-    const bool prefers_library =
-        !options_.target(q.device()).cuda && !a.inputs.modified &&
-        (is_half(q.dtype()) || (q.size(3).hint() < kNarrowest && is_unmasked(a)));
-    auto executor = prefers_library ? by_library(a, options_) : nullptr;
+    auto executor = prefers_library(a.inputs, options_) ? by_library(a, options_) : nullptr;
     if (!executor) executor = by_our_kernel(a, options_);
     if (!executor) executor = by_library(a, options_);
     return executor ? std::move(executor) : by_matmuls(a);

@@ -30,7 +30,8 @@ bool may_hide(Tensor x, ScoreLifter& lifter, int depth = 0) {
   x = opened(x);
   const Node& node = *x.value()->node;
   if (auto number = number_of(x)) return *number == -INFINITY;
-  if (!is_float(x.dtype()) || is_math(node, Math::tanh)) return false;
+  if (!is_float(x.dtype()) || is_math(node, Math::tanh) || is_math(node, Math::rough_tanh))
+    return false;
   const bool scales = is_math(node, Math::mul) || is_math(node, Math::div);
   if (depth == kDeepest || !(scales || is_math(node, Math::add) || is_math(node, Math::where) ||
                              is_math(node, Math::convert))) {
@@ -88,9 +89,10 @@ private:
     ScoreFunction function(in_);
     if (!function.lifter.is_elementwise() || !function.lifter.depends(function.modified.value()))
       refuse("it mixes scores");
-    const bool is_ours = has_attention_kernel(in_, out.options);
-    if (!is_ours && !by_library({*pattern_.output, in_, function}, out.options))
-      refuse("no kernel takes it on this device");
+    const bool has_ours = has_attention_kernel(in_, out.options);
+    const bool is_ours = (has_ours && !prefers_library(in_, out.options)) ||
+                         !by_library({*pattern_.output, in_, function}, out.options);
+    if (is_ours && !has_ours) refuse("no kernel takes it on this device");
     if (!is_ours) prepare_for_library(function);
 
     node_ = &dense_attention(out, in_);

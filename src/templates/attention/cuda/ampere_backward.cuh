@@ -8,11 +8,11 @@ constexpr int kStages = kQkStages;
 static_assert(kStrips == 1);
 
 struct Shared {
-  Tile<kRows, kQk> own_qk;
-  Tile<kGivesOwn ? kRows : 8, kGivesOwn ? kValue : 8> own_values;
-  Tile<kColumns, kOwnColumns * kSlices> qk[kStages];
-  Tile<kColumns, kValueColumns * kSlices> values[kStages];
-  Tile<kAddsToQ ? kRows : 8, kAddsToQ ? kColumns : 8> d_scores;
+  ValueTile<kRows, kQk> own_qk;
+  ValueTile<kGivesOwn ? kRows : 8, kGivesOwn ? kValue : 8> own_values;
+  ValueTile<kColumns, kOwnColumns * kSlices> qk[kStages];
+  ValueTile<kColumns, kValueColumns * kSlices> values[kStages];
+  ValueTile<kAddsToQ ? kRows : 8, kAddsToQ ? kColumns : 8> d_scores;
   ScoreNote score_notes[kStages];
   ValueNote value_notes[kStages];
 };
@@ -33,10 +33,11 @@ DEVICE void deliver(const float (&values)[kValues], float scale, const Sums& sum
 
 DEVICE void store_d_scores(Shared& shared, const Pairs& pairs, int strip) {
   const int row = lane() / 4;
-  const int first = (kWarpRows * strip + row) * kRowBytes + row * 16 + lane() % 4 * 4;
+  const int first = (kWarpRows * strip + row) * kRowBytes + (row * 16 ^ lane() % 4 * sizeof(Pair));
   EACH(i, kColumns / 4) {
-    char* panel = shared.d_scores.panels[i / 16];
-    *reinterpret_cast<u32*>(panel + (first ^ i / 2 % 8 * 16) + i % 2 * 8 * kRowBytes) = pairs[i];
+    char* panel = shared.d_scores.panels[i / 2 * kUnits / 8];
+    *reinterpret_cast<Pair*>(panel + (first ^ i / 2 * kUnits % 8 * 16) + i % 2 * 8 * kRowBytes) =
+        pairs[i];
   }
 }
 
@@ -49,7 +50,7 @@ DEVICE void add_to_q(const Arguments& arguments, const Shared& shared, Place que
   for (int part = uniform(threadIdx.x / 32); part < kParts; part += kLoaders / 32) {
     const int row = part % kDown * kWarpRows, column = part / kDown * kQueryPartColumns;
     float d_q[1][kQueryPartColumns / 2] = {};
-    multiply<kRows>(d_q, down_rows(shared.d_scores, row), down_rows(shared.own_qk, column));
+    add_product<kRows>(d_q, down_rows(shared.d_scores, row), down_rows(shared.own_qk, column));
     deliver<kQkWidth>(d_q[0], problem.gradient_scale, problem.q_sums, arguments.d_q,
                       {queries.row + row, queries.head, queries.batch}, problem.queries, column);
   }
@@ -95,20 +96,21 @@ extern "C" __global__ void __launch_bounds__(kLoaders, 1)
     const auto& values = shared.values[stage];
     const Strip strip(arguments, shared.score_notes[stage], rows.row, number);
     Scores weights[1] = {}, d_weights[1] = {};
-    multiply<kQk>(weights, across_columns(shared.own_qk, kWarpRows * number), across_columns(qk));
+    add_product<kQk>(weights, across_columns(shared.own_qk, kWarpRows * number),
+                     across_columns(qk));
     derivative.weigh(weights[0], strip);
     if constexpr (kGivesOwn) {
-      multiply<kValue>(d_weights, across_columns(shared.own_values, kWarpRows * number),
-                       across_columns(values));
+      add_product<kValue>(d_weights, across_columns(shared.own_values, kWarpRows * number),
+                          across_columns(values));
     }
     Pairs kept_weights[1], d_scores[1];
     derivative.differentiate(kept_weights[0], d_scores[0], weights[0], d_weights[0], strip,
                              shared.value_notes[stage], slice() == 0);
     if constexpr (kAddsToQ) store_d_scores(shared, d_scores[0], number);
     if constexpr (kGivesV)
-      multiply<kColumns>(d_v, kept_weights, down_rows(values, slice() * kValueColumns));
+      add_product<kColumns>(d_v, kept_weights, down_rows(values, slice() * kValueColumns));
     if constexpr (kGivesOwn)
-      multiply<kColumns>(d_own, d_scores, down_rows(qk, slice() * kOwnColumns));
+      add_product<kColumns>(d_own, d_scores, down_rows(qk, slice() * kOwnColumns));
 
     if (kAddsToQ || kStages == 1) __syncthreads();
     if (kStages == 1 && left > 1) load_next(0);

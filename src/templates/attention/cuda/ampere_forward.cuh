@@ -6,9 +6,9 @@ namespace flash {
 constexpr int kOutColumns = kSliceColumns<kValue>;
 
 struct Shared {
-  Tile<kRows, kQk> q;
-  Tile<kColumns, kQk> k;
-  Tile<kColumns, kOutColumns * kSlices> v;
+  ValueTile<kRows, kQk> q;
+  ValueTile<kColumns, kQk> k;
+  ValueTile<kColumns, kOutColumns * kSlices> v;
   ScoreNote score_note;
   ValueNote value_note;
 };
@@ -40,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(kLoaders, 1)
     copy_tile<kValueWidth>(shared.v, arguments.v, walk.source_of(iteration), problem.keys);
     walk.describe(iteration, shared.value_note);
     Scores scores[kStrips] = {};
-    multiply<kQk>(scores, across_columns(shared.q, kWarpRows * first), across_columns(shared.k));
+    add_product<kQk>(scores, across_columns(shared.q, kWarpRows * first), across_columns(shared.k));
     EACH(k, kStrips) {
       const Strip strip(arguments, shared.score_note, rows.row, first + k);
       strip.modify(scores[k]);
@@ -60,13 +60,13 @@ extern "C" __global__ void __launch_bounds__(kLoaders, 1)
       make_weights(weights[k], scores[k], shared.value_note, first + k);
       softmax[k].add_rounded(weights[k]);
     }
-    multiply<kColumns>(out, weights, down_rows(shared.v, column));
+    add_product<kColumns>(out, weights, down_rows(shared.v, column));
   }
 
   EACH(k, kStrips) {
     const float2 factors = softmax[k].finish(problem, place_of(k), column == 0);
     store_strip<kValueWidth>(out[k], factors, arguments.out, place_of(k), problem.queries, column);
-    if (!kScoreMod) continue;
+    if (!kScoreMod || kIsFloat32) continue;
     keep_remainder(out[k], factors);
     store_strip<kValueWidth>(out[k], {1, 1}, arguments.remainder, place_of(k), problem.queries,
                              column);

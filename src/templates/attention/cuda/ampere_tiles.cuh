@@ -18,6 +18,19 @@ constexpr int kSliceColumns =
         ? kWidth
         : (kWidth + kSlices * kPanelColumns - 1) / (kSlices * kPanelColumns) * kPanelColumns;
 
+template <int kHeight, int kWidth>
+using ValueTile =
+    Tile<kHeight, (kWidth + kPanelColumns - 1) / kPanelColumns * kPanelColumns * kUnits>;
+
+/// d += a b
+template <int kTerms, class D, class A, class B> DEVICE void add_product(D& d, const A& a, B b) {
+#ifdef IS_FLOAT32
+  multiply_float32<kTerms>(d, a, b);
+#else
+  multiply<kTerms>(d, a, b);
+#endif
+}
+
 /// Starts copying the rows from `place` on, and fills what lies outside the tensor with zeros.
 template <int kWidth, int kHeight, int kPadded>
 DEVICE void copy_tile(Tile<kHeight, kPadded>& tile, const Heads& tensor, Place place, int rows) {
@@ -30,7 +43,8 @@ DEVICE void copy_tile(Tile<kHeight, kPadded>& tile, const Heads& tensor, Place p
     if (kAtOnce > kHeight && row >= kHeight) continue;
     EACH(panel, tile.kPanels) {
       const int column = panel * kPanelColumns;
-      const bool has_column = column + kPanelColumns <= kWidth || column + 8 * chunk < kWidth;
+      const bool has_column =
+          column + kPanelColumns <= kWidth * kUnits || column + 8 * chunk < kWidth * kUnits;
       copy_piece(to + panel * tile.kPanelBytes + pass * kAtOnce * kRowBytes, from + column,
                  has_column && pass * kAtOnce < rows_left);
     }
@@ -45,11 +59,13 @@ DEVICE void store_strip(const float (&values)[kValues], float2 factors, const He
   EACH(half, 2) {
     const int row = place.row + 8 * half + lane() / 4;
     const float factor = half ? factors.y : factors.x;
-    u16* first = row_at(tensor, {row, place.head, place.batch}) + column + lane() % 4 * 2;
+    u16* first =
+        row_at(tensor, {row, place.head, place.batch}) + (column + lane() % 4 * 2) * kUnits;
     EACH(block, kValues / 4) {
       const float* pair = values + 4 * block + 2 * half;
       if (row < rows && column + 8 * block < kWidth)
-        *reinterpret_cast<u32*>(first + 8 * block) = pack(pair[0] * factor, pair[1] * factor);
+        *reinterpret_cast<Pair*>(first + 8 * block * kUnits) =
+            pair_of(pair[0] * factor, pair[1] * factor);
     }
   }
 }

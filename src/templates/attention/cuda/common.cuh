@@ -18,6 +18,23 @@ DEVICE void await_previous_kernel() {}
 DEVICE void allow_next_kernel() {}
 #endif
 
+// Two adjacent values, as memory and the matmuls take them.
+#ifdef IS_FLOAT32
+using Pair = float2;
+DEVICE Pair pair_of(float low, float high) { return {low, high}; }
+DEVICE float sum_of(Pair pair) { return pair.x + pair.y; }
+DEVICE Pair masked(Pair pair, u32 mask) { return {mask & 1 ? pair.x : 0, mask >> 16 ? pair.y : 0}; }
+#else
+using Pair = u32;
+DEVICE Pair pair_of(float low, float high) { return pack(low, high); }
+DEVICE float sum_of(Pair pair) { return Element::low(pair) + Element::high(pair); }
+DEVICE Pair masked(Pair pair, u32 mask) { return pair & mask; }
+#endif
+
+/// Tensors and tiles are addressed in units of 16 bits, of which a value takes this many.
+constexpr int kUnits = sizeof(Pair) / 4;
+constexpr bool kIsFloat32 = kUnits == 2;
+
 template <class T> DEVICE T* row_at(const Strided<T>& tensor, Place place) {
   return tensor.data + place.batch * tensor.batch_stride + place.head * tensor.head_stride +
          place.row * tensor.row_stride;

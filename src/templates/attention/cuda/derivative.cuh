@@ -123,8 +123,8 @@ public:
         captured.add(terms, i / 2 % 2, is_seen && adds_terms);
       }
       EACH(i, 4) {
-        if (kGivesV) kept_weights[4 * sixteen + i] = pack(used[2 * i], used[2 * i + 1]);
-        if (kGivesOwn) d_scores[4 * sixteen + i] = pack(gradient[2 * i], gradient[2 * i + 1]);
+        if (kGivesV) kept_weights[4 * sixteen + i] = pair_of(used[2 * i], used[2 * i + 1]);
+        if (kGivesOwn) d_scores[4 * sixteen + i] = pair_of(gradient[2 * i], gradient[2 * i + 1]);
       }
     }
     captured.flush();

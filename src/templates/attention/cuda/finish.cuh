@@ -22,17 +22,16 @@ template <int kWidth> DEVICE void finish_block(const Finish::Gradient& gradient,
     memcpy(values[i], &four, sizeof four);
   }
   EACH(half, 2) {
-    u32 pairs[4];
+    Pair pairs[4];
     EACH(i, 4) {
       const auto value = [&](int k) {
         return gradient.scale * (kHasWgmma ? values[i][k] : values[k][i]);
       };
-      pairs[i] = pack(value(2 * half), value(2 * half + 1));
+      pairs[i] = pair_of(value(2 * half), value(2 * half + 1));
     }
     if (row + 8 * half >= gradient.rows) continue;
-    reinterpret_cast<uint4*>(
-        row_at(gradient.target, {row + 8 * half, head, batch}))[column_block] = {
-        pairs[0], pairs[1], pairs[2], pairs[3]};
+    u16* first = row_at(gradient.target, {row + 8 * half, head, batch});
+    Chunk<Pair, 4>::write(first + 8 * kUnits * column_block, pairs);
   }
 }
 

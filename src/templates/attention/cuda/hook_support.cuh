@@ -38,6 +38,7 @@ template <class T> DEVICE auto fetch_of_pair(const T* pair, int odd, bool guard)
   return load(&value);
 }
 
+#ifndef IS_FLOAT32
 // These hide the library's functions, whose branches would hold up the tensor cores. A weight is
 // rounded to 8 or 11 bits, so what matters is a score's absolute error.
 
@@ -46,5 +47,7 @@ DEVICE float sqrtf(float x) { return fast_sqrt(x); }
 DEVICE float tanhf(float x) {
   return kIsBfloat16 ? fast_tanh(x) : 1 - 2 * recip(1 + flushed_exp2(x * (2 * kLog2E)));
 }
+DEVICE float rough_tanh(float x) { return tanhf(x); }
+#endif
 
 } // namespace flash

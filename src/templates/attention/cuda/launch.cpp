@@ -30,10 +30,13 @@ template <class T> flash::Strided<T> strided(const Heads& tensor) {
 /// The sizes of q, k or v, and of what is shaped like it.
 struct Extent {
   int64_t batch, heads, rows, width;
+  int64_t units; ///< Of 16 bits, in a value. The kernels' strides count these.
 
   flash::Heads checked(const Heads& tensor) const {
     // A tensor map needs a stride even along an axis of size 1.
-    const auto stride = [&](int64_t size, int64_t given) { return size == 1 ? width : given; };
+    const auto stride = [&](int64_t size, int64_t given) {
+      return units * (size == 1 ? width : given);
+    };
     const flash::Heads result{static_cast<unsigned short*>(tensor.data),
                               stride(batch, tensor.batch_stride), stride(heads, tensor.head_stride),
                               stride(rows, tensor.row_stride)};
@@ -77,10 +80,11 @@ struct Extent {
 };
 
 struct Extents {
-  explicit Extents(const AttentionProblem& a)
-      : q{a.batch, a.query_heads, a.queries, a.qk_width},
-        k{a.batch, a.key_heads, a.keys, a.qk_width}, v{a.batch, a.key_heads, a.keys, a.value_width},
-        out{a.batch, a.query_heads, a.queries, a.value_width} {}
+  Extents(const AttentionProblem& a, int units)
+      : q{a.batch, a.query_heads, a.queries, a.qk_width, units},
+        k{a.batch, a.key_heads, a.keys, a.qk_width, units},
+        v{a.batch, a.key_heads, a.keys, a.value_width, units},
+        out{a.batch, a.query_heads, a.queries, a.value_width, units} {}
   Extent q, k, v, out;
 };
 
@@ -124,11 +128,12 @@ class CudaAttention : public AttentionKernels {
 public:
   CudaAttention(const AttentionVariant& variant, const Target& target)
       : is_backward_(variant.is_backward), is_deterministic_(variant.is_deterministic),
-        multiprocessors_(target.processors) {
-    HOTPASS_CHECK(is_half(variant.element) && variant.qk_width.constant() &&
-                      variant.value_width.constant() && proves_multiple(variant.qk_width, 8) &&
-                      proves_multiple(variant.value_width, 8),
-                  "flash attention needs 16-bit floats, and heads whose widths divide by 8");
+        units_(size_of(variant.element) / 2), multiprocessors_(target.processors) {
+    HOTPASS_CHECK(
+        (is_half(variant.element) || variant.element == DType::f32) &&
+            variant.qk_width.constant() && variant.value_width.constant() &&
+            proves_multiple(variant.qk_width, 8) && proves_multiple(variant.value_width, 8),
+        "flash attention needs floats of 16 or 32 bits, and heads whose widths divide by 8");
     Expr magnitude = 0;
     for (const auto* hook :
          {&variant.hooks.mask_mod, &variant.hooks.score_mod, &variant.hooks.score_mod_backward}) {
@@ -187,7 +192,7 @@ private:
                     : std::clamp<int64_t>(a.batch * a.query_heads * tiles / (2 * multiprocessors_),
                                           1, group)};
     while (group % w.heads_per_task != 0) --w.heads_per_task;
-    const Extents extents(a);
+    const Extents extents(a, units_);
     const bool sums_q = by_keys.gives_q && (tiles > 1 || !by_keys.can_store_q());
     w.q_sums = kCounterFloats;
     w.k_sums = w.q_sums + (sums_q ? extents.q.sum_count() : 0);
@@ -198,7 +203,7 @@ private:
   }
 
   void launch_backward(const AttentionProblem& a, Queue& queue) const {
-    const Extents extents(a);
+    const Extents extents(a, units_);
     const Workspace w = workspace_for(a);
     auto* const floats = static_cast<float*>(a.workspace);
     const auto part = [&](int64_t begin, int64_t end) {
@@ -294,10 +299,9 @@ private:
   }
 
   template <class Tensor>
-  static flash::Parameters<Tensor> parameters_for(const AttentionPass& pass,
-                                                  const AttentionProblem& a,
-                                                  const flash::Problem& problem, Queue& queue) {
-    const Extents extents(a);
+  flash::Parameters<Tensor> parameters_for(const AttentionPass& pass, const AttentionProblem& a,
+                                           const flash::Problem& problem, Queue& queue) const {
+    const Extents extents(a, units_);
     const int query_rows = pass.by_keys ? pass.columns : pass.rows;
     const int key_rows = pass.by_keys ? pass.rows : pass.columns;
     flash::Parameters<Tensor> p{.problem = problem};
@@ -315,6 +319,7 @@ private:
   }
 
   bool is_backward_, is_deterministic_;
+  int units_;
   int64_t multiprocessors_;
   std::vector<CompiledPass> passes_;
 };

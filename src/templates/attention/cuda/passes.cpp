@@ -10,15 +10,14 @@ constexpr int kWidestNarrowResults = 320;
 
 int rounded_up(int count, int unit) { return static_cast<int>(divide_up(count, unit)) * unit; }
 
-int tile_bytes(int rows, int width) { return rows * rounded_up(width, warp::kPanelColumns) * 2; }
-
 class PassChooser {
 public:
   PassChooser(const AttentionVariant& variant, const Target& target)
       : variant_(variant), limit_(target.shared_bytes()),
         qk_(rounded_up(static_cast<int>(variant.qk_width.hint()), 16)),
         value_(rounded_up(static_cast<int>(variant.value_width.hint()), 16)),
-        widest_(std::max(qk_, value_)), has_wgmma_(target.has_wgmma() && widest_ <= kWidestResults),
+        widest_(std::max(qk_, value_)),
+        has_wgmma_(target.has_wgmma() && is_half(variant.element) && widest_ <= kWidestResults),
         modifies_(variant.hooks.score_mod.has_value()) {}
 
   std::vector<AttentionPass> run() const {
@@ -42,6 +41,10 @@ private:
   int accumulators(const AttentionPass& p) const {
     const bool gives_own = p.by_keys ? p.gives_k : p.gives_q;
     return ((gives_own ? qk_ : 0) + (p.is_forward || p.gives_v ? value_ : 0)) / 2;
+  }
+
+  int tile_bytes(int rows, int width) const {
+    return rows * rounded_up(width, warp::kPanelColumns) * size_of(variant_.element);
   }
 
   static bool owns_values(const AttentionPass& p) { return p.gives_q || p.gives_k; }
@@ -71,7 +74,9 @@ private:
 
   AttentionPass for_mma_sync(AttentionPass p) const {
     p.slices = 2 * accumulators(p) > kWidestResults ? 2 : 1;
-    p.strips = p.is_forward && widest_ <= 128 && !modifies_ ? 2 : 1;
+    const bool is_float32 = variant_.element == DType::f32;
+    const bool is_light = p.is_forward && !modifies_ && !is_float32;
+    p.strips = is_light && widest_ <= 128 ? 2 : 1;
     // Narrow heads leave room for several small blocks on a multiprocessor.
     const bool is_narrow = widest_ <= 64;
     const int most_rows = p.is_forward ? 64 * p.strips : is_narrow ? 64 : 128 / p.slices;
@@ -82,7 +87,8 @@ private:
                                                 {32, 32, 1},
                                                 {16, 32, 1}}) {
       p.rows = std::min(rows, most_rows);
-      p.columns = p.is_forward && is_narrow && !modifies_ ? 2 * columns : columns;
+      p.columns = is_light && is_narrow ? 2 * columns : columns;
+      if (is_float32 && p.columns > 32) continue; // Its weights take twice the registers.
       p.qk_stages = p.value_stages = p.is_forward ? 1 : stages;
       p.slices = std::max(p.slices, 32 * p.strips / p.rows);
       const int parts = columns / warp::kWarpRows * static_cast<int>(divide_up(qk_, 64));
@@ -95,22 +101,23 @@ private:
 
   /// A bound on the size of the kernel's `Shared`, which checks it.
   int shared_bytes(const AttentionPass& p) const {
-    constexpr int kSmallest = 1024, kSlack = 96;
+    constexpr int kAlignment = 1024, kSlack = 96;
+    const int smallest = tile_bytes(8, 8);
     auto sliced = [&](int width) { return rounded_up(width, p.slices * warp::kPanelColumns); };
     const int bits = rounded_up(p.rows, 32) * p.columns / 8,
               per_query = p.by_keys ? 4 * p.columns : 0;
     const int score_note = bits + per_query * (modifies_ ? 2 : 1) + kSlack;
     const int value_note = (variant_.has_dropout ? bits : 0) + per_query + kSlack;
     const int exchange =
-        adds_to_q(p) ? tile_bytes(p.rows, p.columns) * (p.has_wgmma ? 2 : 1) : kSmallest;
+        adds_to_q(p) ? tile_bytes(p.rows, p.columns) * (p.has_wgmma ? 2 : 1) : smallest;
     const int staging =
         p.has_wgmma ? tile_bytes(p.rows, p.staging_panels * warp::kPanelColumns) : 0;
-    const int own_values = owns_values(p) ? tile_bytes(p.rows, value_) : kSmallest;
+    const int own_values = owns_values(p) ? tile_bytes(p.rows, value_) : smallest;
     const int total = tile_bytes(p.rows, qk_) + staging +
                       (p.is_forward && !p.has_wgmma ? 0 : own_values + exchange) +
                       p.qk_stages * (tile_bytes(p.columns, sliced(qk_)) + score_note) +
                       p.value_stages * (tile_bytes(p.columns, sliced(value_)) + value_note);
-    return rounded_up(total + (p.has_wgmma ? 256 : 0), kSmallest);
+    return rounded_up(total + (p.has_wgmma ? 256 : 0), kAlignment);
   }
 
   const AttentionVariant& variant_;

@@ -4,6 +4,7 @@
 namespace flash {
 
 DEVICE float dot(u32 a, u32 b) {
+  if (kIsFloat32) return bit_cast<f32>(a) * bit_cast<f32>(b);
   return fmaf(Element::low(a), Element::low(b), Element::high(a) * Element::high(b));
 }
 
@@ -13,7 +14,7 @@ DEVICE float dot(uint4 a, uint4 b) {
 
 extern "C" __global__ void __launch_bounds__(kSmallThreads)
     KERNEL_NAME(const __grid_constant__ Prepare parameters) {
-  constexpr int kVectors = kValueWidth / 8, kLanesPerRow = kVectors % 16 == 0 ? 16 : 8;
+  constexpr int kVectors = kValueWidth * kUnits / 8, kLanesPerRow = kVectors % 16 == 0 ? 16 : 8;
   constexpr int kRowsAtOnce = kSmallThreads / kLanesPerRow, kPasses = kPrepareRows / kRowsAtOnce;
   constexpr int kEach = (kVectors + kLanesPerRow - 1) / kLanesPerRow;
   const u32 block = gridDim.x - 1 - blockIdx.x;

@@ -7,7 +7,7 @@ struct Arguments : Parameters<Tensor> {
 };
 
 using Scores = float[kColumns / 2];
-using Pairs = u32[kColumns / 4]; ///< Scores that are rounded for the next matmul.
+using Pairs = Pair[kColumns / 4]; ///< Scores that are rounded for the next matmul.
 
 /// 16 rows of one tile of scores.
 class Strip {

@@ -53,9 +53,7 @@ public:
   /// Takes note of the weights that the last `exponentiate` led to.
   DEVICE void add_rounded(const Pairs& weights) {
     if (!kDividesByRoundedSum) return;
-    EACH(i, kColumns / 4) {
-      rounded_sum_[i % 2] += Element::low(weights[i]) + Element::high(weights[i]);
-    }
+    EACH(i, kColumns / 4) rounded_sum_[i % 2] += sum_of(weights[i]);
   }
 
   /// Brings what was accumulated before the last `exponentiate` to the new largest score.
@@ -82,7 +80,7 @@ public:
 private:
   /// Makes the result a true average of the values, for the reason given at `keep_remainder`.
   /// Dropout's own noise is far larger than what this removes.
-  static constexpr bool kDividesByRoundedSum = kScoreMod && !kDropout;
+  static constexpr bool kDividesByRoundedSum = kScoreMod && !kDropout && !kIsFloat32;
 
   DEVICE static float sum_over_row(float part) {
     part += __shfl_xor_sync(kWholeWarp, part, 1);
@@ -114,8 +112,9 @@ DEVICE void make_weights(Pairs& weights, const Scores& scores, const ValueNote& 
     if (kDropout) bits = note.kept_by_queries[kWarpRows * strip + 8 * row + lane() / 4];
     EACH(block, kColumns / 8) {
       const int i = 2 * block + row;
-      weights[i] = pack(scores[2 * i], scores[2 * i + 1]);
-      if (kDropout) weights[i] &= Dropout::pair_mask(bits.words[block / 4], block % 4);
+      weights[i] = pair_of(scores[2 * i], scores[2 * i + 1]);
+      if (kDropout)
+        weights[i] = masked(weights[i], Dropout::pair_mask(bits.words[block / 4], block % 4));
     }
   }
 }

@@ -39,6 +39,9 @@ constexpr std::string_view kHopperForwardText =
 constexpr std::string_view kHopperBackwardText =
 #include "templates/attention/cuda/hopper_backward.cuh.inc"
     ;
+constexpr std::string_view kAmpereFloat32Text =
+#include "templates/attention/cuda/ampere_float32.cuh.inc"
+    ;
 constexpr std::string_view kAmpereTilesText =
 #include "templates/attention/cuda/ampere_tiles.cuh.inc"
     ;
@@ -58,9 +61,10 @@ constexpr std::string_view kFinishText =
 /// What every kernel starts with. With `wgmma`, `widths` are those of the results of its matmuls.
 std::string preamble(const AttentionVariant& v, std::string_view name, bool has_wgmma,
                      const std::set<int>& widths) {
+  const DType element = is_half(v.element) ? v.element : DType::bf16; // Of the tensor cores.
   return str("#define KERNEL_NAME ", name, has_wgmma ? "\n#define HAS_WGMMA\n" : "\n",
-             "#define kName \"", name, "\"\n",
-             has_wgmma ? hopper_source(v.element, widths) : warp_source(v.element),
+             is_half(v.element) ? "" : "#define IS_FLOAT32\n", "#define kName \"", name, "\"\n",
+             has_wgmma ? hopper_source(element, widths) : warp_source(element),
              "constexpr int kQkWidth = ", v.qk_width, ", kValueWidth = ", v.value_width,
              ";\nconstexpr bool kIsBfloat16 = ", v.element == DType::bf16, ";\n", kParametersText,
              kCommonText);
@@ -124,14 +128,16 @@ Routine attention_routine(const AttentionVariant& variant, const AttentionPass& 
                          kScoresText, pass.is_forward ? kSoftmaxText : kDerivativeText);
   text += pass.has_wgmma
               ? str(kHopperProducerText, pass.is_forward ? kHopperForwardText : kHopperBackwardText)
-              : str(kAmpereTilesText, pass.is_forward ? kAmpereForwardText : kAmpereBackwardText);
+              : str(is_half(variant.element) ? "" : kAmpereFloat32Text, kAmpereTilesText,
+                    pass.is_forward ? kAmpereForwardText : kAmpereBackwardText);
   return {name, std::move(text), variant.device, true};
 }
 
 Routine prepare_routine(const AttentionVariant& variant, bool has_wgmma) {
-  return small_routine(variant, has_wgmma, "hotpass_flash_prepare",
-                       str("constexpr bool kHasRemainder = ", variant.hooks.score_mod.has_value(),
-                           ";\n", kPrepareText));
+  return small_routine(
+      variant, has_wgmma, "hotpass_flash_prepare",
+      str("constexpr bool kHasRemainder = ", variant.hooks.score_mod && is_half(variant.element),
+          ";\n", kPrepareText));
 }
 
 Routine finish_routine(const AttentionVariant& variant, bool has_wgmma) {
