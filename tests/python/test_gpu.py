@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
+import transformers.activations
 from programs import Maker, assert_as_accurate_as_eager
 
 import hotpass
@@ -174,18 +174,46 @@ def test_number_on_the_cpu_reaches_a_kernel():
         assert torch.equal(compiled(x, scale), x * scale)
 
 
+def exact_gelu(x):
+    return x * torch.special.erfc(-x / 2**0.5) / 2
+
+
+def tanh_gelu(x):
+    return x * torch.sigmoid((8 / torch.pi) ** 0.5 * (x + 0.044715 * x**3))
+
+
+def capped(x):
+    return (30 * torch.tanh(x.to(torch.promote_types(x.dtype, torch.float32)) / 30)).to(x.dtype)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_gelu_of_every_16_bit_value(dtype):
+@pytest.mark.parametrize(
+    ("activation", "reference", "largest"),
+    [
+        (F.gelu, exact_gelu, torch.inf),
+        (lambda x: F.gelu(x, approximate="tanh"), tanh_gelu, 1e12),  # Eager overflows beyond.
+        (transformers.activations.NewGELUActivation(), tanh_gelu, 1e12),
+        (transformers.activations.FastGELUActivation(), tanh_gelu, 1e12),
+        (capped, capped, torch.inf),
+    ],
+)
+def test_activation_of_every_16_bit_value(activation, reference, largest, dtype):
     x = torch.arange(-(2**15), 2**15, device="cuda").short().view(dtype)
-    x = x[x.isfinite()].requires_grad_()
-    got = hotpass.compile(lambda t: F.gelu(t))(x)
-    wide = x.double()
-    exact = wide * torch.special.erfc(-wide / 2**0.5) / 2
+    x = x[x.float().abs() < largest].requires_grad_()
+    got, exact = hotpass.compile(lambda t: activation(t))(x), reference(x.double())
     for ours, truth in (
         (got, exact),
         [torch.autograd.grad(y, x, torch.ones_like(y))[0] for y in (got, exact)],
     ):
         torch.testing.assert_close(ours, truth.to(dtype), rtol=torch.finfo(dtype).eps, atol=1e-6)
+
+
+def test_a_written_gelu_has_the_dtype_that_autocast_gives_it(dumped):
+    activation, x = transformers.activations.NewGELUActivation(), torch.randn(99, device="cuda")
+    with torch.autocast("cuda", torch.bfloat16):
+        got, expected = (f(x.bfloat16()) for f in (hotpass.compile(activation.forward), activation))
+    torch.testing.assert_close(got, expected, rtol=1e-5, atol=1e-6)
+    assert "aten.gelu" in dumped("input")
 
 
 def test_products_with_odd_sizes():

@@ -1,6 +1,6 @@
-"""Traces Hotpass's recurrences in place of transformers' reference functions and their extensions.
+"""Traces single operators in place of transformers' reference functions and their extensions.
 
-transformers wraps each reference function in a dispatcher, which calls an extension's kernel
+transformers wraps each recurrence's reference in a dispatcher, which calls an extension's kernel
 instead if that is installed. The two differ: only the kernel sees the boundaries of packed
 documents, for one. So each has a stand-in of its own, and the one that eager would run decides.
 """
@@ -16,7 +16,7 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import UserFunctionVariable
 
 from hotpass._compat.transforms import is_transforming
-from hotpass._integrations.transformers import convolution, delta_rule, mamba, mamba2, stock
+from hotpass._integrations.transformers import convolution, delta_rule, gelu, mamba, mamba2, stock
 
 _DISPATCHERS = "transformers.integrations.hub_kernels"
 
@@ -32,8 +32,10 @@ class StandIn(NamedTuple):
     for_extension: Callable[..., Any] | None = None
 
 
-# By the name of the reference function.
+# By the qualified name of the reference function.
 STAND_INS: dict[str, StandIn] = {
+    "FastGELUActivation.forward": StandIn(("ccd5fb24fe3b7246",), gelu.with_products),
+    "NewGELUActivation.forward": StandIn(("8a22f86b15aa1991",), gelu.with_pow),
     "causal_conv1d_fn": StandIn(("755959073bed47da",), None, convolution.causal_convolution),
     "mamba2_chunk_scan": StandIn(("86b636dd3929dc67",), mamba2.for_reference, mamba2.for_extension),
     "mamba2_split_conv1d_scan_combined": StandIn(
@@ -53,8 +55,8 @@ def call_function(
     original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any
 ) -> Any:
     callee = getattr(function, "fn", None)
-    if isinstance(callee, types.FunctionType) and callee.__name__ in STAND_INS:
-        result = _trace_stand_in(STAND_INS[callee.__name__], function, tx, args, kwargs)
+    if isinstance(callee, types.FunctionType) and callee.__qualname__ in STAND_INS:
+        result = _trace_stand_in(STAND_INS[callee.__qualname__], function, tx, args, kwargs)
         if result is not None:
             return result
     return original(function, tx, args, kwargs)
