@@ -15,6 +15,9 @@ struct TileCost {
 constexpr TileCost kTileCosts[] = {{256, 1024, 700}, {192, 810, 600}, {128, 600, 500}};
 /// The cycles in which a block writes or reads one column of its partial sums.
 constexpr double kCyclesPerPartialColumn = 24;
+constexpr double kCyclesToClearCounters = 4000;
+/// Each block then loads all of its tile of `b`.
+constexpr double kSlowdownWithoutCluster = 1.05;
 constexpr int kMostSplits = 16, kLeastIterationsOfSplit = 8;
 /// The sums of the splits stay in the L2 cache, and in the workspace that cuBLASLt would take.
 constexpr int64_t kMostPartialBytes = 30 << 20;
@@ -26,20 +29,22 @@ Sharing share_out(const Configuration& c, const Extent& extent, int multiprocess
   const int64_t tiles = divide_up(extent.rows, int64_t{c.cluster} * kTileRows) *
                         divide_up(extent.width, c.tile_columns / c.parts);
   const int64_t iterations = divide_up(extent.terms, kTileK);
-  const int64_t partial_bytes = tiles * c.cluster * kTileRows * c.tile_columns * 4;
-  Sharing best{.cycles = INFINITY};
-  for (int splits = 1; splits <= (c.splits ? kMostSplits : 1); ++splits) {
-    if (splits > 1 && (iterations / splits < kLeastIterationsOfSplit ||
-                       splits * partial_bytes > kMostPartialBytes)) {
+  const int64_t clusters = multiprocessors / c.cluster, rest = tiles % clusters;
+  const int64_t partial_bytes = rest * c.cluster * kTileRows * c.tile_columns * 4;
+  const double iteration = cost.iteration * (c.cluster == 1 ? kSlowdownWithoutCluster : 1);
+  auto cycles_of = [&](int64_t tasks, int64_t length, double extra) {
+    return static_cast<double>(divide_up(tasks, clusters)) *
+           (static_cast<double>(length) * iteration + cost.start + extra);
+  };
+  Sharing best{tiles, 0, 1, cycles_of(tiles, iterations, 0)};
+  const double moving = kCyclesPerPartialColumn * c.tile_columns;
+  for (int splits = 2; c.splits && splits <= kMostSplits; ++splits) {
+    if (iterations / splits < kLeastIterationsOfSplit || splits * partial_bytes > kMostPartialBytes)
       break;
-    }
-    const auto waves = static_cast<double>(divide_up(tiles * splits, multiprocessors / c.cluster));
-    const double moving = splits > 1 ? kCyclesPerPartialColumn * c.tile_columns : 0;
-    const double cycles =
-        waves * (static_cast<double>(divide_up(iterations, splits)) * cost.iteration + cost.start +
-                 moving) +
-        splits * moving;
-    if (cycles < best.cycles) best = {tiles, splits, cycles};
+    const double cycles = kCyclesToClearCounters + cycles_of(tiles - rest, iterations, 0) +
+                          cycles_of(rest * splits, divide_up(iterations, splits), moving) +
+                          splits * moving;
+    if (cycles < best.cycles) best = {tiles - rest, rest, splits, cycles};
   }
   return best;
 }
@@ -70,18 +75,20 @@ Configuration configure(const ClaimedNode& claimed, const Target& target) {
 
   const Extent extent{a.sizes[0].hint(), b.sizes[1].hint() / c.parts,
                       a.sizes[1].hint() / c.terms_in_element()};
-  c.cluster = extent.rows > kTileRows && target.processors > 1 ? 2 : 1;
   c.splits = true;
   Configuration best = c;
   double least = INFINITY;
-  for (const TileCost& cost : kTileCosts) {
-    c.tile_columns = cost.columns;
-    if (c.tile_columns % (c.parts * kPanelColumns) != 0) continue;
-    const Sharing sharing = share_out(c, extent, target.processors);
-    if (sharing.cycles >= least) continue;
-    least = sharing.cycles;
-    best = c;
-    best.splits = sharing.splits > 1;
+  for (c.cluster = extent.rows > kTileRows && target.processors > 1 ? 2 : 1; c.cluster > 0;
+       --c.cluster) {
+    for (const TileCost& cost : kTileCosts) {
+      c.tile_columns = cost.columns;
+      if (c.tile_columns % (c.parts * kPanelColumns) != 0) continue;
+      const Sharing sharing = share_out(c, extent, target.processors);
+      if (sharing.cycles >= least) continue;
+      least = sharing.cycles;
+      best = c;
+      best.splits = sharing.splits > 1;
+    }
   }
   return best;
 }

@@ -36,9 +36,12 @@ struct Extent {
 
 /// How a dense GEMM is shared out.
 struct Sharing {
-  int64_t tiles; ///< A cluster's count as one.
+  int64_t whole_tiles; ///< A cluster's count as one.
+  int64_t split_tiles; ///< The last ones, which are too few to go round.
   int splits;
   double cycles; ///< An estimate of its time.
+
+  int64_t tasks() const { return whole_tiles + split_tiles * splits; }
 };
 
 Sharing share_out(const Configuration& configuration, const Extent& extent, int multiprocessors);

@@ -179,9 +179,9 @@ template <bool kTermsAcross, class T> DEVICE auto operand_in(const T& tile, int 
 DEVICE bool combine_splits(Sums& sums, const Parameters& p, u32 number, int warp) {
   constexpr int kFours = kTileColumns / 8;
   const u32 rows =
-      (number % p.tiles * kCluster + block_in_cluster<kCluster>()) * kConsumerWarps + warp;
+      (number % p.split_tiles * kCluster + block_in_cluster<kCluster>()) * kConsumerWarps + warp;
   float4* all = reinterpret_cast<float4*>(p.partial_sums) + rows * p.splits * 32 * kFours + lane();
-  float4* mine = all + number / p.tiles * 32 * kFours;
+  float4* mine = all + number / p.split_tiles * 32 * kFours;
   EACH(i, kFours) mine[32 * i] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
   __threadfence();
   __syncwarp();
@@ -233,7 +233,8 @@ DEVICE void consume(const Parameters& p, Shared& shared) {
       const float scale = shared.scale;
       EACH(i, kTileColumns / 2) sums[i] *= scale;
     }
-    if (kSplits && p.splits > 1 && !combine_splits(sums, p, number, warp))
+    if (kSplits && number >= p.whole_tiles &&
+        !combine_splits(sums, p, number - p.whole_tiles, warp))
       rows.skip();
     else
       rows.take(sums);

@@ -1,5 +1,5 @@
-// The tiles of a dense GEMM. They take equal time, so the clusters take them in turn. Where there
-// are too few to go round, each is split along its terms.
+// The tiles of a dense GEMM. They take equal time, so the clusters take them in turn. The last
+// ones, which are too few to go round, may be split along their terms.
 
 namespace gemm {
 
@@ -16,11 +16,12 @@ DEVICE void produce(const Parameters& p, Shared& shared) {
   if (kIsScaled && lane() == 0) shared.scale = *p.a_scale * *p.b_scale;
   const u32 down = divide_up(p.rows, kCluster * kTileRows);
   const u32 across = divide_up(p.width, kPartColumns), iterations = divide_up(p.terms, kTileK);
-  const u32 splits = kSplits ? p.splits : 1;
-  for (u32 number = blockIdx.x / kCluster; number < p.tiles * splits;
+  for (u32 number = blockIdx.x / kCluster; number < p.whole_tiles + p.split_tiles * p.splits;
        number += gridDim.x / kCluster) {
-    const u32 split = kSplits ? number / p.tiles : 0;
-    const Corner corner = corner_of(number - split * p.tiles, down, across);
+    const bool is_split = kSplits && number >= p.whole_tiles;
+    const u32 splits = is_split ? p.splits : 1;
+    const u32 split = is_split ? (number - p.whole_tiles) / p.split_tiles : 0;
+    const Corner corner = corner_of(number - split * p.split_tiles, down, across);
     const int first = split * iterations / splits, last = (split + 1) * iterations / splits;
     const Task task{corner.row + block_in_cluster<kCluster>() * kTileRows, p.rows, corner.column,
                     last - first};

@@ -59,7 +59,7 @@ public:
     if (c_.is_grouped) return c_.is_grouped_weight_gradient ? sizeof(uint32_t) : 0;
     const Sharing sharing = sharing_of(arguments);
     if (sharing.splits == 1) return 0;
-    return counter_bytes(sharing) + sharing.tiles * sharing.splits * c_.cluster * kTileRows *
+    return counter_bytes(sharing) + sharing.split_tiles * sharing.splits * c_.cluster * kTileRows *
                                         c_.tile_columns * sizeof(float);
   }
 
@@ -98,9 +98,10 @@ public:
       blocks *= divide_up(p.rows, kTileRows) + p.groups; // At most.
     } else {
       const Sharing sharing = sharing_of(arguments);
-      p.tiles = counted(sharing.tiles);
+      p.whole_tiles = counted(sharing.whole_tiles);
+      p.split_tiles = counted(sharing.split_tiles);
       p.splits = sharing.splits;
-      blocks = sharing.tiles * sharing.splits * c_.cluster;
+      blocks = sharing.tasks() * c_.cluster;
       if (sharing.splits > 1) {
         p.partial_sums = reinterpret_cast<float*>(p.counters) + counter_bytes(sharing) / 4;
         queue.clear_words(p.counters, counter_bytes(sharing) / 4);
@@ -120,7 +121,7 @@ private:
   }
 
   size_t counter_bytes(const Sharing& sharing) const {
-    return divide_up(sharing.tiles * c_.cluster * kWarpsOfTile * 4, 256) * 256;
+    return divide_up(sharing.split_tiles * c_.cluster * kWarpsOfTile * 4, 256) * 256;
   }
 
   Configuration c_;

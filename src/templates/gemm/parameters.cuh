@@ -29,7 +29,7 @@ struct Parameters {
   int rows, terms;
   int width;         ///< The epilogue's columns: those of one part of the result.
   int part_distance; ///< From a column of the first part to its partner in the second.
-  int tiles, splits; ///< Of a dense GEMM. A cluster's tiles count as one.
+  int whole_tiles, split_tiles, splits; ///< Of a dense GEMM. A cluster's tiles count as one.
   /// Start at zero. They count the tiles that blocks have taken of a grouped weight gradient, or
   /// the finished splits of each warp's share of a tile.
   unsigned* counters;
