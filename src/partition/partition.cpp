@@ -1,5 +1,6 @@
 #include "partition/partition.h"
 
+#include <ranges>
 #include <utility>
 
 #include "ir/convolution.h"
@@ -10,6 +11,7 @@
 #include "partition/weights.h"
 #include "passes/storage.h"
 #include "support/min_cut.h"
+#include "templates/template.h"
 
 namespace hotpass {
 namespace {
@@ -73,12 +75,31 @@ NodeSet with_float8_transposes(const Graph& joint, NodeSet forward) {
   return forward;
 }
 
+/// The results of GEMMs that forward need not write, since only pointwise work reads them and an
+/// epilogue can do that.
+PerValue<bool> find_unwritten_products(const Graph& joint, const NodeSet& forward,
+                                       const Options& options) {
+  PerValue<bool> needs_memory(joint), unwritten(joint);
+  for (const auto& node : joint.nodes() | std::views::reverse) {
+    if (!forward.contains(node.get())) continue;
+    const bool needs =
+        node->op == Op::view ? needs_memory[node->result()] : node->op != Op::pointwise;
+    for (const Value* operand : node->operands) needs_memory[operand] |= needs;
+    const KernelTemplate* claimant = template_for(*node, options);
+    if (claimant != nullptr && claimant->epilogue != nullptr)
+      unwritten[node->result()] = !needs_memory[node->result()];
+  }
+  return unwritten;
+}
+
 class Partitioner {
 public:
-  Partitioner(const Graph& joint, const Prices& prices)
+  Partitioner(const Graph& joint, const Options& options, const Prices& prices)
       : joint_(joint), prices_(prices),
         forward_(with_float8_transposes(joint, forward_nodes(joint))),
-        stored_(choose_stored(joint, &forward_)), unsafe_(find_unsafe_values()),
+        stored_(choose_stored(joint, &forward_)),
+        in_epilogue_(find_unwritten_products(joint, forward_, options)),
+        unsafe_(find_unsafe_values()),
         crosses_(prices.early > 0 ? find_crossings(joint, forward_, stored_)
                                   : PerValue<bool>(joint)),
         checkpointed_(find_checkpointed(joint)), decoding_(find_decoding(joint)), saved_(joint) {}
@@ -159,7 +180,8 @@ private:
     if (needs_copy(value)) return (3 + price) * bytes(value) + kLaunchBytes;
     if (unsafe_[&value]) return kMostBytes; // An object has no copy, so it is the last resort.
     bool is_held_anyway = node.op == Op::parameter || node.op == Op::held || node.op == Op::output;
-    return bytes(value) * ((stored_[&value] ? 1 : 2) * penalty + (is_held_anyway ? 0 : price));
+    const bool is_written = stored_[&value] && !in_epilogue_[&value];
+    return bytes(value) * ((is_written ? 1 : 2) * penalty + (is_held_anyway ? 0 : price));
   }
 
   int64_t recomputing_cost(const Value& value, int64_t price) const {
@@ -389,6 +411,7 @@ private:
   Prices prices_;
   NodeSet forward_;
   PerValue<bool> stored_;
+  PerValue<bool> in_epilogue_;
   PerValue<bool> unsafe_;
   PerValue<bool> crosses_;
   PerValue<Checkpoint> checkpointed_;
@@ -399,8 +422,8 @@ private:
 
 } // namespace
 
-Partition partition(const Graph& joint, const Prices& prices) {
-  return Partitioner(joint, prices).run();
+Partition partition(const Graph& joint, const Options& options, const Prices& prices) {
+  return Partitioner(joint, options, prices).run();
 }
 
 } // namespace hotpass

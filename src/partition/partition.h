@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ir/graph.h"
+#include "ir/target.h"
 
 namespace hotpass {
 
@@ -23,6 +24,6 @@ struct Prices {
 
 /// Splits a joint graph. A minimum cut chooses what forward saves and what backward computes
 /// again, so that the two together move the fewest bytes.
-Partition partition(const Graph& joint, const Prices& prices = {});
+Partition partition(const Graph& joint, const Options& options, const Prices& prices = {});
 
 } // namespace hotpass

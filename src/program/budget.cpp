@@ -26,9 +26,9 @@ MemoryPlan plan_step(const Partition& halves, const std::vector<bool>& missing,
                    halves.saved_tensors, halves.saved_sizes);
 }
 
-Fit fit_budget(const Graph& joint, int64_t bytes, const PeakOf& peak_of) {
+Fit fit_budget(const Graph& joint, const Options& options, int64_t bytes, const PeakOf& peak_of) {
   auto attempt = [&](const Prices& prices) {
-    Fit fit{partition(joint, prices)};
+    Fit fit{partition(joint, options, prices)};
     fit.peak = peak_of(fit.halves);
     return fit;
   };

@@ -23,7 +23,7 @@ struct Fit {
 using PeakOf = std::function<int64_t(const Partition&)>;
 
 /// Splits a joint graph so that its step fits in `bytes`, and recomputes as little as that allows.
-Fit fit_budget(const Graph& joint, int64_t bytes, const PeakOf& peak_of);
+Fit fit_budget(const Graph& joint, const Options& options, int64_t bytes, const PeakOf& peak_of);
 
 /// The memory of a step through `halves`. It generates no code.
 MemoryPlan plan_step(const Partition& halves, const std::vector<bool>& missing,

@@ -35,7 +35,7 @@ Compilation::Compilation(std::string_view text, Options options, const Observer&
     halves_.forward = is_spliced_ ? splice(graph, module, options_, observe) : std::move(graph);
     return;
   }
-  halves_ = partition(graph);
+  halves_ = partition(graph, options_);
   joint_ = std::move(graph);
   for (const Graph* half : {&halves_.forward, &halves_.backward}) {
     if (options_.verify) verify(*half);
@@ -90,7 +90,7 @@ int64_t Compilation::fit(const Budget& budget) {
 
 int64_t Compilation::fit(int64_t bytes, const PeakOf& peak_of) {
   HOTPASS_CHECK(joint_.has_value(), "the graph has no backward");
-  Fit fit = fit_budget(*joint_, bytes, peak_of);
+  Fit fit = fit_budget(*joint_, options_, bytes, peak_of);
   halves_ = std::move(fit.halves);
   if (options_.verify) {
     verify(halves_.forward);
@@ -102,7 +102,7 @@ int64_t Compilation::fit(int64_t bytes, const PeakOf& peak_of) {
 void Compilation::recompute_from_weights(std::span<const int> positions) {
   if (!joint_) return;
   mark_weights(*joint_, positions);
-  halves_ = partition(*joint_);
+  halves_ = partition(*joint_, options_);
 }
 
 Program Compilation::accumulating_backward(const std::vector<bool>& missing,

@@ -163,7 +163,7 @@ private:
       observe = [&](std::string_view pass, const Graph& g) { observe_(str(name, '-', pass), g); };
     Graph joint = optimize(module_, options_, observe, name);
     HOTPASS_CHECK(joint.is_joint(), '@', name, " has no backward");
-    entry->second = partition(joint);
+    entry->second = partition(joint, options_);
     entry->second.forward = prune(entry->second.forward);
     entry->second.backward = prune(drop_absent(entry->second.backward));
     return entry->second;

@@ -63,7 +63,8 @@ TEST(KernelText, GeneratedKernelsReadBack) {
   for (std::string_view device : {"cpu", "cuda:0"}) {
     for (const std::string& text : {layer_norm_graph(device), softmax_graph(device),
                                     cross_entropy_graph(device), mlp_graph(device)}) {
-      Partition halves = partition(optimize(parse_module(text), test_options(), {}));
+      Partition halves =
+          partition(optimize(parse_module(text), test_options(), {}), test_options());
       for (const Graph* half : {&halves.forward, &halves.backward}) {
         const Graph graph = prune(*half);
         for (const Statement& statement : make_plan(graph, test_options()).statements) {

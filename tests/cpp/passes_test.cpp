@@ -218,9 +218,11 @@ TEST(Attention, OnlyHeadsThatRepeatSideBySideAreShared) {
   EXPECT_EQ(key_heads("%k: $Q = aten.repeat.default(%kv, [1, 4, 1, 1])"), 8);
 }
 
+Partition halves_of(const std::string& text) { return partition(optimized(text), test_options()); }
+
 /// What forward saves besides its parameters, as dtypes and sizes.
 std::string saved(const std::string& text) {
-  Partition halves = partition(optimized(text));
+  Partition halves = halves_of(text);
   const auto& results = halves.forward.outputs();
   std::vector<std::string> types;
   for (const Argument& item : std::span(results)
@@ -245,7 +247,7 @@ TEST(Partition, CrossEntropySavesNoSecondCopyOfTheLogits) {
 }
 
 TEST(Partition, GeluIsRecomputedButNoMatmulIs) {
-  Partition halves = partition(optimized(mlp_graph("cuda:0")));
+  Partition halves = halves_of(mlp_graph("cuda:0"));
   EXPECT_EQ(count(halves.backward, Op::matmul), 3);
   EXPECT_EQ(count(halves.backward, Math::erf), 1);
 }
@@ -253,7 +255,7 @@ TEST(Partition, GeluIsRecomputedButNoMatmulIs) {
 TEST(Partition, CheckpointingRecomputesTheMatmulToo) {
   std::string text = mlp_graph("cuda:0", "recompute");
   EXPECT_EQ(saved(text), "");
-  EXPECT_EQ(count(partition(optimized(text)).backward, Op::matmul), 4);
+  EXPECT_EQ(count(halves_of(text).backward, Op::matmul), 4);
 }
 
 TEST(Partition, DropoutSavesItsSeedAndNoMask) {

@@ -12,6 +12,7 @@ from programs import BF16, Maker, assert_as_accurate_as_eager
 from test_grouped import on_hopper, programs_for
 
 import hotpass
+from hotpass import _core
 from hotpass._runtime import autotune, nvrtc
 
 
@@ -136,6 +137,15 @@ def test_both_ways_of_a_bias_gradient(function, way, monkeypatch):
         assert_as_accurate_as_eager(function, inputs_for(linear, "cuda", rows, 512, 1024), compiled)
 
 
+def test_a_mask_is_saved_where_an_epilogue_spares_writing_the_product(texts):
+    def leaky_mlp(x, w, b, v):
+        return F.leaky_relu(F.linear(x, w, b)) @ v.T
+
+    hotpass.compile(leaky_mlp)(*inputs_for(leaky_mlp, "cpu", 77, 256, 512))
+    forward, _ = programs_for(90, texts[0].replace("hint 77", "hint 65536"))
+    assert sorted(re.findall(r"(\w+) = store", epilogues_of(forward)[0])) == ["bf16", "bool"]
+
+
 @pytest.fixture
 def only_ours(monkeypatch):
     monkeypatch.setenv("HOTPASS_SKIP", "gemm-library")
@@ -152,9 +162,9 @@ def assert_right_and_compiles(emulator, function, inputs, *configurations):
     ("name", "sizes", "configurations"),
     [
         ("gelu", (277, 72, 328), ["kTileColumns = 192, kCluster = 2", "kReducesColumns = true"]),
-        ("swiglu", (277, 8, 464), ["kTileColumns = 256, kCluster = 2, kParts = 2"]),
+        ("swiglu", (477, 8, 464), ["kTileColumns = 256, kCluster = 2, kParts = 2"]),
         ("rope-32", (77, 8, 192), ["kCluster = 1, kParts = 2, kPartRun = 32"]),
-        ("residual-norm", (45, 8, 2056), ["kSplits = true", "inputs.in"]),
+        ("residual-norm", (45, 8, 3592), ["kSplits = true", "inputs.in"]),
         ("odd-head", (45, 8, 136), [r"\.write_unaligned", "sum_exponentials\\(v"]),
     ],
 )
@@ -163,8 +173,15 @@ def test_on_emulated_tensor_cores(name, sizes, configurations, emulated_cuda, on
     assert_right_and_compiles(emulated_cuda, LAYERS[name], inputs, *configurations)
 
 
+def test_only_the_last_tiles_are_split(emulated_cuda, only_ours):
+    """Three tiles meet two multiprocessors."""
+    emulated_cuda.target = _core.Target(cuda=True, capability=90, processors=2)
+    inputs = [x.requires_grad_(False) for x in inputs_for(linear, "cpu", 9, 4096, 576)]
+    assert_right_and_compiles(emulated_cuda, linear, inputs, "kTileColumns = 192", "kSplits = true")
+
+
 def test_float32_result_on_emulated_tensor_cores(emulated_cuda, only_ours):
-    inputs = [x.detach() for x in inputs_for(wide_norm, "cpu", 2100, 72, 136, torch.float16)]
+    inputs = [x.detach() for x in inputs_for(wide_norm, "cpu", 3600, 72, 136, torch.float16)]
     assert_right_and_compiles(
         emulated_cuda, wide_norm, inputs, "kSplits = true", "using Result = f32"
     )
@@ -218,6 +235,11 @@ def test_dropout_is_the_same_in_both_directions(only_ours):
     torch.testing.assert_close(y, expected, rtol=2e-2, atol=1e-2)
     gradients = [torch.autograd.grad(each.float().mean(), b) for each in (y, expected)]
     torch.testing.assert_close(*gradients, rtol=2e-2, atol=0)
+
+
+@on_hopper
+def test_the_last_tiles_are_split_on_a_gpu(only_ours):
+    assert_as_accurate_as_eager(gelu_mlp, inputs_for(gelu_mlp, "cuda", 4300, 4096, 2040))
 
 
 @on_hopper
