@@ -12,7 +12,7 @@ from typing import Any
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
 from hotpass._capture.tracer.breaks import break_graph
-from hotpass._integrations.transformers import stock
+from hotpass._integrations import stock
 
 _HELPERS = "transformers.vision_utils"
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch._dynamo.variables import TensorVariable, UserFunctionVariable
 
 from hotpass._compat.nodes import example
-from hotpass._integrations.transformers import stock
+from hotpass._integrations import stock
 from hotpass._ops.varlen_attention import sequence_numbers
 
 _LOOP = "7648aa6cd371fb06"  # of those statements, from `stock.fingerprint_of_syntax`

@@ -16,7 +16,8 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import UserFunctionVariable
 
 from hotpass._compat.transforms import is_transforming
-from hotpass._integrations.transformers import convolution, delta_rule, gelu, mamba, mamba2, stock
+from hotpass._integrations import stock
+from hotpass._integrations.transformers import convolution, delta_rule, gelu, mamba, mamba2
 
 _DISPATCHERS = "transformers.integrations.hub_kernels"
 

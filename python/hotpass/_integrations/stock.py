@@ -1,4 +1,4 @@
-"""Proves that a function is one that transformers has published, and not an edited copy of it.
+"""Proves that a function is one that a library has published, and not an edited copy of it.
 
 Its name and its file prove nothing, since users edit and patch these functions. Its fingerprint
 covers its syntax tree, its defaults and every global that it names, helpers included. Comments,
