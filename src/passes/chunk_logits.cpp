@@ -85,7 +85,8 @@ public:
     for (size_t k = 0; k < results.size(); ++k) {
       if (pieces[k].empty() || results[k].sums_rows()) continue;
       out_.continue_from(*results[k].node);
-      joined[k] = concatenate(pieces[k], 0);
+      // The lengths add up to the rows, but the simplifier sees that only if it knows their sign.
+      joined[k] = concatenate(pieces[k], 0).slice(0, 0, head_.rows());
       if (results[k].kind != LossHead::Kind::row_matmul) joined[k] = joined[k].stored();
     }
   }

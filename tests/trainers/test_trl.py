@@ -76,8 +76,12 @@ def train(make, model, folder):
     return torch.tensor([[row["loss"], row["grad_norm"]] for row in rows]), counts.graphs
 
 
-@pytest.mark.parametrize("name", TRAINERS)
-def test_follows_eager_and_settles(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "compacts"), [*((name, False) for name in TRAINERS), ("sft", True), ("dpo", True)]
+)
+def test_follows_eager_and_settles(name, compacts, tmp_path, monkeypatch):
+    if compacts:  # as on a GPU, where the head gets only the rows that have a label
+        monkeypatch.setattr(trl.trainer.utils, "_use_triton", lambda device: True)
     expected, _ = train(TRAINERS[name], new_model(), tmp_path)
     model = hotpass.compile(new_model())
     losses, counts = train(TRAINERS[name], model, tmp_path)
@@ -85,5 +89,4 @@ def test_follows_eager_and_settles(name, tmp_path):
     assert 0 < counts[2] == counts[-1]
     history = model.forward._hotpass_history
     assert sum(graph.executable.trains for graph in history.graphs) == 1
-    # TRL's chunked head is a custom function that Dynamo cannot trace.
-    assert all("/trl/" in note.line.file for note in history.notes if note.kind == "break")
+    assert not [note for note in history.notes if note.kind == "break"]

@@ -41,6 +41,29 @@ def fingerprint_of_syntax(statements: list[ast.stmt]) -> str:
     return _digest(_spell(statements))
 
 
+def fingerprint_of_module(module: types.ModuleType) -> str | None:
+    """None if one of its functions or methods is not the one in its file."""
+    file = module.__file__ or ""
+    statements = _statements("".join(linecache.getlines(file)))
+    compiled = compile(ast.Module(statements, []), file, "exec", dont_inherit=True)
+    for path in functions_of(module):
+        function: Any = functools.reduce(lambda x, name: getattr(x, name, None), path, module)
+        code = getattr(getattr(function, "fn", function), "__code__", None)  # Triton keeps it there
+        if code is None or code.co_name != path[-1] or not _holds(compiled, code):
+            return None
+    return fingerprint_of_syntax(statements)
+
+
+def functions_of(module: types.ModuleType) -> Iterator[tuple[str, ...]]:
+    """The names that lead to each function and method that the module's file defines."""
+    for statement in _statements("".join(linecache.getlines(module.__file__ or ""))):
+        if isinstance(statement, ast.FunctionDef):
+            yield (statement.name,)
+        elif isinstance(statement, ast.ClassDef):
+            methods = (m for m in statement.body if isinstance(m, ast.FunctionDef))
+            yield from ((statement.name, method.name) for method in methods)
+
+
 def _digest(words: Iterable[str]) -> str:
     return hashlib.sha256(" ".join(words).encode()).hexdigest()[:16]
 

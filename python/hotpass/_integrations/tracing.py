@@ -1,7 +1,7 @@
 """What the table of patches routes to the libraries' integrations."""
 
 from hotpass._capture import sharded_models
-from hotpass._integrations import bitsandbytes, deepspeed
+from hotpass._integrations import bitsandbytes, deepspeed, trl
 from hotpass._integrations.transformers import (
     experts,
     image_grids,
@@ -18,6 +18,7 @@ SUBSTITUTES.update(bitsandbytes.SUBSTITUTES)
 prepare_call = recorders.call_function
 replace_function = experts.call_function
 replace_recurrence = stand_ins.call_function
+replace_head = trl.call_apply
 note_store = problem_type.note_store
 break_at_image_loop = image_grids.call_function
 skip_image_loop = image_grids.convert_frame

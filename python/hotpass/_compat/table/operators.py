@@ -180,11 +180,11 @@ TOPK_COUNTS = Feature(
 
 LIBRARIES = Feature(
     "its support for model libraries",
-    "Their experts and output recorders break the graph, and their recurrences are unrolled",
+    "Their experts, heads and recorders break the graph, and their recurrences are unrolled",
     modules=("_integrations",),
     uses="""
     torch._dynamo.exc: UnspecializeRestartAnalysis
-    torch._dynamo.guards: GuardBuilder.CLOSURE_MATCH
+    torch._dynamo.guards: GuardBuilder.CLOSURE_MATCH GuardBuilder.ID_MATCH
     torch._dynamo.variables: TensorVariable
     """,
     patches=(
@@ -197,6 +197,11 @@ LIBRARIES = Feature(
         Patch(CALL_FUNCTION, "_integrations.tracing:pack_images", Scope.SHORTCUT),
         Patch(CALL_FUNCTION, "_integrations.tracing:replace_function", Scope.SHORTCUT),
         Patch(CALL_FUNCTION, "_integrations.tracing:replace_recurrence", Scope.SHORTCUT),
+        Patch(
+            f"{VARIABLES}.misc:AutogradFunctionVariable.call_apply",
+            "_integrations.tracing:replace_head",
+            Scope.SHORTCUT,
+        ),
         Patch(
             f"{SIDE_EFFECTS}.store_attr",
             "_integrations.tracing:note_store",
