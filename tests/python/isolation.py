@@ -1,12 +1,10 @@
 """What every suite imports, so that its tests are strict and start from nothing."""
 
 import os
-import sys
 
 import pytest
 import torch
 import torch._dynamo
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from hotpass._runtime import recomputation
 
@@ -26,8 +24,3 @@ def fresh_start():
     torch._dynamo.utils.counters.clear()
     torch.manual_seed(0)
     recomputation.forget_calls()
-    # `hotpass.shard` leaves hooks on all optimizers, which break the graph at their steps.
-    if sharding := sys.modules.get("hotpass._distributed.optimizers"):
-        sharding.follow_optimizers.cache_clear()
-        _global_optimizer_pre_hooks.clear()
-        _global_optimizer_post_hooks.clear()

@@ -86,6 +86,7 @@ def shard(
 
     ranks = Mesh(_device_for(model, mesh), mesh, model.parameters(), expert_axis)
     shard_model(model, Sharding(ranks, options, dtype), settings, init)
+    follow_optimizers()
     return model
 
 
@@ -93,7 +94,6 @@ def shard(
 def _install() -> None:
     patches.install(SHARDING)
     find_weights_with(ShardedInputs.of)
-    follow_optimizers()
     register_module_module_registration_hook(_refuse_ddp)
 
 

@@ -1,6 +1,5 @@
 """Follows the optimizers that train shards, through the hooks that all optimizers call."""
 
-import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -19,22 +18,28 @@ from hotpass._distributed.weights import Weight
 
 _COUNTERS = ("step", "mu_product", "eta", "mu")  # scalars in the state, even a scalar weight's
 
-# For each optimizer that has been seen, how many parameter groups it had, and what they belong to.
-_seen: "weakref.WeakKeyDictionary[Optimizer, tuple[int, list[weakref.ref[Sharding]]]]"
+# For each optimizer that has been seen: its number of parameter groups and the number of models
+# that had been sharded by then, and what those groups belong to.
+_seen: "weakref.WeakKeyDictionary[Optimizer, tuple[tuple[int, int], list[weakref.ref[Sharding]]]]"
 _seen = weakref.WeakKeyDictionary()
+_sharded_models = 0
 _has_stepped: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 
 
-@functools.cache
 def follow_optimizers() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+    """Is called for each model that is sharded."""
+    global _sharded_models
+    _sharded_models += 1
+    if _sharded_models == 1:
+        register_optimizer_step_pre_hook(_before_step)
+        register_optimizer_step_post_hook(_after_step)
 
 
 def shardings_trained_by(optimizer: Optimizer) -> list[Sharding]:
     """From its first call on, the optimizer also takes the state of a model that is not sharded."""
-    groups, found = _seen.get(optimizer, (None, []))
-    if groups != len(optimizer.param_groups):
+    counts = len(optimizer.param_groups), _sharded_models
+    counts_then, found = _seen.get(optimizer, (None, []))
+    if counts != counts_then:
         parameters = {id(parameter) for parameter in _parameters(optimizer)}
         for weight in _weights():
             if id(weight.original()) in parameters:
@@ -47,7 +52,7 @@ def shardings_trained_by(optimizer: Optimizer) -> list[Sharding]:
             optimizer.register_load_state_dict_pre_hook(_split_loaded_state)
             _split_state(optimizer)
         found = [weakref.ref(sharding) for sharding in trained]
-        _seen[optimizer] = len(optimizer.param_groups), found
+        _seen[optimizer] = counts, found
     return [sharding for reference in found if (sharding := reference()) is not None]
 
 
@@ -94,6 +99,17 @@ def _after_step(optimizer: Optimizer, *unused: Any) -> None:
         if optimizer not in _has_stepped:
             sharding.executor.planner.check_optimizer(optimizer)
     _has_stepped.add(optimizer)
+
+
+def _is_idle_for(optimizer: Optimizer) -> bool:
+    """Whether the hooks have nothing to do, so that a compiled step may leave them out."""
+    try:
+        return not shardings_trained_by(optimizer)
+    except RuntimeError:  # which the hook is to raise
+        return False
+
+
+vars(_before_step)["hotpass_is_idle_for"] = vars(_after_step)["hotpass_is_idle_for"] = _is_idle_for
 
 
 def _split_state(optimizer: Optimizer) -> None:

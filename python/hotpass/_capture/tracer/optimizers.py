@@ -6,6 +6,7 @@ That is for those which `updates.py` leaves to it, such as one with sharded para
 import functools
 import inspect
 import re
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -13,11 +14,12 @@ import torch
 from torch._dynamo.guards import _get_closure_vars, install_guard
 from torch._dynamo.pgo import FrameStateSizeEntry, process_automatic_dynamic
 from torch._dynamo.source import AttrSource, GradSource
-from torch._dynamo.variables import VariableTracker
+from torch._dynamo.variables import ConstantVariable, VariableTracker
 from torch._dynamo.variables.optimizer import OptimizerVariable
 from torch.optim.optimizer import _use_grad_for_differentiable
 
 from hotpass._capture.tracer.calls import inline
+from hotpass._capture.tracer.guards import guard_that
 
 _IN_GRAD_MODE = _use_grad_for_differentiable(inspect.unwrap(torch.optim.Adam.step)).__code__
 _SETTING = re.compile(r"(.*\.param_groups\[\d+\])(\['lr'\]|\['momentum'\]|\['betas'\]\[0\])")
@@ -49,6 +51,18 @@ def call_skipped(
             if _is_plain_step(optimizer, [*args, *kwargs.values()]):
                 owner._opt_called = True  # all that the wrapper adds, and it stays so
                 return inline(tx, _unscheduled_step, optimizer)
+    return original(function, tx, args, kwargs)
+
+
+def skip_idle_hook(
+    original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any
+) -> Any:
+    """`hotpass.shard` has hooks on all optimizers, which must not break the graphs of others."""
+    is_function = isinstance(function.value, types.FunctionType)
+    is_idle: Any = is_function and vars(function.value).get("hotpass_is_idle_for")
+    if is_idle and (optimizer := args[0].realize()).source and is_idle(optimizer.value):
+        guard_that(is_idle, [optimizer.source.name], "the optimizer has no sharded parameters")
+        return ConstantVariable.create(None)
     return original(function, tx, args, kwargs)
 
 

@@ -179,7 +179,8 @@ def _has_global_hooks() -> bool:
         torch_optimizers._global_optimizer_pre_hooks,
         torch_optimizers._global_optimizer_post_hooks,
     )
-    return any(hooks)
+    # Those of `hotpass.shard` do nothing for plain parameters.
+    return not all(hasattr(hook, "hotpass_is_idle_for") for each in hooks for hook in each.values())
 
 
 def _new_settings(step: Step, held: HeldOptimizer) -> dict[tuple[int, str], Any]:

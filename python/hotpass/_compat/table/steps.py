@@ -71,6 +71,7 @@ OPTIMIZERS = Feature(
     patches=(
         Patch(CALL_FUNCTION, "_capture.tracer.optimizers:call_function", Scope.SHORTCUT),
         Patch(CALL_SKIPPED, "_capture.tracer.optimizers:call_skipped", Scope.SHORTCUT),
+        Patch(CALL_SKIPPED, "_capture.tracer.optimizers:skip_idle_hook", Scope.SHORTCUT),
         Patch(
             f"{VARIABLES}.optimizer:_is_static_for_cudagraphs",
             "_capture.tracer.optimizers:is_static",
