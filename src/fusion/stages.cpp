@@ -1,3 +1,6 @@
+#include <set>
+#include <unordered_set>
+
 #include "fusion/plan.h"
 #include "ir/scan.h"
 #include "kernel/formula.h"
@@ -40,7 +43,7 @@ public:
     if (node.op == Op::reduce && !is_unrolled(node)) {
       reduce(node, place);
     } else {
-      push(fill(place, [&](FormulaWriter& out, const Shape& at) { return out.compute(node, at); }));
+      compute(node, place);
     }
     if (node.op == Op::scatter) scatter(node, place);
     places_[value] = place;
@@ -82,6 +85,86 @@ private:
     return statement;
   }
 
+  /// One kernel fills the place, unless it is a concatenation whose pieces can each join the kernel
+  /// of a reduction. The gradients of normalized queries and keys are such pieces.
+  void compute(const Node& node, const Place& place) {
+    auto formula = [&](FormulaWriter& out, const Shape& at) { return out.compute(node, at); };
+    std::optional<Statement> whole = fill(place, formula);
+    const Expr count = place.type.numel();
+    if (!whole) return;
+    bool may_gain = false;
+    for (const auto& [buffer, reduced] : reductions_read_by(*whole)) {
+      if (plan.buffers[buffer].type.numel() == count) reduced_[place.buffer] = reduced;
+      may_gain |= reduced.hint() < count.hint();
+    }
+    if (!may_gain || node.op == Op::scatter || place.type.rank() == 0)
+      return push(std::move(whole));
+
+    const int axis = order_of(place.type).back();
+    const std::set<int64_t> ends = piece_ends(node, place.type, axis);
+    std::vector<Statement> pieces;
+    bool gains = false;
+    for (int64_t start = 0; const int64_t end : ends) {
+      Place piece = place;
+      piece.type.sizes[axis] = end - start;
+      piece.type.offset = piece.type.offset + start * place.type.strides[axis];
+      pieces.push_back(fill(piece, [&](FormulaWriter& out, Shape at) {
+                         at[axis] = at[axis] + start;
+                         return formula(out, at);
+                       }).value());
+      for (const auto& [_, reduced] : reductions_read_by(pieces.back()))
+        gains |= reduced == piece.type.numel();
+      start = end;
+    }
+    if (!gains) return push(std::move(whole));
+    std::ranges::move(pieces, std::back_inserter(plan.statements));
+  }
+
+  std::vector<std::pair<int, Expr>> reductions_read_by(const Statement& statement) const {
+    std::vector<std::pair<int, Expr>> read;
+    for (const Instruction& i : statement.kernel.code) {
+      if (i.code == Code::load && reduced_.contains(i.buffer))
+        read.emplace_back(*reduced_.find(i.buffer));
+    }
+    return read;
+  }
+
+  /// The positions along `axis` at which a condition in the node's formula changes once and for
+  /// all, and the axis's end. None if it has no such position, or too many.
+  std::set<int64_t> piece_ends(const Node& node, const Type& type, int axis) const {
+    constexpr int64_t kStep = 8, kWidest = 1 << 16;
+    constexpr size_t kMostPieces = 4;
+    const int64_t width = type.sizes[axis].constant().value_or(0);
+    if (width == 0 || width > kWidest) return {};
+    Order others = order_of(type);
+    others.pop_back();
+    FormulaWriter out(places_, product(pick(type.sizes, others)), width);
+    Shape at = unflatten(out.kernel.row(), type.sizes, others);
+    at[axis] = out.kernel.column();
+    out.compute(node, at);
+    std::set<int64_t> ends{width};
+    std::unordered_set<const Atom*> seen;
+    auto note = [&](const Atom& atom) {
+      if (atom.kind != Atom::nonneg || !uses_variable(atom.a, kColumn) ||
+          !seen.insert(&atom).second)
+        return;
+      auto holds = [&](int64_t column) {
+        return evaluate(Expr(atom), [&](const Atom& leaf) {
+          return leaf.kind == Atom::symbol ? leaf.hint : leaf.id == kColumn ? column : 0;
+        });
+      };
+      std::vector<int64_t> changes;
+      for (int64_t column = kStep; column < width && changes.size() < 2; column += kStep) {
+        if (holds(column) != holds(column - kStep)) changes.push_back(column);
+      }
+      if (changes.size() == 1) ends.insert(changes[0]);
+    };
+    for (const Instruction& i : out.kernel.code) {
+      if (i.code == Code::index && i.dtype == DType::boolean) for_each_atom(i.expr, note);
+    }
+    return ends.size() > 1 && ends.size() <= kMostPieces ? ends : std::set<int64_t>();
+  }
+
   std::optional<Statement> copy(const Place& to, const Value* value) {
     return fill(to, [&](FormulaWriter& out, const Shape& at) { return out.element(value, at); });
   }
@@ -121,6 +204,7 @@ private:
                         .math = node.math,
                         .operands = {out.element(source, at), kNone, kNone}});
     for (int axis : combined) at[axis] = 0;
+    if (along_rows) reduced_[place.buffer] = source->type.numel();
     out.store(place.buffer, position_in(place, at), value, along_rows ? Level::row : Level::column);
     push(statement_of(out, place.type.device));
   }
@@ -205,6 +289,9 @@ private:
   PerValue<bool> stored_;
   PerValue<Place> places_;
   std::vector<Statement> writes_;
+  /// For each buffer that holds a reduction of rows or a function of one, how many elements went
+  /// into that.
+  std::unordered_map<int, Expr> reduced_;
 };
 
 } // namespace
