@@ -9,9 +9,11 @@ import argparse
 import copy
 import statistics
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
+from timing import mean_milliseconds
 from torch import Tensor, nn
 from torch.profiler import ProfilerActivity, profile
 from transformers import Qwen3MoeConfig
@@ -60,17 +62,6 @@ def error_of(layer: nn.Module, x: Tensor, tangent: Tensor) -> float:
     return max(((got - want).norm() / want.norm()).item() for got, want in pairs)
 
 
-def milliseconds(layer: nn.Module, x: Tensor, tangent: Tensor) -> float:
-    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    step(layer, x, tangent)
-    start.record()
-    for _ in range(STEPS):
-        step(layer, x, tangent)
-    stop.record()
-    stop.synchronize()
-    return start.elapsed_time(stop) / STEPS
-
-
 def print_kernels(layer: nn.Module, x: Tensor, tangent: Tensor) -> None:
     with profile(activities=[ProfilerActivity.CUDA]) as recorded:
         step(layer, x, tangent)
@@ -109,7 +100,10 @@ def main() -> None:
 
     layers = {name: CONTESTANTS[name](copy.deepcopy(layer)) for name in options.contestants}
     errors = {name: error_of(layer, x, tangent) for name, layer in layers.items()}
-    rounds = [[milliseconds(layer, x, tangent) for layer in layers.values()] for _ in range(ROUNDS)]
+    rounds = [
+        [mean_milliseconds(partial(step, layer, x, tangent), STEPS) for layer in layers.values()]
+        for _ in range(ROUNDS)
+    ]
     flops = 18 * options.tokens * options.top_k * options.width * options.expert_width
     print(torch.cuda.get_device_name())
     for name, times in zip(layers, zip(*rounds, strict=True), strict=True):

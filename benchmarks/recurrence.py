@@ -10,10 +10,12 @@ import importlib.util
 import statistics
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from timing import mean_milliseconds
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
@@ -89,17 +91,6 @@ def error_of(function: Callable, shape: Shape, inputs: list[Tensor], tangent: Te
     return max(((got - want).norm() / want.norm()).item() for got, want in pairs)
 
 
-def milliseconds(function: Callable, inputs: list[Tensor], tangent: Tensor) -> float:
-    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    step(function, inputs, tangent)
-    start.record()
-    for _ in range(STEPS):
-        step(function, inputs, tangent)
-    stop.record()
-    stop.synchronize()
-    return start.elapsed_time(stop) / STEPS
-
-
 def kernel_microseconds(function: Callable, inputs: list[Tensor], tangent: Tensor) -> Counter[str]:
     with profile(activities=[ProfilerActivity.CUDA]) as recorded:
         step(function, inputs, tangent)
@@ -112,7 +103,10 @@ def kernel_microseconds(function: Callable, inputs: list[Tensor], tangent: Tenso
 
 
 def race(title: str, functions: dict[str, Callable], inputs: list[Tensor], tangent: Tensor) -> None:
-    rounds = [[milliseconds(f, inputs, tangent) for f in functions.values()] for _ in range(ROUNDS)]
+    rounds = [
+        [mean_milliseconds(partial(step, f, inputs, tangent), STEPS) for f in functions.values()]
+        for _ in range(ROUNDS)
+    ]
     for (name, function), times in zip(functions.items(), zip(*rounds, strict=True), strict=True):
         kernels = kernel_microseconds(function, inputs, tangent)
         print(
