@@ -14,10 +14,23 @@ namespace {
 struct Pass {
   std::string_view name;
   Graph (*run)(const Graph&, const Options&);
+  /// The pass would only copy a graph that has no such node, so it is skipped then.
+  bool (*looks_for)(const Node&);
   bool is_needed = false; ///< The graph cannot run without it.
-  /// If set, the pass looks for such a node, and would only copy a graph that has none.
-  bool (*looks_for)(Op) = nullptr;
 };
+
+bool any_node(const Node&) { return true; }
+template <Op kOp> bool only(const Node& node) { return node.op == kOp; }
+bool gradient_nodes(const Node& node) {
+  return node.marks.backward || node.op == Op::absent || node.op == Op::either;
+}
+bool convolutions(const Node& node) { return is_convolution(node.op); }
+/// Work for a template, a library or torch. The halves of a model that a whole step calls have been
+/// through the passes already.
+bool calls(const Node& node) {
+  return refers_to_operands(node.op) && node.op != Op::finish && node.name != kForwardHalf &&
+         node.name != kBackwardHalf;
+}
 
 template <Graph (*run)(const Graph&)> Graph plain(const Graph& graph, const Options&) {
   return run(graph);
@@ -27,30 +40,31 @@ template <Graph (*run)(const Graph&)> Graph plain(const Graph& graph, const Opti
 constexpr std::string_view kTemplatePasses = "templates";
 
 constexpr Pass kPasses[] = {
-    {"decompose", decompose, true},
-    {"drop-absent", [](const Graph& graph, const Options&) { return drop_absent(graph); }, true},
-    {"inline-convolutions", inline_convolutions, false, is_convolution},
-    {"choose-layouts", plain<choose_layouts>, false, is_convolution},
-    {"convolutions-to-matmuls", convolutions_to_matmuls, false, is_convolution},
-    {"lower-convolutions", lower_convolutions, true, is_convolution},
+    {"decompose", decompose, any_node, true},
+    {"drop-absent", [](const Graph& graph, const Options&) { return drop_absent(graph); },
+     gradient_nodes, true},
+    {"inline-convolutions", inline_convolutions, convolutions},
+    {"choose-layouts", plain<choose_layouts>, convolutions},
+    {"convolutions-to-matmuls", convolutions_to_matmuls, convolutions},
+    {"lower-convolutions", lower_convolutions, convolutions, true},
     // Before merging, which would give several layers one scale, or join one to a router.
-    {"quantize-matmuls", quantize_matmuls, true},
-    {kTemplatePasses, nullptr},
-    {"merge-matmuls", plain<merge_matmuls>},
-    {"narrow-matmuls", narrow_matmuls},
-    {"widen-matmuls", plain<widen_matmuls>},
-    {"pad-matmuls", plain<pad_matmuls>},
-    {"scatters-to-selects", plain<scatters_to_selects>},
-    {"skip-ignored-rows", plain<skip_ignored_rows>},
-    {"chunk-logits", plain<chunk_logits>},
-    {"compact-scatters", plain<compact_scatters>},
-    {"sort-scatters", sort_scatters},
-    {"privatize-scatters", privatize_scatters},
-    {"split-scans", split_scans},
+    {"quantize-matmuls", quantize_matmuls, calls, true},
+    {kTemplatePasses, nullptr, nullptr},
+    {"merge-matmuls", plain<merge_matmuls>, calls},
+    {"narrow-matmuls", narrow_matmuls, calls},
+    {"widen-matmuls", plain<widen_matmuls>, calls},
+    {"pad-matmuls", plain<pad_matmuls>, calls},
+    {"scatters-to-selects", plain<scatters_to_selects>, only<Op::scatter>},
+    {"skip-ignored-rows", plain<skip_ignored_rows>, calls},
+    {"chunk-logits", plain<chunk_logits>, calls},
+    {"compact-scatters", plain<compact_scatters>, only<Op::scatter>},
+    {"sort-scatters", sort_scatters, only<Op::scatter>},
+    {"privatize-scatters", privatize_scatters, only<Op::scatter>},
+    {"split-scans", split_scans, only<Op::scan>},
     // After all that looks through views for patterns.
-    {"place-operands", plain<place_operands>, true},
-    {"share-buffers", plain<share_buffers>, true},
-    {"join-gradients", plain<join_gradients>},
+    {"place-operands", plain<place_operands>, calls, true},
+    {"share-buffers", plain<share_buffers>, any_node, true},
+    {"join-gradients", plain<join_gradients>, only<Op::attention_backward>},
 };
 
 std::vector<Pass> all_passes() {
@@ -61,7 +75,7 @@ std::vector<Pass> all_passes() {
       continue;
     }
     for (const KernelTemplate* each : kernel_templates())
-      passes.push_back({each->pass_name, each->lower, true});
+      passes.push_back({each->pass_name, each->lower, calls, true});
   }
   return passes;
 }
@@ -78,24 +92,6 @@ constexpr std::pair<std::string_view, Optimization> kOptimizations[] = {
     {"hopper-gemm", Optimization::dense_gemm_kernel},
     {"gemm-library", Optimization::gemm_library},
 };
-
-/// Whether a graph has only arithmetic and reductions, as an optimizer's update has. Apart from
-/// `share-buffers`, each pass after `decompose` looks for something else, and would only copy it.
-bool is_plain(const Graph& graph) {
-  constexpr Op kPlain[] = {Op::constant, Op::index,     Op::pointwise, Op::view,
-                           Op::reduce,   Op::upload,    Op::buffer,    Op::output,
-                           Op::alias,    Op::parameter, Op::assign,    Op::finish};
-  return !graph.is_joint() && std::ranges::all_of(graph.nodes(), [&](const auto& node) {
-    return std::ranges::count(kPlain, node->op) != 0 || node->name == kForwardHalf ||
-           node->name == kBackwardHalf;
-  });
-}
-
-bool is_idle(const Pass& pass, const Graph& graph) {
-  auto is_wanted = [&](const auto& node) { return pass.looks_for(node->op); };
-  if (pass.looks_for != nullptr) return std::ranges::none_of(graph.nodes(), is_wanted);
-  return pass.run != decompose && pass.run != plain<share_buffers> && is_plain(graph);
-}
 
 /// A pass may leave dead nodes behind, and the next one counts users.
 Graph run(const Pass& pass, const Graph& graph, const Options& options) {
@@ -118,7 +114,8 @@ Graph optimize(const Module& module, const Options& options, const Observer& obs
   Graph graph = inline_calls(module, function);
   for (const Pass& pass : all_passes()) {
     if (options.skipped_passes.contains(pass.name)) continue;
-    if (!is_idle(pass, graph)) graph = run(pass, graph, options);
+    if (std::ranges::any_of(graph.nodes(), [&](const auto& node) { return pass.looks_for(*node); }))
+      graph = run(pass, graph, options);
     if (observe) observe(pass.name, graph);
   }
   return graph;
