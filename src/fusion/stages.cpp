@@ -88,36 +88,39 @@ private:
   /// One kernel fills the place, unless it is a concatenation whose pieces can each join the kernel
   /// of a reduction. The gradients of normalized queries and keys are such pieces.
   void compute(const Node& node, const Place& place) {
-    auto formula = [&](FormulaWriter& out, const Shape& at) { return out.compute(node, at); };
-    std::optional<Statement> whole = fill(place, formula);
-    const Expr count = place.type.numel();
+    std::optional<Statement> whole =
+        fill(place, [&](FormulaWriter& out, const Shape& at) { return out.compute(node, at); });
     if (!whole) return;
+    const Expr count = place.type.numel();
     bool may_gain = false;
     for (const auto& [buffer, reduced] : reductions_read_by(*whole)) {
       if (plan.buffers[buffer].type.numel() == count) reduced_[place.buffer] = reduced;
-      may_gain |= reduced.hint() < count.hint();
+      may_gain |= reduced.hint() < count.hint() && node.op != Op::scatter;
     }
-    if (!may_gain || node.op == Op::scatter || place.type.rank() == 0)
-      return push(std::move(whole));
+    for (int axis = 0; may_gain && axis < place.type.rank(); ++axis) {
+      if (compute_in_pieces(node, place, axis)) return;
+    }
+    push(std::move(whole));
+  }
 
-    const int axis = order_of(place.type).back();
-    const std::set<int64_t> ends = piece_ends(node, place.type, axis);
+  bool compute_in_pieces(const Node& node, const Place& place, int axis) {
     std::vector<Statement> pieces;
     bool gains = false;
-    for (int64_t start = 0; const int64_t end : ends) {
+    for (int64_t start = 0; const int64_t end : piece_ends(node, place.type, axis)) {
       Place piece = place;
       piece.type.sizes[axis] = end - start;
       piece.type.offset = piece.type.offset + start * place.type.strides[axis];
-      pieces.push_back(fill(piece, [&](FormulaWriter& out, Shape at) {
-                         at[axis] = at[axis] + start;
-                         return formula(out, at);
-                       }).value());
+      auto formula = [&](FormulaWriter& out, Shape at) {
+        at[axis] = at[axis] + start;
+        return out.compute(node, at);
+      };
+      pieces.push_back(fill(piece, formula).value());
       for (const auto& [_, reduced] : reductions_read_by(pieces.back()))
         gains |= reduced == piece.type.numel();
       start = end;
     }
-    if (!gains) return push(std::move(whole));
-    std::ranges::move(pieces, std::back_inserter(plan.statements));
+    if (gains) std::ranges::move(pieces, std::back_inserter(plan.statements));
+    return gains;
   }
 
   std::vector<std::pair<int, Expr>> reductions_read_by(const Statement& statement) const {
@@ -132,12 +135,13 @@ private:
   /// The positions along `axis` at which a condition in the node's formula changes once and for
   /// all, and the axis's end. None if it has no such position, or too many.
   std::set<int64_t> piece_ends(const Node& node, const Type& type, int axis) const {
-    constexpr int64_t kStep = 8, kWidest = 1 << 16;
+    constexpr int64_t kWidest = 1 << 16;
     constexpr size_t kMostPieces = 4;
     const int64_t width = type.sizes[axis].constant().value_or(0);
     if (width == 0 || width > kWidest) return {};
     Order others = order_of(type);
-    others.pop_back();
+    const int64_t step = others.back() == axis ? 8 : 1; // No piece starts within a vector.
+    std::erase(others, axis);
     FormulaWriter out(places_, product(pick(type.sizes, others)), width);
     Shape at = unflatten(out.kernel.row(), type.sizes, others);
     at[axis] = out.kernel.column();
@@ -154,8 +158,8 @@ private:
         });
       };
       std::vector<int64_t> changes;
-      for (int64_t column = kStep; column < width && changes.size() < 2; column += kStep) {
-        if (holds(column) != holds(column - kStep)) changes.push_back(column);
+      for (int64_t column = step; column < width && changes.size() < 2; column += step) {
+        if (holds(column) != holds(column - step)) changes.push_back(column);
       }
       if (changes.size() == 1) ends.insert(changes[0]);
     };

@@ -97,6 +97,15 @@ def rotary_embedding(new):
     return f, [new(2, 7, 3, 64, dtype=BF16), new(7, 64).detach()]
 
 
+def normalized_queries_and_keys(new):
+    def f(x, weight):
+        q, k, v = x.unflatten(1, (-1, 32)).split([3, 1, 1], 1)
+        q, k = (F.rms_norm(each, (32,), weight) for each in (q, k))
+        return q * k + v
+
+    return f, [new(37, 160, dtype=BF16), new(32, dtype=BF16)]
+
+
 def gated_unit_with_bias(new):
     def f(x, bias):
         gate, up = (x + bias).chunk(2, -1)
@@ -168,6 +177,7 @@ PROGRAMS = [
     cross_entropy_as_autocast_runs_it,
     split_sums,
     rotary_embedding,
+    normalized_queries_and_keys,
     gated_unit_with_bias,
     embedding_with_repeats,
     gather_and_scatter,
