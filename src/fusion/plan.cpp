@@ -82,7 +82,7 @@ Plan make_plan(const Graph& graph, const Options& options) {
   fuse(plan, options);
   fuse_transposes(plan, options);
   attach_epilogues(plan, options);
-  attach_bias_gradients(plan, options);
+  attach_library_epilogues(plan, options);
   tile(plan, options);
   if (options.uses(Optimization::horizontal_fusion)) fuse_horizontally(plan, options);
   overlap_collectives(plan);

@@ -24,6 +24,10 @@ struct Buffer {
   const Origin* origin = nullptr;
 };
 
+/// The second result of a library's GEMM: the sums of a factor over the terms, or GELU of the
+/// first.
+enum class LibraryEpilogue : uint8_t { none, sums_of_a, sums_of_b, gelu };
+
 /// One kernel, or one node that is not generated.
 struct Statement {
   const Node* node = nullptr;                 ///< Null for a fused kernel.
@@ -47,8 +51,7 @@ struct Statement {
   /// The first runs where nothing can be timed.
   std::vector<std::vector<Statement>> ways;
 
-  /// Of a library's GEMM that has a second result: the sums of this factor over the terms.
-  std::optional<int> summed_factor;
+  LibraryEpilogue library_epilogue = LibraryEpilogue::none;
 
   /// Nothing moves across it or fuses across it.
   bool is_barrier = false;
@@ -107,8 +110,8 @@ void fuse_transposes(Plan& plan, const Options& options);
 /// Moves the kernels that follow a template into its epilogue, where it has one that can run them.
 void attach_epilogues(Plan& plan, const Options& options);
 
-/// Lets cuBLASLt sum a bias gradient in the GEMM of the weight's gradient, if timing shows a gain.
-void attach_bias_gradients(Plan& plan, const Options& options);
+/// Lets cuBLASLt sum a bias gradient or apply GELU within a GEMM, if timing shows a gain.
+void attach_library_epilogues(Plan& plan, const Options& options);
 
 /// Chooses each kernel's shape and tiling, and splits the reductions that need it.
 void tile(Plan& plan, const Options& options);

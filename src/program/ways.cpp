@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <bit>
+#include <utility>
 
 #include "ir/scaled_matmul.h"
 
@@ -36,9 +37,10 @@ public:
     if (rows == 0) return;
     std::optional<cuda::Scaling> scaling = scaling_;
     if (scaling) std::tie(scaling->a_scale, scaling->b_scale) = std::pair(in[4].data, in[5].data);
-    const cuda::Gemm problem{input_,         output_,   1,         rows,      in[1].sizes[1],
-                             in[0].sizes[1], matrix(0), matrix(1), matrix(3), in[2].data,
-                             nullptr,        scaling,   use_};
+    cuda::Gemm problem{input_,         output_,   1,         rows,      in[1].sizes[1],
+                       in[0].sizes[1], matrix(0), matrix(1), matrix(3), in[2].data,
+                       nullptr,        scaling,   use_};
+    if (!scaling && in.size() > 4) problem.before_gelu = std::exchange(problem.c.data, in[4].data);
     if (!queue.multiply(problem, arguments.workspace))
       fail<NoAlgorithm>("cuBLASLt has no algorithm for a GEMM of ", rows, " by ", problem.n);
   }
@@ -119,11 +121,12 @@ Instance library_gemm(const Statement& matmul) {
     const auto* operand = node.arguments[k].get<Argument::Operand>();
     return operand != nullptr ? matmul.operands[operand->index] : Place{};
   };
-  const auto use = !matmul.summed_factor        ? cuda::VectorUse::bias
-                   : *matmul.summed_factor == 0 ? cuda::VectorUse::sums_of_a
-                                                : cuda::VectorUse::sums_of_b;
+  const LibraryEpilogue epilogue = matmul.library_epilogue;
+  const auto use = epilogue == LibraryEpilogue::sums_of_a   ? cuda::VectorUse::sums_of_a
+                   : epilogue == LibraryEpilogue::sums_of_b ? cuda::VectorUse::sums_of_b
+                                                            : cuda::VectorUse::bias;
   const Place vector =
-      matmul.summed_factor
+      use != cuda::VectorUse::bias
           ? Place{matmul.results[1], {.dtype = node.type().dtype, .device = a.device}}
           : place(2);
   Instance instance{
@@ -136,6 +139,8 @@ Instance library_gemm(const Statement& matmul) {
     for (size_t k : {ScaledArgument::a_scale, ScaledArgument::b_scale})
       instance.operands.push_back({place(k)});
   }
+  if (epilogue == LibraryEpilogue::gelu)
+    instance.operands.push_back({{matmul.results[1], node.type()}});
   return instance;
 }
 

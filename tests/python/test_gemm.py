@@ -127,8 +127,15 @@ def test_cublas_may_sum_a_bias_gradient_on_other_gpus(texts):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("way", [0, 1])
-@pytest.mark.parametrize("function", [linear, lambda x, w, b: torch.addmm(b, x, w.T.contiguous())])
-def test_both_ways_of_a_bias_gradient(function, way, monkeypatch):
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w, b: torch.addmm(b, x, w.T.contiguous()),
+        lambda x, w, b: F.gelu(F.linear(x, w, b), approximate="tanh"),
+        lambda x, w, b: F.gelu(x @ w.T, approximate="tanh") @ b,
+    ],
+)
+def test_both_ways_of_a_library_epilogue(function, way, monkeypatch):
     monkeypatch.setenv("HOTPASS_CUDA_TARGET", "compute_80")
     monkeypatch.setattr(nvrtc, "toolchain", functools.cache(nvrtc.Nvrtc))
     force(way, monkeypatch)
@@ -144,6 +151,37 @@ def test_a_mask_is_saved_where_an_epilogue_spares_writing_the_product(texts):
     hotpass.compile(leaky_mlp)(*inputs_for(leaky_mlp, "cpu", 77, 256, 512))
     forward, _ = programs_for(90, texts[0].replace("hint 77", "hint 65536"))
     assert sorted(re.findall(r"(\w+) = store", epilogues_of(forward)[0])) == ["bf16", "bool"]
+
+
+def tanh_gelu(x, w, b):
+    return F.gelu(F.linear(x, w, b), approximate="tanh")
+
+
+@pytest.mark.parametrize(
+    ("function", "applies"),
+    [
+        (tanh_gelu, True),
+        (lambda x, w, b: F.gelu(F.linear(x, w, b)), False),
+        (lambda x, w, b: 2 * tanh_gelu(x, w, b), False),
+        (lambda x, w, b: tanh_gelu(x, w, b).T.contiguous(), False),
+        (lambda x, w, b: F.gelu(tanh_gelu(x, w, b), approximate="tanh"), False),
+    ],
+)
+def test_cublas_may_apply_its_gelu_on_other_gpus(function, applies, texts):
+    hotpass.compile(function)(*inputs_for(tanh_gelu, "cpu", 77, 256, 512))
+    forward, _ = programs_for(80, texts[0].replace("hint 77", "hint 65536"))
+    assert ("either" in forward.listing) == applies, forward.listing
+
+
+def test_gradients_of_normalized_heads_are_written_side_by_side_at_once(texts):
+    def normalized(x, w):
+        q, k, v = F.linear(x, w).unflatten(1, (-1, 64)).split([4, 2, 2], 1)
+        return F.rms_norm(q, (64,)), F.rms_norm(k, (64,)), 2 * v
+
+    hotpass.compile(normalized)(*inputs_for(normalized, "cpu", 77, 256, 512))
+    _, backward = programs_for(90, texts[0])
+    assert backward.listing.count("reduce_row") == 2
+    assert re.findall(r"(\w+) = store", backward.listing) == ["bf16"] * 3
 
 
 @pytest.fixture

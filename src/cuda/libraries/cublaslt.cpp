@@ -32,11 +32,14 @@ constexpr int kOperationTransposeA = 3;
 constexpr int kOperationTransposeB = 4;
 constexpr int kOperationEpilogue = 7;
 constexpr int kOperationBias = 8;
+constexpr int kOperationAuxiliary = 11;
+constexpr int kOperationAuxiliaryLeading = 12;
 constexpr int kOperationScaleA = 17;
 constexpr int kOperationScaleB = 18;
 constexpr int kOperationFastAccumulation = 25;
 /// For each `VectorUse`. Our a is cuBLASLt's B, so they are BIAS, BGRADB and BGRADA.
 constexpr uint32_t kEpilogues[] = {4, 512, 256};
+constexpr uint32_t kEpilogueGeluAuxiliary = 160; // Combines with BIAS.
 constexpr int kLayoutBatch = 5;
 constexpr int kLayoutBatchStride = 6;
 constexpr int kPreferenceWorkspace = 1;
@@ -144,6 +147,7 @@ std::array<uint32_t, 4> alignments_of(const Gemm& problem) {
   // The bias has no setting of its own, and is read as widely as the output is written.
   const uint32_t output = std::min({of(problem.c.data, problem.c, problem.output),
                                     of(problem.addend, problem.c, problem.output),
+                                    of(problem.before_gelu, problem.c, problem.output),
                                     alignment_of(problem.bias, 0, problem.output)});
   return {of(problem.b.data, problem.b, problem.b_input()),
           of(problem.a.data, problem.a, problem.input), output, output};
@@ -171,7 +175,7 @@ Key key_of(const Gemm& p) {
   int64_t kind = (type_of(p.input) * 32 + type_of(p.b_input())) * 32 + type_of(p.output);
   kind = kind * 2 + ((p.scaling ? p.scaling->fast_accumulation : p.allows_tf32) ? 1 : 0);
   kind = kind * 3 + static_cast<int>(p.use_of_bias);
-  kind = kind * 4 + (p.bias ? 2 : 0) + (p.addend ? 1 : 0);
+  kind = kind * 8 + (p.before_gelu ? 4 : 0) + (p.bias ? 2 : 0) + (p.addend ? 1 : 0);
   for (const uint32_t alignment : alignments_of(p)) kind = kind * 512 + alignment;
   return {kind,
           p.batch,
@@ -231,9 +235,12 @@ public:
     operation_.reset(operation);
     set(cublas().set_operation, operation_, kOperationTransposeA, int32_t{b->by_columns});
     set(cublas().set_operation, operation_, kOperationTransposeB, int32_t{a->by_columns});
-    if (problem.bias)
-      set(cublas().set_operation, operation_, kOperationEpilogue,
-          kEpilogues[static_cast<int>(problem.use_of_bias)]);
+    const uint32_t epilogue =
+        (problem.bias ? kEpilogues[static_cast<int>(problem.use_of_bias)] : 0) |
+        (problem.before_gelu ? kEpilogueGeluAuxiliary : 0);
+    if (epilogue != 0) set(cublas().set_operation, operation_, kOperationEpilogue, epilogue);
+    if (problem.before_gelu)
+      set(cublas().set_operation, operation_, kOperationAuxiliaryLeading, c->leading);
     if (problem.scaling && problem.scaling->fast_accumulation)
       set(cublas().set_operation, operation_, kOperationFastAccumulation, int8_t{1});
     set_pointers(problem);
@@ -285,6 +292,8 @@ private:
 
   void set_pointers(const Gemm& problem) {
     if (problem.bias) set(cublas().set_operation, operation_, kOperationBias, problem.bias);
+    if (problem.before_gelu)
+      set(cublas().set_operation, operation_, kOperationAuxiliary, problem.before_gelu);
     if (!problem.scaling) return;
     set(cublas().set_operation, operation_, kOperationScaleA, problem.scaling->b_scale);
     set(cublas().set_operation, operation_, kOperationScaleB, problem.scaling->a_scale);

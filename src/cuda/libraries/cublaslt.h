@@ -39,6 +39,8 @@ struct Gemm {
   std::optional<Scaling> scaling;
   VectorUse use_of_bias = VectorUse::bias;
   bool allows_tf32 = false; ///< For factors of f32.
+  /// If set, it gets the result, and c gets GELU's tanh form of that. It is laid out like c.
+  void* before_gelu = nullptr;
 
   DType b_input() const { return scaling ? scaling->b_input : input; }
 };
