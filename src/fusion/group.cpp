@@ -136,7 +136,14 @@ void Group::absorb(Group later, Level level) {
   scans_columns_ |= later.scans_columns_;
   length_ += later.length_;
   positions_.insert(positions_.end(), later.positions_.begin(), later.positions_.end());
-  uses_.insert(uses_.end(), later.uses_.begin(), later.uses_.end());
+  for (const Use& use : later.uses_) {
+    // The kernel will make a repeated load only once.
+    auto is_same = [&](const Use& u) {
+      return u.buffer == use.buffer && u.position == use.position && u.level == use.level &&
+             !u.is_written;
+    };
+    if (use.is_written || std::ranges::none_of(uses_, is_same)) uses_.push_back(use);
+  }
   std::move(later.members_.begin(), later.members_.end(), std::back_inserter(members_));
 }
 

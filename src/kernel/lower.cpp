@@ -209,8 +209,31 @@ private:
     return add(i, kind);
   }
 
+  /// Whether an f32 value is a number that the 16-bit `dtype` holds exactly.
+  bool fits(Id old, DType dtype, int depth = 2) const {
+    const Instruction& i = kernel_.code[old];
+    if (i.code == Code::constant) return convert(i.number, dtype) == i.number;
+    if (i.code != Code::math) return false;
+    if (i.math == Math::convert) return kernel_.code[i.operands[0]].dtype == dtype;
+    auto chooses = [&](int a, int b) {
+      return depth > 0 && fits(i.operands[a], dtype, depth - 1) &&
+             fits(i.operands[b], dtype, depth - 1);
+    };
+    return i.math == Math::where ? chooses(1, 2)
+                                 : (i.math == Math::max || i.math == Math::min) && chooses(0, 1);
+  }
+
+  /// Whether it rounds what needs no rounding, as after a ReLU, or widens the f32 that this leaves.
+  bool changes_nothing(const Instruction& i) const {
+    if (i.code != Code::math || i.math != Math::convert) return false;
+    const Id source = moved_[i.operands[0]];
+    return source != kNone && result_.code[source].dtype == DType::f32 &&
+           (i.dtype == DType::f32 || (is_half(i.dtype) && fits(i.operands[0], i.dtype)));
+  }
+
   Id translate(Instruction i) {
     if (i.is_access()) return access(i);
+    if (changes_nothing(i)) return value(i.operands[0]);
     if (i.code == Code::argument) return to(i.dtype, parameter(i.expr));
     if (i.code == Code::random) {
       i.operands = {value(i.operands[0]), integer(position_of(i.operands[1])),

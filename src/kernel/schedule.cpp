@@ -1,5 +1,7 @@
 #include "kernel/schedule.h"
 
+#include <unordered_set>
+
 namespace hotpass {
 namespace {
 
@@ -36,6 +38,27 @@ std::vector<size_t> find_phases(const LoweredKernel& kernel) {
     });
   }
   return phase;
+}
+
+/// Moves each select that shares its condition with an earlier one as near to that as its operands
+/// allow. A GPU has only a few registers for conditions.
+void gather_selects(const LoweredKernel& kernel, std::vector<Id>& order) {
+  auto condition_of = [&](Id id) {
+    const Operation& op = kernel.code[id];
+    return op.code == Code::math && op.math == Math::where ? op.operands[0] : kNone;
+  };
+  std::unordered_set<Id> seen;
+  for (auto select = order.begin(); select != order.end(); ++select) {
+    const Id condition = condition_of(*select);
+    if (condition == kNone || !kernel.code[condition].by_lane || seen.insert(condition).second)
+      continue;
+    auto stops = [&](Id id) {
+      return condition_of(id) == condition || kernel.code[id].code == Code::load ||
+             std::ranges::count(kernel.code[*select].operands, id) != 0;
+    };
+    std::rotate(std::find_if(std::reverse_iterator(select), order.rend(), stops).base(), select,
+                select + 1);
+  }
 }
 
 } // namespace
@@ -79,6 +102,7 @@ Schedule make_schedule(const LoweredKernel& kernel, bool keeps_values) {
       (op.by_column || accumulates(op) ? phase.sweep : phase.setup).push_back(id);
       if (op.by_column && !keeps_values && !accumulates(op)) known[id] = false;
     }
+    gather_selects(kernel, phase.sweep);
   }
   return schedule;
 }

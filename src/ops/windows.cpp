@@ -161,14 +161,46 @@ struct Maxima {
   Tensor taps; ///< Which tap has the maximum: the first of equals, or the last NaN.
 };
 
+constexpr int64_t kLongestWalk = 9;
+
+/// Visits the taps in turn, as torch does. That takes the fewest instructions, which is what limits
+/// the kernel.
+Maxima walk_windows(const Pool& pool, const WindowView& s) {
+  const Shape lengths(s.sizes.begin() + static_cast<int>(s.rank), s.sizes.end());
+  const Order axes = row_major(static_cast<int>(lengths.size()));
+  const Tensor x = pool.c(0);
+  std::vector<std::pair<Tensor, Tensor>> taps; // The element, and whether there is one.
+  for (int64_t k = 0; k < product(lengths).hint(); ++k) {
+    Shape at = coordinates(pool.pooled);
+    std::ranges::copy(unflatten(k, lengths, axes), std::back_inserter(at));
+    Substitution place(at);
+    Shape map = s.map;
+    for (Expr& e : map) e = place(e);
+    Tensor element = x.view(pool.pooled, map, place(s.valid));
+    taps.emplace_back(element, element.condition(place(s.valid)));
+  }
+  auto number = [&](int64_t k) { return pool.c.scalar(k, DType::i32); };
+  Tensor winner = number(0);
+  for (int64_t k = std::ssize(taps); k-- > 0;) winner = where(taps[k].second, number(k), winner);
+  Tensor best = pool.c.scalar(identity(Math::max, x.dtype()), x.dtype());
+  for (int64_t k = 0; k < std::ssize(taps); ++k) {
+    auto [element, is_inside] = taps[k];
+    const Tensor wins = (is_inside & (element > best)) | is_nan(element);
+    winner = where(wins, number(k), winner);
+    best = where(wins, element, best);
+  }
+  return {best, winner.to(DType::u8)};
+}
+
 Maxima maxima_of(const Pool& pool) {
   WindowView s = elements_of_windows(pool.pooled, pool.window_axes);
+  Expr taps = 1;
+  for (const WindowAxis& along : pool.window_axes) taps = taps * along.length;
+  if (taps.constant().value_or(kUnbounded) <= kLongestWalk) return walk_windows(pool, s);
   Tensor x = s.read(pool.c(0));
   Tensor inside = x.condition(s.valid);
   x = where(inside, x, pool.c.scalar(identity(Math::max, x.dtype()), x.dtype()));
   Tensor best = s.reduce(Math::max, x);
-  Expr taps = 1;
-  for (const WindowAxis& along : pool.window_axes) taps = taps * along.length;
   DType dtype = proves_within(taps, limits(DType::i32).high) ? DType::i32 : DType::i64;
   Tensor tap = x.formula(tap_number(pool, s.offsets)).to(dtype);
   Tensor key = where(inside & eq(x, best), tap, tap.number(taps));
