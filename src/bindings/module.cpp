@@ -82,7 +82,8 @@ void bind_compiler(nb::module_& m) {
             for (const auto& routine : program.routines) {
               std::string key = routine->name;
               for (int k = 2; sources.contains(key); ++k) key = str(routine->name, '.', k);
-              sources[key] = general && routine->general ? routine->general() : routine->text;
+              sources[key] =
+                  general && routine->write ? routine->write(Variant::general) : routine->text;
             }
             return sources;
           },

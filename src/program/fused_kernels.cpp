@@ -76,8 +76,10 @@ public:
       for (int parameter : aligned_)
         addresses |= reinterpret_cast<uintptr_t>(call.words[member * count + parameter]);
     }
-    call.function =
-        queue.function(0, addresses % 16 != 0 || scalars[kMagnitude] > cuda::kLargestNarrowIndex);
+    const bool is_large = scalars[kMagnitude] > cuda::kLargestNarrowIndex;
+    call.function = queue.function(0, addresses % 16 != 0 ? Variant::general
+                                      : is_large          ? Variant::large
+                                                          : Variant::usual);
     call.grid = {static_cast<unsigned>(scalars[kGridAcross]),
                  static_cast<unsigned>(scalars[kGridDown]), static_cast<unsigned>(members)};
     call.block = {static_cast<unsigned>(spec_->tiling.across),
@@ -151,7 +153,7 @@ Instance FusedKernels::instantiate(const Statement& statement) {
   if (is_new) {
     spec.name = kUnnamed;
     bool is_cuda = options_.target(statement.device).cuda;
-    KernelSource source = is_cuda ? cuda::generate(spec, false) : cpu::generate(spec);
+    KernelSource source = is_cuda ? cuda::generate(spec, Variant::usual) : cpu::generate(spec);
     spec.name = kernel_name(statement, source.text);
     for (size_t at = 0; (at = source.text.find(kUnnamed, at)) != std::string::npos; ++at)
       source.text.replace(at, kUnnamed.size(), spec.name);
@@ -161,7 +163,7 @@ Instance FusedKernels::instantiate(const Statement& statement) {
     generated.scalars.insert(generated.scalars.end(), source.sizes.begin(), source.sizes.end());
     if (is_cuda) {
       auto shared = std::make_shared<const KernelSpec>(std::move(spec));
-      routine.general = [shared] { return cuda::generate(*shared, true).text; };
+      routine.write = [shared](Variant variant) { return cuda::generate(*shared, variant).text; };
       generated.launcher = std::make_shared<CudaKernelLauncher>(shared, source);
     } else {
       generated.launcher = std::make_shared<CpuKernelLauncher>(source.failures);

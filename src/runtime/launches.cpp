@@ -30,7 +30,8 @@ void emulate(const cuda::KernelCall& call) {
 } // namespace
 
 LoadedRoutines::LoadedRoutines(const Program& program, Host& host)
-    : program_(program), host_(host), general_functions_(program.routines.size()) {
+    : program_(program), host_(host), large_functions_(program.routines.size()),
+      general_functions_(program.routines.size()) {
   std::vector<const Routine*> routines;
   routines.reserve(program.routines.size());
   for (const auto& routine : program.routines) routines.push_back(routine.get());
@@ -39,15 +40,15 @@ LoadedRoutines::LoadedRoutines(const Program& program, Host& host)
     functions_[k] = function_in(*routines[k], functions_[k]);
 }
 
-void* LoadedRoutines::function(size_t routine, bool general) {
-  if (!general) return functions_[routine];
-  if (general_functions_[routine] == nullptr) {
-    Routine variant = *program_.routines[routine];
-    variant.text = variant.general();
-    general_functions_[routine] =
-        function_in(variant, host_.load(std::array{&std::as_const(variant)})[0]);
+void* LoadedRoutines::function(size_t routine, Variant variant) {
+  if (variant == Variant::usual) return functions_[routine];
+  auto& loaded = (variant == Variant::large ? large_functions_ : general_functions_)[routine];
+  if (loaded == nullptr) {
+    Routine other = *program_.routines[routine];
+    other.text = other.write(variant);
+    loaded = function_in(other, host_.load(std::array{&std::as_const(other)})[0]);
   }
-  return general_functions_[routine];
+  return loaded;
 }
 
 void DeviceQueue::run() {
@@ -85,8 +86,8 @@ TensorArgument DeviceQueue::aligned_copy(const View& view) {
   return {data_of(copy), frame_.sizes(view.sizes), strides_of(copy).data()};
 }
 
-void* DeviceQueue::function(size_t routine, bool general) {
-  return routines_.function(launch_.routines[first_routine + routine], general);
+void* DeviceQueue::function(size_t routine, Variant variant) {
+  return routines_.function(launch_.routines[first_routine + routine], variant);
 }
 
 void DeviceQueue::submit(const cuda::KernelCall& call) {

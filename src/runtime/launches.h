@@ -11,13 +11,14 @@ class LoadedRoutines {
 public:
   LoadedRoutines(const Program& program, Host& host);
 
-  void* function(size_t routine, bool general);
+  void* function(size_t routine, Variant variant);
 
 private:
   const Program& program_;
   Host& host_;
   std::vector<void*> functions_;
-  std::vector<std::atomic<void*>> general_functions_; ///< Compiled when a launch first needs them.
+  /// For each routine, compiled when a launch first needs them.
+  std::vector<std::atomic<void*>> large_functions_, general_functions_;
 };
 
 /// Runs one `Launch`: on torch's current stream, or on its threads.
@@ -31,7 +32,7 @@ public:
   /// Binds the operands and calls the launcher.
   void run();
 
-  void* function(size_t routine, bool general) override;
+  void* function(size_t routine, Variant variant) override;
   void submit(const cuda::KernelCall& call) override;
   void clear_words(void* first, size_t count) override;
   bool multiply(const cuda::Gemm& problem, void* workspace) override;

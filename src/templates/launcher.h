@@ -6,6 +6,7 @@
 #include "cuda/libraries/cublaslt.h"
 #include "ir/argument.h"
 #include "kernel/place.h"
+#include "kernel/variant.h"
 
 namespace hotpass {
 
@@ -17,9 +18,9 @@ struct Routine {
   /// A template's kernel is compiled with floating-point contraction, and with the instructions
   /// that only its own architecture has.
   bool is_template = false;
-  /// Writes the variant that takes any size and any alignment, if `text` does not. It is compiled
-  /// when a launch first needs it.
-  std::function<std::string()> general;
+  /// Writes a variant other than the usual one, which `text` is. That is compiled when a launch
+  /// first needs it.
+  std::function<std::string(Variant)> write;
 };
 
 /// An operand in one run. `data` is null if it is absent.
@@ -39,7 +40,7 @@ struct LaunchArguments {
 class Queue {
 public:
   /// The loaded code of one of the launch's routines: for a `KernelCall`, or a `cpu::Entry`.
-  virtual void* function(size_t routine, bool general = false) = 0;
+  virtual void* function(size_t routine, Variant variant = Variant::usual) = 0;
   virtual void submit(const cuda::KernelCall& call) = 0;
   /// Writes zeros to `count` times 4 bytes of the workspace.
   virtual void clear_words(void* first, size_t count) = 0;

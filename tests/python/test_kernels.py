@@ -115,6 +115,18 @@ def test_many_rows_add_into_copies_of_a_small_table(device, request, dumped):
     assert all("% 512" in dumped(f"{half}-plan") for half in ("forward", "backward"))
 
 
+def test_positions_beyond_32_bits_keep_their_wide_accesses(device, request):
+    emulator = request.getfixturevalue("emulated_cuda") if device == "cpu" else None
+    x = torch.empty_strided((3, 64), (1 << 30, 1), dtype=torch.bfloat16, device=device)
+    x.copy_(torch.randn(3, 64))  # The memory between the rows is never touched.
+    compiled = hotpass.compile(lambda x: x.float().log_softmax(1), dynamic=False)
+    torch.testing.assert_close(compiled(x), x.float().log_softmax(1))
+    if emulator:
+        large = emulator.sources[-1]
+        assert "using Index = i64" in large.text and "[k], p0 + " in large.text
+        assert nvrtc.compile_with(nvrtc.library(), large, "sm_90").startswith(b"\x7fELF")
+
+
 def test_dropout(device):
     dropout_facts(device)
 

@@ -17,8 +17,8 @@
 namespace hotpass::cuda {
 namespace {
 
-LoweredKernel lower_for(const KernelSpec& spec, bool general) {
-  LoweredKernel kernel = lower(spec.kernel, spec.tiling.lanes, general ? DType::i64 : DType::i32);
+LoweredKernel lower_for(const KernelSpec& spec, Variant variant) {
+  LoweredKernel kernel = lower(spec.kernel, spec.tiling.lanes, index_type(variant));
   // A thread with several rows holds their values as it would those of several chunks.
   for (Operation& op : kernel.code) op.by_column |= op.by_row && spec.tiling.depth > 1;
   return kernel;
@@ -27,10 +27,10 @@ LoweredKernel lower_for(const KernelSpec& spec, bool general) {
 /// Prints the body of one kernel. Its sizes and aligned parameters are added to `source`.
 class Generator {
 public:
-  Generator(const KernelSpec& spec, bool general, CodeWriter& out, KernelSource& source)
-      : spec_(spec), tiling_(spec.tiling), general_(general), kernel_(lower_for(spec, general)),
-        schedule_(make_schedule(kernel_, !tiling_.loops)), source_(source), out_(out),
-        first_size_(source.sizes.size()) {
+  Generator(const KernelSpec& spec, Variant variant, CodeWriter& out, KernelSource& source)
+      : spec_(spec), tiling_(spec.tiling), is_general_(variant == Variant::general),
+        kernel_(lower_for(spec, variant)), schedule_(make_schedule(kernel_, !tiling_.loops)),
+        source_(source), out_(out), first_size_(source.sizes.size()) {
     source.sizes.insert(source.sizes.end(), kernel_.sizes.begin(), kernel_.sizes.end());
   }
 
@@ -210,7 +210,7 @@ private:
 
   /// A condition from these that differs between lanes, and so keeps a load from being wide.
   Id lane_guard(const std::vector<Id>& ids) const {
-    if (general_ || spec_.kernel.is_rowwise()) return kNone;
+    if (is_general_ || spec_.kernel.is_rowwise()) return kNone;
     for (Id id : ids) {
       const Operation& op = at(id);
       Id guard = op.code == Code::load && op.access == Access::aligned ? op.operands[1] : kNone;
@@ -366,7 +366,7 @@ private:
   }
 
   bool is_wide(const Operation& op) {
-    if (op.access != Access::aligned || general_ || tiling_.lanes == 1) return false;
+    if (op.access != Access::aligned || is_general_ || tiling_.lanes == 1) return false;
     // Only the tiles of bytes have aligned rows.
     if (spec_.parameters[op.buffer].is_shared) return is_reinterpreted(op);
     Id guard = op.code == Code::load ? op.operands[1] : kNone;
@@ -410,11 +410,13 @@ private:
       return;
     }
     enter(each_chunk);
-    std::string whole = both(guard, kernel_.has_tail ? "width[k] >= kLanes" : "");
-    out_.line(whole.empty() ? "" : str("if (", whole, ") "), "load(v", id, "[k], ",
-              address(op, false), ");");
-    if (!whole.empty())
-      out_.line("else EACH(l, kLanes) ", name(id), " = ", kernel_.has_tail ? one : "0", ';');
+    const std::string wide = str("load(v", id, "[k], ", address(op, false));
+    if (kernel_.has_tail) {
+      out_.line("if (", both(guard, "width[k] >= kLanes"), ") ", wide, ");");
+      out_.line("else EACH(l, kLanes) ", name(id), " = ", one, ';');
+    } else {
+      out_.line(wide, guard.empty() ? "" : ", ", guard, ");");
+    }
     const Kernel& kernel = spec_.kernel;
     if (is_worth_prefetching(op.buffer, kernel.row() * kernel.columns + kernel.column()))
       prefetch_next_row(op, "columns");
@@ -460,7 +462,7 @@ private:
 
   const KernelSpec& spec_;
   const Tiling& tiling_;
-  bool general_;
+  bool is_general_;
   LoweredKernel kernel_;
   Schedule schedule_;
   KernelSource& source_;
@@ -472,7 +474,7 @@ private:
 };
 
 /// Each block stages a tile and then computes it, or the reverse. See kernel/transpose.h.
-void write_transposing(const KernelSpec& spec, bool general, CodeWriter& out,
+void write_transposing(const KernelSpec& spec, Variant variant, CodeWriter& out,
                        KernelSource& source) {
   TileShape shape = *spec.tiling.tile;
   size_t first_tile = spec.parameters.size();
@@ -495,10 +497,10 @@ void write_transposing(const KernelSpec& spec, bool general, CodeWriter& out,
     });
     main.tiling.depth = loads <= 1 ? 4 : loads <= 3 ? 2 : 1;
   }
-  Generator copier(staging, general, out, source);
-  Generator worker(main, general, out, source);
+  Generator copier(staging, variant, out, source);
+  Generator worker(main, variant, out, source);
 
-  open_kernel(out, spec, source.sizes.size(), general);
+  open_kernel(out, spec, source.sizes.size(), variant);
   for (size_t k = 0; k < staged.tiles.size(); ++k)
     out.line(staged.stages_stores ? "alignas(16) " : "", "__shared__ ", staged.tiles[k].dtype, " p",
              first_tile + k, '[', staged.tiles[k].elements, "];");
@@ -517,14 +519,14 @@ void write_transposing(const KernelSpec& spec, bool general, CodeWriter& out,
 
 } // namespace
 
-KernelSource generate(const KernelSpec& spec, bool general) {
+KernelSource generate(const KernelSpec& spec, Variant variant) {
   CodeWriter out;
   KernelSource source;
   if (spec.tiling.tile) {
-    write_transposing(spec, general, out, source);
+    write_transposing(spec, variant, out, source);
   } else {
-    Generator generator(spec, general, out, source);
-    open_kernel(out, spec, source.sizes.size(), general);
+    Generator generator(spec, variant, out, source);
+    open_kernel(out, spec, source.sizes.size(), variant);
     generator.write_grid();
   }
   out.close();

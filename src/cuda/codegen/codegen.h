@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernel/source.h"
+#include "kernel/variant.h"
 
 namespace hotpass::cuda {
 
@@ -10,8 +11,11 @@ constexpr int64_t kLargestNarrowIndex = (int64_t{1} << 31) - (int64_t{1} << 26);
 /// The types and functions that generated code uses. It needs `kAcross` and `kDown`.
 std::string_view prelude();
 
-/// CUDA C++ for a kernel. The usual variant has 32-bit indices and wide accesses. The `general` one
-/// takes any size and any alignment, and the same grid.
-KernelSource generate(const KernelSpec& spec, bool general);
+inline DType index_type(Variant variant) {
+  return variant == Variant::usual ? DType::i32 : DType::i64;
+}
+
+/// CUDA C++ for a kernel. All variants take the same grid.
+KernelSource generate(const KernelSpec& spec, Variant variant);
 
 } // namespace hotpass::cuda

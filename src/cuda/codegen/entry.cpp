@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include "cuda/codegen/codegen.h"
-
 namespace hotpass::cuda {
 
 std::string_view prelude() {
@@ -23,11 +21,11 @@ void declare_tiling(CodeWriter& out, const Tiling& tiling) {
            ", kUnroll = ", tiling.unroll, ", kLanes = ", tiling.lanes, ';');
 }
 
-void open_kernel(CodeWriter& out, const KernelSpec& spec, size_t sizes, bool general) {
+void open_kernel(CodeWriter& out, const KernelSpec& spec, size_t sizes, Variant variant) {
   declare_tiling(out, spec.tiling);
   out.line("#define kName ", quoted(spec.name));
   out.text += prelude();
-  out.line("\nusing Index = ", general ? DType::i64 : DType::i32, ";\n");
+  out.line("\nusing Index = ", index_type(variant), ";\n");
   std::vector<std::string> parameters;
   for (const KernelSpec::Parameter& p : spec.parameters) {
     parameters.push_back(str(p.is_written ? "" : "const ", p.dtype,
@@ -40,7 +38,7 @@ void open_kernel(CodeWriter& out, const KernelSpec& spec, size_t sizes, bool gen
     members = std::exchange(parameters, {"const Batch batch"});
   }
   for (size_t k = 0; k < sizes; ++k) parameters.push_back(str("Index s", k));
-  int blocks = general ? 0 : spec.tiling.blocks_per_processor;
+  int blocks = variant == Variant::general ? 0 : spec.tiling.blocks_per_processor;
   out.line("extern \"C\" __global__ void __launch_bounds__(kAcross * kDown",
            blocks > 0 ? str(", ", blocks) : "", ')');
   out.open(spec.name, '(', join(parameters), ')');

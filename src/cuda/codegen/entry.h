@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernel/source.h"
+#include "cuda/codegen/codegen.h"
 
 namespace hotpass::cuda {
 
@@ -12,6 +12,6 @@ void declare_tiling(CodeWriter& out, const Tiling& tiling);
 
 /// Writes the prelude and opens the kernel's function. Its buffers are then p0, p1, ... and its
 /// `sizes` size parameters s0, s1, ...
-void open_kernel(CodeWriter& out, const KernelSpec& spec, size_t sizes, bool general);
+void open_kernel(CodeWriter& out, const KernelSpec& spec, size_t sizes, Variant variant);
 
 } // namespace hotpass::cuda

@@ -144,6 +144,11 @@ INLINE void forget(i32& x) {
   asm volatile("" : "+r"(x));
 #endif
 }
+INLINE void forget(i64& x) {
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+l"(x));
+#endif
+}
 
 // One element.
 
@@ -213,6 +218,14 @@ template <int M, int N> INLINE void load(f32 (&to)[N], const Float8<M>* from) {
   u16 pairs[N / 2];
   Chunk<u16, N / 2>::read(pairs, from);
   EACH(k, N) to[k] = Float8<M>::low(pairs[k / 2] >> k % 2 * 8);
+}
+
+/// Zeros unless `is_read`. The choice is among packed elements, which take the fewest registers.
+template <class To, class From, int N>
+INLINE void load(To (&to)[N], const From* from, bool is_read) {
+  alignas(16) From packed[N]{};
+  if (is_read) Chunk<From, N>::read(packed, from);
+  load(to, packed);
 }
 
 template <int M, int N> INLINE void store(Float8<M>* to, const f32 (&from)[N]) {

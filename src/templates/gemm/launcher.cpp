@@ -111,7 +111,8 @@ public:
     p.b = b.factor(queue, kPanelColumns / c_.cluster);
     const int resident = multiprocessors_ / c_.cluster * c_.cluster;
     const Dim grid{static_cast<unsigned>(std::min(counted(blocks), resident))};
-    queue.submit(dependent_call(queue.function(0, general), grid, kThreads, kSharedBytes, p));
+    queue.submit(dependent_call(queue.function(0, general ? Variant::general : Variant::usual),
+                                grid, kThreads, kSharedBytes, p));
   }
 
 private:

@@ -68,7 +68,7 @@ Instance instantiate(const ClaimedNode& claimed, const Options& options) {
           hash_text(constants_of(c) + epilogue.text) % 10000);
   auto routine = std::make_shared<const Routine>(
       Routine{name, source_of(c, name, epilogue.text, false), type.device, true,
-              [c, name, hook = claimed.epilogue] {
+              [c, name, hook = claimed.epilogue](Variant) {
                 return source_of(c, name, print_epilogue(hook, true).text, true);
               }});
 

@@ -144,7 +144,7 @@ public:
     for (const AttentionPass& pass : choose_passes(variant, target)) {
       HookSource hooks = print_hooks(variant.hooks, pass, false);
       Routine routine = attention_routine(variant, pass, hooks);
-      routine.general = [shared, pass] {
+      routine.write = [shared, pass](Variant) {
         return attention_routine(*shared, pass, print_hooks(shared->hooks, pass, true)).text;
       };
       routines.push_back(std::make_shared<const Routine>(std::move(routine)));
@@ -280,7 +280,7 @@ private:
         a.scalars[0] > kLargestNarrowIndex || std::ranges::any_of(pass.aligned, [&](int k) {
           return reinterpret_cast<uintptr_t>(a.captures[k].data) % 16 != 0;
         });
-    void* function = queue.function(number, is_general);
+    void* function = queue.function(number, is_general ? Variant::general : Variant::usual);
     auto with = [&](const auto& parameters) {
       return call(function, blocks, pass.threads(), pass.shared_bytes, parameters);
     };
