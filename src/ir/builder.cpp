@@ -50,7 +50,7 @@ void check_map(const Value* source, const Shape& map, const Shape& sizes,
   HOTPASS_CHECK(fits, "[", join(map), "] is not a place in ", source->type);
 }
 
-constexpr int64_t kFarthestMove = 8;
+constexpr int64_t kFarthestMove = 64;
 
 /// The strides of `source[map]`, from one move along each axis. An index counts as a move along
 /// each axis that it varies with.
@@ -77,6 +77,8 @@ std::vector<int64_t> strides_through(const Value* source, const Shape& map, cons
   std::vector<int64_t> strides(rank);
   for (int k = 0; k < rank; ++k) {
     strides[k] = std::abs(saturating_add(position(k, 1), -origin));
+    if (strides[k] != 0 || std::ranges::none_of(map, [&](Expr e) { return uses_variable(e, k); }))
+      continue;
     // A map such as `i / 2`, which repeats each pixel, takes more than one move to get anywhere.
     for (int64_t move = 2; strides[k] == 0 && move <= kFarthestMove && move < sizes[k].hint();
          move *= 2)

@@ -58,14 +58,15 @@ Kernel with_paired_rows(const Kernel& kernel, int64_t distance) {
 
 } // namespace
 
-Kernel pair_rows(const Kernel& kernel, const Target& target) {
+Kernel pair_rows(const Kernel& kernel, const Target& target, int most_rows) {
   constexpr int kFewestOfOneBuffer = 4, kMostLoads = 24;
   constexpr int64_t kFewestElements = 8192; // For each processor. Fewer need all their threads.
   const std::map<int, int> loads = element_loads(kernel);
   auto overwrites = [&](const Instruction& i) {
     return i.code == Code::store && loads.contains(i.buffer);
   };
-  if (std::ranges::none_of(loads, [](auto& entry) { return entry.second >= kFewestOfOneBuffer; }) ||
+  if (most_rows == 1 ||
+      std::ranges::none_of(loads, [](auto& entry) { return entry.second >= kFewestOfOneBuffer; }) ||
       (kernel.rows * kernel.columns).hint() < kFewestElements * target.processors ||
       kernel.has(Code::tuple) || kernel.is_rowwise() || kernel.scatters() ||
       std::ranges::any_of(kernel.code, overwrites))
@@ -80,7 +81,7 @@ Kernel pair_rows(const Kernel& kernel, const Target& target) {
     Kernel paired = with_paired_rows(kernel, distance);
     const int after = count_element_loads(paired);
     if (after <= kMostLoads && 2 * after <= 3 * count_element_loads(kernel))
-      return pair_rows(paired, target);
+      return pair_rows(paired, target, most_rows / 2);
   }
   return kernel;
 }

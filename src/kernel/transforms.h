@@ -16,7 +16,7 @@ Kernel overlap_pieces(const Kernel& kernel);
 
 /// Where neighbouring pixels read mostly the same memory, as in the gradient of a strided window,
 /// handles two or four rows at once. They share loads, and conditions on a pixel's parity vanish.
-Kernel pair_rows(const Kernel& kernel, const Target& target);
+Kernel pair_rows(const Kernel& kernel, const Target& target, int most_rows = 4);
 
 /// Finds a softmax's maximum and its sum in one walk along the row, not two.
 Kernel merge_softmax_walks(const Kernel& kernel);

@@ -1,8 +1,10 @@
-// The gradients of nearest and linear upsampling. Each input pixel sums over the few output pixels
-// that may have read it, one axis at a time, so they need no atomics and can fuse.
+// Nearest and linear resizing. Forward finds its pixels by integer formulas, so that neighbours can
+// share their loads. In the gradients, each input pixel sums over the few output pixels that may
+// have read it, one axis at a time, so they need no atomics and can fuse.
 
 #include <bit>
 
+#include "ops/indexing.h"
 #include "ops/table.h"
 
 namespace hotpass {
@@ -38,20 +40,70 @@ struct Resize {
             ceil_div((is_linear() ? 2 : 1) * outputs, inputs) + 2 * margin};
   }
 
-  /// How much of input position `i` goes into output position `o`, by forward's own arithmetic.
+  /// Where output position `o` lies in the input of a linear resize, as a fraction.
+  std::pair<Expr, Expr> exact_source(Expr o) const {
+    if (is_aligned()) return {o * (input - 1), max(output - 1, 1)};
+    if (Expr k = output / input; output == k * input) return {2 * o + 1 - k, 2 * k};
+    return {(2 * o + 1) * input - output, 2 * output};
+  }
+
+  /// Likewise by eager's arithmetic, and for any sampling.
+  Tensor source(Tensor o) const {
+    Tensor last = o.number(input - 1);
+    Tensor scale = is_aligned() ? last / o.number(max(output - 1, 1))
+                   : factor     ? o.number(1 / *factor)
+                                : o.number(input) / o.number(output);
+    if (is_linear()) return clamp(is_aligned() ? scale * o : scale * (o + 0.5) - 0.5, 0, last);
+    return minimum(apply(Math::floor, {(sampling == Sampling::nearest ? o : o + 0.5) * scale}),
+                   last);
+  }
+
+  /// How much of input position `i` goes into output position `o`.
   Tensor weight(Tensor i, Tensor o) const {
-    Tensor last = i.number(input - 1);
-    Tensor scale = is_aligned() ? last / i.number(max(output - 1, 1))
-                   : factor     ? i.number(1 / *factor)
-                                : i.number(input) / i.number(output);
-    if (!is_linear()) {
-      Tensor source = (sampling == Sampling::nearest ? o : o + 0.5) * scale;
-      return eq(minimum(apply(Math::floor, {source}), last), i).to(i.dtype());
-    }
-    Tensor source = is_aligned() ? scale * o : scale * (o + 0.5) - 0.5;
-    return maximum(1 - abs(clamp(source, 0, last) - i), 0);
+    return is_linear() ? maximum(1 - abs(source(o) - i), 0) : eq(source(o), i).to(i.dtype());
   }
 };
+
+Tensor nearest_pixels(Tensor x, int axis, const Resize& resize) {
+  Shape sizes = x.sizes();
+  sizes[axis] = resize.output;
+  Shape map = coordinates(sizes);
+  if (auto k = resize.exact_factor()) {
+    map[axis] = map[axis] / *k;
+    return x.view(sizes, map);
+  }
+  Tensor o = x.number(0.0).broadcast(sizes).position(axis).to(widened(x.dtype()));
+  return places_along(x, axis, resize.source(o).to(DType::i64)).gather(x);
+}
+
+/// Blends along `axis` and all later ones. `map` has chosen the input's positions before it.
+Tensor blended(Tensor x, const Shape& sizes, Sampling sampling, Shape map, int axis) {
+  if (axis == x.rank()) return x.view(sizes, map).widen();
+  const Resize resize{sampling, x.size(axis), sizes[axis]};
+  if (resize.input == resize.output) return blended(x, sizes, sampling, map, axis + 1);
+  auto [numerator, denominator] = resize.exact_source(map[axis]);
+  map[axis] = max(numerator / denominator, 0);
+  Tensor below = blended(x, sizes, sampling, map, axis + 1);
+  map[axis] = min(numerator / denominator + 1, resize.input - 1);
+  Tensor above = blended(x, sizes, sampling, map, axis + 1);
+  Tensor share =
+      below.formula(numerator % denominator).to(below.dtype()) / below.number(denominator);
+  return apply(Math::fma, {above, share, below * (1 - share)});
+}
+
+/// `hotpass.resize(x, size, mode, align_corners)`.
+Tensor resized(const Call& c) {
+  Tensor x = c.tensor(0);
+  const Shape& sizes = c.out().sizes;
+  if (x.numel() == 0) refuse("it is empty");
+  if (c.text(2).ends_with("linear"))
+    return blended(x, sizes, c.flag(3) ? Sampling::linear_aligned : Sampling::linear,
+                   coordinates(sizes), 2);
+  const Sampling sampling = c.text(2) == "nearest" ? Sampling::nearest : Sampling::nearest_exact;
+  for (int axis = 2; axis < x.rank(); ++axis)
+    x = nearest_pixels(x, axis, {sampling, x.size(axis), sizes[axis]});
+  return x;
+}
 
 constexpr int64_t kLongestChain = 8;
 
@@ -108,6 +160,7 @@ Tensor resize_backward(const Call& c, int axes, Sampling sampling) {
 } // namespace
 
 void add_resizing(OperatorTable& t) {
+  t.add("hotpass.resize", resized);
   for (auto [axes, linear] : {std::pair{1, "linear"}, {2, "bilinear"}, {3, "trilinear"}}) {
     auto add = [&, axes = axes](std::string_view name, Sampling sampling) {
       t.add(str(name, axes, "d_backward.default"), [=](const Call& c) {

@@ -1,5 +1,6 @@
 """Convolutions, the layout of the images around them, and the norms and pools between them."""
 
+import functools
 import re
 
 import pytest
@@ -141,6 +142,8 @@ RESIZES = {
     "exact x 1.7": {"scale_factor": 1.7, "mode": "nearest-exact"},
     "bilinear x 4": {"scale_factor": (4, 1), "mode": "bilinear"},
     "bilinear": {"scale_factor": (2.3, 0.6), "mode": "bilinear"},
+    "exact": {"size": (15, 9), "mode": "nearest-exact"},
+    "bilinear to a size": {"size": (15, 3), "mode": "bilinear"},
     "aligned": {"size": (13, 1), "mode": "bilinear", "align_corners": True},
 }
 
@@ -150,6 +153,33 @@ def test_gradient_of_upsampling_is_a_gather(name, device, dumped):
     x = Maker(device)(2, 3, 5, 7)
     assert assert_like_eager(lambda x: F.interpolate(x, **RESIZES[name]), x) == set()
     assert "scatter" not in dumped("backward")
+
+
+def test_neighbouring_pixels_of_an_enlarged_image_share_their_loads(emulated_cuda, dumped):
+    def f(x):
+        return F.interpolate(x, None, 2.0, "bilinear")
+
+    x = torch.randn(2, 32, 24, 14, dtype=BF16).to(memory_format=torch.channels_last)
+    assert_as_accurate_as_eager(f, [x], hotpass.compile(f, dynamic=False))
+    plan = dumped("forward-plan")
+    assert re.findall(r"kernel \[.*", plan) == [f"kernel [{2 * 24 * 14}, 32]"]
+    assert plan.count("load") <= 9
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_antialiased_resizing_takes_symbolic_sizes(mode, device):
+    def f(table, x):
+        return F.interpolate(table, x.shape[2:], mode=mode, antialias=True) * x
+
+    assert_like_eager(f, Maker(device)(1, 3, 8, 8), Maker(device)(2, 3, 5, 11), dynamic=True)
+
+
+def test_max_pooling_chooses_as_eager_does_among_equals_and_nans(device):
+    values = torch.tensor([-torch.inf, -torch.inf, 1, 1, torch.inf, torch.nan], device=device)
+    for count in (2, 4, 6):
+        x = values[torch.randint(count, (2, 8, 9, 9), device=device)]
+        pool = functools.partial(F.max_pool2d, x, 3, 2, 1, return_indices=True)
+        torch.testing.assert_close(hotpass.compile(lambda f: f())(pool), pool(), equal_nan=True)
 
 
 def test_later_image_sizes_compile_nothing(device):
@@ -214,3 +244,14 @@ def test_cudnn_follows_the_settings_of_each_step():
     if torch.cuda.get_device_capability() >= (8, 0):
         assert 5e-6 < error(allow_tf32=True) < 1e-2
     assert max(error(), error(deterministic=True), error(enabled=False)) < 5e-6
+
+
+@needs_gpu
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic", "area"])
+def test_autocast_resizes_in_the_dtype_that_eager_does(mode):
+    def f(x):
+        y = F.interpolate(x, scale_factor=2, mode=mode)
+        return y, x.to(y.dtype)
+
+    with torch.autocast("cuda", BF16):
+        assert_like_eager(f, Maker("cuda")(2, 8, 5, 7, dtype=BF16))

@@ -1,6 +1,7 @@
-"""Lets one trace serve every height and width, once an image's size has changed."""
+"""Lets one trace serve every size of image, and gives a resized one the dtype that eager does."""
 
 import contextlib
+import inspect
 import types
 import weakref
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import torch
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import DimDynamic
+from torch.nn import functional
 
 _CONVOLUTIONS = (torch.conv2d, torch.conv3d, torch.conv_transpose2d, torch.conv_transpose3d)
 
@@ -50,3 +52,25 @@ def without_guards(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 def floor_divide(original: Callable[..., Any], x: Any, y: Any) -> Any:
     """Torch's own version, in the size of a pooling's result, guards on the remainder."""
     return x // y
+
+
+def call_torch(original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """On a GPU, autocast resizes in float32. Torch's trace of `interpolate` bypasses it."""
+    if function.value is functional.interpolate and torch.is_autocast_enabled("cuda"):
+        names = inspect.signature(functional.interpolate).bind(*args, **kwargs).arguments
+        mode = names["mode"].as_python_constant() if "mode" in names else "nearest"
+        if _is_widened(names["input"].as_proxy().node.meta["example_value"], mode):
+            names["input"] = names["input"].call_method(tx, "float", [], {})
+            args, kwargs = [names.pop("input")], dict(names)
+    return original(function, tx, args, kwargs)
+
+
+def _is_widened(x: torch.Tensor, mode: str) -> bool:
+    # These two are then written in Python, and reach no operator that autocast knows.
+    is_indexing = mode in ("bilinear", "trilinear") and torch.are_deterministic_algorithms_enabled()
+    return (
+        x.is_cuda
+        and x.dtype in (torch.float16, torch.bfloat16)
+        and mode != "area"
+        and not is_indexing
+    )

@@ -112,6 +112,7 @@ COMPILER = Feature(
         Patch(CALL_MODULE, "_capture.tracer.hooks:call_module"),
         Patch(CALL_TORCH, "_capture.tracer.checks:call_torch"),
         Patch(CALL_TORCH, "_capture.tracer.forks:call_torch"),
+        Patch(CALL_TORCH, "_capture.tracer.images:call_torch"),
         Patch(
             f"{VARIABLES}.misc:RandomVariable.call_method",
             "_capture.tracer.randomness:call_method",
