@@ -13,6 +13,7 @@ from hotpass._support.errors import (
     CheckError,
     CompileError,
     FallbackWarning,
+    PartialStepError,
     RecompileWarning,
 )
 from hotpass._version import __version__
@@ -30,6 +31,7 @@ __all__ = [
     "CompatibilityWarning",
     "CompileError",
     "FallbackWarning",
+    "PartialStepError",
     "RecompileWarning",
     "__version__",
     "compile",

@@ -5,6 +5,7 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include "program/input_writes.h"
 #include "runtime/kept.h"
 
 namespace hotpass {
@@ -94,7 +95,11 @@ void bind_runs(nb::module_& m, nb::class_<Callable>& callable) {
            })
       .def("take_over",
            [](Run& self, Run& speculative) { return self.run->take_over(*speculative.run); })
-      .def("finish", &finish);
+      .def("finish", &finish)
+      .def_prop_ro("is_allocating", [](const Run& self) { return self.run->is_allocating(); })
+      .def_prop_ro("written_inputs", [](const Run& self) {
+        return inputs_written_by(self.callable.runner.program(), self.run->actions_begun());
+      });
 
   const nb::class_<runtime::Kept> kept_class(m, "Kept");
 
@@ -111,6 +116,16 @@ void bind_runs(nb::module_& m, nb::class_<Callable>& callable) {
             return unlocked(*self.host, [&] { return self.runner.run(std::move(inputs)); });
           },
           "kept"_a, "arguments"_a, "again"_a)
+      .def_prop_ro("written_inputs",
+                   [](const Callable& self) {
+                     const Program& program = self.runner.program();
+                     return inputs_written_by(program, program.actions.size());
+                   })
+      .def_prop_ro("inputs_written_early",
+                   [](const Callable& self) {
+                     const Program& program = self.runner.program();
+                     return inputs_written_by(program, count_fallible_actions(program));
+                   })
       .def_prop_ro("kept_inputs",
                    [](const Callable& self) { return self.runner.program().keeping.inputs; })
       .def_prop_ro("kept_count",

@@ -344,6 +344,7 @@ private:
                   .device = statement.device,
                   .summary = {.origins = statement.origins, .reason = statement.apart}};
     if (statement.node == nullptr) {
+      action.checks_on_host = !action.device.is_cuda() && statement.kernel.has(Code::require);
       link(instantiate(statement), action);
       return action;
     }

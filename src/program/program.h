@@ -124,6 +124,7 @@ struct Action {
   Device device;
   /// Whether it only queues work on its GPU, at least as a rule, and so may join a CUDA graph.
   bool only_queues = false;
+  bool checks_on_host = false; ///< It is a CPU kernel that throws at a bad index or the like.
   Summary summary;
 };
 

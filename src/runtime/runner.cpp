@@ -211,7 +211,9 @@ void Runner::Run::start_segment() {
   } else {
     ++segment_;
   }
+  is_allocating_ = true;
   frame_.allocate(runner_.phases_[phases_begun_ - 1], layout_->plan(), *segment_);
+  is_allocating_ = false;
 }
 
 void Runner::Run::perform_until(size_t end) {
@@ -221,6 +223,7 @@ void Runner::Run::perform_until(size_t end) {
     runner_.replayed_ += replayer->run(frame_);
   } else {
     for (size_t k = begin; k < end; ++k) {
+      next_ = k + 1;
       if (stopwatch_) stopwatch_->start(frame_, k);
       runner_.perform(frame_, program.actions[k], cuda::Tuning::when_frequent);
       if (stopwatch_) stopwatch_->stop(frame_, k);

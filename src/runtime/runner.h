@@ -55,6 +55,10 @@ public:
     Item take(size_t result);
     /// Runs the rest. Gives all results, with none in place of those that were taken.
     std::vector<Item> finish();
+    /// How many actions may have had an effect, also if one of them has thrown.
+    size_t actions_begun() const { return next_; }
+    /// Whether it has thrown while it took the memory for its next actions.
+    bool is_allocating() const { return is_allocating_; }
 
   private:
     /// Binds the inputs, and places none.
@@ -77,6 +81,7 @@ public:
     const ArenaPlan::Segment* segment_ = nullptr;
     bool is_over_ = false; ///< It has finished, or failed.
     bool has_empty_outputs_ = false;
+    bool is_allocating_ = false;
     std::vector<std::pair<size_t, int>> late_; ///< By the action that reads each, the last first.
     std::vector<bool> taken_;
     std::shared_ptr<Stopwatch> stopwatch_; ///< Null unless this run is timed.

@@ -1,7 +1,8 @@
 """Gives the logs that come before a failing operator, which a graph would print only at its end.
 
 The tracer leaves a `log_point` in the graph for each deferred call. If the compiled graph raises,
-the captured one runs eagerly up to its last such point, and logs on the way.
+and `failures.py` cannot run its frame again, the captured graph runs eagerly up to its last such
+point, and logs on the way.
 """
 
 import contextlib
@@ -17,18 +18,16 @@ from hotpass._compat.nodes import version
 EMIT = "hotpass_emit"  # in a point's `meta`: the call, as a function of the point's arguments
 UNREPEATABLE = "hotpass_unrepeatable"  # in the `meta` of a node that changes more than tensors
 
-Run = Callable[..., Any]
-
 
 def log_point(*values: Any) -> None:
     """Does nothing. It marks a place, and the values that are logged there."""
 
 
-def take_points(graph: GraphModule) -> Callable[[Run], Run]:
-    """Removes the points from `graph`. Gives a decorator for the function that is to run it."""
+def take_points(graph: GraphModule) -> Callable[..., None] | None:
+    """Removes the points from `graph`. Gives a function of its inputs that logs, if it had any."""
     points = graph.graph.find_nodes(op="call_function", target=log_point)
     if not points:
-        return lambda run: run
+        return None
     prefix, copies = Graph(), dict[Node, Node]()
     # An optimizer's step must not be made for the sake of a log.
     last = min([points[-1], *(n.prev for n in graph.graph.nodes if UNREPEATABLE in n.meta)])
@@ -41,18 +40,11 @@ def take_points(graph: GraphModule) -> Callable[[Run], Run]:
         graph.graph.erase_node(point)
     graph.recompile()
 
-    def decorate(run: Run) -> Run:
-        def logging_on_failure(*args: Any) -> Any:
-            try:
-                return run(*args)
-            except Exception:
-                with contextlib.suppress(Exception):  # the same failure, most likely
-                    _log(graph, prefix, args, written)
-                raise
+    def log(*args: Any) -> None:
+        with contextlib.suppress(Exception):  # the same failure, most likely
+            _log(graph, prefix, args, written)
 
-        return logging_on_failure
-
-    return decorate
+    return log
 
 
 def _log(module: GraphModule, prefix: Graph, args: Sequence[Any], written: list[bool]) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import GraphModule
 
 from hotpass._budget import Budget
-from hotpass._capture import failure_logs
+from hotpass._capture import failure_logs, failures
 from hotpass._capture.records import recording
 from hotpass._capture.settings import compiling
 from hotpass._check import compile_checked
@@ -52,11 +51,13 @@ def compile_graph(
         require_float8(inputs)
     order = None if executors == BUILT_IN else claims_of(executors)
     compiler = pipeline.Compiler(order, float8)
-    with_logs = failure_logs.take_points(graph)
+    log, tx = failure_logs.take_points(graph), _translator()
+    code = tx and tx.f_code
+    has_effects = tx and failures.has_effects(graph, tx)
     parts = pipeline.parts_of(graph)
     try:
         if _needs_feature_that_is_off(parts):
-            return with_logs(graph.forward)
+            return failures.recovering(graph.forward, None, log)
         with compiling(), unwound_on_failure(), recording(graph) as record:
             pipeline.rewrite(
                 graph, inputs, order, check_ranks=corrections.RankDependsOnData in retry_on
@@ -81,15 +82,15 @@ def compile_graph(
         run = graph
     for part in parts:
         corrections.drop_checkpoints(part)
-    if run is graph or check:
-        return with_logs(graph.forward if run is graph else run)
-    return confirming(with_logs(run), _traced_code())
+    if run is graph or check:  # nothing takes back its writes
+        return failures.recovering(graph.forward if run is graph else run, None, log)
+    return confirming(failures.recovering(run, code if has_effects else None, log), code)
 
 
-def _traced_code() -> types.CodeType | None:
+def _translator() -> Any:
     """None if the graph does not come from Dynamo."""
     with contextlib.suppress(AttributeError):
-        return InstructionTranslator.current_tx().f_code
+        return InstructionTranslator.current_tx()
     return None
 
 

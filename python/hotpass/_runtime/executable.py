@@ -1,6 +1,7 @@
 """One graph, compiled by the core and ready to run."""
 
 import contextlib
+import functools
 import itertools
 import os
 import re
@@ -15,8 +16,8 @@ import torch
 from hotpass import _core
 from hotpass._runtime import capturing, kernels
 from hotpass._runtime.host import Host
+from hotpass._runtime.rollback import Forward
 from hotpass._runtime.skipping import apply_skip_variable
-from hotpass._runtime.speculation import run_forward
 from hotpass._support import reproducer
 from hotpass._support.dtypes import float8_overflows
 from hotpass._support.errors import CompileError, is_strict, summarize
@@ -137,9 +138,16 @@ class Executable:
                 action["name"] = given or getattr(function, "__name__", "python")
         return step
 
-    def forward(self, args: list[Any]) -> list[Any]:
-        """Gives the outputs, the saved tensors and the saved sizes. Empties `args`."""
-        return run_forward(self.prepare(), args)
+    def forward(self, args: list[Any], keeps: bool = False) -> list[Any]:
+        """Gives the outputs, the saved tensors and the saved sizes. Empties `args`.
+
+        With `keeps`, what the core can hold of those is one `_core.Kept`, the last result.
+        """
+        return self._running.run(args, keeps)
+
+    @functools.cached_property
+    def _running(self) -> Forward:
+        return Forward(self.prepare())
 
     def backward(self, args: list[Any], existing: Gradients | None = None) -> list[Any]:
         """Takes the saved sizes, the saved tensors and the tangents. Empties `args`.
@@ -250,7 +258,7 @@ class NativeSaves:
 
     def forward(self, args: list[Any]) -> list[Any]:
         watched = [args[i] for i in self._inputs]
-        *results, kept = run_forward(self._executable.prepare(), args, keeps=True)
+        *results, kept = self._executable.forward(args, keeps=True)
         return [*results, *watched, kept]
 
     def backward(self, args: list[Any], existing: Gradients | None = None) -> list[Any]:

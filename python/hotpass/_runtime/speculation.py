@@ -202,12 +202,10 @@ def confirming(graph: Callable[..., Any], code: types.CodeType | None) -> Callab
     return confirmed
 
 
-def run_forward(runner: _core.Runner, args: list[Any], keeps: bool = False) -> list[Any]:
-    """Empties `args`. With `keeps`, the last result is a `_core.Kept`."""
+def start_forward(runner: _core.Runner, args: list[Any], keeps: bool) -> _core.Run:
+    """Empties `args`. The run goes on from this call's speculative one, if it can."""
     call, _current.chosen = _current.chosen, None
-    if call is None:
-        return runner.start(args, keeps=keeps).finish()
-    return call.start(runner, args, keeps).finish()
+    return runner.start(args, keeps=keeps) if call is None else call.start(runner, args, keeps)
 
 
 def _is_first_frame(caller: int) -> bool:

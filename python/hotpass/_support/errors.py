@@ -19,6 +19,10 @@ class BudgetError(CompileError):
         self.least = least
 
 
+class PartialStepError(RuntimeError):
+    """A graph has failed after writes into its inputs that could not be taken back."""
+
+
 class CheckError(RuntimeError):
     """Under `check=True`, compiled code gave another result than eager."""
 

@@ -177,3 +177,17 @@ def hook_on_a_second_name_of_a_tensor_sees_all_its_uses(compile, device):
 
     x = torch.randn(3, device=device, requires_grad=True)
     return torch.autograd.grad(compile(fn)(x).sum(), x)
+
+
+_TABLE, _LOG = torch.ones(3), []
+
+
+def argument_that_was_a_global_once_is_read_anew(compile, device):
+    def both(x, log):
+        log.append(len(_LOG))
+        return 2 * _TABLE + x, x - _TABLE
+
+    _LOG.clear()
+    compiled, own = compile(both), []
+    calls = [(_TABLE, _LOG), (torch.zeros(3), _LOG), (_TABLE, own)]
+    return [compiled(*args) for args in calls], list(_LOG), own

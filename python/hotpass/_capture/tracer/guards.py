@@ -1,10 +1,11 @@
-"""Guards that call a Python function of ours."""
+"""Guards that Dynamo lacks."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch._dynamo.guards import _get_closure_vars, install_guard
-from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
+from torch._dynamo.source import GlobalStateSource, is_from_global_source, is_from_local_source
 
 
 def guard_that(holds: Callable[..., bool], sources: Sequence[str], description: str) -> None:
@@ -21,6 +22,15 @@ def guard_that(holds: Callable[..., bool], sources: Sequence[str], description: 
         )
 
     install_guard(GlobalStateSource().make_guard(build))
+
+
+def guard_same_object(original: Callable[..., Any], source: Any, known_as: Any) -> Any:
+    """Dynamo takes an argument that is also a global for that global, and has no guard on it."""
+    guard, both = original(source, known_as), (source, known_as)
+    if guard or known_as is None:
+        return guard
+    is_mixed = any(map(is_from_local_source, both)) and any(map(is_from_global_source, both))
+    return functools.partial(GuardBuilder.DUPLICATE_INPUT, source_b=known_as) if is_mixed else None
 
 
 def rule_out_reuse(output: Any) -> None:

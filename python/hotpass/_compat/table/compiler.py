@@ -50,15 +50,15 @@ COMPILER = Feature(
     torch._dynamo.external_utils: __file__
     torch._dynamo.graph_bytecode_inputs: index_to_external_object_weakref
     torch._dynamo.guards: GuardBuilder.CONSTANT_MATCH GuardBuilder.SEQUENCE_LENGTH _get_closure_vars
-    torch._dynamo.guards: install_guard
+    torch._dynamo.guards: GuardBuilder.DUPLICATE_INPUT install_guard
     torch._dynamo.pgo: FrameStateSizeEntry.make_scalar auto_dynamic process_automatic_dynamic
-    torch._dynamo.source: AttrSource GlobalStateSource
+    torch._dynamo.source: AttrSource GlobalStateSource is_from_global_source is_from_local_source
     torch._dynamo.symbolic_convert: InstructionTranslator.current_tx
     torch._dynamo.trace_rules: check
     torch._dynamo.types: ConvertFrameReturn FrameAction.DEFAULT FrameAction.RUN_ONLY
     torch._dynamo.types: FrameAction.SKIP FrameExecStrategy
     torch._dynamo.utils: counters.clear counters.update get_metrics_context get_optimize_ddp_mode
-    torch._dynamo.utils: proxy_args_kwargs
+    torch._dynamo.utils: orig_code_map proxy_args_kwargs
     torch._dynamo.variables: ConstantVariable.create ConstantVariable.is_literal SymNodeVariable
     torch._dynamo.variables: UnspecializedNNModuleVariable UserFunctionVariable
     torch._dynamo.variables: VariableTracker.build user_defined
@@ -110,6 +110,7 @@ COMPILER = Feature(
             Scope.ALWAYS,
         ),
         Patch(CALL_MODULE, "_capture.tracer.hooks:call_module"),
+        Patch(f"{BUILDER}:make_dupe_guard", "_capture.tracer.guards:guard_same_object"),
         Patch(CALL_TORCH, "_capture.tracer.checks:call_torch"),
         Patch(CALL_TORCH, "_capture.tracer.forks:call_torch"),
         Patch(CALL_TORCH, "_capture.tracer.images:call_torch"),

@@ -14,7 +14,6 @@ SYMBOLIC_SIZES = Feature(
     "The first new batch size or length compiles again",
     modules=("_capture.tracer.sizes",),
     uses="""
-    torch._dynamo.source: is_from_local_source
     torch.fx.experimental.symbolic_shapes: DimDynamic.DUCK DimDynamic.STATIC
     torch.fx.experimental.symbolic_shapes: StatelessSymbolicContext
     """,
