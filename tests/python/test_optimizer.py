@@ -202,3 +202,35 @@ def test_gradients_cut_from_one_buffer_have_fixed_sizes_and_may_move(monkeypatch
     monkeypatch.setattr(aot, "lower", lower)
     torch.testing.assert_close(weights_after(hotpass.compile), weights_after(lambda f: f))
     assert (graphs(), symbols) == (1, [])
+
+
+RATES = {"table": [(0.5, 0.25)]}
+
+
+class Tabled(torch.optim.Optimizer):
+    def __init__(self, parameters, counts):
+        super().__init__(parameters, {"counts": counts})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        if self.defaults["counts"]:
+            RATES["steps"] = RATES.get("steps", 0) + 1
+        for p in self.param_groups[0]["params"]:
+            for first, second in RATES["table"]:
+                p.mul_(first).sub_(p.grad, alpha=second)
+
+
+@pytest.mark.parametrize("counts", [False, True])
+def test_optimizer_follows_a_global_table(counts, monkeypatch):
+    def run(compile):
+        monkeypatch.setitem(globals(), "RATES", {"table": [(0.5, 0.25)]})
+        weight = nn.Parameter(torch.ones(3))
+        weight.grad = torch.ones(3)
+        step = compile(Tabled([weight], counts).step)
+        for _ in range(2):
+            step()
+            RATES["table"].append((2.0, 1.0))
+        return weight, RATES
+
+    torch.testing.assert_close(run(hotpass.compile), run(lambda function: function))
+    assert counts or graphs() == 1

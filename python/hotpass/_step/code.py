@@ -2,12 +2,14 @@
 
 A recording is replayed for as long as those are the same, so nothing else may steer the code, and
 the code may change nothing else. Torch's own optimizers are trusted. In any other, each global or
-enclosed name must be a constant, which is then checked at each call, or one of the functions below.
-A line with any other name is forbidden: if the step reaches it, it is not recorded.
+enclosed name must be a constant or a global table of constants, which is then checked at each
+call, or one of the functions below. A line with any other name is forbidden: if the step reaches
+it, it is not recorded.
 """
 
 import builtins
 import contextlib
+import copy
 import dis
 import functools
 import inspect
@@ -23,20 +25,21 @@ from hotpass._lowering.stock_torch import is_stock
 from hotpass._step.host import Untraceable
 from hotpass._step.substitutes import Substitutes
 
-_BUILT_IN = """abs all any bool dict divmod enumerate filter float frozenset getattr hasattr int
-    isinstance iter len list map max min next pow range reversed round set slice sorted sum super
-    tuple type zip"""
+_BUILT_IN = """abs all any bool bytes dict divmod enumerate filter float frozenset getattr hasattr
+    int isinstance iter len list map max min next pow range reversed round set slice sorted str sum
+    super tuple type zip"""
 _PURE = {id(getattr(builtins, name)) for name in _BUILT_IN.split()}
 _PURE |= set(map(id, (math, torch, torch.compiler, torch.compiler.is_compiling)))
 _PURE |= set(map(id, (torch.jit.is_scripting, torch.device, torch.dtype)))
 _PURE_MODULES = (
-    *("math", "_operator", "itertools", "collections", "typing"),
+    *("math", "_operator", "itertools", "collections", "collections.abc", "numbers", "typing"),
     *("torch", "torch._C._linalg", "torch._C._nn", "torch._C._special", "torch._C._fft"),
     *("torch.functional", "torch.nn.functional", "torch.nn.parameter", "torch.nn.utils.clip_grad"),
     *("torch.autograd.grad_mode", "torch.utils._foreach_utils"),
 )
 _EFFECTS = ("STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME")
 _HANDLERS = ("CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH")  # would hide a failure to record
+_LONGEST_TABLE = 64
 _ABSENT = object()
 
 
@@ -45,6 +48,19 @@ def is_constant(value: Any) -> bool:
         return all(map(is_constant, value))
     kinds = (int, float, str, type(None), torch.dtype, torch.device, torch.memory_format)
     return isinstance(value, kinds)
+
+
+def _is_table(value: Any, depth: int = 0) -> bool:
+    """Whether it is a small dict, list or tuple of constants and of further tables."""
+    if type(value) not in (dict, list, tuple) or len(value) > _LONGEST_TABLE or depth > 3:
+        return False
+    members = (*value, *value.values()) if type(value) is dict else value
+    return all(is_constant(x) or _is_table(x, depth + 1) for x in members)
+
+
+def _contents(read: Callable[[], Any]) -> str | None:
+    table = read()
+    return repr(table) if _is_table(table) else None
 
 
 def is_torchs(optimizer: Any) -> bool:
@@ -60,6 +76,7 @@ class Code:
         self._owner = owner
         self._seen: set[Any] = set()
         self._substitutes = Substitutes()
+        self._tables: dict[int, tuple[Any, str]] = {}  # the copy that the code gets, and its repr
         self._forbidden: dict[str, dict[int | None, str]] = {}  # by file and line, with the reason
         self._function(function)
 
@@ -84,6 +101,8 @@ class Code:
                 yield
             finally:
                 sys.settrace(outer)
+        if any(not _is_table(own) or repr(own) != was for own, was in self._tables.values()):
+            raise Untraceable("it changes a global dict or list")
 
     def _function(self, function: Any) -> None:
         if function in self._seen:
@@ -102,9 +121,10 @@ class Code:
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             self._value(default, f"a default of {function.__name__}")
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        self._body(code, function.__globals__, cells)
+        self._body(code, function, cells)
 
-    def _body(self, code: types.CodeType, namespace: dict[str, Any], cells: dict[str, Any]) -> None:
+    def _body(self, code: types.CodeType, function: Any, cells: dict[str, Any]) -> None:
+        namespace = function.__globals__
         self._attributes(code)
         instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
         for k, instruction in enumerate(instructions):
@@ -118,6 +138,10 @@ class Code:
                         self._substitutes.add(namespace, name, inner)
                         self.reads.append(read)
                         self._function(inner)
+                    elif not is_constant(read()) and _is_table(read()):
+                        self._substitutes.add_private(function, name, self._copy_of(read()))
+                        self.reads.append(functools.partial(_contents, read))
+                        self.reads_constants = True
                     else:
                         self._follow(read, name, instructions[k + 1 :])
                 elif kind == "LOAD_DEREF" and name in cells:
@@ -131,7 +155,10 @@ class Code:
         for inner in code.co_consts:
             if isinstance(inner, types.CodeType):
                 enclosed = {name: cells[name] for name in inner.co_freevars if name in cells}
-                self._body(inner, namespace, enclosed)
+                self._body(inner, function, enclosed)
+
+    def _copy_of(self, table: Any) -> Any:
+        return self._tables.setdefault(id(table), (copy.deepcopy(table), repr(table)))[0]
 
     def _follow(self, read: Callable[[], Any], name: str, rest: list[dis.Instruction]) -> None:
         """Goes on through the attributes that are read at once, as in `config.rate`."""
@@ -157,6 +184,8 @@ class Code:
         is_class, is_function = isinstance(value, type), isinstance(value, types.FunctionType)
         if id(value) in _PURE or value is _ABSENT or (is_class and issubclass(value, Exception)):
             return False
+        if is_class and issubclass(value, torch.Tensor) and module.startswith("torch."):
+            return False  # for `isinstance`. An operator on such a tensor is not recorded
         if is_function and (not is_stock(value) or module.startswith("torch.optim.")):
             self._function(value)
             return True

@@ -106,7 +106,7 @@ class Substitutes:
             (vars(torch.compiler), "is_compiling", bool)
         ]
         self._namespaces: set[int] = set()
-        self._functions: list[types.FunctionType] = []
+        self._private: dict[types.FunctionType, set[str]] = {}
 
     def add(self, namespace: dict[str, Any], name: str, value: Any) -> None:
         self._names.append((namespace, name, value))
@@ -121,9 +121,13 @@ class Substitutes:
     def add_function(self, function: types.FunctionType) -> None:
         self.add_namespace(function.__globals__)
         if not _CLASSES.keys() & function.__globals__.keys():
-            self._functions.append(function)
             for name, value in _CLASSES.items():
-                self.add(function.__globals__, f"hotpass {name}", value)
+                self.add_private(function, name, value)
+
+    def add_private(self, function: types.FunctionType, name: str, value: Any) -> None:
+        """Only `function` finds `value` under this global name."""
+        self._private.setdefault(function, set()).add(name)
+        self.add(function.__globals__, f"hotpass {name}", value)
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
@@ -131,9 +135,9 @@ class Substitutes:
             for namespace, name, value in self._names:
                 at_end.callback(_restore, namespace, name, namespace.get(name, _ABSENT))
                 namespace[name] = value
-            for function in self._functions:
+            for function, names in self._private.items():
                 at_end.callback(setattr, function, "__code__", function.__code__)
-                function.__code__ = _with_our_classes(function.__code__)
+                function.__code__ = _with_private(function.__code__, names)
             yield
 
 
@@ -143,15 +147,17 @@ def _restore(namespace: dict[str, Any], name: str, value: Any) -> None:
         del namespace[name]
 
 
-def _with_our_classes(code: types.CodeType) -> types.CodeType:
+def _with_private(code: types.CodeType, private: set[str]) -> types.CodeType:
     """Has the code look up the global "hotpass float" for `float`, and so on."""
     names, text = list(code.co_names), bytearray(code.co_code)
     shift = int(sys.version_info >= (3, 11))  # the lowest bit is then a flag
     for instruction in dis.get_instructions(code):
-        if instruction.opname == "LOAD_GLOBAL" and instruction.argval in _CLASSES:
+        if instruction.opname == "LOAD_GLOBAL" and instruction.argval in private:
             if (name := f"hotpass {instruction.argval}") not in names:
                 names.append(name)
             flag = text[instruction.offset + 1] & shift
             text[instruction.offset + 1] = names.index(name) << shift | flag
-    inner = (_with_our_classes(x) if isinstance(x, types.CodeType) else x for x in code.co_consts)
+    inner = (
+        _with_private(x, private) if isinstance(x, types.CodeType) else x for x in code.co_consts
+    )
     return code.replace(co_code=bytes(text), co_names=tuple(names), co_consts=tuple(inner))
