@@ -30,6 +30,15 @@ void flatten(nb::handle value, nb::list& leaves) {
   for (nb::handle element : value) flatten(element, leaves);
 }
 
+nb::list sources_of(std::span<const Routine* const> routines) {
+  nb::list sources;
+  for (const Routine* routine : routines) {
+    sources.append(
+        nb::make_tuple(routine->name, routine->text, routine->device.cuda, routine->is_template));
+  }
+  return sources;
+}
+
 } // namespace
 
 PythonHost::PythonHost(const nb::object& host)
@@ -108,15 +117,15 @@ nb::object PythonHost::to_python(const Argument& argument, const runtime::Argume
 
 std::vector<void*> PythonHost::load(std::span<const Routine* const> routines) {
   nb::gil_scoped_acquire gil;
-  nb::list requests;
-  for (const Routine* routine : routines) {
-    requests.append(
-        nb::make_tuple(routine->name, routine->text, routine->device.cuda, routine->is_template));
-  }
   std::vector<void*> loaded;
-  for (nb::handle address : python_->host.attr("load")(requests))
+  for (nb::handle address : python_->host.attr("load")(sources_of(routines)))
     loaded.push_back(PyLong_AsVoidPtr(address.ptr()));
   return loaded;
+}
+
+void PythonHost::compile_in_background(std::span<const Routine* const> routines) {
+  nb::gil_scoped_acquire gil;
+  python_->host.attr("compile_in_background")(sources_of(routines));
 }
 
 std::string PythonHost::schema(const std::string& name) {

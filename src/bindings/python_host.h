@@ -15,6 +15,7 @@ public:
   ~PythonHost() override;
 
   std::vector<void*> load(std::span<const Routine* const> routines) override;
+  void compile_in_background(std::span<const Routine* const> routines) override;
   std::string schema(const std::string& name) override;
   std::vector<runtime::Item> call(const std::string& name,
                                   const runtime::Arguments& arguments) override;

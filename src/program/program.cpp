@@ -243,6 +243,7 @@ private:
 
   void link(Instance instance, Action& action) {
     Launch launch{.launcher = std::move(instance.launcher),
+                  .optional_routines = instance.optional_routines,
                   .scalars = program_.sizes.add(instance.scalars),
                   .scalar_count = static_cast<int>(instance.scalars.size())};
     for (const auto& routine : instance.routines) launch.routines.push_back(position_of(routine));

@@ -64,6 +64,7 @@ struct Launch {
 
   std::shared_ptr<const Launcher> launcher;
   std::vector<size_t> routines; ///< Their positions in the program's.
+  size_t optional_routines = 0; ///< See `Instance`.
   std::vector<Operand> operands;
   SizeSlot scalars = 0;
   int scalar_count = 0;

@@ -12,10 +12,9 @@ namespace {
 /// Below this the host sets the pace, and a timing would measure only that.
 constexpr int64_t kLeastTimedFlops = int64_t{1} << 32;
 
-/// Thrown before the way has submitted anything.
-struct NoAlgorithm : Error {
-  using Error::Error;
-};
+/// A timing stalls the step and needs the code of all ways, so the first way runs until the launch
+/// is about to be captured, or has come this often.
+constexpr uint32_t kLaunchesBeforeTiming = 16;
 
 class LibraryGemmLauncher : public Launcher {
 public:
@@ -42,7 +41,7 @@ public:
                        nullptr,        scaling,   use_};
     if (!scaling && in.size() > 4) problem.before_gelu = std::exchange(problem.c.data, in[4].data);
     if (!queue.multiply(problem, arguments.workspace))
-      fail<NoAlgorithm>("cuBLASLt has no algorithm for a GEMM of ", rows, " by ", problem.n);
+      fail<Unavailable>("cuBLASLt has no algorithm for a GEMM of ", rows, " by ", problem.n);
   }
 
 private:
@@ -57,7 +56,8 @@ struct Member {
   size_t routines, operands, operand_count, scalars;
 
   LaunchArguments share_of(const LaunchArguments& all) const {
-    return {all.operands.subspan(operands, operand_count), all.scalars + scalars, all.workspace};
+    return {all.operands.subspan(operands, operand_count), all.scalars + scalars, all.workspace,
+            all.first_routine + routines};
   }
 };
 
@@ -79,11 +79,9 @@ public:
   void launch(const LaunchArguments& arguments, Queue& queue) const override {
     auto run = [&](size_t way) {
       try {
-        for (const Member& member : ways_[way]) {
-          queue.first_routine = member.routines;
-          member.launcher->launch(member.share_of(arguments), queue);
-        }
-      } catch (const NoAlgorithm&) {
+        for (const Member& member : ways_[way])
+          queue.launch(*member.launcher, member.share_of(arguments));
+      } catch (const Unavailable&) {
         if (way == 0) throw;
         return false;
       }
@@ -95,7 +93,8 @@ public:
     // length just across a boundary does not stall.
     const int size_class = (std::bit_width(static_cast<uint64_t>(flops)) - 1) / 2;
     std::atomic<uint8_t>& known = winners_[size_class];
-    if (known == 0 && queue.is_direct()) {
+    if (known == 0 && queue.is_direct() &&
+        (queue.precedes_capture() || ++launches_[size_class] > kLaunchesBeforeTiming)) {
       const auto winner = static_cast<uint8_t>(
           1 + queue.fastest(str(question_, " at 4^", size_class), ways_.size(), run));
       for (int near = size_class - 1; near <= size_class + 1; ++near) {
@@ -109,7 +108,8 @@ public:
 private:
   std::vector<std::vector<Member>> ways_;
   std::string question_;
-  mutable std::array<std::atomic<uint8_t>, 33> winners_{}; ///< From 1 on, once they are known.
+  mutable std::array<std::atomic<uint8_t>, 33> winners_{};   ///< From 1 on, once they are known.
+  mutable std::array<std::atomic<uint32_t>, 33> launches_{}; ///< Until then.
 };
 
 } // namespace
@@ -166,6 +166,7 @@ Instance fastest_of(std::vector<std::vector<Instance>> ways, const Node& matmul)
       question += str(' ', part.name);
     }
   }
+  all.optional_routines = all.routines.size() - members.at(1).front().routines;
   all.launcher = std::make_shared<WaysLauncher>(std::move(members), std::move(question));
   return all;
 }

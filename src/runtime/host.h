@@ -38,7 +38,10 @@ public:
   virtual ~Host() = default;
 
   /// Compiles and loads code. Gives a `cuda::Module` for a GPU, and a `cpu::Entry` for the CPU.
+  /// Gives null for one that was started in the background, and has failed there.
   virtual std::vector<void*> load(std::span<const Routine* const> routines) = 0;
+  /// Starts to compile code that `load` may ask for some steps later.
+  virtual void compile_in_background(std::span<const Routine* const> routines) = 0;
 
   /// The schema of a torch operator, or "" if it can only be called from Python.
   virtual std::string schema(const std::string& name) = 0;

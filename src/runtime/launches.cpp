@@ -8,6 +8,7 @@ namespace hotpass::runtime {
 namespace {
 
 void* function_in(const Routine& routine, void* loaded) {
+  if (loaded == nullptr) fail<Unavailable>("the kernel ", routine.name, " has not compiled");
   return routine.device.is_cuda() ? static_cast<const cuda::Module*>(loaded)->function(routine.name)
                                   : loaded;
 }
@@ -30,23 +31,32 @@ void emulate(const cuda::KernelCall& call) {
 } // namespace
 
 LoadedRoutines::LoadedRoutines(const Program& program, Host& host)
-    : program_(program), host_(host), large_functions_(program.routines.size()),
-      general_functions_(program.routines.size()) {
-  std::vector<const Routine*> routines;
-  routines.reserve(program.routines.size());
-  for (const auto& routine : program.routines) routines.push_back(routine.get());
-  functions_ = host.load(routines);
-  for (size_t k = 0; k < routines.size(); ++k)
-    functions_[k] = function_in(*routines[k], functions_[k]);
+    : program_(program), host_(host), functions_(program.routines.size()) {
+  std::vector<bool> is_needed(program.routines.size());
+  for (const Action& action : program.actions) {
+    const auto* launch = std::get_if<Launch>(&action.work);
+    if (launch == nullptr) continue;
+    for (size_t k = 0; k < launch->routines.size() - launch->optional_routines; ++k)
+      is_needed[launch->routines[k]] = true;
+  }
+  std::vector<const Routine*> needed, optional;
+  for (size_t k = 0; k < is_needed.size(); ++k)
+    (is_needed[k] ? needed : optional).push_back(program.routines[k].get());
+  if (!optional.empty()) host.compile_in_background(optional);
+  const std::vector<void*> loaded = host.load(needed);
+  for (size_t k = 0, next = 0; k < is_needed.size(); ++k) {
+    if (!is_needed[k]) continue;
+    functions_[k][static_cast<size_t>(Variant::usual)] =
+        function_in(*program.routines[k], loaded[next++]);
+  }
 }
 
 void* LoadedRoutines::function(size_t routine, Variant variant) {
-  if (variant == Variant::usual) return functions_[routine];
-  auto& loaded = (variant == Variant::large ? large_functions_ : general_functions_)[routine];
+  std::atomic<void*>& loaded = functions_[routine].at(static_cast<size_t>(variant));
   if (loaded == nullptr) {
-    Routine other = *program_.routines[routine];
-    other.text = other.write(variant);
-    loaded = function_in(other, host_.load(std::array{&std::as_const(other)})[0]);
+    Routine wanted = *program_.routines[routine];
+    if (variant != Variant::usual) wanted.text = wanted.write(variant);
+    loaded = function_in(wanted, host_.load(std::array{&std::as_const(wanted)})[0]);
   }
   return loaded;
 }
@@ -67,7 +77,12 @@ void DeviceQueue::run() {
   LaunchArguments arguments{operands, frame_.sizes(launch_.scalars)};
   if (size_t bytes = launch_.launcher->workspace_bytes(arguments); bytes > 0)
     arguments.workspace = frame_.scratch(bytes, action_.device);
-  launch_.launcher->launch(arguments, *this);
+  launch(*launch_.launcher, arguments);
+}
+
+void DeviceQueue::launch(const Launcher& launcher, const LaunchArguments& arguments) {
+  first_routine_ = arguments.first_routine;
+  launcher.launch(arguments, *this);
 }
 
 TensorArgument DeviceQueue::aligned_copy(const View& view) {
@@ -87,7 +102,7 @@ TensorArgument DeviceQueue::aligned_copy(const View& view) {
 }
 
 void* DeviceQueue::function(size_t routine, Variant variant) {
-  return routines_.function(launch_.routines[first_routine + routine], variant);
+  return routines_.function(launch_.routines[first_routine_ + routine], variant);
 }
 
 void DeviceQueue::submit(const cuda::KernelCall& call) {

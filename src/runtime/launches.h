@@ -14,11 +14,12 @@ public:
   void* function(size_t routine, Variant variant);
 
 private:
+  static constexpr size_t kVariants = 3;
+
   const Program& program_;
   Host& host_;
-  std::vector<void*> functions_;
-  /// For each routine, compiled when a launch first needs them.
-  std::vector<std::atomic<void*>> large_functions_, general_functions_;
+  /// For each routine, by `Variant`. One that is null is loaded when a launch first needs it.
+  std::vector<std::array<std::atomic<void*>, kVariants>> functions_;
 };
 
 /// Runs one `Launch`: on torch's current stream, or on its threads.
@@ -32,6 +33,7 @@ public:
   /// Binds the operands and calls the launcher.
   void run();
 
+  void launch(const Launcher& launcher, const LaunchArguments& arguments) override;
   void* function(size_t routine, Variant variant) override;
   void submit(const cuda::KernelCall& call) override;
   void clear_words(void* first, size_t count) override;
@@ -39,6 +41,7 @@ public:
   cuda::TensorMap map_tensor(const cuda::TiledTensor& tensor) override;
   cpu::ParallelFor parallel_for() const override { return runtime::parallel_for; }
   bool is_direct() override;
+  bool precedes_capture() const override { return tuning_ == cuda::Tuning::now; }
   bool call_host(const std::string& name, const std::vector<Argument>& arguments) override;
   size_t fastest(const std::string& question, size_t count,
                  const std::function<bool(size_t)>& run) override;
@@ -51,6 +54,7 @@ private:
   const Action& action_;
   cuda::Tuning tuning_;
   const Launch& launch_;
+  size_t first_routine_ = 0; ///< Of the launcher that is running.
   std::vector<Item> copies_; ///< Of the operands that were not aligned.
 };
 

@@ -34,11 +34,21 @@ struct LaunchArguments {
   std::span<const TensorArgument> operands;
   const int64_t* scalars;
   void* workspace; ///< On a GPU, aligned to 256 bytes, with no initial value.
+  /// Where `Queue::function` counts from. A launcher that is made of others sets it for each.
+  size_t first_routine = 0;
 };
+
+/// A launch cannot be made in this way: a library has no algorithm, or a routine has no code.
+struct Unavailable : Error {
+  using Error::Error;
+};
+
+class Launcher;
 
 /// Where a launcher's kernels go: to a stream, into a CUDA graph, or into an update of one.
 class Queue {
 public:
+  virtual void launch(const Launcher& launcher, const LaunchArguments& arguments) = 0;
   /// The loaded code of one of the launch's routines: for a `KernelCall`, or a `cpu::Entry`.
   virtual void* function(size_t routine, Variant variant = Variant::usual) = 0;
   virtual void submit(const cuda::KernelCall& call) = 0;
@@ -52,6 +62,8 @@ public:
 
   /// Whether work runs as it is submitted, and is not being captured. The rest needs that.
   virtual bool is_direct() = 0;
+  /// Whether a CUDA graph will repeat what is chosen now.
+  virtual bool precedes_capture() const = 0;
   /// Calls a function of the host, in which `Argument::Operand`s are the launch's operands as
   /// tensors. Gives whether it has done the work.
   virtual bool call_host(const std::string& name, const std::vector<Argument>& arguments) = 0;
@@ -59,9 +71,6 @@ public:
   /// way, or gives false. The answer to `question` is kept in the cache.
   virtual size_t fastest(const std::string& question, size_t count,
                          const std::function<bool(size_t)>& run) = 0;
-
-  /// Where `function` counts from. A launcher that is made of others sets it for each of them.
-  size_t first_routine = 0;
 
 protected:
   ~Queue() = default;
@@ -90,6 +99,8 @@ struct Instance {
   WorkKind kind;
   std::string name;
   std::vector<std::shared_ptr<const Routine>> routines;
+  /// How many of them, at the end, only timing may choose. The first steps do not wait for those.
+  size_t optional_routines = 0;
   std::vector<Operand> operands;
   Shape scalars;
   std::shared_ptr<const Launcher> launcher;

@@ -40,6 +40,9 @@ class Host:
     def load(self, sources: list[tuple[str, str, int, bool]]) -> list[int]:
         return kernels.load([kernels.Source(*source) for source in sources])
 
+    def compile_in_background(self, sources: list[tuple[str, str, int, bool]]) -> None:
+        kernels.compile_in_background([kernels.Source(*source) for source in sources])
+
     def named(self, kind: str, name: str) -> object:
         return torch.device(name) if kind == "device" else _NAMED[kind, name]
 

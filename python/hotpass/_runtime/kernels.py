@@ -1,15 +1,18 @@
 """Turns generated source into loaded code, by way of the cache."""
 
+import contextlib
 import hashlib
 import os
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 
 from hotpass import _core
 from hotpass._runtime import llvm, nvrtc
 from hotpass._runtime.source import Source
 from hotpass._support import disk_cache
+from hotpass._support.errors import is_strict
 from hotpass._support.history import log
 
 
@@ -23,7 +26,12 @@ class Toolchain(Protocol):
     def load(self, source: Source, image: bytes) -> int: ...
 
 
-_loaded: dict[tuple[Toolchain, bytes], int] = {}
+_Key = tuple[Toolchain, bytes]
+
+_BACKGROUND_NICENESS = 10
+
+_loaded: dict[_Key, int] = {}
+_in_background: dict[_Key, Future[bytes]] = {}
 _compiled: list[str] = []
 
 
@@ -41,20 +49,53 @@ def compiled_count() -> int:
 
 
 def load(sources: Sequence[Source]) -> list[int]:
-    """The address of each source's code. Those that are new compile in parallel."""
-    keys = [(toolchain(s.device), hashlib.sha256(s.text.encode()).digest()) for s in sources]
+    """The address of each source's code. Those that are new compile in parallel.
+
+    It is 0 for one that has failed in the background.
+    """
+    keys = list(map(_key, sources))
     new = {key: source for key, source in zip(keys, sources, strict=True) if key not in _loaded}
     if new:
-        # Templates take the longest, so they start first.
-        new = dict(sorted(new.items(), key=lambda item: not item[1].is_template))
-        pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), thread_name_prefix="hotpass")
+        pool = _pool()
         try:
-            images = pool.map(_image, new.values())
-            for (key, source), image in zip(new.items(), images, strict=True):
-                _loaded[key] = key[0].load(source, image)
+            # Templates take the longest, so they start first.
+            order = sorted(new, key=lambda key: not new[key].is_template)
+            images = {k: _in_background.get(k) or pool.submit(_image, new[k]) for k in order}
+            for key, image in images.items():
+                if key in _in_background and image.exception() and not is_strict():
+                    log.info("The kernel %s is left out: %s", new[key].name, image.exception())
+                    _loaded[key] = 0
+                else:
+                    _loaded[key] = key[0].load(new[key], image.result())
+                _in_background.pop(key, None)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
     return [_loaded[key] for key in keys]
+
+
+def compile_in_background(sources: Sequence[Source]) -> None:
+    """Compiles on the cores that nothing else needs. `load` waits for the result."""
+    pool = _pool(initializer=_give_way)
+    for source in sources:
+        if (key := _key(source)) not in _loaded and key not in _in_background:
+            _in_background[key] = pool.submit(_image, source)
+    pool.shutdown(wait=False)
+
+
+def _key(source: Source) -> _Key:
+    return toolchain(source.device), hashlib.sha256(source.text.encode()).digest()
+
+
+def _pool(initializer: Callable[[], None] | None = None) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(len(os.sched_getaffinity(0)), "hotpass", initializer)
+
+
+def _give_way() -> None:
+    """Lowers this thread's priority."""
+    with contextlib.suppress(OSError):
+        thread = threading.get_native_id()
+        niceness = os.getpriority(os.PRIO_PROCESS, thread) + _BACKGROUND_NICENESS
+        os.setpriority(os.PRIO_PROCESS, thread, niceness)
 
 
 def _image(source: Source) -> bytes:
@@ -62,8 +103,8 @@ def _image(source: Source) -> bytes:
     key = f"{tools.identity}\n{source.text}"
     image = disk_cache.load("kernel", key)
     if image is None:
-        image = tools.compile(source)
         _compiled.append(source.name)
+        image = tools.compile(source)
         disk_cache.store("kernel", key, image)
         log.debug("Compiled the kernel %s", source.name)
     else:
