@@ -5,6 +5,7 @@ A rule speaks only if the user can do what it says: none asks for a change insid
 
 import collections
 import itertools
+import re
 from collections.abc import Iterator
 
 import torch
@@ -19,7 +20,7 @@ _NOTABLE_SHARE = 0.1
 _LARGE_PEAK = 1 << 30
 _OFTEN = 3  # compiles for one line, beyond which the cause is not just evaluation or a size of 1
 # ATen's kernels for these are the ones that anybody would call.
-_LIBRARY_WORK = ("convolution", "attention", "mm", "linalg", "fft")
+_LIBRARY_WORK = re.compile("convolution|attention|linalg|fft|mm(?![a-z])")
 
 
 def advise(facts: Facts) -> list[str]:
@@ -103,7 +104,7 @@ def _slow_calls(facts: Facts) -> Iterator[str]:
     for graph in facts.graphs:
         for action in graph.actions:
             is_left = (action.kind, action.executor) == ("call", "aten")
-            if is_left and not any(work in action.name for work in _LIBRARY_WORK):
+            if is_left and not _LIBRARY_WORK.search(action.name):
                 spent[action.name, "".join(action.lines[:1])] += (action.seconds or 0) * graph.calls
     for (name, line), seconds in sorted(spent.items(), key=lambda item: -item[1])[:1]:
         ways = ["write it with operators that fuse"] * is_editable(line)

@@ -70,7 +70,7 @@ Instance instantiate(const ClaimedNode& claimed, const Options& options) {
   auto kernels = (variant.uses_tensor_cores() ? tensor_core_kernels : float32_kernels)(
       variant, is_backward, v.device, options.target(v.device));
 
-  Instance instance{WorkKind::attention,
+  Instance instance{WorkKind::fused_kernel,
                     is_backward ? "hotpass_recurrence_backward" : "hotpass_recurrence",
                     kernels->routines};
   for (size_t position = 0; position < In::count; ++position) {
