@@ -12,6 +12,13 @@ namespace {
 
 enum class Sampling : uint8_t { nearest, nearest_exact, linear, linear_aligned };
 
+/// Output position `o` lies at `(step * o + start) / parts` in the input.
+struct Grid {
+  Expr step, start, parts;
+
+  Expr at(Expr o) const { return step * o + start; }
+};
+
 /// One axis of a resized image.
 struct Resize {
   Sampling sampling;
@@ -21,39 +28,43 @@ struct Resize {
   bool is_linear() const { return sampling >= Sampling::linear; }
   bool is_aligned() const { return sampling == Sampling::linear_aligned; }
 
+  /// Whether the two sizes alone say where it samples.
+  bool follows_sizes() const {
+    return !factor ||
+           (*factor == std::floor(*factor) && output == static_cast<int64_t>(*factor) * input);
+  }
+
   /// The factor, if it is a power of two. Float arithmetic on positions is then exact.
   std::optional<int64_t> exact_factor() const {
     int64_t k = (output / input).constant().value_or(0);
-    bool is_exact = k > 0 && std::has_single_bit(static_cast<uint64_t>(k)) && output == k * input &&
-                    factor.value_or(k) == static_cast<double>(k) && !is_aligned();
-    return is_exact ? std::optional(k) : std::nullopt;
+    bool is_exact = k > 0 && std::has_single_bit(static_cast<uint64_t>(k)) && output == k * input;
+    return is_exact && follows_sizes() ? std::optional(k) : std::nullopt;
+  }
+
+  /// Of a linear resize that `follows_sizes`.
+  Grid grid() const {
+    if (is_aligned()) return {input - 1, 0, max(output - 1, 1)};
+    if (Expr k = output / input; output == k * input) return {2, 1 - k, 2 * k};
+    return {2 * input, input - output, 2 * output};
   }
 
   /// The first of the output positions that may read input position `i`, and their number.
   std::pair<Expr, Expr> readers(Expr i) const {
-    Expr outputs = is_aligned() ? output - 1 : output;
-    Expr inputs = is_aligned() ? input - 1 : input;
-    int64_t margin = exact_factor() ? 0 : factor ? 3 : 1; // For rounding.
-    int64_t halves_before = is_aligned() ? 2 : is_linear() ? 1 : 0;
-    if (auto k = exact_factor()) std::tie(outputs, inputs) = std::pair<Expr, Expr>(*k, 1);
-    return {(2 * i - halves_before) * outputs / (2 * inputs) - margin,
-            ceil_div((is_linear() ? 2 : 1) * outputs, inputs) + 2 * margin};
+    if (is_linear() && follows_sizes()) {
+      auto [step, start, parts] = grid();
+      return {((i - 1) * parts - start) / step + 1, ceil_div(2 * parts, step)};
+    }
+    if (auto k = exact_factor()) return {i * *k, *k};
+    const int64_t margin = factor ? 3 : 1; // For rounding.
+    return {(2 * i - (is_linear() ? 1 : 0)) * output / (2 * input) - margin,
+            ceil_div((is_linear() ? 2 : 1) * output, input) + 2 * margin};
   }
 
-  /// Where output position `o` lies in the input of a linear resize, as a fraction.
-  std::pair<Expr, Expr> exact_source(Expr o) const {
-    if (is_aligned()) return {o * (input - 1), max(output - 1, 1)};
-    if (Expr k = output / input; output == k * input) return {2 * o + 1 - k, 2 * k};
-    return {(2 * o + 1) * input - output, 2 * output};
-  }
-
-  /// Likewise by eager's arithmetic, and for any sampling.
+  /// Where output position `o` lies in the input, by eager's arithmetic. Not for aligned corners.
   Tensor source(Tensor o) const {
     Tensor last = o.number(input - 1);
-    Tensor scale = is_aligned() ? last / o.number(max(output - 1, 1))
-                   : factor     ? o.number(1 / *factor)
-                                : o.number(input) / o.number(output);
-    if (is_linear()) return clamp(is_aligned() ? scale * o : scale * (o + 0.5) - 0.5, 0, last);
+    Tensor scale = factor ? o.number(1 / *factor) : o.number(input) / o.number(output);
+    if (is_linear()) return clamp(scale * (o + 0.5) - 0.5, 0, last);
     return minimum(apply(Math::floor, {(sampling == Sampling::nearest ? o : o + 0.5) * scale}),
                    last);
   }
@@ -76,18 +87,23 @@ Tensor nearest_pixels(Tensor x, int axis, const Resize& resize) {
   return places_along(x, axis, resize.source(o).to(DType::i64)).gather(x);
 }
 
+/// A formula of the coordinates over a size, with the sizes and the dtype of `like`.
+Tensor fraction(Tensor like, Expr numerator, Expr denominator) {
+  return like.formula(numerator).to(like.dtype()) * (1 / like.number(denominator));
+}
+
 /// Blends along `axis` and all later ones. `map` has chosen the input's positions before it.
 Tensor blended(Tensor x, const Shape& sizes, Sampling sampling, Shape map, int axis) {
   if (axis == x.rank()) return x.view(sizes, map).widen();
   const Resize resize{sampling, x.size(axis), sizes[axis]};
   if (resize.input == resize.output) return blended(x, sizes, sampling, map, axis + 1);
-  auto [numerator, denominator] = resize.exact_source(map[axis]);
-  map[axis] = max(numerator / denominator, 0);
+  const Grid grid = resize.grid();
+  const Expr place = grid.at(map[axis]);
+  map[axis] = max(place / grid.parts, 0);
   Tensor below = blended(x, sizes, sampling, map, axis + 1);
-  map[axis] = min(numerator / denominator + 1, resize.input - 1);
+  map[axis] = min(place / grid.parts + 1, resize.input - 1);
   Tensor above = blended(x, sizes, sampling, map, axis + 1);
-  Tensor share =
-      below.formula(numerator % denominator).to(below.dtype()) / below.number(denominator);
+  Tensor share = fraction(below, place % grid.parts, grid.parts);
   return apply(Math::fma, {above, share, below * (1 - share)});
 }
 
@@ -125,13 +141,21 @@ Tensor sum_over_readers(Tensor gradient, int axis, const Resize& resize) {
   auto [first, count] = resize.readers(i);
   sizes.push_back(count);
   map[axis] = first + coordinates(sizes).back();
-  Tensor terms = gradient.view(sizes, map, within(map[axis], resize.output));
-  if (resize.is_linear() || !resize.exact_factor()) {
-    Tensor weight = resize.weight(terms.formula(i).to(terms.dtype()),
-                                  terms.formula(map[axis]).to(terms.dtype()));
-    // An infinite gradient must not meet a weight of zero, which no exact enlargement has.
-    if (resize.exact_factor() > 1 && count.hint() <= kLongestChain)
+  const Expr o = map[axis];
+  Tensor terms = gradient.view(sizes, map, within(o, resize.output));
+  // An infinite gradient must not meet a weight of zero.
+  if (resize.is_linear() && resize.follows_sizes()) {
+    const Grid grid = resize.grid();
+    const Expr distance = max(min(grid.at(o), (resize.input - 1) * grid.parts), 0) - i * grid.parts;
+    terms = gradient.view(sizes, map,
+                          within(o, resize.output) * less(grid.at(o), (i + 1) * grid.parts));
+    Tensor weight = 1 - abs(fraction(terms, distance, grid.parts));
+    if (count.constant().value_or(kUnbounded) <= kLongestChain)
       return sum_of_products(terms, weight).reshape(result);
+    terms = terms * weight;
+  } else if (!resize.exact_factor()) {
+    Tensor weight =
+        resize.weight(terms.formula(i).to(terms.dtype()), terms.formula(o).to(terms.dtype()));
     terms = where(weight > 0, terms * weight, 0);
   }
   return terms.sum({gradient.rank()}).reshape(result);
