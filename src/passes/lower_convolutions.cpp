@@ -1,4 +1,4 @@
-// Each operand is placed in the layout of the node's result. On a GPU, a 2-d channels-last node
+// Each operand is placed in the layout of the node's result. On a GPU, a channels-last node
 // then stays, for cuDNN. The others become calls to ATen, which answers in the memory format of its
 // operands. Two gradients of one convolution share such a call:
 //
@@ -39,8 +39,9 @@ public:
 
   bool is_for_cudnn(const Options& options) const {
     const Type& type = node_.type();
-    return options.target(type.device).cuda && type.dtype != DType::f64 &&
-           order_ == channels_last(4);
+    const bool is_faster_in_aten = type.rank() == 5 && convolution_.is_depthwise();
+    return options.target(type.device).cuda && type.dtype != DType::f64 && !is_faster_in_aten &&
+           order_ == channels_last(type.rank());
   }
 
   void keep() {

@@ -272,11 +272,10 @@ private:
     const Node& node = *statement.node;
     Convolution convolution = Convolution::of(node);
     auto is_placed = [](const Value* v) {
-      return same_layout(v->type, dense(v->type, channels_last(4)));
+      return same_layout(v->type, dense(v->type, channels_last(v->type.rank())));
     };
-    HOTPASS_CHECK(convolution.rank() == 4 && std::ranges::all_of(node.operands, is_placed) &&
-                      is_placed(node.results.data()),
-                  "cuDNN takes a convolution only in two dimensions and channels-last");
+    HOTPASS_CHECK(std::ranges::all_of(node.operands, is_placed) && is_placed(node.results.data()),
+                  "cuDNN takes a convolution only channels-last");
     expect_bound(node);
     action.work = library_call(statement);
     action.only_queues = true;

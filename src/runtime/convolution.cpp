@@ -33,16 +33,19 @@ void convolve(Frame& frame, const LibraryCall& call) {
   bool is_usual = device.is_cuda(); // ATen splits a batch that is too large for 32-bit indices.
   for (size_t role = 0; role < views.size(); ++role) {
     problem.data[role] = frame.data(*views[role]);
-    std::copy_n(frame.sizes(views[role]->sizes), 4, problem.sizes[role].begin());
-    auto [n, c, h, w] = problem.sizes[role];
-    is_usual &= std::min({n, c, h, w}) > 0 && n * c * h * w <= limits(DType::i32).high;
+    problem.sizes[role] = std::span(frame.sizes(views[role]->sizes), views[role]->rank);
+    const int64_t elements = cuda::elements_in(problem.sizes[role]);
+    is_usual &= elements > 0 && elements <= limits(DType::i32).high;
   }
-  auto pair = [&](size_t k) {
-    const auto& list = node.arguments[k].as<Argument::List>();
-    return std::array{frame.evaluate(list[0].as<Expr>()), frame.evaluate(list[1].as<Expr>())};
+  auto setting = [&](size_t k) {
+    std::vector<int64_t> numbers;
+    for (const Argument& entry : node.arguments[k].as<Argument::List>())
+      numbers.push_back(frame.evaluate(entry.as<Expr>()));
+    return numbers;
   };
-  std::tie(problem.stride, problem.padding, problem.dilation) =
-      std::tuple(pair(2), pair(3), pair(4));
+  problem.stride = setting(2);
+  problem.padding = setting(3);
+  problem.dilation = setting(4);
   Choose choose = [&](const std::string& question, const Race& race) {
     return frame.choose(device, question, race);
   };
@@ -55,7 +58,7 @@ void convolve(Frame& frame, const LibraryCall& call) {
   std::vector<Item> operands;
   operands.reserve(views.size());
   for (const View* view : views) operands.emplace_back(frame.borrow(*view));
-  auto list = [](const std::array<int64_t, 2>& numbers) {
+  auto list = [](const std::vector<int64_t>& numbers) {
     return Shape(numbers.begin(), numbers.end());
   };
   using Operand = Argument::Operand;

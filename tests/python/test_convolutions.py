@@ -56,6 +56,11 @@ def test_images_are_channels_last_inside_and_as_in_eager_outside(device, dumped)
     assert "u8[" in backward and "i64[" not in backward.partition("tangents")[0]
 
 
+def test_volumes_stay_convolution_nodes_on_a_gpu(emulated_cuda):
+    inputs = [Maker("cpu")(*size) for size in ((2, 3, 4, 5, 6), (6, 3, 3, 2, 3))]
+    assert assert_like_eager(lambda x, w: F.conv3d(x, w, None, 2, 1), *inputs) == set()
+
+
 def test_block_as_cuda(emulated_cuda):
     assert_as_accurate_as_eager(block, block_inputs("cpu"))
 
@@ -227,6 +232,17 @@ def test_cudnn_is_called_without_aten(dtype, groups, autotunes):
         assert_like_eager(f, *inputs)
         compiled(*inputs).sum().backward()
         assert "aten::conv" not in kernels_of(lambda: compiled(*inputs).sum().backward())
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
+@pytest.mark.parametrize("convolve", [F.conv3d, F.conv_transpose3d], ids=["plain", "transposed"])
+def test_cudnn_takes_volumes(convolve, dtype):
+    def f(x, weight):
+        return convolve(x, weight, None, (1, 2, 1), (1, 0, 2))
+
+    x, weight = (Maker("cuda")(*s, dtype=dtype) for s in ((2, 16, 5, 8, 7), (16, 16, 3, 2, 3)))
+    assert assert_like_eager(f, x, torch.nn.Parameter(weight)) == set()
 
 
 @needs_gpu

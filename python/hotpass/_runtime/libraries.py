@@ -27,11 +27,12 @@ def settings() -> int:
 def convolve(role: int, x: torch.Tensor, weight: torch.Tensor, y: torch.Tensor, *args: Any) -> None:
     """With ATen, writes the tensor at position `role` among the three, from the other two."""
     *geometry, groups = args
+    surplus = [0] * (x.dim() - 2)
     if role == 2:
-        y.copy_(torch.ops.aten.convolution(x, weight, None, *geometry, False, [0, 0], groups))
+        y.copy_(torch.ops.aten.convolution(x, weight, None, *geometry, False, surplus, groups))
         return
     wanted = [role == 0, role == 1, False]
     gradients = torch.ops.aten.convolution_backward(
-        y, x, weight, None, *geometry, False, [0, 0], groups, wanted
+        y, x, weight, None, *geometry, False, surplus, groups, wanted
     )
     (x, weight)[role].copy_(gradients[role])

@@ -9,6 +9,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <ranges>
 
 #include "cuda/driver/shared_library.h"
 
@@ -113,13 +114,15 @@ public:
   }
 
   void* get() const { return handle_.get(); }
-  template <class T, size_t N>
-  Descriptor& set(int attribute, Of type, const std::array<T, N>& values) {
-    expect_success(cudnn().set(get(), attribute, static_cast<int>(type), N,
+  template <std::ranges::contiguous_range Values>
+  Descriptor& set(int attribute, Of type, const Values& values) {
+    expect_success(cudnn().set(get(), attribute, static_cast<int>(type), std::ssize(values),
                                static_cast<const void*>(values.data())));
     return *this;
   }
-  template <class T> Descriptor& set(int attribute, Of type, T value) {
+  template <class T>
+    requires std::is_scalar_v<T>
+  Descriptor& set(int attribute, Of type, T value) {
     return set(attribute, type, std::array{value});
   }
   /// Also keeps `part` alive.
@@ -153,11 +156,19 @@ int64_t alignment_in_bytes(const void* data) {
   return static_cast<int64_t>(bits & -bits);
 }
 
+std::vector<int64_t> channels_last_strides(std::span<const int64_t> sizes) {
+  std::vector<int64_t> strides(sizes.size(), 1);
+  strides[0] = sizes[1];
+  for (size_t axis = sizes.size(); --axis >= 2; strides[0] *= sizes[axis])
+    strides[axis] = strides[0];
+  return strides;
+}
+
 Descriptor graph_of(const ConvolutionProblem& problem, void* handle) {
   Descriptor convolution(Kind::convolution);
   convolution.set(kComputeType, Of::data_type, kFloat)
       .set(kMode, Of::convolution_mode, kCrossCorrelation)
-      .set(kSpatialDims, Of::int64, int64_t{2})
+      .set(kSpatialDims, Of::int64, int64_t{std::ssize(problem.stride)})
       .set(kPrePaddings, Of::int64, problem.padding)
       .set(kPostPaddings, Of::int64, problem.padding)
       .set(kDilations, Of::int64, problem.dilation)
@@ -166,7 +177,6 @@ Descriptor graph_of(const ConvolutionProblem& problem, void* handle) {
   const Operation& attributes = kOperations[problem.result];
   Descriptor operation(attributes.kind);
   for (size_t role = 0; role < kIds.size(); ++role) {
-    auto [count, channels, height, width] = problem.sizes[role];
     Descriptor tensor(Kind::tensor);
     tensor
         .set(kDataType, Of::data_type,
@@ -174,8 +184,7 @@ Descriptor graph_of(const ConvolutionProblem& problem, void* handle) {
              : problem.dtype == DType::bf16 ? kBfloat16
                                             : kFloat)
         .set(kDimensions, Of::int64, problem.sizes[role])
-        .set(kStrides, Of::int64,
-             std::array<int64_t, 4>{height * width * channels, 1, width * channels, channels})
+        .set(kStrides, Of::int64, channels_last_strides(problem.sizes[role]))
         .set(kUniqueId, Of::int64, kIds[role])
         .set(kAlignment, Of::int64, alignment_in_bytes(problem.data[role]))
         .finalize();
@@ -234,7 +243,7 @@ public:
     int64_t bytes = 0;
     plan.read(kPlanWorkspace, Of::int64, 1, &bytes);
     int64_t tensors = 0;
-    for (auto [n, c, h, w] : problem_.sizes) tensors += n * c * h * w * size_of(problem_.dtype);
+    for (auto sizes : problem_.sizes) tensors += elements_in(sizes) * size_of(problem_.dtype);
     if (bytes > std::max(kLargeWorkspace, 2 * tensors)) return std::nullopt;
     return Plan{plan, static_cast<size_t>(bytes)};
   } catch (const Unsupported&) {
@@ -264,8 +273,8 @@ std::vector<int64_t> key_of(const ConvolutionProblem& p) {
   std::vector<int64_t> key{p.result, static_cast<int64_t>(p.dtype), int64_t{p.settings.allows_tf32},
                            int64_t{p.settings.is_deterministic}, p.settings.timed_engines};
   for (const auto& sizes : p.sizes) key.insert(key.end(), sizes.begin(), sizes.end());
-  for (const auto& list : {p.stride, p.padding, p.dilation})
-    key.insert(key.end(), list.begin(), list.end());
+  for (const auto* list : {&p.stride, &p.padding, &p.dilation})
+    key.insert(key.end(), list->begin(), list->end());
   for (const void* data : p.data) key.push_back(alignment_in_bytes(data));
   return key;
 }
