@@ -5,40 +5,46 @@ cold     with an empty cache
 restart  with the cache that the cold start left
 later    what is compiled after that, in a run over many more lengths and a short last batch
 
-All three processes of a workload import torch and build the model at once. Then they are timed in
-turn. With --jobs, several workloads go side by side, which lengthens their starts a little.
+The processes of --jobs workloads import torch and build their models at once. Then each is timed
+alone. cuDNN's search is off, since it takes as long in eager.
 """
 
 import argparse
 import contextlib
+import itertools
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+
+from race import parse_workloads
 
 RUNS = ("eager", "cold", "restart")
 
 
 def train(name: str, run: str, options: argparse.Namespace) -> None:
     import torch
+    from field import field
     from workloads import workloads
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    job = workloads(device)[name]
+    job = (workloads(device) | field(device))[name]
     if options.layers:
         job.config.num_hidden_layers = options.layers
         if getattr(job.config, "layer_types", None):
             job.config.layer_types = job.config.layer_types[:1] * options.layers
     model, generator = job.build(device), torch.Generator().manual_seed(1)
-    model.config.use_cache = options.use_cache
+    torch.backends.cudnn.benchmark = False
+    if options.use_cache:
+        model.config.use_cache = True
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
     def one_round() -> None:
         for inputs in job.batches(device, generator):
             with job.precision(device):
-                loss = model(**inputs).loss
+                loss = job.loss(model, inputs)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -66,35 +72,42 @@ def train(name: str, run: str, options: argparse.Namespace) -> None:
         print(f"\t{compiled_count() - before} kernels, {traced} graphs", end="")
 
 
-def measure(name: str) -> list[str]:
-    with tempfile.TemporaryDirectory() as cache, contextlib.ExitStack() as running:
-        settings = {"HOTPASS_CACHE_DIR": cache, "HOTPASS_STRICT": "1"}
-        settings["CUDA_CACHE_PATH"] = os.path.join(cache, "cuda")
-        children = [
-            running.enter_context(
-                subprocess.Popen(
-                    [sys.executable, *sys.argv, "--run", name, run],
-                    env=os.environ | settings,
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    text=True,
-                )
-            )
-            for run in RUNS
-        ]
-        for child in children:
+def launch(name: str, run: str, cache: str) -> subprocess.Popen:
+    settings = {"HOTPASS_CACHE_DIR": cache, "HOTPASS_STRICT": "1"}
+    settings["CUDA_CACHE_PATH"] = os.path.join(cache, "cuda-eager" if run == "eager" else "cuda")
+    return subprocess.Popen(
+        [sys.executable, *sys.argv, "--run", name, run],
+        env=os.environ | settings,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(child: subprocess.Popen) -> str:
+    cell = child.communicate("go\n")[0]
+    return "failed" if child.returncode else cell
+
+
+def measure(names: list[str], runs: list[str]) -> Iterator[tuple[str, list[str]]]:
+    with contextlib.ExitStack() as running:
+        children = {}
+        for name in names:
+            cache = running.enter_context(tempfile.TemporaryDirectory())
+            children[name] = [running.enter_context(launch(name, run, cache)) for run in runs]
+        for child in itertools.chain(*children.values()):
             child.stdout.readline()
-        cells = [child.communicate("go\n")[0] for child in children]
-    pairs = zip(cells, children, strict=True)
-    return ["failed" if child.returncode else cell for cell, child in pairs]
+        for name in names:
+            yield name, [finish(child) for child in children[name]]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("workloads", help="names from race.py, with commas between them")
-    parser.add_argument("--jobs", type=int, default=1, help="how many workloads run at once")
+    parser.add_argument("workloads", type=parse_workloads, help="as for race.py")
+    parser.add_argument("--jobs", type=int, default=1, help="how many workloads are built at once")
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS)
     parser.add_argument("--layers", type=int, help="another depth")
     parser.add_argument("--lengths", type=int, default=0, help="how many more lengths to train on")
     parser.add_argument("--use-cache", action="store_true", help="return a key-value cache")
@@ -102,10 +115,10 @@ def main() -> None:
     options = parser.parse_args()
     if options.run:
         return train(*options.run, options)
-    names, failed = options.workloads.split(","), False
-    print("workload", "layers", *RUNS, "later", sep="\t", flush=True)
-    with ThreadPoolExecutor(options.jobs) as pool:
-        for name, cells in zip(names, pool.map(measure, names), strict=True):
+    failed = False
+    print("workload", "layers", *options.runs, "later", sep="\t", flush=True)
+    for first in range(0, len(options.workloads), options.jobs):
+        for name, cells in measure(options.workloads[first : first + options.jobs], options.runs):
             print(name, options.layers or "-", *cells, sep="\t", flush=True)
             failed |= "failed" in cells
     sys.exit(failed)
