@@ -110,6 +110,14 @@ CONTESTANTS = {
     "inductor-graphs-step": Contestant(
         "Inductor, CUDA graphs, compiled optimizer", whole(mode="reduce-overhead"), update=whole()
     ),
+    "inductor-marked-step": Contestant(
+        "Inductor, dynamic lengths, compiled optimizer", with_marked_lengths(), update=whole()
+    ),
+    "inductor-graphs-marked-step": Contestant(
+        "Inductor, CUDA graphs, dynamic lengths, compiled optimizer",
+        with_marked_lengths(mode="reduce-overhead"),
+        update=whole(),
+    ),
     "inductor-float8": Contestant(
         "Inductor, per layer, torchao FP8", with_torchao_float8, float8=True
     ),

@@ -2,7 +2,7 @@
 
 import statistics
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +31,13 @@ _MODELS = {
     "hybrid": "Qwen3.5 0.8B, 4 layers",
     "gnn": "Graph attention network",
 }
-_KINDS = ("matmul_ms", "attention_ms", "optimizer_ms", "other_ms")
+_KINDS = {
+    "matmul_ms": "GEMMs and convolutions",
+    "attention_ms": "Attention",
+    "optimizer_ms": "Optimizer",
+    "other_ms": "Other kernels",
+    "idle_pct": "Idle, %",
+}
 
 
 @dataclass
@@ -79,6 +85,8 @@ def regions(record: Record) -> dict[str, str]:
     return {
         "headline": _headline(gpu),
         "gpu": _summary(gpu),
+        "gpu-step": _beside(record, "hotpass-step", lambda name: name.endswith("-step")),
+        "gpu-float8": _beside(record, "hotpass-float8", lambda name: CONTESTANTS[name].float8),
         "gpu-kinds": _kinds(gpu),
         "gpu-entries": _entries(_rows(record, on_gpu=True)),
         "cpu": _summary(cpu),
@@ -156,14 +164,29 @@ def _summary(jobs: Sequence[Standing]) -> str:
     return f"{table}\n\nThe geometric mean of the speedups is {', and '.join(means)}."
 
 
+def _beside(record: Record, ours: str, is_alike: Callable[[str], bool]) -> str:
+    """One of Hotpass's other contestants, beside plain Hotpass and the fastest peer of its kind."""
+    rows = [row for row in _rows(record, on_gpu=True) if "error" not in row]
+    body = []
+    for own in (row for row in rows if row["contestant"] == ours):
+        others = {row["contestant"]: row for row in rows if row["workload"] == own["workload"]}
+        peers = [row for name, row in others.items() if is_alike(name) and not is_hotpass(row)]
+        peer = min(peers, key=lambda row: row["step_ms"], default={})
+        steps = [_figure(row, "step_ms") for row in (peer, others.get("hotpass", {}), own)]
+        speedup = times(peer["step_ms"] / own["step_ms"] if peer else None)
+        body.append([own["workload"], _label(peer), *steps, speedup])
+    label = CONTESTANTS[ours].label
+    return _table(["Job", "Peer", "Its step, ms", "Hotpass, ms", f"{label}, ms", "Speedup"], body)
+
+
 def _kinds(jobs: Sequence[Standing]) -> str:
     return _table(
-        ["Job", "Contestant", "GEMMs and convolutions", "Attention", "Optimizer", "Other kernels"],
+        ["Job", "Contestant", *_KINDS.values()],
         (
             [s.job, _label(row), *(_figure(row, kind) for kind in _KINDS)]
             for s in jobs
             for row in (s.hotpass, s.peer)
-            if _figure(row, _KINDS[0])
+            if _figure(row, "matmul_ms")
         ),
     )
 
