@@ -43,10 +43,16 @@ def test_variant_on_emulated_card(name, capability, monkeypatch):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("name", [name for name in VARIANTS if not name.startswith("wide")])
+@pytest.mark.parametrize("name", [name for name in VARIANTS if name.startswith("flex")])
 def test_float32_on_a_gpu(name, dumped):
     check(VARIANTS[name], torch.float32, "cuda", [300])
-    assert "matmul(" not in dumped("forward") + dumped("backward")
+    assert_holds_no_scores(dumped)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_many_float32_scores_are_not_stored(dumped):
+    check(VARIANTS["written sinks and cap"], torch.float32, "cuda", [4100])
+    assert_holds_no_scores(dumped)
 
 
 @pytest.mark.parametrize(

@@ -211,7 +211,8 @@ def test_activation_of_every_16_bit_value(activation, reference, largest, dtype)
 def test_a_written_gelu_has_the_dtype_that_autocast_gives_it(dumped):
     activation, x = transformers.activations.NewGELUActivation(), torch.randn(99, device="cuda")
     with torch.autocast("cuda", torch.bfloat16):
-        got, expected = (f(x.bfloat16()) for f in (hotpass.compile(activation.forward), activation))
+        got = hotpass.compile(lambda t: activation(t))(x.bfloat16())
+        expected = activation(x.bfloat16())
     torch.testing.assert_close(got, expected, rtol=1e-5, atol=1e-6)
     assert "aten.gelu" in dumped("input")
 

@@ -9,6 +9,9 @@ using A = AttentionArgument;
 using D = DenseAttentionArgument;
 
 constexpr int64_t kWidestHead = 512;
+/// In float32 our kernel is no faster than matmuls unless a block mask lets it skip tiles, so
+/// otherwise it is worth only the memory that it saves.
+constexpr int64_t kLeastFloat32Scores = int64_t{1} << 26;
 /// Backward's smallest tiles have 96 rows in all, and need some room beside them.
 constexpr int64_t kSharedBytesPerFloat32Column = 600;
 
@@ -144,6 +147,9 @@ bool has_attention_kernel(const AttentionInputs& in, const Options& options) {
   const Target& target = options.target(in.q.device());
   if (!target.cuda) return in.q.dtype() != DType::f64 && in.dropout == 0;
   const bool is_float32 = in.q.dtype() == DType::f32;
+  const int64_t scores = (product(pick(in.q.sizes(), {0, 1, 2})) * in.k.size(2)).hint();
+  if (is_float32 && in.q.device().is_cuda() && !in.is_flex && scores < kLeastFloat32Scores)
+    return false;
   const int64_t widest =
       is_float32 ? target.shared_bytes() / kSharedBytesPerFloat32Column / 64 * 64 : kWidestHead;
   auto fits = [&](Expr width) {

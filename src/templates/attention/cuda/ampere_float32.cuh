@@ -3,9 +3,9 @@
 
 namespace flash {
 
-/// The three parts of `kPairs` pairs, from the largest to the smallest.
-template <int kPairs> struct Parts {
-  u32 words[3][kPairs];
+/// The three parts of four pairs, from the largest to the smallest.
+struct Parts {
+  u32 words[3][4];
 
   DEVICE void set(int k, Pair pair) {
     EACH(part, 3) {
@@ -47,17 +47,20 @@ template <int kTerms, int kValues, class A, class B>
 DEVICE void multiply_float32(float (&d)[1][kValues], const A& a, B b) {
   b.first_row = unhoisted(b.first_row);
   EACH(step, kTerms / 16) {
-    Parts<4> left;
+    Parts left;
     EACH(i, 4) left.set(i, left_pair(a, step, i));
-    EACH(block, kValues / 4) {
-      Parts<2> right;
-      EACH(i, 2)
-      right.set(i, pair_in(b, 8 * block + lane() / 4, 16 * step + 8 * i + lane() % 4 * 2));
-      float sums[4] = {};
-      EACH(larger, 3) {
-        EACH(k, 3 - larger) mma_sync<Element>(sums, left.words[k], right.words[2 - larger - k]);
+    // Two blocks of 8 columns at a time, since each one's products wait for each other.
+    EACH(square, kValues / 8) {
+      Parts right;
+      EACH(i, 4) {
+        const int term = 16 * step + i % 2 * 8 + lane() % 4 * 2;
+        right.set(i, pair_in(b, 16 * square + i / 2 * 8 + lane() / 4, term));
       }
-      EACH(i, 4) d[0][4 * block + i] += sums[i];
+      float sums[8] = {};
+      EACH(larger, 3) EACH(k, 3 - larger) EACH(half, 2) {
+        mma_sync<Element>(sums + 4 * half, left.words[k], right.words[2 - larger - k] + 2 * half);
+      }
+      EACH(i, 8) d[0][8 * square + i] += sums[i];
     }
   }
 }
