@@ -22,7 +22,7 @@ KERNEL_KINDS = {
     "optimizer": r"multi_tensor|triton_for_|hotpass_.*(lerp|addcdiv)",
     "other": r"",
 }
-SETTLING_SECONDS = 0.5
+SETTLING_STEPS, SETTLING_SECONDS = 15, 0.3
 
 
 def busy_microseconds(events: Any) -> float:
@@ -110,18 +110,19 @@ def run_entry(
     one_round()
     result["cold_s"] = time.perf_counter() - started
     print(result, flush=True)
-    warm_up = one_round() + one_round()
+    warm_up = [one_round(), one_round()]
     if device == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     yield {}
 
-    one_round()
-    times = []
+    # Graphs are captured again after `empty_cache`, and Hotpass then times its choices.
+    warm_up += [one_round() for _ in range(max(2, SETTLING_STEPS // steps))]
+    times: list[float] = []
     while len(times) < 5 or sum(times) < args.seconds:
         times.append(one_round())
     result["step_ms"] = 1e3 * statistics.median(times) / steps
-    result["cold_s"] += max(0.0, warm_up - 2 * statistics.median(times))
+    result["cold_s"] += max(0.0, sum(warm_up) - len(warm_up) * statistics.median(times))
     if device == "cuda":
         result["peak_gib"] = torch.cuda.max_memory_reserved() / 2**30  # counts CUDA graph pools too
         result["device"] = torch.cuda.get_device_name()
