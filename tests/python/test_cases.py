@@ -5,7 +5,7 @@ import inspect
 
 import pytest
 import torch
-from cases import aliasing, arithmetic, habits, indexing, python, silent, tracing, training
+from cases import aliasing, arithmetic, habits, indexing, python, silent, state, tracing, training
 
 import hotpass
 
@@ -79,6 +79,11 @@ def test_habit(program, device):
 @each_program(python)
 def test_python_semantics(program, entry_point, device):
     assert_matches_eager(program, ENTRY_POINTS[entry_point], device)
+
+
+@each_program(state)
+def test_python_state(program):
+    assert_matches_eager(program, hotpass.compile, "cpu")
 
 
 # These pass their limit of recompiles, or hold code that has to run eagerly.

@@ -22,7 +22,8 @@ def keeping_unused_calls(*, draws: bool) -> Iterator[None]:
     is_impure = Node.is_impure
 
     def is_kept(node: Node, *args: bool, **kwargs: bool) -> bool:
-        return (draws and is_random(node)) or _is_lookup(node) or is_impure(node, *args, **kwargs)
+        may_raise = _is_lookup(node) or _is_check(node)
+        return may_raise or (draws and is_random(node)) or is_impure(node, *args, **kwargs)
 
     with mock.patch.object(Node, "is_impure", is_kept):
         yield
@@ -33,6 +34,11 @@ def mark_unused_lookups(graph: Graph) -> None:
     for node in graph.nodes:
         if not node.users and _is_lookup(node) and not _core.has_rule(str(node.target)):
             node.meta["hotpass_effect"] = True
+
+
+def _is_check(node: Node) -> bool:
+    """Torch 2.11 drops the call that raises for a singular matrix."""
+    return node.target is torch.ops.aten._linalg_check_errors.default and not is_backward(node)
 
 
 def _is_lookup(node: Node) -> bool:

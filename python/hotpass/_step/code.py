@@ -95,7 +95,7 @@ class Code:
             return on_line
 
         outer = sys.gettrace()
-        with self._substitutes.in_place():
+        with self._substitutes.in_place(), self._attributes_kept():
             try:
                 sys.settrace(on_call if self._forbidden else outer)
                 yield
@@ -103,6 +103,18 @@ class Code:
                 sys.settrace(outer)
         if any(not _is_table(own) or repr(own) != was for own, was in self._tables.values()):
             raise Untraceable("it changes a global dict or list")
+
+    @contextlib.contextmanager
+    def _attributes_kept(self) -> Iterator[None]:
+        """Classes and functions have no shadow, so a store into one is taken back and refused."""
+        functions = (x for x in self._seen if isinstance(x, types.FunctionType))
+        before = {owner: dict(vars(owner)) for owner in (*self._owner.__mro__[:-1], *functions)}
+        try:
+            yield
+        finally:
+            changed = [owner for owner, items in before.items() if _restore(owner, items)]
+        if changed:
+            raise Untraceable(f"it sets an attribute of {changed[0].__name__}")
 
     def _function(self, function: Any) -> None:
         if function in self._seen:
@@ -130,7 +142,8 @@ class Code:
         for k, instruction in enumerate(instructions):
             name, kind = instruction.argval, instruction.opname
             try:
-                if kind in (*_EFFECTS, *_HANDLERS) or (kind == "STORE_DEREF" and name in cells):
+                stores = kind in _EFFECTS or (kind == "STORE_DEREF" and name in cells)
+                if stores or kind in _HANDLERS or _begins_bare_except(instructions, k):
                     raise Untraceable(f"{code.co_name} has a side effect, or catches an exception")
                 if kind == "LOAD_GLOBAL":
                     read = functools.partial(_global, namespace, name)
@@ -213,8 +226,28 @@ class Code:
                     self._value(value, f"{base.__name__}.{name}")
 
 
+def _begins_bare_except(instructions: list[dis.Instruction], k: int) -> bool:
+    """It drops the exception unseen, which in Python 3.10 is three values."""
+    if sys.version_info >= (3, 11):
+        return instructions[k].opname == "POP_TOP" and instructions[k - 1].opname == "PUSH_EXC_INFO"
+    drops = [i.opname for i in instructions[k : k + 3]] == ["POP_TOP"] * 3
+    return drops and instructions[k].is_jump_target and instructions[k].starts_line is not None
+
+
 def _global(namespace: dict[str, Any], name: str) -> Any:
     return namespace.get(name, vars(builtins).get(name, _ABSENT))
+
+
+def _restore(owner: Any, items: dict[str, Any]) -> bool:
+    """Gives whether there was anything to restore."""
+    now = dict(vars(owner))
+    names = [n for n in (*now, *items) if now.get(n, _ABSENT) is not items.get(n, _ABSENT)]
+    for name in set(names):
+        if name in items:
+            setattr(owner, name, items[name])
+        else:
+            delattr(owner, name)
+    return bool(names)
 
 
 def _attribute(read: Callable[[], Any], name: str) -> Any:

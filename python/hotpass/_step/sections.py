@@ -27,6 +27,7 @@ from hotpass._step.operations import Backward, Operation
 from hotpass._step.values import Size, Type
 
 _NUMBERS = (int, float, *SYMBOLIC)
+_REBINDS = ("set_", "shallow_copy_data_", "resize_storage_bytes_")
 
 
 @dataclass
@@ -163,6 +164,8 @@ class _Cutter:
         for node in self._given:  # so that each symbol has a value
             if isinstance(example(node), torch.SymInt):
                 copy(node)
+        if any(getattr(node.target, "__name__", node.target) in _REBINDS for node in nodes):
+            raise Untraceable("it gives a tensor other memory, as an assignment to `data` does")
         self._copy_in_modes(nodes, graph, copies, copy)
         loss: Any = backward and backward.args[0]
         inside = set(nodes)

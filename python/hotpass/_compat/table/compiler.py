@@ -1,7 +1,7 @@
 """What compiling itself needs."""
 
 from hotpass._compat.features import Feature, Patch, Scope
-from hotpass._compat.table.targets import BUILDER, CALL_MODULE, CALL_TORCH, VARIABLES
+from hotpass._compat.table.targets import BUILDER, CALL_MODULE, CALL_TORCH, SIDE_EFFECTS, VARIABLES
 
 
 def _for_old_releases(target: str, correction: str, *, observes: bool = False) -> Patch:
@@ -52,7 +52,8 @@ COMPILER = Feature(
     torch._dynamo.guards: GuardBuilder.CONSTANT_MATCH GuardBuilder.SEQUENCE_LENGTH _get_closure_vars
     torch._dynamo.guards: GuardBuilder.DUPLICATE_INPUT install_guard
     torch._dynamo.pgo: FrameStateSizeEntry.make_scalar auto_dynamic process_automatic_dynamic
-    torch._dynamo.source: AttrSource GlobalStateSource is_from_global_source is_from_local_source
+    torch._dynamo.source: AttrSource ChainedSource GlobalStateSource is_from_global_source
+    torch._dynamo.source: is_from_local_source
     torch._dynamo.symbolic_convert: InstructionTranslator.current_tx
     torch._dynamo.trace_rules: check
     torch._dynamo.types: ConvertFrameReturn FrameAction.DEFAULT FrameAction.RUN_ONLY
@@ -61,6 +62,8 @@ COMPILER = Feature(
     torch._dynamo.utils: orig_code_map proxy_args_kwargs
     torch._dynamo.variables: ConstantVariable.create ConstantVariable.is_literal SymNodeVariable
     torch._dynamo.variables: UnspecializedNNModuleVariable UserFunctionVariable
+    torch._dynamo.variables: BaseListVariable ConstDictVariable SetVariable
+    torch._dynamo.variables: UserDefinedClassVariable UserDefinedObjectVariable
     torch._dynamo.variables: VariableTracker.build user_defined
     torch._dynamo.variables.builder: wrap_fx_proxy
     torch._dynamo.variables.ctx_manager: NullContextVariable
@@ -111,6 +114,20 @@ COMPILER = Feature(
         ),
         Patch(CALL_MODULE, "_capture.tracer.hooks:call_module"),
         Patch(f"{BUILDER}:make_dupe_guard", "_capture.tracer.guards:guard_same_object"),
+        *(
+            Patch(target, f"_capture.tracer.state:{observer}", observes=True)
+            for target, observer in (
+                (f"{SIDE_EFFECTS}.store_attr", "store_attribute"),
+                (f"{VARIABLES}.tensor:TensorVariable.method_attr__version", "read_version"),
+                (f"{VARIABLES}.tensor:TensorVariable.method_attr_grad_fn", "read_history"),
+                ("torch._dynamo.output_graph:OutputGraph.call_user_compiler", "guard_leaves"),
+                ("torch._dynamo.output_graph:OutputGraph.call_user_compiler", "guard_distinct"),
+            )
+        ),
+        Patch(
+            f"{VARIABLES}.functions:WrapperUserFunctionVariable.call_function",
+            "_capture.tracer.state:call_cached",
+        ),
         Patch(CALL_TORCH, "_capture.tracer.checks:call_torch"),
         Patch(CALL_TORCH, "_capture.tracer.forks:call_torch"),
         Patch(CALL_TORCH, "_capture.tracer.images:call_torch"),

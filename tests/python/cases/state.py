@@ -1,0 +1,136 @@
+"""Python state that the tracer may read wrongly, or miss a change in."""
+
+import functools
+
+import torch
+from torch import nn
+
+_X = torch.arange(4.0)
+_SETTINGS = {}
+
+
+def attribute_that_is_set_on_a_class_shows_in_its_instance(compile, device):
+    class Counting(nn.Module):
+        calls = 1
+
+        def forward(self, x):
+            type(self).calls += 1
+            return x * self.calls
+
+    model = compile(Counting())
+    return [model(_X) for _ in range(3)]
+
+
+def two_arguments_may_become_one_object(compile, device):
+    def both(x, first, second, trained, other):
+        first.append(1)
+        trained.eval()
+        return other(x) * len(second) + other.training
+
+    both, shared, layer = compile(both), [], nn.Linear(4, 4)
+    return [
+        both(_X, [], [], nn.Linear(4, 4), layer),
+        both(_X, shared, shared, nn.Linear(4, 4), layer),
+        both(_X, [], [], layer, layer),
+    ]
+
+
+def argument_may_become_a_global(compile, device):
+    def scaled(x, settings):
+        settings["scale"] = 4
+        return x * _SETTINGS["scale"]
+
+    _SETTINGS["scale"] = 1
+    scaled = compile(scaled)
+    return scaled(_X, {"scale": 1}), scaled(_X, _SETTINGS)
+
+
+def cached_function_runs_once(compile, device):
+    scales = [2]
+
+    @functools.lru_cache
+    def projection(width):
+        return torch.randn(width)
+
+    @functools.lru_cache
+    def scale():
+        return scales[0]
+
+    function = compile(lambda x: x * scale() + projection(4))
+    first = function(_X)
+    scales[0] = 5
+    return torch.equal(first, function(_X))
+
+
+def input_may_cease_to_be_a_leaf(compile, device):
+    by_flag = compile(lambda x: x * 2 if x.is_leaf else x * 3)
+    by_node = compile(lambda x: x * 2 if x.grad_fn is None else x * 3)
+    leaf = torch.ones(4, requires_grad=True)
+    return [function(x) for function in (by_flag, by_node) for x in (leaf, leaf * 1)]
+
+
+def version_shows_a_write(compile, device):
+    weight = torch.ones(4)
+
+    def version():
+        return weight._version
+
+    function = compile(lambda x: x * weight + version())
+    first = function(_X)
+    weight.add_(1)
+    return first, function(_X)
+
+
+def _trained(compile, kind, then=lambda weight: None):
+    weight = nn.Parameter(torch.ones(4))
+    optimizer = kind([weight], {"lr": 0.1})
+
+    @compile
+    def step():
+        (weight * _X).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        then(weight)
+
+    for _ in range(3):
+        step()
+    return weight.detach()
+
+
+def optimizer_may_count_on_its_class_and_on_a_function(compile, device):
+    def rate():
+        rate.calls += 1
+        return 0.1 / rate.calls
+
+    class Counting(torch.optim.Optimizer):
+        steps = 0
+
+        @torch.no_grad()
+        def step(self):
+            type(self).steps += 1
+            for weight in self.param_groups[0]["params"]:
+                weight.sub_(weight.grad * rate() / self.steps)
+
+    rate.calls = 0
+    return _trained(compile, Counting), Counting.steps, rate.calls
+
+
+def bare_except_in_an_optimizer_catches_nothing_of_the_tracers(compile, device):
+    class Careful(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                try:
+                    rate = 0.01 if weight.grad.norm() > 1 else 0.02
+                except:  # noqa: E722
+                    rate = 0.0
+                weight.sub_(weight.grad * rate)
+
+    return _trained(compile, Careful)
+
+
+def step_may_assign_to_data(compile, device):
+    def halve(weight):
+        weight.data = weight.data / 2
+
+    return _trained(compile, lambda weights, settings: torch.optim.SGD(weights, **settings), halve)
