@@ -133,9 +133,8 @@ class Memory:
         self.gradients[owner.position] = gradient
 
     def call(self, operator: Any, args: Sequence[Any], types: Sequence[Type]) -> list[Value]:
-        described = operators.describe(operator)
-        marks = " ".join([*described.marks, self.marks])
-        call = Call(operator, described.bind(args, {}), types, marks)
+        marks, defaults = _described(operator)
+        call = Call(operator, [*args, *defaults[len(args) :]], types, marks + self.marks)
         self._log.add(call)
         return call.results
 
@@ -153,7 +152,8 @@ class Memory:
     def read(self, ref: Ref, dtype: torch.dtype | None = None) -> Value:
         """A write may have left more precision than the cell has. `dtype` can keep that."""
         dtype = dtype or ref.cell.type.dtype
-        value = self._value_in(ref.cell)
+        content = ref.cell.content
+        value = self.from_host(content) if isinstance(content, Term) else content
         if value.type.dtype != dtype:
             value = self.converted(value, value.type._replace(dtype=dtype))
         for view in ref.views:
@@ -191,9 +191,6 @@ class Memory:
                 choice = self.call(aten.where.self, [self.read(skips), *values], [cell.type])
                 cell.content = choice[0]
 
-    def _value_in(self, cell: Cell) -> Value:
-        return self.from_host(cell.content) if isinstance(cell.content, Term) else cell.content
-
     def _undo(self, base: Ref, view: View, value: Value) -> Value:
         """The value of `base` once `view` of it holds `value`."""
         packet, kind = view.operator.overloadpacket, base.type._replace(dtype=value.type.dtype)
@@ -211,6 +208,13 @@ class Memory:
         else:
             raise Untraceable(f"it writes through {view.operator}")
         return self.call(operator, args, [kind])[0]
+
+
+@functools.cache
+def _described(operator: Any) -> tuple[str, list[Any]]:
+    """Its marks as text, and the default of each argument."""
+    described = operators.describe(operator)
+    return "".join(f"{mark} " for mark in described.marks), described.bind((), {})
 
 
 @functools.cache

@@ -1,14 +1,13 @@
 """Runs an update's Python code on tensors that have no data, and records its operators.
 
-The types of an operator's results are worked out once for each kind of operand. All further
-parameters of that kind cost a lookup.
+Torch is asked once for each function and each kind of operand. All further parameters of that kind
+cost a lookup.
 """
 
 import contextlib
-import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -18,7 +17,9 @@ from hotpass._lowering.importer import operators
 from hotpass._step.host import Term, Untraceable
 from hotpass._step.memory import Cell, Memory, Ref, View
 from hotpass._step.numbers import DeviceNumber, HostInteger, HostNumber, Number, from_term
-from hotpass._step.values import Type
+from hotpass._step.recipes import Recipe
+from hotpass._step.signatures import Signature, positional, signature_of
+from hotpass._step.values import Value
 
 aten = torch.ops.aten
 
@@ -29,11 +30,12 @@ _ARITHMETIC = re.compile(
 )
 _READS_MEMORY = ("data_ptr", "const_data_ptr", "untyped_storage", "storage", "tolist", "numpy")
 _SAME_TENSOR = (aten.detach.default, aten.alias.default)
-_FILLS = {aten.zeros: 0, aten.zeros_like: 0, aten.new_zeros: 0, aten.ones: 1, aten.ones_like: 1}
 _NARROW = (torch.float16, torch.bfloat16)
 _DTYPES = {bool: torch.bool, int: torch.int64}
 _FACTORS = {"alpha", "beta", "value"}  # numbers, even if they are given as tensors
 _CPU = torch.device("cpu")
+_CONSTANTS = {bool, int, float, str, type(None), torch.dtype, torch.device, torch.memory_format}
+_NUMBERS = {HostNumber, HostInteger, DeviceNumber}
 _ABSENT = object()
 
 
@@ -75,18 +77,14 @@ def _own_attribute(tensor: torch.Tensor, name: str) -> Any:
     return vars(tensor).get(name, _ABSENT)
 
 
-class _Operand(NamedTuple):
-    """What the types of an operator's results may depend on, of one argument."""
-
-    type: Type | None  # None for a number that may change
-
-
 class Recorder:
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
         self.is_unrounded = False  # 16-bit results are kept in float32, as in a fused kernel
         self._markers: dict[float, Number] = {}
         self._unseen: set[float] = set()
+        self._recipes: dict[tuple[Any, ...], Recipe | None] = {}
+        self._learning: Recipe | None = None
 
     def tensor(self, ref: Ref) -> Traced:
         if ref.traced is None:
@@ -112,6 +110,22 @@ class Recorder:
             yield
 
     def call_function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        key, values = [function, *kwargs], list[Any]()
+        if self._learning or not _describe_call((*args, *kwargs.values()), key, values):
+            return self._ask_torch(function, args, kwargs)
+        if (call := tuple(key)) in self._recipes:
+            if (known := self._recipes[call]) is None:
+                return self._ask_torch(function, args, kwargs)
+            return self.tensor(known.follow(values, self._apply))
+        recipe = self._learning = Recipe(values)
+        try:
+            result = self._ask_torch(function, args, kwargs)
+        finally:
+            self._learning = None
+        self._recipes[call] = recipe.finish(result._ref if type(result) is Traced else None)
+        return result
+
+    def _ask_torch(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = getattr(function, "__name__", "")
         if name == "__get__":
             return function(*args)
@@ -199,27 +213,32 @@ class Recorder:
         if operator is aten._local_scalar_dense.default:
             number = self._item(args[0]) if isinstance(args[0]._ref.cell.content, Term) else None
             return _pinned(Number() if number is None else number)
-        functional, is_view = _classify(operator)
         given = [*map(self._unmarked, operators.describe(operator).bind(args, kwargs))]
-        types, is_tuple = _predict(operator, functional, tuple(map(_describe, given)))
-        if is_view:
-            if is_tuple or isinstance(given[0].cell.content, Term):
-                if types[0].sizes or is_tuple:
+        signature = signature_of(operator, given)
+        on_host = None if signature.is_view else self._on_host(signature, given)
+        results = self._apply(signature, given, on_host)
+        if self._learning:
+            self._learning.spoil() if on_host else self._learning.add(signature, given, results)
+        tensors = tuple(map(self.tensor, results))
+        return tensors if signature.is_tuple else tensors[0]
+
+    def _apply(self, signature: Signature, given: list[Any], term: Term | None = None) -> list[Ref]:
+        """Records an operator, unless the host has computed it as `term`."""
+        operator, types = signature.operator, signature.types
+        if signature.is_view:
+            if signature.is_tuple or isinstance(given[0].cell.content, Term):
+                if types[0].sizes or signature.is_tuple:
                     raise Untraceable(f"it calls {operator}")
-                return self.tensor(Ref(given[0].cell))
-            views = (*given[0].views, View(operator, given[1:], types[0]))
-            return self.tensor(Ref(given[0].cell, views))
-        contents = self._on_host(functional, given, types) or self._in_program(
-            functional, given, types
-        )
-        if functional is not operator:
+                return [Ref(given[0].cell)]
+            return [Ref(given[0].cell, (*given[0].views, View(operator, given[1:], types[0])))]
+        contents: Any = [term] if term else self._in_program(signature, given)
+        if signature.functional is not operator:
             self.memory.write(given[0], contents[0])
-            return args[0]
-        cells = [Cell(kind, content) for kind, content in zip(types, contents, strict=True)]
-        if operator.overloadpacket in _FILLS and not isinstance(contents[0], Term):
-            cells[0].fill = contents[0], _FILLS[operator.overloadpacket]
-        tensors = tuple(self.tensor(Ref(cell)) for cell in cells)
-        return tensors if is_tuple else tensors[0]
+            return given[:1]
+        refs = [Ref(Cell(kind, content)) for kind, content in zip(types, contents, strict=True)]
+        if signature.first_value is not None and term is None:
+            refs[0].cell.fill = contents[0], signature.first_value
+        return refs
 
     def _unmarked(self, x: Any) -> Any:
         if isinstance(x, torch.Tensor):
@@ -231,8 +250,9 @@ class Recorder:
             return self._markers[x]
         return [*map(self._unmarked, x)] if isinstance(x, (list, tuple)) else x
 
-    def _on_host(self, operator: Any, given: list[Any], types: Sequence[Type]) -> list[Any] | None:
+    def _on_host(self, signature: Signature, given: list[Any]) -> Term | None:
         """Work on CPU scalars alone, such as step counts, whose values Python may ask for."""
+        operator, types = signature.functional, signature.types
         if len(types) > 1 or types[0].sizes or types[0].device != _CPU:
             return None
         args = [x.cell.content if type(x) is Ref else getattr(x, "term", x) for x in given]
@@ -242,38 +262,51 @@ class Recorder:
         )
         if not is_known or torch.Tag.nondeterministic_seeded in operator.tags:
             return None
-        return [self.memory.host.apply(_positional(operator, types[0].dtype), *args)]
+        return self.memory.host.apply(positional(operator, types[0].dtype), *args)
 
-    def _in_program(self, operator: Any, given: list[Any], types: Sequence[Type]) -> list[Any]:
+    def _in_program(self, signature: Signature, given: list[Any]) -> list[Value]:
+        operator, types = signature.functional, signature.computed
         # A number from `item` keeps its precision beside a 16-bit tensor. As a tensor it would not.
-        is_wide = self.is_unrounded or any(isinstance(x, DeviceNumber) for x in given)
-        is_wide = is_wide and torch.Tag.pointwise in operator.tags
-
-        def operand(x: Any) -> Any:
-            if type(x) is Ref:
-                widens = is_wide and x.cell.type.dtype in _NARROW
-                return self.memory.read(x, torch.float32 if widens else None)
-            if isinstance(x, HostNumber):
-                return self.memory.from_host(x.term)
-            if isinstance(x, DeviceNumber):
-                return self.memory.read(x.tensor._ref)  # type: ignore[attr-defined]
-            return [*map(operand, x)] if type(x) is list else x
-
-        if is_wide:
+        is_wide = self.is_unrounded or DeviceNumber in map(type, given)
+        if is_wide := is_wide and torch.Tag.pointwise in operator.tags:
             types = [x._replace(dtype=torch.float32) if x.dtype in _NARROW else x for x in types]
-        return self.memory.call(
-            operator, [*map(operand, given)], _computed_as(operator, given, types)
-        )
+        return self.memory.call(operator, self._operands(given, is_wide), types)
+
+    def _operands(self, given: list[Any], is_wide: bool) -> list[Any]:
+        memory, operands = self.memory, given.copy()
+        for k, x in enumerate(given):
+            kind = type(x)
+            if kind is Ref:
+                widens = is_wide and x.cell.type.dtype in _NARROW
+                operands[k] = memory.read(x, torch.float32 if widens else None)
+            elif kind is DeviceNumber:
+                operands[k] = memory.read(x.tensor._ref)
+            elif kind in _NUMBERS:
+                operands[k] = memory.from_host(x.term)
+            elif kind is list:
+                operands[k] = self._operands(x, is_wide)
+        return operands
 
 
-def _computed_as(operator: Any, given: list[Any], types: Sequence[Type]) -> Sequence[Type]:
-    """An in-place operator computes in its operands' common dtype, and then rounds."""
-    dtypes = {x.type.dtype for x in given if type(x) is Ref and x.type.sizes}
-    if len(dtypes) < 2 or not types[0].dtype.is_floating_point:
-        return types
-    if torch.Tag.pointwise not in operator.tags:
-        return types
-    return [x._replace(dtype=functools.reduce(torch.promote_types, dtypes, x.dtype)) for x in types]
+def _describe_call(given: Sequence[Any], key: list[Any], values: list[Any]) -> bool:
+    """Adds to `key` all that torch can see of the arguments. Gives whether a recipe may apply."""
+    seen: list[int] = []
+    for x in given:
+        kind = type(x)
+        if kind in _CONSTANTS:
+            key += kind, x if x else repr(x)  # -0.0 equals 0.0
+            continue
+        if kind is Traced and type(x._ref.cell.content) is not Term:
+            x = x._ref
+            key.append(x.type)
+        elif kind in _NUMBERS:
+            key.append(kind)
+        else:
+            return False
+        values.append(x)
+        seen.append(id(x))
+        key.append(seen.index(id(x)))
+    return not torch.is_grad_enabled()
 
 
 class _Functions(TorchFunctionMode):
@@ -306,73 +339,3 @@ def _pinned(x: Any) -> Any:
 
 def _has_refs(x: Any) -> bool:
     return type(x) is list and any(type(item) is Ref for item in x)
-
-
-def _describe(x: Any) -> Any:
-    if type(x) is Ref:
-        return _Operand(x.type)
-    if type(x) is list:
-        return tuple(map(_describe, x))
-    return _Operand(None) if isinstance(x, Number) else (type(x), x)
-
-
-@functools.cache
-def _classify(operator: Any) -> tuple[Any, bool]:
-    """The variant of an operator that writes nothing, and whether it gives a view."""
-    schema = operator._schema
-    if operator.namespace != "aten" or torch.Tag.inplace_view in operator.tags:
-        raise Untraceable(f"it calls {operator}")
-    if not schema.is_mutable:
-        return operator, "aliases" in operators.describe(operator).marks
-    stem = operator.overloadpacket.__name__.removesuffix("_")
-    wanted = [(x.name, str(x.type)) for x in schema.arguments]
-    for packet in (getattr(aten, name, None) for name in (stem, f"{stem}_functional")):
-        for other in (getattr(packet, name) for name in (packet.overloads() if packet else ())):
-            has_same = [(x.name, str(x.type)) for x in other._schema.arguments] == wanted
-            if has_same and not other._schema.is_mutable and len(schema.returns) == 1:
-                return other, False
-    raise Untraceable(f"it calls {operator}")
-
-
-@functools.cache
-def _positional(operator: Any, dtype: torch.dtype | None = None) -> Callable[..., Any]:
-    """The operator as a function of positional arguments, with a result of this dtype."""
-    keywords = [x.name for x in operator._schema.arguments if x.kwarg_only]
-    count = len(operator._schema.arguments) - len(keywords)
-
-    def call(*args: Any) -> Any:
-        result = operator(*args[:count], **dict(zip(keywords, args[count:], strict=True)))
-        return result if dtype is None else result.to(dtype)
-
-    return call
-
-
-@functools.lru_cache(maxsize=1 << 14)
-def _predict(operator: Any, functional: Any, given: tuple[Any, ...]) -> tuple[list[Type], bool]:
-    """The types of an operator's results, and whether they come as a tuple."""
-    devices: list[torch.device] = []
-
-    def example(x: Any) -> Any:
-        if isinstance(x, _Operand):
-            if x.type is None:
-                return 0.5
-            devices.append(x.type.device)
-            return x.type.empty("meta")
-        if not (len(x) == 2 and isinstance(x[0], type)):
-            return [*map(example, x)]
-        return x[1]
-
-    args = [*map(example, given)]
-    device = next((d for d in devices if d != _CPU), _CPU)
-    for position, (name, _) in enumerate(operators.describe(operator).parameters):
-        if name == "device":
-            device, args[position] = args[position] or device, torch.device("meta")
-    if functional is not operator:
-        device = devices[0]
-    if device.type == "cuda" and device.index is None:
-        raise Untraceable("it names a GPU without its index")
-    result = _positional(operator)(*args)
-    results = result if isinstance(result, (list, tuple)) else [result]
-    if not results or not all(isinstance(x, torch.Tensor) for x in results):
-        raise Untraceable(f"it calls {operator}")
-    return [Type.of(x)._replace(device=device) for x in results], results is result
