@@ -89,7 +89,7 @@ def micro_step(size: Size, mode: str, device: str) -> tuple[torch.nn.Module, Cal
     def step() -> None:
         (loss(ids) / 32).backward()
 
-    for _ in range(3):
+    for _ in range(20):  # Hotpass has timed its choices by then.
         step()
     return model, step
 

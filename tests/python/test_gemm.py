@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from emulation import assert_compiles_for
 from programs import BF16, Maker, assert_as_accurate_as_eager
 from test_grouped import on_hopper, programs_for
+from torch.utils._pytree import tree_leaves
 
 import hotpass
 from hotpass import _core
@@ -117,6 +118,15 @@ def force(way, monkeypatch):
     monkeypatch.setattr(autotune, "_known", {})
 
 
+def settled(function, inputs):
+    """The function, compiled, after enough steps for each choice to have been made."""
+    compiled = hotpass.compile(function)
+    for _ in range(20):
+        results = tree_leaves(compiled(*inputs))
+        torch.autograd.grad(sum(each.sum() for each in results), inputs)
+    return compiled
+
+
 def test_cublas_may_sum_a_bias_gradient_on_other_gpus(texts):
     hotpass.compile(linear)(*inputs_for(linear, "cpu", 77, 256, 512))
     _, backward = programs_for(80, texts[0].replace("hint 77", "hint 65536"))
@@ -139,7 +149,7 @@ def test_both_ways_of_a_library_epilogue(function, way, monkeypatch):
     monkeypatch.setenv("HOTPASS_CUDA_TARGET", "compute_80")
     monkeypatch.setattr(nvrtc, "toolchain", functools.cache(nvrtc.Nvrtc))
     force(way, monkeypatch)
-    compiled = hotpass.compile(function)
+    compiled = settled(function, inputs_for(linear, "cuda", 8192, 512, 1024))
     for rows in (8192, 8191):
         assert_as_accurate_as_eager(function, inputs_for(linear, "cuda", rows, 512, 1024), compiled)
 
@@ -244,7 +254,7 @@ def test_any_size_on_a_gpu(name, dtype, only_ours):
 @pytest.mark.parametrize("name", ["gelu", "residual-norm"])
 def test_either_way_gives_the_right_result(name, way, monkeypatch):
     force(way, monkeypatch)
-    compiled = hotpass.compile(LAYERS[name])
+    compiled = settled(LAYERS[name], inputs_for(LAYERS[name], "cuda", 8191, 512, 2048))
     for rows in (8191, 5, 8191, 8191, 8191, 8191, 8191, 8191, 8000):
         assert_as_accurate_as_eager(
             LAYERS[name], inputs_for(LAYERS[name], "cuda", rows, 512, 2048), compiled
