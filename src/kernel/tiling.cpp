@@ -12,6 +12,12 @@ constexpr int kWarp = 32;
 constexpr int kBlock = 256;
 constexpr int kLargestBlock = 1024;
 constexpr int kMostKeptRegisters = 80, kMostLoadedRegisters = 24;
+/// A thread whose loads and sums would take more registers takes half as many lanes.
+constexpr int kMostRegisters = 96;
+/// With more than this for its loads alone, few blocks fit a processor, and smaller ones fill it
+/// better.
+constexpr int kManyLoadedRegisters = 32;
+constexpr int kTotalsAcross = 4, kFewestTotalsBlocks = 32;
 constexpr int64_t kTallestGrid = 65535;
 
 /// The power of two at or above `n`, kept within the limits.
@@ -113,7 +119,10 @@ void tile_elements(Tiling& t, const Kernel& kernel, Expr chunks, bool may_split)
   int64_t count = divide_up(std::max<int64_t>(chunks.hint(), 1), t.unroll);
   if (kernel.has(Code::reduce_column)) {
     // Narrow blocks, so that there are many, unless rows are long enough for wide ones.
-    t.across = power_of_two(count, 1, !may_split ? 4 : count >= 4 * kBlock ? kBlock / 2 : kWarp);
+    t.across = power_of_two(count, 1,
+                            !may_split            ? kTotalsAcross
+                            : count >= 4 * kBlock ? kBlock / 2
+                                                  : kWarp);
   } else if (!chunks.constant()) {
     t.across = power_of_two(count, kernel.rows == 1 ? kBlock : kWarp, kBlock);
   } else {
@@ -131,6 +140,8 @@ struct ColumnWalk {
   int coefficients = 0; ///< Loads that are the same for each row, such as a channel's mean.
   int kept = 0;         ///< For those and for its sums.
   int loaded = 0;       ///< For the loads of one row.
+
+  int registers() const { return kept + loaded; }
 };
 
 ColumnWalk column_walk(const Kernel& kernel, const Tiling& t) {
@@ -156,7 +167,7 @@ ColumnWalk column_walk(const Kernel& kernel, const Tiling& t) {
 /// of which takes many rows. Where that leaves room for fewer threads, each loads more rows at
 /// once.
 void plan_wave(Tiling& t, const Kernel& kernel, const ColumnWalk& walk, bool is_alone) {
-  int registers = walk.kept + walk.loaded;
+  int registers = walk.registers();
   int threads = kernel.is_rowwise()          ? 768
                 : is_alone || registers > 40 ? 512
                 : registers > 32             ? 768
@@ -203,6 +214,13 @@ Tiling cuda_tiling(const Kernel& kernel, const Target& target, bool may_split) {
   if (!transposed_loads(kernel).empty()) return transposing_tiling(kernel, tile_for_loads(kernel));
   if (kernel.has(Code::scan_column)) return column_scan_tiling(kernel, target);
   Tiling t{.lanes = cuda_lanes(kernel, target)};
+  bool sums = kernel.has(Code::reduce_column);
+  // The kernel that adds up the parts of a few columns only waits, so it spreads them thin.
+  while (sums && !may_split && t.lanes > 1 &&
+         kernel.columns.hint() < int64_t{kFewestTotalsBlocks} * kTotalsAcross * t.lanes)
+    t.lanes /= 2;
+  if (t.lanes > 1 && !kernel.scatters() && column_walk(kernel, t).registers() > kMostRegisters)
+    t.lanes /= 2;
   Expr chunks = ceil_div(kernel.columns, t.lanes);
   if (!kernel.is_rowwise()) {
     tile_elements(t, kernel, chunks, may_split);
@@ -217,10 +235,11 @@ Tiling cuda_tiling(const Kernel& kernel, const Target& target, bool may_split) {
     tile_rows(t, kernel, chunks, false);
   }
   ColumnWalk walk = column_walk(kernel, t);
-  bool sums = kernel.has(Code::reduce_column);
   bool keeps_coefficients = walk.coefficients >= 2 && walk.kept <= kMostKeptRegisters &&
                             walk.loaded <= kMostLoadedRegisters && kernel.rows.hint() >= 8 * t.down;
   if (!sums && !keeps_coefficients) {
+    if (walk.loaded > kManyLoadedRegisters && !kernel.scatters())
+      t.down = static_cast<int>(divide_up(t.down, 2));
     t.grid_down = between(1, ceil_div(kernel.rows, t.down), kTallestGrid);
     return t;
   }

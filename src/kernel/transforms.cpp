@@ -59,7 +59,8 @@ Kernel with_paired_rows(const Kernel& kernel, int64_t distance) {
 } // namespace
 
 Kernel pair_rows(const Kernel& kernel, const Target& target, int most_rows) {
-  constexpr int kFewestOfOneBuffer = 4, kMostLoads = 24;
+  constexpr int kFewestOfOneBuffer = 4;
+  const int most_loads = kernel.has(Code::reduce_column) ? 24 : 40; // Sums need registers too.
   constexpr int64_t kFewestElements = 8192; // For each processor. Fewer need all their threads.
   const std::map<int, int> loads = element_loads(kernel);
   auto overwrites = [&](const Instruction& i) {
@@ -76,14 +77,20 @@ Kernel pair_rows(const Kernel& kernel, const Target& target, int most_rows) {
     if (atom.kind == Atom::floor_div && atom.a == kernel.row() && atom.b.constant())
       distances.insert(atom.b.hint());
   });
+  std::optional<Kernel> best;
+  int least_cost = std::numeric_limits<int>::max();
   for (int64_t distance : distances) {
     if (!proves_multiple(kernel.rows, 2 * distance)) continue;
     Kernel paired = with_paired_rows(kernel, distance);
     const int after = count_element_loads(paired);
-    if (after <= kMostLoads && 2 * after <= 3 * count_element_loads(kernel))
-      return pair_rows(paired, target, most_rows / 2);
+    // Adjacent rows lie in one block, where they share through the L1 cache in any case.
+    const int cost = after * (distance == 1 ? 5 : 4);
+    const bool saves_a_sixth = 3 * after <= 5 * count_element_loads(kernel);
+    if (after > most_loads || !saves_a_sixth || cost >= least_cost) continue;
+    least_cost = cost;
+    best = std::move(paired);
   }
-  return kernel;
+  return best ? pair_rows(*best, target, most_rows / 2) : kernel;
 }
 
 Kernel choose_width(const Kernel& kernel) {

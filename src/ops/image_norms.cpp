@@ -77,8 +77,11 @@ Statistics statistics_of(const Call& c, const Population& population) {
   }
   Tensor exact = x.to(DType::f64);
   Tensor mean = mean_of(exact);
-  Tensor variance = maximum(mean_of(exact * exact) - mean * mean, 0);
-  return {mean.to(x.dtype()).stored(), variance.to(x.dtype())};
+  Tensor rounded = mean.to(x.dtype()).stored();
+  // About the rounded mean, as two passes give it. One kernel then makes both statistics.
+  Tensor error = mean - rounded.to(DType::f64);
+  Tensor variance = maximum(mean_of(exact * exact) - mean * mean, 0) + error * error;
+  return {rounded, variance.to(x.dtype())};
 }
 
 /// The reciprocal deviation. Epsilon is the last argument of every norm.
