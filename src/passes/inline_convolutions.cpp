@@ -5,6 +5,10 @@
 //     y = convolution(x, w)                     =>   y = sum over k of shift(x, k) * w[:, k]
 //     dx = convolution_input_gradient(g, w)          dx = sum over k of shift(g, -k) * w[:, k]
 //     dw = convolution_weight_gradient(g, x)         dw[:, k] = reduce.add(g * shift(x, k))
+//
+// Over images it stays with cuDNN, whose forward is twice as fast as its input gradient. So:
+//
+//     dx = convolution_input_gradient(g, w)     =>   dx = convolution(g, flip(w))
 
 #include "ir/convolution.h"
 #include "ops/tensor.h"
@@ -21,14 +25,16 @@ bool runs_along_one_axis(const Convolution& c) {
   return c.weight[kHeight] == 1 && c.stride == Shape{1, 1} && c.padding[0] == 0;
 }
 
-bool is_short_depthwise(const Node& node, const Convolution& c, const Target& target) {
-  if (c.rank() != 4 || !c.is_depthwise() || c.weight[0] != c.groups) return false;
+bool is_channels_last_image(const Node& node) {
+  return node.type().strides == dense_strides(node.type().sizes, channels_last(4));
+}
+
+bool is_short(const Node& node, const Convolution& c, const Target& target) {
   const int64_t taps = (c.weight[kHeight] * c.weight[kWidth]).constant().value_or(kUnbounded);
   if (runs_along_one_axis(c)) return taps <= kMostTaps;
   // Over images, cuDNN is faster but for the gradients of a convolution that skips pixels.
   return target.cuda && node.op != Op::convolution && c.stride == Shape{2, 2} &&
-         taps <= kMostImageTaps &&
-         node.type().strides == dense_strides(node.type().sizes, channels_last(4));
+         taps <= kMostImageTaps && is_channels_last_image(node);
 }
 
 /// For each pixel of the output, the pixel of `input` under one tap, or zero in the padding.
@@ -78,6 +84,30 @@ Tensor stored_as(Tensor x, const Order& order) {
   return x.with(x.builder().buffer(x.value(), dense(x.value()->type, order)));
 }
 
+/// The input gradient of a depthwise convolution of stride 1 as a convolution, or null.
+Value* as_forward(Rewriter& out, const Node& node, const Convolution& c) {
+  if (node.op != Op::convolution_input_gradient || c.stride != Shape{1, 1} ||
+      !is_channels_last_image(node))
+    return nullptr;
+  Shape flipped = coordinates(c.weight);
+  Shape padding;
+  for (int axis : {kHeight, kWidth}) {
+    const Expr last = c.weight[axis] - 1;
+    flipped[axis] = last - flipped[axis];
+    padding.push_back(last * c.dilation[axis - kHeight] - c.padding[axis - kHeight]);
+    if (!proves_nonneg(padding.back())) return nullptr;
+  }
+  Node forward{.op = Op::convolution};
+  forward.arguments = {forward.refer(out[node.value(0)]),
+                       forward.refer(out.view(out[node.value(1)], c.weight, flipped)),
+                       c.stride,
+                       padding,
+                       c.dilation,
+                       c.groups};
+  forward.marks.save = node.marks.save;
+  return out.single(std::move(forward), node.type());
+}
+
 } // namespace
 
 Graph inline_convolutions(const Graph& graph, const Options& options) {
@@ -85,7 +115,12 @@ Graph inline_convolutions(const Graph& graph, const Options& options) {
   return rewrite(graph, [&](Rewriter& out, const Node& node) {
     if (!is_convolution(node.op)) return false;
     Convolution c = Convolution::of(node);
-    if (!is_short_depthwise(node, c, options.target(node.type().device))) return false;
+    if (c.rank() != 4 || !c.is_depthwise() || c.weight[0] != c.groups) return false;
+    if (const Target& target = options.target(node.type().device); !is_short(node, c, target)) {
+      Value* forward = target.cuda ? as_forward(out, node, c) : nullptr;
+      if (forward != nullptr) out.replace(node, {forward});
+      return forward != nullptr;
+    }
     Tensor a(out, out[node.value(0)]);
     Tensor b(out, out[node.value(1)]);
     const bool has_weight = node.op != Op::convolution_weight_gradient;

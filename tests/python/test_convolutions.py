@@ -89,6 +89,16 @@ def test_convolutions_that_a_gpu_does_without_cudnn(name, device, request, dumpe
     assert ("matmul" in plans) == (name in AS_GEMMS)
 
 
+def test_input_gradient_of_a_depthwise_convolution_is_a_convolution(device, request, dumped):
+    if device == "cpu":
+        request.getfixturevalue("emulated_cuda")
+    inputs = [Maker(device)(*size) for size in ((2, 8, 9, 11), (8, 1, 5, 3))]
+    assert_like_eager(
+        lambda x, w: F.conv2d(x, w, None, 1, (1, 3), (1, 2), 8), *inputs, dynamic=False
+    )
+    assert "= convolution(" in dumped("backward-plan")
+
+
 def stem(x, scale):
     return F.max_pool2d(F.batch_norm(x, None, None, scale, scale, True).relu(), 3, 2, 1)
 
@@ -97,7 +107,7 @@ def stem(x, scale):
 STRIDED = {
     "pooling": (stem, (32,), 4),
     "depthwise": (lambda x, w: F.conv2d(x, w, None, 2, 1, 1, 32), (32, 1, 3, 3), 4),
-    "bilinear": (lambda x, w: F.interpolate(x, None, 2.0, "bilinear"), (1,), 2),
+    "bilinear": (lambda x, w: F.interpolate(x, None, 2.0, "bilinear"), (1,), 4),
 }
 
 
