@@ -93,8 +93,10 @@ void bind_runs(nb::module_& m, nb::class_<Callable>& callable) {
              for (size_t result : results) items.push_back(self.run->take(result));
              return self.callable.host->to_python(std::move(items));
            })
-      .def("take_over",
-           [](Run& self, Run& speculative) { return self.run->take_over(*speculative.run); })
+      .def("confirm",
+           [](Run& self, const nb::list& others) {
+             self.run->confirm(self.callable.host->to_items(others));
+           })
       .def("finish", &finish)
       .def_prop_ro("is_allocating", [](const Run& self) { return self.run->is_allocating(); })
       .def_prop_ro("written_inputs", [](const Run& self) {

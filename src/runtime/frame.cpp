@@ -62,15 +62,15 @@ void Frame::bind(const Arrivals& arrivals, std::vector<Item> items, std::string_
   if (arrivals.epoch) program_.sizes.evaluate_epoch(*arrivals.epoch, sizes_);
 }
 
-bool Frame::place(const Arrival& arrival, std::string_view source) {
+void Frame::place(const Arrival& arrival, std::string_view source) {
   const View& view = arrival.view;
   Item& item = slots_[view.buffer].item;
   if (const auto* bare = std::get_if<Bare>(&item)) {
     slots_[view.buffer].data = (*bare)->data;
-    if (!arrival.is_tensor && (!arrival.is_addressed || fits(**bare, view))) return true;
+    if (!arrival.is_tensor && (!arrival.is_addressed || fits(**bare, view))) return;
     item = copy_of(**bare);
   }
-  if (!arrival.is_addressed) return true;
+  if (!arrival.is_addressed) return;
   if (const auto* whole = std::get_if<int64_t>(&item); whole != nullptr && view.kind == Type::real)
     item = static_cast<double>(*whole);
   if (const auto* real = std::get_if<double>(&item)) {
@@ -115,15 +115,6 @@ bool Frame::place(const Arrival& arrival, std::string_view source) {
   hold(view.buffer, std::move(tensor));
   HOTPASS_CHECK(is_empty || (storage_bytes > 0 && data(view.buffer) != nullptr), "expected ",
                 expected(), " but its memory has been freed");
-  return fits;
-}
-
-void Frame::take_over(Frame& other) {
-  for (const Arrival& input : program_.inputs.values)
-    std::swap(slots_[input.view.buffer], other.slots_[input.view.buffer]);
-  slots_.swap(other.slots_);
-  pages_.swap(other.pages_);
-  sizes_ = other.sizes_;
 }
 
 bool Frame::fits(const BareTensor& bare, const View& view) const {

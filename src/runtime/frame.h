@@ -29,12 +29,13 @@ public:
   /// Takes values from outside. One that generated code will address is checked, and is copied if
   /// its strides are not the expected ones. `source` names where they come from, for errors.
   void receive(const Arrivals& arrivals, std::vector<Item> items, std::string_view source);
-  /// The two halves of `receive`. Only the second needs a value to have its memory. It gives false
-  /// if it has had to make a copy.
+  /// The two halves of `receive`. Only the second needs a value to have its memory.
   void bind(const Arrivals& arrivals, std::vector<Item> items, std::string_view source);
-  bool place(const Arrival& arrival, std::string_view source);
-  /// Goes on from where `other` has paused, with this frame's inputs in place of its own.
-  void take_over(Frame& other);
+  void place(const Arrival& arrival, std::string_view source);
+  /// Between the two, for a value that gives no size.
+  void replace(const Arrival& arrival, Item item) {
+    slots_[arrival.view.buffer] = {std::move(item)};
+  }
   /// Brings the writes into such copies to the inputs that they stand for.
   void write_back();
   /// Copies a tensor from `source` to where `view` is.

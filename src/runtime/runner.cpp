@@ -18,6 +18,12 @@ namespace {
 constexpr std::string_view kCaller = "the caller";
 constexpr size_t kMostAcceptedSizes = 4096;
 
+uint64_t hash_of_sizes(const Frame& frame) {
+  uint64_t hash = 0;
+  for (int64_t size : frame.sizes()) hash = mix(hash, size);
+  return hash;
+}
+
 } // namespace
 
 Runner::Runner(Program program, std::shared_ptr<Host> host)
@@ -28,9 +34,10 @@ Runner::Runner(Program program, std::shared_ptr<Host> host)
   for (int index : program_.held) held_.push_back(host_->object(index));
   for (size_t k = 0; k < program_.inputs.values.size() && program_.prefix.actions > 0; ++k) {
     const Arrival& input = program_.inputs.values[k];
-    if (!input.bindings.empty() ||
-        first_uses_[input.view.buffer].value_or(SIZE_MAX) < program_.prefix.actions)
-      speculative_inputs_.push_back(static_cast<int>(k));
+    const bool is_read =
+        first_uses_[input.view.buffer].value_or(SIZE_MAX) < program_.prefix.actions;
+    (is_read || !input.bindings.empty() ? speculative_inputs_ : other_inputs_)
+        .push_back(static_cast<int>(k));
   }
   for (const View& output : program_.outputs) ++times_returned_[output.buffer];
   for (const Action& action : program_.actions) {
@@ -121,8 +128,6 @@ Runner::Run::Run(Runner& runner, RunStyle style, std::vector<Item> inputs)
                 arrivals.values.size() - runner.held_.size(), " inputs but got ", inputs.size());
   for (const Item& constant : runner.held_) inputs.push_back(share(constant));
   frame_.bind(arrivals, std::move(inputs), kCaller);
-  if (runner.program_.prefix.actions == 0) return;
-  for (int64_t size : frame_.sizes()) hash_of_sizes_ = mix(hash_of_sizes_, size);
 }
 
 Runner::Run::Run(Runner& runner, std::vector<Item> inputs, RunStyle style,
@@ -145,7 +150,7 @@ Runner::Run::Run(Runner& runner, std::vector<Item> inputs, RunStyle style,
   if (program.prefix.actions == 0) return;
   const std::scoped_lock lock(runner.accepted_lock_);
   if (runner.accepted_sizes_.size() == kMostAcceptedSizes) runner.accepted_sizes_.clear();
-  runner.accepted_sizes_.insert(hash_of_sizes_);
+  runner.accepted_sizes_.insert(hash_of_sizes(frame_));
 }
 
 std::unique_ptr<Runner::Run> Runner::Run::speculate(Runner& runner, std::vector<Item> inputs,
@@ -154,54 +159,29 @@ std::unique_ptr<Runner::Run> Runner::Run::speculate(Runner& runner, std::vector<
   if (Stopwatch::is_due(runner.runs_ + 1)) return nullptr;
   std::unique_ptr<Run> run(new Run(runner, std::move(style), std::move(inputs)));
   if (const std::scoped_lock lock(runner.accepted_lock_);
-      !runner.accepted_sizes_.contains(run->hash_of_sizes_)) {
+      !runner.accepted_sizes_.contains(hash_of_sizes(run->frame_))) {
     return nullptr;
   }
   // Another's CUDA graph would repeat the work for good, even if it is dropped.
   const Device device = program.prefix.device;
   if (device.is_cuda() && cuda::is_capturing(run->frame_.use(device))) return nullptr;
-  for (int position : runner.speculative_inputs_) {
-    // The address of a copy would not identify the input.
-    if (!run->frame_.place(program.inputs.values[position], kCaller)) return nullptr;
-  }
-  run->input_identities_ = run->identify_inputs();
+  for (int position : runner.speculative_inputs_)
+    run->frame_.place(program.inputs.values[position], kCaller);
   run->advance(program.prefix.actions);
   return run;
 }
 
-std::vector<int64_t> Runner::Run::identify_inputs() const {
-  std::vector<int64_t> identities;
-  for (int position : runner_.speculative_inputs_) {
-    const Arrival& input = runner_.program_.inputs.values[position];
-    const void* data = frame_.data(input.view.buffer);
-    if (!input.is_addressed || data == nullptr) continue;
-    if (input.view.device.is_cuda() || input.view.rank > 0) {
-      identities.push_back(reinterpret_cast<intptr_t>(data));
-    } else {
-      std::memcpy(&identities.emplace_back(), data, size_of(input.view.dtype));
-    }
-  }
-  return identities;
-}
-
-bool Runner::Run::take_over(Run& speculative) {
+void Runner::Run::confirm(std::vector<Item> others) {
   const Program& program = runner_.program_;
-  if (&speculative.runner_ != &runner_ || speculative.is_over_ || next_ != 0 || stopwatch_ ||
-      speculative.style_ != style_ || speculative.hash_of_sizes_ != hash_of_sizes_ ||
-      speculative.input_identities_ != identify_inputs()) {
-    return false;
+  const std::vector<int>& positions = runner_.other_inputs_;
+  for (size_t k = 0; k < positions.size(); ++k) {
+    const Arrival& input = program.inputs.values[positions[k]];
+    if (k < others.size()) frame_.replace(input, std::move(others[k])); // The rest are held.
+    frame_.place(input, kCaller);
   }
-  speculative.is_over_ = true;
-  frame_.take_over(speculative.frame_);
-  phases_begun_ = speculative.phases_begun_;
-  layout_ = std::move(speculative.layout_);
-  segment_ = speculative.segment_;
-  has_empty_outputs_ = speculative.has_empty_outputs_;
-  for (; next_ < speculative.next_; ++next_) {
-    for (int buffer : program.actions[next_].releases) frame_.release(buffer);
-  }
+  for (int buffer : program.unused_inputs) frame_.release(buffer);
+  ++runner_.runs_;
   ++runner_.speculated_;
-  return true;
 }
 
 void Runner::Run::start_segment() {

@@ -28,7 +28,7 @@ public:
   uint64_t replayed() const { return replayed_; }
   /// The positions of the inputs that the speculative prefix reads, or that give a size.
   std::span<const int> speculative_inputs() const { return speculative_inputs_; }
-  /// How many runs have taken over from a speculative one.
+  /// How many speculative runs have been confirmed.
   uint64_t speculated() const { return speculated_; }
   /// Null if no run has been timed to its end.
   std::shared_ptr<const Stopwatch> latest_timed_run() const;
@@ -45,9 +45,9 @@ public:
     /// Runs the program's `SpeculativePrefix`, for which only `speculative_inputs` are needed. Null
     /// if these inputs, or this moment, do not allow that.
     static std::unique_ptr<Run> speculate(Runner& runner, std::vector<Item> inputs, RunStyle style);
-    /// Skips the prefix, if `speculative` has run it on the same memory at the same sizes. Nothing
-    /// may have written into that memory since. Must come before any action.
-    bool take_over(Run& speculative);
+    /// Makes a real run of a speculative one, whose inputs have been the right ones. It takes the
+    /// rest of them, in order.
+    void confirm(std::vector<Item> others);
 
     /// Runs the actions before this one.
     void advance(size_t action);
@@ -64,8 +64,6 @@ public:
     /// Binds the inputs, and places none.
     Run(Runner& runner, RunStyle style, std::vector<Item> inputs);
 
-    /// The address of each input of the prefix, or its value if it is one number on the CPU.
-    std::vector<int64_t> identify_inputs() const;
     void start_segment();
     /// Runs actions of the current segment, up to this one.
     void perform_until(size_t end);
@@ -73,8 +71,6 @@ public:
     Runner& runner_;
     Frame frame_;
     RunStyle style_;
-    uint64_t hash_of_sizes_ = 0;            ///< As the inputs gave them.
-    std::vector<int64_t> input_identities_; ///< Of a speculative run.
     size_t next_ = 0;
     size_t phases_begun_ = 0;
     std::shared_ptr<Layout> layout_; ///< Of the current phase.
@@ -108,7 +104,7 @@ private:
   std::atomic<int64_t> captured_ = 0; ///< How many actions its CUDA graphs hold in all.
   LayoutCache layouts_;
   std::atomic<uint64_t> runs_ = 0, replayed_ = 0, speculated_ = 0;
-  std::vector<int> speculative_inputs_;
+  std::vector<int> speculative_inputs_, other_inputs_;
   std::mutex accepted_lock_;
   std::unordered_set<uint64_t>
       accepted_sizes_; ///< Hashes of those that the guards have let through.

@@ -3,12 +3,13 @@
 Guards take a millisecond or more, in which a GPU that the last step has waited for is idle. So a
 call whose arguments look like an earlier call's first runs the speculative prefix of the program
 that ran then (`src/program/speculation.h`). If Dynamo then calls the same program on the same
-memory, with no code of the user's in between, the run goes on from there. Otherwise it is dropped.
+tensors, with no code of the user's in between, the run goes on from there. Otherwise it is dropped.
 
 A wrong prediction thus costs time and changes no result.
 """
 
 import itertools
+import operator
 import sys
 import threading
 import types
@@ -44,28 +45,41 @@ class _Prediction:
         self.runner, self.keeps = weakref.ref(runner), keeps
         device = runner.speculative_draws
         self.generator = None if device is None else _generator(device)
-        self._numbers: list[Any] = [None] * len(inputs)
         self._arguments: list[tuple[int, int]] = []
         self._state: list[tuple[int, weakref.ref[torch.Tensor]]] = []
+        self._numbers: list[tuple[int, Any]] = []
+        self._is_tensor, self._is_unread = [False] * len(inputs), [True] * len(inputs)
         places = {id(tensor): place for place, tensor in enumerate(given)}
         for position in filter(len(inputs).__gt__, runner.speculative_inputs):
             value = inputs[position]
+            number = None if id(value) in places else _copy_of_number(value)
             if id(value) in places:
                 self._arguments.append((position, places[id(value)]))
-            elif isinstance(value, torch.Tensor) and (value.is_cuda or value.dim() > 0):
+            elif number is not None:
+                self._numbers.append((position, number))
+            elif isinstance(value, torch.Tensor):
                 self._state.append((position, weakref.ref(value)))
-            elif isinstance(value, torch.Tensor):  # Dynamo makes one of a float at each call
-                self._numbers[position] = value.detach().clone()
-            elif isinstance(value, (int, float)):
-                self._numbers[position] = value
+            self._is_tensor[position], self._is_unread[position] = number is None, False
 
     def inputs(self, given: Sequence[Any]) -> list[Any]:
-        inputs = self._numbers.copy()
+        """With None for those that the prefix does not need."""
+        inputs: list[Any] = [None] * len(self._is_unread)
         for position, place in self._arguments:
             inputs[position] = given[place]
         for position, tensor in self._state:
             inputs[position] = tensor()
+        for position, number in self._numbers:
+            inputs[position] = number
         return inputs
+
+    def has_come_true(self, predicted: Sequence[Any], inputs: Sequence[Any]) -> bool:
+        tensors = (itertools.compress(each, self._is_tensor) for each in (predicted, inputs))
+        return all(map(operator.is_, *tensors)) and all(
+            _spell(inputs[position]) == _spell(number) for position, number in self._numbers
+        )
+
+    def unread(self, inputs: Sequence[Any]) -> list[Any]:
+        return list(itertools.compress(inputs, self._is_unread))
 
 
 @dataclass(slots=True)
@@ -82,6 +96,41 @@ class _Record:
         self.prediction, self.calls = None, 0
 
 
+class _SpeculativeRun:
+    """Until it is confirmed, it has drawn no random number."""
+
+    def __init__(self, prediction: _Prediction, given: Sequence[Any]) -> None:
+        self._prediction, self._inputs = prediction, prediction.inputs(given)
+        runner, generator = prediction.runner(), prediction.generator
+        if runner is None:
+            raise ReferenceError("the graph has been freed")
+        self._runner = runner
+        if generator is not None:
+            self._before = generator.get_state()
+        try:
+            with torch.no_grad(), _DisableAutocast():
+                self.run = runner.speculate(self._inputs, prediction.keeps)
+        finally:
+            if generator is not None:
+                self._after = generator.get_state()
+                generator.set_state(self._before)
+
+    def confirm(self, runner: _core.Runner, args: list[Any], keeps: bool) -> _core.Run | None:
+        """The run, if it is the one that these would start. It then empties `args`."""
+        prediction, generator = self._prediction, self._prediction.generator
+        if self.run is None or runner is not self._runner or keeps != prediction.keeps:
+            return None
+        if not prediction.has_come_true(self._inputs, args):
+            return None
+        if generator is not None and not torch.equal(generator.get_state(), self._before):
+            return None  # Another thread has drawn from it.
+        self.run.confirm(prediction.unread(args))
+        args.clear()
+        if generator is not None:
+            generator.set_state(self._after)
+        return self.run
+
+
 class _Call:
     """One call of a compiled function, until it reaches its first graph."""
 
@@ -90,52 +139,30 @@ class _Call:
     ) -> None:
         self.code, self.caller = code, caller  # what Dynamo starts from, and the frame that asks it
         self._record, self._given = record, given
-        self._run: _core.Run | None = None
-        self._states: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._ahead: _SpeculativeRun | None = None
 
     def speculate(self, prediction: _Prediction) -> None:
-        runner, generator = prediction.runner(), prediction.generator
-        if runner is None:
-            return self._record.note_miss()
-        self._generator = generator
-        self._inputs = prediction.inputs(self._given)  # No other tensor may get their addresses.
         try:
-            before = generator and generator.get_state()
-            try:
-                with torch.no_grad(), _DisableAutocast():
-                    self._run = runner.speculate(self._inputs, prediction.keeps)
-            finally:
-                if generator:  # Until the run is taken over, it has drawn nothing.
-                    self._states = before, generator.get_state()
-                    generator.set_state(before)
+            self._ahead = _SpeculativeRun(prediction, self._given)
         except Exception:  # If it is the call's own fault, that raises it again.
             self._record.note_miss()
 
     def start(self, runner: _core.Runner, args: list[Any], keeps: bool) -> _core.Run:
         record = self._record
+        if self._ahead is not None and (run := self._ahead.confirm(runner, args, keeps)):
+            return run
+        self.abandon()
         if record.prediction is None and record.calls >= record.wait:
             if runner.speculative_inputs:
                 record.prediction = _Prediction(runner, args, keeps, self._given)
             else:
                 record.note_miss()
-        run = runner.start(args, keeps=keeps)
-        if self._run is not None and self._has_same_generator() and run.take_over(self._run):
-            self._run = None
-            if self._generator and self._states:
-                self._generator.set_state(self._states[1])
-        self.abandon()
-        return run
+        return runner.start(args, keeps=keeps)
 
     def abandon(self) -> None:
-        if self._run is not None:
-            self._run = None
+        ahead, self._ahead = self._ahead, None
+        if ahead is not None and ahead.run is not None:
             self._record.note_miss()
-
-    def _has_same_generator(self) -> bool:
-        """Another thread may have drawn from it."""
-        if not (self._generator and self._states):
-            return True
-        return torch.equal(self._generator.get_state(), self._states[0])
 
 
 class _Current(threading.local):
@@ -246,6 +273,18 @@ def _members(value: Any, kind: type) -> Iterable[Any]:
     elif issubclass(kind, UserDict):
         members = vars(value).values()  # its `data` among them
     return itertools.islice(members, _LONGEST_CONTAINER)
+
+
+def _copy_of_number(value: Any) -> Any:
+    """None unless it is a number, or a tensor such as Dynamo makes of a float at each call."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone() if value.is_cpu and value.dim() == 0 else None
+    return value if isinstance(value, (int, float)) else None
+
+
+def _spell(number: Any) -> str:
+    """Unlike `==`, this tells -0.0 from 0.0."""
+    return repr(number.item() if isinstance(number, torch.Tensor) else number)
 
 
 def _generator(device: int) -> torch.Generator:
