@@ -5,12 +5,33 @@ import torch
 from frontend import assert_same_step, twins
 from torch import nn
 
+SCALES = {4: 2}
+
 
 class Ignores(nn.Sequential):
     def __init__(self):
         super().__init__(nn.Linear(4, 4))
 
     def forward(self, x, index, depth):
+        return self[0](x).tanh()
+
+
+class PassesOn(Ignores):
+    def forward(self, x, index, depth):
+        return self.attend(x, index=index, cache=None)
+
+    def attend(self, x, cache, **named):
+        return self[0](x).tanh() if cache is None else cache[named["index"]]
+
+
+class LooksUp(Ignores):
+    def forward(self, x, index, depth):
+        return self[0](x).tanh() * SCALES.get(index, 1)
+
+
+class Keeps(Ignores):
+    def forward(self, x, index, depth):
+        self.index = index
         return self[0](x).tanh()
 
 
@@ -46,8 +67,11 @@ class Model(nn.ModuleList):
         return x
 
 
-@pytest.mark.parametrize("layer", [Ignores, Reads, ReadsItsLocals, Wraps, Hooked])
+@pytest.mark.parametrize(
+    "layer", [Ignores, PassesOn, LooksUp, Keeps, Reads, ReadsItsLocals, Wraps, Hooked]
+)
 def test_index_as_an_argument(layer, traced):
     eager, net = twins(Model(layer() for _ in range(5)))
     assert_same_step(net, eager, torch.randn(3, 4, requires_grad=True))
-    assert (len(traced) == 2) == (layer is Ignores)
+    assert (len(traced) == 2) == (layer in (Ignores, PassesOn))
+    assert [getattr(x, "index", 0) for x in net] == [getattr(x, "index", 0) for x in eager]

@@ -74,9 +74,9 @@ def build(name, device):
         "Jamba": {**hybrid, "num_experts": 1, "num_experts_per_tok": 1, "num_hidden_layers": 6},
         "Zamba": {
             **hybrid,
-            "attn_layer_period": 3,
-            "attn_layer_offset": 2,
-            "num_hidden_layers": 3,
+            "attn_layer_period": 2,
+            "attn_layer_offset": 1,
+            "num_hidden_layers": 9,
             "tie_word_embeddings": False,
         },
     }
@@ -106,8 +106,7 @@ def test_model(name, device, texts, traced):
     model = build(name, device)
     assert_trains_like_float64(model, device)
     assert "hotpass.selective_scan_backward" in texts[0]
-    # Zamba passes each layer its number, so no two calls match.
-    assert len(traced) < model.config.num_hidden_layers or name == "Zamba"
+    assert len(traced) < model.config.num_hidden_layers and len(traced) <= 4
 
 
 EXTENSION = """

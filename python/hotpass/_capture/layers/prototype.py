@@ -11,7 +11,7 @@ from torch._dynamo.exc import UnspecializeRestartAnalysis
 from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
 from torch.fx import Node
 
-from hotpass._capture.layers import tensor_hooks, unguarded_state
+from hotpass._capture.layers import tensor_hooks, unguarded_state, unused_arguments
 from hotpass._capture.layers.calls import LayerCall
 from hotpass._capture.layers.effects import Effects, Write
 from hotpass._capture.layers.floats import VaryingFloats
@@ -121,6 +121,8 @@ class Prototype:
         sums = span.accumulations(nodes, trace.effects.reach([values]))
         # Its tensors count through the arguments' operands, then the layer graph's outputs.
         self._result = take_apart(values, nodes, arguments)
+        if Arguments.of(trace.given, opaque=trace.shared.variables()).pattern != arguments.pattern:
+            raise NotReusable("it returns or keeps an integer that it is given")
         replayed.divide(nodes)
         self._exported = [place_in(nodes, node) for node in replayed.exported]
         # In-place sums into arguments stay in the outer graph, after the call.
@@ -152,6 +154,7 @@ class Prototype:
     def bind(self, call: LayerCall, shared: SharedState) -> Binding:
         """Raises `NotReusable` if anything tells `call` from the traced one."""
         trace = self.trace
+        unused_arguments.reveal(call.arguments, trace.call.arguments)
         given = [*call.arguments, *shared.values(call.tx.output)]
         arguments = Arguments.of(given, opaque=shared.variables())
         if shared is not trace.shared:

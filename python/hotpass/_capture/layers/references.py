@@ -13,6 +13,7 @@ import collections
 import contextlib
 import functools
 import gc
+import itertools
 import types
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,6 +24,7 @@ from torch._dynamo.variables import VariableTracker
 
 from hotpass._capture.layers.effects import Effects
 from hotpass._capture.layers.layer_guards import fields_of
+from hotpass._capture.layers.unused_arguments import is_hidden
 
 # Dynamo searches and compares these without putting their contents on the stack.
 _CONTAINERS = (list, tuple, set, frozenset, dict, collections.deque, types.MappingProxyType)
@@ -60,7 +62,7 @@ class References:
         }
 
         def real(variables: Iterable[Any]) -> Iterator[Any]:
-            for variable in variables:
+            for variable in itertools.filterfalse(is_hidden, variables):
                 fields = vars(variable)
                 yield from (fields[name] for name in ("value", "fn") if name in fields)
                 yield behind.get(id(variable)) if variable.is_realized() else variable.peek_value()

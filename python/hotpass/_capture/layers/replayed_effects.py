@@ -26,6 +26,7 @@ from torch.fx import Node
 from hotpass._capture.layers.effects import Effects
 from hotpass._capture.layers.layer_guards import evaluate, move
 from hotpass._capture.layers.outline import nodes_after
+from hotpass._capture.layers.unused_arguments import is_hidden
 from hotpass._capture.layers.values import Arguments, NotReusable, place_in, take_apart
 from hotpass._compat.nodes import example, version
 from hotpass._lowering.graph_tokens import same_tokens, spell
@@ -229,7 +230,7 @@ class ReplayedEffects:
 
     def _own_constant(self, value: Any) -> Source | None:
         """The source of a number or name in the layer that nothing has looked at so far."""
-        if value.is_realized() or value.peek_type() not in (int, str):
+        if value.is_realized() or is_hidden(value) or value.peek_type() not in (int, str):
             return None
         source: Source = value.original_source()
         return source if source.name.startswith(f"{self._root.name}.") else None

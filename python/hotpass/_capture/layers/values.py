@@ -39,7 +39,7 @@ class Arguments:
 
     def _add(self, value: Any, opaque: Sequence[Any]) -> None:
         # Looking at a value that Dynamo has not needed yet would add a guard on it.
-        if not value.is_realized() and isinstance(value.peek_value(), torch.Tensor):
+        if not value.is_realized() and issubclass(value.peek_type(), torch.Tensor):
             value = value.realize()
         value = value.unwrap()
         if type(value) in (*_TENSORS, variables.SymNodeVariable):
