@@ -97,6 +97,23 @@ def test_unused_input_of_one_graph_that_another_has_made(device):
     same_as_eager(scenario)
 
 
+def test_traced_hook_makes_no_gradient_for_an_unused_output(device):
+    def function(x, y):
+        doubled = 2 * y
+        doubled.register_hook(lambda gradient: gradient + 1)
+        return x.sin().sum(), doubled.cos().sum()
+
+    def scenario(compile):
+        log = []
+        for used in (0, 1):
+            x, y = (nn.Parameter(torch.randn(4, device=device)) for _ in range(2))
+            compile(function)(x, y)[used].backward()
+            log += [("x", x.grad), ("y", y.grad)]
+        return log
+
+    same_as_eager(scenario)
+
+
 def test_none_that_eager_passes_on_reaches_the_hooks(device):
     class FirstOnly(torch.autograd.Function):
         @staticmethod

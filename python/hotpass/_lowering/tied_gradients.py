@@ -45,6 +45,16 @@ def run_backward(original: Callable[..., Any], outputs: Any, /, *args: Any, **kw
         return original(outputs, *args, **kwargs)
 
 
+def register_hook(original: Callable[..., Any], tensor: Tensor, hook: Callable[..., Any]) -> Any:
+    """Takes the place of a tensor's method while a frame is compiled."""
+
+    def tied_hook(gradient: Tensor) -> Any:
+        result = hook(gradient)
+        return result if torch.is_grad_enabled() else _tied(result, (gradient,))
+
+    return original(tensor, hook if get_proxy_mode() is None else tied_hook)
+
+
 def _nodes_behind(outputs: Sequence[Any]) -> Iterator[Any]:
     seen, pending = set(), [getattr(output, "grad_fn", None) for output in outputs]
     while pending:

@@ -134,3 +134,14 @@ def step_may_assign_to_data(compile, device):
         weight.data = weight.data / 2
 
     return _trained(compile, lambda weights, settings: torch.optim.SGD(weights, **settings), halve)
+
+
+def handler_sees_a_factorization_fail(compile, device):
+    def factor(matrix):
+        try:
+            return torch.linalg.cholesky(matrix)
+        except torch.linalg.LinAlgError:
+            return torch.linalg.cholesky(matrix + 2 * torch.eye(3))
+
+    function = compile(lambda scale: factor(scale * torch.eye(3)).sum())
+    return function(torch.tensor(4.0)), function(torch.tensor(-1.0))

@@ -1,7 +1,14 @@
 """What compiling itself needs."""
 
 from hotpass._compat.features import Feature, Patch, Scope
-from hotpass._compat.table.targets import BUILDER, CALL_MODULE, CALL_TORCH, SIDE_EFFECTS, VARIABLES
+from hotpass._compat.table.targets import (
+    BUILDER,
+    CALL_MODULE,
+    CALL_TENSOR,
+    CALL_TORCH,
+    SIDE_EFFECTS,
+    VARIABLES,
+)
 
 
 def _for_old_releases(target: str, correction: str, *, observes: bool = False) -> Patch:
@@ -129,6 +136,8 @@ COMPILER = Feature(
             "_capture.tracer.state:call_cached",
         ),
         Patch(CALL_TORCH, "_capture.tracer.checks:call_torch"),
+        Patch(CALL_TORCH, "_capture.tracer.handlers:call_torch", observes=True),
+        Patch(CALL_TENSOR, "_capture.tracer.handlers:call_method", observes=True),
         Patch(CALL_TORCH, "_capture.tracer.forks:call_torch"),
         Patch(CALL_TORCH, "_capture.tracer.images:call_torch"),
         Patch(
@@ -205,6 +214,7 @@ COMPILER = Feature(
             for name in ("register_hook", "register_post_accumulate_grad_hook")
         ),
         Patch("torch.autograd:_engine_run_backward", "_lowering.tied_gradients:run_backward"),
+        Patch("torch:Tensor.register_hook", "_lowering.tied_gradients:register_hook"),
     ),
     self_test="training_step",
 )
