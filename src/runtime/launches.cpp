@@ -42,8 +42,8 @@ LoadedRoutines::LoadedRoutines(const Program& program, Host& host)
   std::vector<const Routine*> needed, optional;
   for (size_t k = 0; k < is_needed.size(); ++k)
     (is_needed[k] ? needed : optional).push_back(program.routines[k].get());
-  if (!optional.empty()) host.compile_in_background(optional);
   const std::vector<void*> loaded = host.load(needed);
+  if (!optional.empty()) host.compile_in_background(optional);
   for (size_t k = 0, next = 0; k < is_needed.size(); ++k) {
     if (!is_needed[k]) continue;
     functions_[k][static_cast<size_t>(Variant::usual)] =

@@ -5,7 +5,7 @@ import hashlib
 import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Protocol
 
 from hotpass import _core
@@ -29,9 +29,11 @@ class Toolchain(Protocol):
 _Key = tuple[Toolchain, bytes]
 
 _BACKGROUND_NICENESS = 10
+_POLL_SECONDS = 1.0
 
 _loaded: dict[_Key, int] = {}
 _in_background: dict[_Key, Future[bytes]] = {}
+_in_foreground: set[Future[bytes]] = set()
 _compiled: list[str] = []
 
 
@@ -60,7 +62,7 @@ def load(sources: Sequence[Source]) -> list[int]:
         try:
             # Templates take the longest, so they start first.
             order = sorted(new, key=lambda key: not new[key].is_template)
-            images = {k: _in_background.get(k) or pool.submit(_image, new[k]) for k in order}
+            images = {k: _in_background.get(k) or _start(pool, new[k]) for k in order}
             for key, image in images.items():
                 if key in _in_background and image.exception() and not is_strict():
                     log.info("The kernel %s is left out: %s", new[key].name, image.exception())
@@ -74,12 +76,25 @@ def load(sources: Sequence[Source]) -> list[int]:
 
 
 def compile_in_background(sources: Sequence[Source]) -> None:
-    """Compiles on the cores that nothing else needs. `load` waits for the result."""
+    """Compiles once no step waits for a kernel, on idle cores. `load` waits for the result."""
     pool = _pool(initializer=_give_way)
     for source in sources:
         if (key := _key(source)) not in _loaded and key not in _in_background:
-            _in_background[key] = pool.submit(_image, source)
+            _in_background[key] = pool.submit(_image_after_others, source)
     pool.shutdown(wait=False)
+
+
+def _start(pool: ThreadPoolExecutor, source: Source) -> Future[bytes]:
+    _in_foreground.add(image := pool.submit(_image, source))
+    image.add_done_callback(_in_foreground.discard)
+    return image
+
+
+def _image_after_others(source: Source) -> bytes:
+    """NVRTC parses one source at a time, so a low priority alone would not keep out of the way."""
+    while others := [image for image in _in_foreground.copy() if not image.done()]:
+        wait(others, timeout=_POLL_SECONDS)  # which a cancelled future does not end
+    return _image(source)
 
 
 def _key(source: Source) -> _Key:

@@ -54,10 +54,15 @@ def choose_architecture(capability: int, known: list[int]) -> str:
 
 def compile_with(compiler: _core.Nvrtc, source: Source, architecture: str) -> bytes:
     if not source.is_template:
-        return compiler.compile(source.text, architecture, OPTIONS)
+        return compiler.compile(source.text, architecture, (*OPTIONS, *_quicker(compiler)))
     # Hopper's own instructions are in no other architecture, and in no PTX for later ones.
     is_hopper = architecture.endswith("_90")
     return compiler.compile(source.text, "sm_90a" if is_hopper else architecture, [])
+
+
+def _quicker(compiler: _core.Nvrtc) -> list[str]:
+    """Leaves out declarations that no kernel uses. NVRTC parses them under one lock."""
+    return ["--minimal"] if tuple(map(int, compiler.version().split("."))) >= (12, 4) else []
 
 
 class Nvrtc:
