@@ -1,6 +1,8 @@
 """Python state that the tracer may read wrongly, or miss a change in."""
 
+import collections
 import functools
+import types
 
 import torch
 from torch import nn
@@ -145,3 +147,79 @@ def handler_sees_a_factorization_fail(compile, device):
 
     function = compile(lambda scale: factor(scale * torch.eye(3)).sum())
     return function(torch.tensor(4.0)), function(torch.tensor(-1.0))
+
+
+def generator_advances(compile, device):
+    numbers = (k for k in range(1, 9))
+    function = compile(lambda x: x.sin() * next(numbers))
+    return [function(_X) for _ in range(3)], next(numbers)
+
+
+def ordered_dict_may_be_reordered(compile, device):
+    scales = collections.OrderedDict(a=1, b=2)
+    function = compile(lambda x: x * next(iter(scales.values())))
+    first = function(_X)
+    scales.move_to_end("a")
+    return first, function(_X)
+
+
+def deque_keeps_its_limit(compile, device):
+    latest = collections.deque(maxlen=2)
+
+    def doubled(x):
+        return 2 * x
+
+    def function(x):
+        latest.append(doubled(x))
+        return sum(latest)
+
+    function = compile(function)
+    return [function(_X + k) for k in range(4)]
+
+
+def what_was_absent_may_appear(compile, device):
+    module, table = types.ModuleType("settings"), {}
+
+    def function(x):
+        try:
+            x = x * table["scale"]
+        except KeyError:
+            x = x + 1
+        return x * getattr(module, "scale", 1)
+
+    function = compile(function)
+    results = [function(_X)]
+    for store in (vars(module), table):
+        store["scale"] = 3
+        results.append(function(_X))
+    return results
+
+
+def attributes_and_methods_may_be_hidden_or_replaced(compile, device):
+    class Base:
+        scale = 2
+
+        def shift(self):
+            return 1
+
+        def __getattr__(self, name):
+            if name != "power":
+                raise AttributeError(name)
+            return 1
+
+    class Derived(Base):
+        pass
+
+    own = Derived()
+    function = compile(lambda x: x**own.power * own.scale + own.shift())
+    results = [function(_X)]
+    for edit in [
+        (Derived, "scale", 3),
+        (own, "scale", 4),
+        (own, "power", 2),
+        (Base, "shift", lambda self: 5),
+        (own, "shift", lambda: 7),
+    ]:
+        setattr(*edit)
+        results.append(function(_X))
+    return results

@@ -1,17 +1,23 @@
 """Corrects what the tracers of older releases of torch get silently wrong."""
 
+import collections
+import functools
 import inspect
+import operator
 import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import ConstantVariable, VariableTracker
 
 from hotpass._capture.tracer.breaks import break_graph
 from hotpass._capture.tracer.guards import guard_that
 from hotpass._compat.nodes import example, has_second_name
+
+_METHODS = (types.FunctionType, property, classmethod, staticmethod)
 
 
 def collect_intermediates(
@@ -93,6 +99,66 @@ class _Forwards:
             f.__code__ is code and f.__defaults__ is defaults and f.__kwdefaults__ is keywords
             for f, (code, defaults, keywords) in self._seen.items()
         )
+
+
+def guard_lookup(owner: Any, tx: Any, name: str) -> None:
+    """Dynamo would miss a method that is replaced, and an attribute that comes to hide another."""
+    kind = type(owner.value)
+    if owner.source is None or name.startswith("__") or kind.__module__.startswith("torch."):
+        return
+    home = next((k for k, base in enumerate(kind.__mro__) if name in vars(base)), None)
+    if home is not None and not kind.__mro__[home].__module__.startswith("torch."):
+        if not hasattr(tx.output, "hotpass_lookups"):
+            tx.output.hotpass_lookups = _Lookups()
+            guard_that(tx.output.hotpass_lookups.are_unchanged, [], "no class has been edited")
+        is_method = isinstance(vars(kind.__mro__[home])[name], _METHODS)
+        tx.output.hotpass_lookups.add(kind.__mro__[: home + is_method], name)
+    has_dict = kind.__dictoffset__ != 0 and not isinstance(owner.value, (type, torch.nn.Module))
+    if has_dict and name not in object.__getattribute__(owner.value, "__dict__"):
+        absent = functools.partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name)
+        install_guard(owner.source.make_guard(absent))
+
+
+class _Lookups:
+    """What some classes have under some names, or that they have nothing."""
+
+    def __init__(self) -> None:
+        self._seen: set[tuple[type, str]] = set()
+        self._tables: list[Any] = []
+        self._names: list[str] = []
+        self._values: list[object] = []
+
+    def add(self, classes: tuple[type, ...], name: str) -> None:
+        for cls in classes:
+            if (cls, name) not in self._seen:
+                self._seen.add((cls, name))
+                self._tables.append(vars(cls))
+                self._names.append(name)
+                self._values.append(vars(cls).get(name))
+
+    def are_unchanged(self) -> bool:
+        found = map(types.MappingProxyType.get, self._tables, self._names)
+        return all(map(operator.is_, found, self._values))
+
+
+def guard_presence(module: Any, tx: Any, name: str) -> None:
+    """Dynamo does not guard on whether a Python module has an attribute."""
+    if module.source is not None and not module.is_torch:
+        install_guard(AttrSource(module.source, name).make_guard(GuardBuilder.HASATTR))
+
+
+def guard_missing_key(items: Any, tx: Any, key: Any) -> None:
+    """Nor does it guard on a key whose `KeyError` the code catches."""
+    if key not in items:
+        items.install_dict_contains_guard(tx, [key])
+
+
+def keep_maxlen(original: Callable[..., Any], builder: Any, value: Any) -> Any:
+    """Dynamo takes each `deque` that it is given for one with no limit."""
+    variable = original(builder, value)
+    if type(value) is collections.deque and value.maxlen is not None:
+        variable.maxlen = ConstantVariable.create(value.maxlen)
+    return variable
 
 
 def register_hook(original: Callable[..., Any], tensor: Any, tx: Any, *args: Any) -> Any:

@@ -5,6 +5,7 @@ import functools
 import inspect
 import itertools
 import re
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,13 @@ def store_attribute(effects: Any, owner: Any, *_: Any) -> None:
         break_graph("Assignment to an attribute of a class", "Set it on an instance instead.")
 
 
+def wrap_value(original: Callable[..., Any], builder: Any, value: object) -> Any:
+    """Torch 2.16 traces a copy of a generator that has not begun, so that it never advances."""
+    if type(value) is types.GeneratorType:
+        return builder.wrap_user_defined(value)
+    return original(builder, value)
+
+
 def read_version(tensor: Any, tx: Any) -> None:
     if not is_internal(tx.f_code.co_filename):
         break_graph("Reading a tensor's _version", "A graph does not know the version.")
@@ -40,12 +48,6 @@ def read_version(tensor: Any, tx: Any) -> None:
 def read_history(tensor: Any, tx: Any) -> None:
     """Is told of each `grad_fn` that is read."""
     _guard_leaf(tensor.as_proxy().node)
-
-
-def guard_leaves(output: Any, *_: Any) -> None:
-    for node in output.graph.find_nodes(op="call_function", target=getattr):
-        if node.args[1] == "is_leaf":
-            _guard_leaf(node.args[0])
 
 
 def _guard_leaf(node: Any) -> None:
@@ -93,19 +95,36 @@ def _may_draw(name: str) -> bool:
     return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)
 
 
-def guard_distinct(output: Any, *_: Any) -> None:
+def guard_objects(output: Any, *_: Any) -> None:
+    """Is told of each finished graph."""
+    effects = output.side_effects
+    tracked = ((value, effects.id_to_variable.get(id(value))) for value in effects.keepalive)
+    objects = [(v, x) for v, x in tracked if isinstance(x, _MUTABLE) and _is_from_caller(x.source)]
+    _guard_distinct(output, objects)
+    for value, variable in objects:
+        if type(value) is collections.OrderedDict and not _REGISTRY.search(variable.source.name):
+            _guard_order(variable.source.name, list(value))
+    for node in output.graph.find_nodes(op="call_function", target=getattr):
+        if node.args[1] == "is_leaf":
+            _guard_leaf(node.args[0])
+
+
+def _guard_order(name: str, keys: list[Any]) -> None:
+    """Dynamo's own guard does not see `move_to_end`."""
+    if len(keys) > 1 and all(map(variables.ConstantVariable.is_literal, keys)):
+        guard_that(lambda items: list(items) == keys, [name], f"{name} has its keys in this order")
+
+
+def _guard_distinct(output: Any, objects: list[tuple[object, Any]]) -> None:
     """The trace has assumed that a write into one object does not show in another of its type.
 
     The parts of one model are not compared with each other, which would slow every step.
     """
     effects, keywords = output.side_effects, inspect.getargs(output.root_tx.f_code).varkw
     kinds: dict[object, list[Any]] = collections.defaultdict(list)
-    for value in effects.keepalive:
-        variable = effects.id_to_variable.get(id(value))
-        if isinstance(variable, _MUTABLE) and _is_from_caller(variable.source):
-            name = variable.source.name
-            if name != f"L[{keywords!r}]":  # which is new at each call
-                kinds[type(value), bool(_REGISTRY.search(name))].append(variable)
+    for value, variable in objects:
+        if (name := variable.source.name) != f"L[{keywords!r}]":  # which is new at each call
+            kinds[type(value), bool(_REGISTRY.search(name))].append(variable)
     names = set()
     for group in kinds.values():
         for written in filter(effects.is_modified, group):

@@ -57,7 +57,8 @@ COMPILER = Feature(
     torch._dynamo.external_utils: __file__
     torch._dynamo.graph_bytecode_inputs: index_to_external_object_weakref
     torch._dynamo.guards: GuardBuilder.CONSTANT_MATCH GuardBuilder.SEQUENCE_LENGTH _get_closure_vars
-    torch._dynamo.guards: GuardBuilder.DUPLICATE_INPUT install_guard
+    torch._dynamo.guards: GuardBuilder.DUPLICATE_INPUT GuardBuilder.HASATTR install_guard
+    torch._dynamo.guards: GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT
     torch._dynamo.pgo: FrameStateSizeEntry.make_scalar auto_dynamic process_automatic_dynamic
     torch._dynamo.source: AttrSource ChainedSource GlobalStateSource is_from_global_source
     torch._dynamo.source: is_from_local_source
@@ -84,6 +85,7 @@ COMPILER = Feature(
     torch._functorch._aot_autograd.schemas: OutputType.non_alias OutputType.unsafe_view_alias
     torch._functorch.aot_autograd: aot_module_simplified
     torch._functorch.config: activation_memory_budget patch
+    torch._guards: TracingContext.try_get
     torch._guards: CompileContext.current_compile_id TracingContext.extract_stack TracingContext.get
     torch._higher_order_ops.auto_functionalize: auto_functionalized_v2_dense
     torch._higher_order_ops.triton_kernel_wrap: triton_kernel_wrapper_mutation
@@ -101,7 +103,7 @@ COMPILER = Feature(
     torch.fx._lazy_graph_module: _LazyGraphModule
     torch.fx.experimental.proxy_tensor: disable_proxy_modes_tracing get_proxy_mode get_proxy_slot
     torch.fx.experimental.sym_node: SymNode
-    torch.fx.experimental.symbolic_shapes: guard_or_false
+    torch.fx.experimental.symbolic_shapes: DimDynamic.STATIC guard_or_false
     torch.fx.experimental.symbolic_shapes: DimDynamic.DYNAMIC GuardOnDataDependentSymNode
     torch.fx.experimental.symbolic_shapes: PendingUnbackedSymbolNotFound ShapeEnv free_symbols
     torch.fx.experimental.symbolic_shapes: has_free_unbacked_symbols statically_known_true sym_eq
@@ -127,14 +129,14 @@ COMPILER = Feature(
                 (f"{SIDE_EFFECTS}.store_attr", "store_attribute"),
                 (f"{VARIABLES}.tensor:TensorVariable.method_attr__version", "read_version"),
                 (f"{VARIABLES}.tensor:TensorVariable.method_attr_grad_fn", "read_history"),
-                ("torch._dynamo.output_graph:OutputGraph.call_user_compiler", "guard_leaves"),
-                ("torch._dynamo.output_graph:OutputGraph.call_user_compiler", "guard_distinct"),
+                ("torch._dynamo.output_graph:OutputGraph.call_user_compiler", "guard_objects"),
             )
         ),
         Patch(
             f"{VARIABLES}.functions:WrapperUserFunctionVariable.call_function",
             "_capture.tracer.state:call_cached",
         ),
+        Patch(f"{BUILDER}:VariableBuilder._wrap", "_capture.tracer.state:wrap_value"),
         Patch(CALL_TORCH, "_capture.tracer.checks:call_torch"),
         Patch(CALL_TORCH, "_capture.tracer.handlers:call_torch", observes=True),
         Patch(CALL_TENSOR, "_capture.tracer.handlers:call_method", observes=True),
@@ -168,6 +170,18 @@ COMPILER = Feature(
         _for_old_releases(
             "nn_module:UnspecializedNNModuleVariable.call_function", "guard_forward", observes=True
         ),
+        _for_old_releases(
+            "user_defined:UserDefinedObjectVariable.var_getattr", "guard_lookup", observes=True
+        ),
+        _for_old_releases(
+            "misc:PythonModuleVariable.call_obj_hasattr", "guard_presence", observes=True
+        ),
+        _for_old_releases(
+            "dicts:ConstDictVariable.getitem_const_raise_exception_if_absent",
+            "guard_missing_key",
+            observes=True,
+        ),
+        _for_old_releases("builder:VariableBuilder.wrap_listlike", "keep_maxlen"),
         _for_old_releases("tensor:TensorVariable._method_register_hook", "register_hook"),
         _for_old_releases("optimizer:OptimizerVariable._set_capturable", "set_capturable"),
         _for_old_releases("optimizer:OptimizerVariable.call_method", "call_optimizer"),

@@ -14,7 +14,7 @@ SYMBOLIC_SIZES = Feature(
     "The first new batch size or length compiles again",
     modules=("_capture.tracer.sizes",),
     uses="""
-    torch.fx.experimental.symbolic_shapes: DimDynamic.DUCK DimDynamic.STATIC
+    torch.fx.experimental.symbolic_shapes: DimDynamic.DUCK
     torch.fx.experimental.symbolic_shapes: StatelessSymbolicContext
     """,
     patches=(
@@ -28,11 +28,6 @@ SYMBOLIC_SIZES = Feature(
 IMAGE_SIZES = Feature(
     "one trace for all image sizes",
     "Some new heights and widths compile again",
-    modules=("_capture.tracer.images",),
-    uses="""
-    torch._guards: TracingContext.try_get
-    torch.fx.experimental.symbolic_shapes: DimDynamic.STATIC
-    """,
     patches=(
         Patch(
             "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
