@@ -82,6 +82,7 @@ private:
   }
 
   /// Moves the start of each huge result to the beginning, unless that would raise the peak.
+  /// Backward needs room for the result's gradient too, so a forward that has one may rise by half.
   void reserve() {
     std::vector<Demand*> huge;
     for (Demand& demand : demands_) {
@@ -93,7 +94,8 @@ private:
     std::ranges::stable_sort(huge, std::greater(), &Demand::bytes);
     for (Demand* demand : huge) {
       std::span before = std::span(needed_).first(demand->begin - rules_.begin);
-      if (before.empty() || std::ranges::max(before) + demand->bytes > peak_) continue;
+      const int64_t limit = peak_ + (rules_.gradients.empty() ? 0 : demand->bytes / 2);
+      if (before.empty() || std::ranges::max(before) + demand->bytes > limit) continue;
       for (int64_t& bytes : before) bytes += demand->bytes;
       demand->begin = rules_.begin;
     }
@@ -273,7 +275,7 @@ private:
 } // namespace
 
 int64_t allowed_excess(int64_t peak) {
-  constexpr int64_t kPartOfPeak = 256, kLeastExcess = 16 << 20;
+  constexpr int64_t kPartOfPeak = 512, kLeastExcess = 16 << 20;
   return std::max(peak / kPartOfPeak, kLeastExcess);
 }
 
