@@ -15,22 +15,26 @@ from typing import Any
 
 import torch
 from torch._dynamo.utils import orig_code_map
+from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch.fx import GraphModule
 
 from hotpass._capture.failure_logs import UNREPEATABLE
-from hotpass._compat.nodes import may_be_written
+from hotpass._compat.nodes import example, may_be_written
 from hotpass._runtime.rollback import may_run_again
 
 Run = Callable[..., Any]
 
+_EXISTING = (AttributeMutationExisting, ValueMutationExisting)
+
 
 def has_effects(graph: GraphModule, tx: Any) -> bool:
     """Whether the traced code changes an input or an object that outlasts the call."""
-    inputs = graph.graph.find_nodes(op="placeholder")
+    inputs = (x for x in graph.graph.find_nodes(op="placeholder") if torch.is_tensor(example(x)))
+    changed = tx.output.side_effects._get_modified_vars()
     return (
         any(map(may_be_written, inputs))
         or any(UNREPEATABLE in node.meta for node in graph.graph.nodes)
-        or any(x.source is not None for x in tx.output.side_effects._get_modified_vars())
+        or any(isinstance(x.mutation_type, _EXISTING) for x in changed)
     )
 
 

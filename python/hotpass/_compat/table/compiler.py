@@ -73,6 +73,7 @@ COMPILER = Feature(
     torch._dynamo.variables: BaseListVariable ConstDictVariable SetVariable
     torch._dynamo.variables: UserDefinedClassVariable UserDefinedObjectVariable
     torch._dynamo.variables: VariableTracker.build user_defined
+    torch._dynamo.variables.base: AttributeMutationExisting ValueMutationExisting
     torch._dynamo.variables.builder: wrap_fx_proxy
     torch._dynamo.variables.ctx_manager: NullContextVariable
     torch._functorch._aot_autograd: graph_compile
