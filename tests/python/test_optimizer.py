@@ -84,6 +84,7 @@ class Lion(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure=None):
         for group in self.param_groups:
+            group["step"] = group.get("step", 0) + 1  # named like what a scheduler wraps
             for p in group["params"]:
                 if not self.state[p]:
                     self.state[p]["mean"] = torch.zeros_like(p)

@@ -198,7 +198,7 @@ class _Linker:
         effects: list[Effect] = []
         skippable: set[Cell] = set()
         for held, shadow in self._shadows.items():
-            own = [exports.store(self._unseen(store, seen)) for store in shadow.stores()]
+            own = [exports.store(self._unseen(held, store, seen)) for store in shadow.stores()]
             if held in self._skips:
                 skips, on_host = self._skips[held]
                 skippable.update(on_host)
@@ -233,10 +233,9 @@ class _Linker:
             return exports.targets.get(cell)
         return self.memory.input(cell.position, cell.type)
 
-    def _unseen(self, store: Store, seen: Collection[Any]) -> Store:
-        if id(self.reading.dicts[store.target]) in seen or (
-            store.owner is None and store.key in seen
-        ):
+    def _unseen(self, optimizer: HeldOptimizer, store: Store, seen: Collection[Any]) -> Store:
+        target = self.reading.dicts[store.target]
+        if id(target) in seen or (target is vars(optimizer.get()) and store.key in seen):
             raise Untraceable("it reads a part of the optimizer that the optimizer's step replaces")
         return store
 
