@@ -1,14 +1,13 @@
 """What the table of patches routes to the libraries' integrations."""
 
 from hotpass._capture import sharded_models
-from hotpass._integrations import bitsandbytes, deepspeed, trl
+from hotpass._integrations import bitsandbytes, deepspeed, stand_ins, trl
 from hotpass._integrations.transformers import (
     experts,
     image_grids,
     packed_images,
     problem_type,
     recorders,
-    stand_ins,
 )
 from hotpass._lowering.substitutes import SUBSTITUTES
 
