@@ -102,3 +102,15 @@ def test_timm_with_its_ema(make, layers):
     torch.testing.assert_close(train(hotpass.compile(model)), expected)
     assert graphs() == 2  # one for training, and one for the average in evaluation mode
     assert layers in traced_layers(model)
+
+
+def test_timm_traces_checkpointed_layers_once():
+    eager = timm.models.VisionTransformer(32, 8, embed_dim=16, depth=6, num_heads=2).double()
+    eager.set_grad_checkpointing()
+    compiled, images = hotpass.compile(copy.deepcopy(eager)), torch.randn(2, 3, 32, 32).double()
+    got, want = (
+        torch.autograd.grad(model(images).square().sum(), list(model.parameters()))
+        for model in (compiled, eager)
+    )
+    torch.testing.assert_close(got, want)
+    assert "Traced 2 of 6 Block" in str(hotpass.explain(compiled))

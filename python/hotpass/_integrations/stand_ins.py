@@ -1,4 +1,4 @@
-"""Traces single operators in place of transformers' reference functions and their extensions.
+"""Traces functions of Hotpass's in place of a library's reference functions and their extensions.
 
 transformers wraps each recurrence's reference in a dispatcher, which calls an extension's kernel
 instead if that is installed. The two differ: only the kernel sees the boundaries of packed
@@ -16,7 +16,7 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import UserFunctionVariable
 
 from hotpass._compat.transforms import is_transforming
-from hotpass._integrations import stock
+from hotpass._integrations import stock, timm
 from hotpass._integrations.transformers import convolution, delta_rule, gelu, mamba, mamba2
 
 _DISPATCHERS = "transformers.integrations.hub_kernels"
@@ -38,6 +38,7 @@ STAND_INS: dict[str, StandIn] = {
     "FastGELUActivation.forward": StandIn(("ccd5fb24fe3b7246",), gelu.with_products),
     "NewGELUActivation.forward": StandIn(("8a22f86b15aa1991",), gelu.with_pow),
     "causal_conv1d_fn": StandIn(("755959073bed47da",), None, convolution.causal_convolution),
+    "checkpoint_seq": StandIn(("fc6955d11637abd0",), timm.checkpoint_each),
     "mamba2_chunk_scan": StandIn(("86b636dd3929dc67",), mamba2.for_reference, mamba2.for_extension),
     "mamba2_split_conv1d_scan_combined": StandIn(
         ("41698a7e5eb8f9ff",), None, mamba2.for_fused_mixer
