@@ -1,6 +1,7 @@
 """Convolutions, the layout of the images around them, and the norms and pools between them."""
 
 import functools
+import math
 import re
 
 import pytest
@@ -217,6 +218,22 @@ def test_later_image_sizes_compile_nothing(device):
         torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-5)
         counts.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
     assert counts[-1] == counts[1]
+
+
+def test_same_padding_keeps_symbolic_sizes_short(device, dumped):
+    def f(x, weight):
+        for taps, stride in ((3, 2), (5, 2), (1, 2), (2, 2), (3, 3)):
+            sizes = reversed(x.shape[2:])
+            pads = [max((math.ceil(n / stride) - 1) * stride + taps - n, 0) for n in sizes]
+            x = F.pad(x, [side for pad in pads for side in (pad // 2, pad - pad // 2)])
+            x = F.conv2d(x, weight[..., :taps, :taps], stride=stride)
+        return x
+
+    compiled, weight = hotpass.compile(f, dynamic=True), torch.randn(2, 2, 5, 5, device=device) / 4
+    for sizes in ((128, 160), (131, 113), (150, 201)):
+        x = torch.randn(3, 2, *sizes, device=device)
+        torch.testing.assert_close(compiled(x, weight), f(x, weight))
+    assert "max(0" not in dumped("input")
 
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

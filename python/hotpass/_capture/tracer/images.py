@@ -1,17 +1,19 @@
-"""Lets one trace serve every size of image, and gives a resized one the dtype that eager does."""
+"""Lets one trace serve every height and width, once an image's size has changed."""
 
 import contextlib
-import inspect
 import types
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+import sympy
 import torch
 from torch._guards import TracingContext
 from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic
-from torch.nn import functional
+from torch.utils._sympy.functions import FloorDiv, IntTrueDiv
 
 _CONVOLUTIONS = (torch.conv2d, torch.conv3d, torch.conv_transpose2d, torch.conv_transpose3d)
 
@@ -54,23 +56,35 @@ def floor_divide(original: Callable[..., Any], x: Any, y: Any) -> Any:
     return x // y
 
 
-def call_torch(original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    """On a GPU, autocast resizes in float32. Torch's trace of `interpolate` bypasses it."""
-    if function.value is functional.interpolate and torch.is_autocast_enabled("cuda"):
-        names = inspect.signature(functional.interpolate).bind(*args, **kwargs).arguments
-        mode = names["mode"].as_python_constant() if "mode" in names else "nearest"
-        if _is_widened(names["input"].as_proxy().node.meta["example_value"], mode):
-            names["input"] = names["input"].call_method(tx, "float", [], {})
-            args, kwargs = [names.pop("input")], dict(names)
-    return original(function, tx, args, kwargs)
+def ceil(original: Callable[..., SymNode], quotient: SymNode) -> SymNode:
+    """`math.ceil(size / stride)`, which TensorFlow's "same" padding takes, stays among integers."""
+    result = original(quotient)
+    if isinstance(quotient.expr, IntTrueDiv) and not get_proxy_mode():
+        size, stride = quotient.expr.args
+        if stride.is_Integer and stride > 0:
+            return SymNode(FloorDiv(size + stride - 1, stride), result.shape_env, int, result.hint)
+    return result
 
 
-def _is_widened(x: torch.Tensor, mode: str) -> bool:
-    # These two are then written in Python, and reach no operator that autocast knows.
-    is_indexing = mode in ("bilinear", "trilinear") and torch.are_deterministic_algorithms_enabled()
-    return (
-        x.is_cuda
-        and x.dtype in (torch.float16, torch.bfloat16)
-        and mode != "area"
-        and not is_indexing
-    )
+def maximum(original: Callable[..., SymNode], left: SymNode, right: SymNode) -> SymNode:
+    """Resolves the clamp of that padding at zero. Left in, it would make the expression of each
+    layer's size several times as long as the last one's, and the trace would not end."""
+    if type(right) is SymNode and left.is_int() and right.is_int() and not get_proxy_mode():
+        gap = left.expr - right.expr
+        for larger, sign in ((left, 1), (right, -1)) if gap.has(FloorDiv) else ():
+            least = _bound(sign * gap, lowest=True)
+            if least.is_Number and least > -1:
+                return SymNode(larger.expr, left.shape_env, int, larger.hint)
+    return original(left, right)
+
+
+def _bound(size: sympy.Expr, *, lowest: bool) -> sympy.Expr:
+    """A bound on a sum, with true divisions in place of those that round down."""
+    total = sympy.Integer(0)
+    for term, factor in size.as_coefficients_dict().items():
+        if isinstance(term, FloorDiv) and term.args[1].is_Integer and term.args[1] > 0:
+            dividend, divisor = term.args
+            is_low = lowest == bool(factor > 0)
+            term = (_bound(dividend, lowest=is_low) - (divisor - 1 if is_low else 0)) / divisor
+        total += factor * term
+    return total

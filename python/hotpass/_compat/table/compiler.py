@@ -142,7 +142,7 @@ COMPILER = Feature(
         Patch(CALL_TORCH, "_capture.tracer.handlers:call_torch", observes=True),
         Patch(CALL_TENSOR, "_capture.tracer.handlers:call_method", observes=True),
         Patch(CALL_TORCH, "_capture.tracer.forks:call_torch"),
-        Patch(CALL_TORCH, "_capture.tracer.images:call_torch"),
+        Patch(CALL_TORCH, "_capture.tracer.autocast:call_torch"),
         Patch(
             f"{VARIABLES}.misc:RandomVariable.call_method",
             "_capture.tracer.randomness:call_method",

@@ -28,6 +28,12 @@ SYMBOLIC_SIZES = Feature(
 IMAGE_SIZES = Feature(
     "one trace for all image sizes",
     "Some new heights and widths compile again",
+    modules=("_capture.tracer.images",),
+    uses="""
+    torch._guards: TracingContext.try_get
+    torch.fx.experimental.symbolic_shapes: DimDynamic.STATIC
+    torch.utils._sympy.functions: FloorDiv IntTrueDiv
+    """,
     patches=(
         Patch(
             "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
@@ -37,6 +43,8 @@ IMAGE_SIZES = Feature(
         Patch(f"{BUILDER}:_automatic_dynamic", "_capture.tracer.images:vary_together"),
         Patch("torch._C:_select_conv_backend", "_capture.tracer.images:without_guards"),
         Patch("torch._meta_registrations:div_rtn", "_capture.tracer.images:floor_divide"),
+        Patch("torch.fx.experimental.sym_node:SymNode.ceil", "_capture.tracer.images:ceil"),
+        Patch("torch.fx.experimental.sym_node:SymNode.sym_max", "_capture.tracer.images:maximum"),
     ),
 )
 
