@@ -235,3 +235,15 @@ def test_optimizer_follows_a_global_table(counts, monkeypatch):
 
     torch.testing.assert_close(run(hotpass.compile), run(lambda function: function))
     assert counts or graphs() == 1
+
+
+def test_clipping_follows_changes_to_its_list():
+    weights = [nn.Parameter(torch.zeros(1)) for _ in range(3)]
+    clipped = weights[:1]
+    clip = hotpass.compile(lambda: nn.utils.clip_grad_value_(clipped, 1.0))
+    for chosen in ([0], [1], [1, 2], [1]):
+        clipped[:] = [weights[k] for k in chosen]
+        for weight in weights:
+            weight.grad = torch.full((1,), 2.0)
+        clip()
+        assert [k for k, weight in enumerate(weights) if weight.grad == 1] == chosen

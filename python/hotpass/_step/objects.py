@@ -115,3 +115,8 @@ class HeldTensors(Held):
 
     def read(self, reading: Reading) -> None:
         reading.leaves += self.get()
+
+    def lead(self, tensors: Sequence[Any]) -> bool:
+        """Whether they are the first of `tensors`."""
+        own = self.get()
+        return len(tensors) >= len(own) and all(map(operator.is_, own, tensors))

@@ -12,6 +12,7 @@ from torch._dynamo.variables.functions import LocalGeneratorObjectVariable
 from torch.optim import optimizer as torch_optimizers
 
 from hotpass._capture.tracer.calls import inline
+from hotpass._capture.tracer.guards import guard_that
 from hotpass._capture.tracer.steps import Step, are_plain, bind, reads_settings, real_input
 from hotpass._lowering.layer_graph import TensorSpec
 from hotpass._step import operations
@@ -151,8 +152,13 @@ def _hold_tensors(step: Step, tensors: Any) -> tuple[Held, list[Any]]:
     found = [_real(x.realize()) if x.is_realized() else x.peek_value() for x in items]
     if not are_plain(found) or any(x.source is None for x in items):
         raise Untraceable("it clips tensors that are not plain")
-    install_guard(*(x.source.make_guard(GuardBuilder.ID_MATCH) for x in items))
-    return HeldTensors(found), found
+    held, name = HeldTensors(found), tensors.source and tensors.source.name
+    # Dynamo prints each tensor that it guards by identity, which takes a millisecond.
+    if items and all(x.source.name == f"{name}[{k}]" for k, x in enumerate(items)):
+        guard_that(held.lead, [name], f"{name} holds the same tensors")
+    else:
+        install_guard(*(x.source.make_guard(GuardBuilder.ID_MATCH) for x in items))
+    return held, found
 
 
 def _real(variable: Any) -> Any:
