@@ -8,8 +8,8 @@
 namespace hotpass {
 namespace {
 
-/// With fewer, the guards take no longer than speculating does.
-constexpr int64_t kFewestGuardedInputs = 16;
+/// With fewer, as one layer has, the guards take little longer than speculating does.
+constexpr int64_t kFewestGuardedInputs = 32;
 constexpr size_t kFewestPrefixActions = 4;
 /// The host's time from a call to its graph, with cold caches.
 constexpr double kSecondsOfCall = 500e-6, kSecondsOfInput = 10e-6;

@@ -25,7 +25,7 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.table = nn.Embedding(8, 16)
-        self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(8))
+        self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(16))
         self.register_buffer("calls", torch.zeros(()))
         self.first_id, self.rate = 0, 0.0
 

@@ -194,6 +194,8 @@ class Speculator:
             _describe((*args, *kwargs.values()), signature, given)
         except RuntimeError:  # a nested tensor has no shape
             return
+        if not all(tensor.is_leaf for tensor in given):  # the step is under way
+            return
         if (record := self._records.get(key := tuple(signature))) is None:
             if len(self._records) >= _MOST_SIGNATURES:
                 self._records.clear()

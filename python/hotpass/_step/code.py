@@ -108,7 +108,8 @@ class Code:
     def _attributes_kept(self) -> Iterator[None]:
         """Classes and functions have no shadow, so a store into one is taken back and refused."""
         functions = (x for x in self._seen if isinstance(x, types.FunctionType))
-        before = {owner: dict(vars(owner)) for owner in (*self._owner.__mro__[:-1], *functions)}
+        owners: list[Any] = [*self._owner.__mro__[:-1], *functions]
+        before = {owner: dict(vars(owner)) for owner in owners}
         try:
             yield
         finally:

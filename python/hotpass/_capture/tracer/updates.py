@@ -152,9 +152,9 @@ def _hold_tensors(step: Step, tensors: Any) -> tuple[Held, list[Any]]:
     found = [_real(x.realize()) if x.is_realized() else x.peek_value() for x in items]
     if not are_plain(found) or any(x.source is None for x in items):
         raise Untraceable("it clips tensors that are not plain")
-    held, name = HeldTensors(found), tensors.source and tensors.source.name
+    held, name = HeldTensors(found), tensors.source.name if tensors.source else ""
     # Dynamo prints each tensor that it guards by identity, which takes a millisecond.
-    if items and all(x.source.name == f"{name}[{k}]" for k, x in enumerate(items)):
+    if name and all(x.source.name == f"{name}[{k}]" for k, x in enumerate(items)):
         guard_that(held.lead, [name], f"{name} holds the same tensors")
     else:
         install_guard(*(x.source.make_guard(GuardBuilder.ID_MATCH) for x in items))
