@@ -47,7 +47,9 @@ def fingerprint_of_module(module: types.ModuleType) -> str | None:
     statements = _statements("".join(linecache.getlines(file)))
     compiled = compile(ast.Module(statements, []), file, "exec", dont_inherit=True)
     for path in functions_of(module):
-        function: Any = functools.reduce(lambda x, name: getattr(x, name, None), path, module)
+        function: Any = module
+        for name in path:
+            function = getattr(function, name, None)
         code = getattr(getattr(function, "fn", function), "__code__", None)  # Triton keeps it there
         if code is None or code.co_name != path[-1] or not _holds(compiled, code):
             return None

@@ -167,7 +167,7 @@ def _inner_metadata(function: Any) -> Any:
 
 @torch.compiler.disable
 def _after_backward(gradients: Sequence[Any], tangents: Sequence[Any]) -> None:
-    node = torch._C._current_autograd_node()
+    node: Any = torch._C._current_autograd_node()
     backward_pass.order_accumulators(node)
     node.absent_slots = [slot for slot, tangent in enumerate(tangents) if tangent is None]
     pairs = zip(gradients, node.next_functions, strict=True)

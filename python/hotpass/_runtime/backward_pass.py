@@ -116,7 +116,8 @@ def note_hooks(values: Iterable[Any]) -> None:
             if x.grad_fn is None:
                 _has_seen_leaf_hooks |= bool(x._backward_hooks or x._post_accumulate_grad_hooks)
             elif hooks := x._backward_hooks:
-                x.grad_fn.metadata.setdefault(_TENSOR_HOOKS, {})[id(hooks)] = weakref.ref(hooks)
+                node: Any = x.grad_fn
+                node.metadata.setdefault(_TENSOR_HOOKS, {})[id(hooks)] = weakref.ref(hooks)
 
 
 def order_accumulators(node: Any) -> None:

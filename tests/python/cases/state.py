@@ -223,3 +223,19 @@ def attributes_and_methods_may_be_hidden_or_replaced(compile, device):
         setattr(*edit)
         results.append(function(_X))
     return results
+
+
+def module_may_change_its_class(compile, device):
+    class Doubles(nn.Module):
+        def forward(self, x):
+            return 2 * x
+
+    class Triples(Doubles):
+        def forward(self, x):
+            return 3 * x
+
+    model = nn.Sequential(Doubles())
+    function = compile(model)
+    first = function(_X)
+    model[0].__class__ = Triples
+    return first, function(_X)

@@ -23,7 +23,7 @@ class _Hidden(LazyCache):
         return self._number
 
     @value.setter
-    def value(self, number: int) -> None:
+    def value(self, number: Any) -> None:
         self._number = number
 
 

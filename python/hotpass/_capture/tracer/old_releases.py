@@ -5,6 +5,7 @@ import functools
 import inspect
 import operator
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -78,23 +79,29 @@ def guard_method(owner: Any, tx: Any, name: str) -> None:
 
 
 def guard_forward(module: Any, tx: Any, *_: Any) -> None:
-    """Is told of each call of a module. Dynamo would miss an edit of its `forward` in place."""
+    """Is told of each call of a module. Dynamo would miss an edit of its `forward` in place, and
+    an assignment to its `__class__`."""
     forward = inspect.getattr_static(type(module.value), "forward", None)
+    if not hasattr(tx.output, "hotpass_forwards"):
+        tx.output.hotpass_forwards = _Forwards()
+        guard_that(tx.output.hotpass_forwards.are_unedited, [], "no forward has been edited")
+    tx.output.hotpass_forwards.classes.append((weakref.ref(module.value), type(module.value)))
     if isinstance(forward, types.FunctionType) and not forward.__module__.startswith("torch."):
-        if not hasattr(tx.output, "hotpass_forwards"):
-            tx.output.hotpass_forwards = _Forwards()
-            guard_that(tx.output.hotpass_forwards.are_unedited, [], "no forward has been edited")
         tx.output.hotpass_forwards.add(forward)
 
 
 class _Forwards:
     def __init__(self) -> None:
         self._seen: dict[types.FunctionType, tuple[object, ...]] = {}
+        self.classes: list[tuple[weakref.ref[object], type]] = []
 
     def add(self, f: types.FunctionType) -> None:
         self._seen[f] = (f.__code__, f.__defaults__, f.__kwdefaults__)
 
     def are_unedited(self) -> bool:
+        for module, kind in self.classes:
+            if type(found := module()) is not kind and found is not None:
+                return False
         return all(
             f.__code__ is code and f.__defaults__ is defaults and f.__kwdefaults__ is keywords
             for f, (code, defaults, keywords) in self._seen.items()

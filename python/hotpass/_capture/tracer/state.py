@@ -99,6 +99,7 @@ def guard_objects(output: Any, *_: Any) -> None:
     """Is told of each finished graph."""
     effects = output.side_effects
     tracked = ((value, effects.id_to_variable.get(id(value))) for value in effects.keepalive)
+    objects: list[tuple[Any, Any]]
     objects = [(v, x) for v, x in tracked if isinstance(x, _MUTABLE) and _is_from_caller(x.source)]
     _guard_distinct(output, objects)
     for value, variable in objects:
