@@ -224,7 +224,10 @@ Results max_pool(const Pool& pool) {
     step = step * along.size;
     at.pop_back();
   }
-  return {values, index};
+  // Left to its readers, the last step of the walk would need its two operands stored instead.
+  Value* result = values.reshape(pool.pooled).to(pool.c.out().dtype).value();
+  return {values.with(values.builder().buffer(result, dense(result->type, result->order()))),
+          index};
 }
 
 /// If forward is in this graph, it saves which tap won, in one byte where torch's index has eight.
