@@ -4,6 +4,7 @@ import collections
 import functools
 import types
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -239,3 +240,13 @@ def module_may_change_its_class(compile, device):
     first = function(_X)
     model[0].__class__ = Triples
     return first, function(_X)
+
+
+def numpy_scalar_promotes_as_a_python_number(compile, device):
+    def function(x, number):
+        whole, total = x.int(), x.sum()
+        mixed = whole * number, number * total, whole.sum(dtype=torch.int32) + number
+        return *mixed, x.half() * number, whole / np.sqrt(4.0), torch.add(total, number)
+
+    function = compile(function)
+    return [function(_X, k) for k in (np.float64(2.5), np.float64(0.5), np.int64(2))]

@@ -138,6 +138,14 @@ COMPILER = Feature(
             "_capture.tracer.state:call_cached",
         ),
         Patch(f"{BUILDER}:VariableBuilder._wrap", "_capture.tracer.state:wrap_value"),
+        Patch(
+            f"{VARIABLES}.tensor:NumpyNdarrayVariable.__init__",
+            "_capture.tracer.numpy_scalars:note_array",
+        ),
+        Patch(
+            "torch._dynamo.output_graph:SubgraphTracer.create_proxy",
+            "_capture.tracer.numpy_scalars:create_proxy",
+        ),
         Patch(CALL_TORCH, "_capture.tracer.checks:call_torch"),
         Patch(CALL_TORCH, "_capture.tracer.handlers:call_torch", observes=True),
         Patch(CALL_TENSOR, "_capture.tracer.handlers:call_method", observes=True),
