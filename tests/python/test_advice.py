@@ -191,6 +191,12 @@ def test_slow_call():
     assert "aten" not in {*facts(with_kernel)["executors"], *facts(rewritten)["executors"]}
 
 
+def test_digamma_is_no_matmul():
+    compiled = hotpass.compile(lambda x: x.digamma())
+    compiled(torch.ones(3))
+    assert advice(compiled, "is left to ATen")
+
+
 def test_large_peak(monkeypatch):
     def peak(**settings):
         torch._dynamo.reset()

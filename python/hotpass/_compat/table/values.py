@@ -30,8 +30,6 @@ IMAGE_SIZES = Feature(
     "Some new heights and widths compile again",
     modules=("_capture.tracer.images",),
     uses="""
-    torch._guards: TracingContext.try_get
-    torch.fx.experimental.symbolic_shapes: DimDynamic.STATIC
     torch.utils._sympy.functions: FloorDiv IntTrueDiv
     """,
     patches=(
