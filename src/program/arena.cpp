@@ -134,9 +134,10 @@ private:
   bool starts_segment(size_t now) const {
     if (plan_.segments.empty() || !rules_.has_long_segments) return true;
     size_t begin = plan_.segments.back().begin;
+    // What a training forward holds idle comes on top of the whole step's peak.
+    const int64_t excess = allowed_excess(rules_.gradients.empty() ? peak_ : peak_ / 2);
     return now - begin >= std::max(kFirstSegmentActions, kSegmentGrowth * begin) ||
-           idle_bytes_ >
-               allowed_excess(peak_) + (peak_ - needed_[now - rules_.begin]) / kPartOfHeadroom ||
+           idle_bytes_ > excess + (peak_ - needed_[now - rules_.begin]) / kPartOfHeadroom ||
            std::ranges::binary_search(rules_.cuts, now);
   }
 
@@ -275,7 +276,7 @@ private:
 } // namespace
 
 int64_t allowed_excess(int64_t peak) {
-  constexpr int64_t kPartOfPeak = 512, kLeastExcess = 16 << 20;
+  constexpr int64_t kPartOfPeak = 256, kLeastExcess = 16 << 20;
   return std::max(peak / kPartOfPeak, kLeastExcess);
 }
 
