@@ -86,7 +86,6 @@ COMPILER = Feature(
     torch._functorch._aot_autograd.schemas: OutputType.non_alias OutputType.unsafe_view_alias
     torch._functorch.aot_autograd: aot_module_simplified
     torch._functorch.config: activation_memory_budget patch
-    torch._guards: TracingContext.try_get
     torch._guards: CompileContext.current_compile_id TracingContext.extract_stack TracingContext.get
     torch._higher_order_ops.auto_functionalize: auto_functionalized_v2_dense
     torch._higher_order_ops.triton_kernel_wrap: triton_kernel_wrapper_mutation
@@ -104,7 +103,7 @@ COMPILER = Feature(
     torch.fx._lazy_graph_module: _LazyGraphModule
     torch.fx.experimental.proxy_tensor: disable_proxy_modes_tracing get_proxy_mode get_proxy_slot
     torch.fx.experimental.sym_node: SymNode
-    torch.fx.experimental.symbolic_shapes: DimDynamic.STATIC guard_or_false
+    torch.fx.experimental.symbolic_shapes: guard_or_false
     torch.fx.experimental.symbolic_shapes: DimDynamic.DYNAMIC GuardOnDataDependentSymNode
     torch.fx.experimental.symbolic_shapes: PendingUnbackedSymbolNotFound ShapeEnv free_symbols
     torch.fx.experimental.symbolic_shapes: has_free_unbacked_symbols statically_known_true sym_eq

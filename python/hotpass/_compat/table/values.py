@@ -14,7 +14,7 @@ SYMBOLIC_SIZES = Feature(
     "The first new batch size or length compiles again",
     modules=("_capture.tracer.sizes",),
     uses="""
-    torch.fx.experimental.symbolic_shapes: DimDynamic.DUCK
+    torch.fx.experimental.symbolic_shapes: DimDynamic.DUCK DimDynamic.STATIC
     torch.fx.experimental.symbolic_shapes: StatelessSymbolicContext
     """,
     patches=(
@@ -30,6 +30,8 @@ IMAGE_SIZES = Feature(
     "Some new heights and widths compile again",
     modules=("_capture.tracer.images",),
     uses="""
+    torch._guards: TracingContext.try_get
+    torch.fx.experimental.symbolic_shapes: DimDynamic.STATIC
     torch.utils._sympy.functions: FloorDiv IntTrueDiv
     """,
     patches=(
