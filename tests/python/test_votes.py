@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -16,6 +17,7 @@ from ranks.training import assert_trains_like_one_process
 
 import hotpass
 from hotpass._distributed import votes
+from hotpass._distributed.collectives import Group
 
 # ruff: noqa: F811
 
@@ -38,6 +40,24 @@ def trains_without_gloo_on_one_rank():
 
 def test_votes_go_through_the_store_if_gloo_cannot_connect(pool):
     pool.run(2, trains_without_gloo_on_one_rank)
+
+
+def connects_again_with_a_late_rank():
+    group, original = Group(dist.group.WORLD, torch.device("cpu")), votes.GlooVote.__init__
+    for late in (None, 0, 1):
+
+        def start(*args, late=late):
+            time.sleep(0.2 * (dist.get_rank() == late))
+            original(*args)
+
+        with mock.patch.object(votes.GlooVote, "__init__", start):
+            vote = votes.connect(group, timedelta(seconds=10))
+        assert isinstance(vote, votes.GlooVote)
+        assert vote([dist.get_rank()]) == [1]
+
+
+def test_second_model_does_not_find_the_first_ones_addresses(pool):
+    pool.run(2, connects_again_with_a_late_rank)
 
 
 def test_a_vote_through_the_store_leaves_one_key_and_times_out():

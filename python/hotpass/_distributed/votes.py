@@ -10,6 +10,7 @@ import itertools
 import os
 import socket
 import struct
+import uuid
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -28,9 +29,11 @@ _CONNECT_TIMEOUT = timedelta(seconds=20)
 def connect(group: Group, timeout: timedelta) -> Vote:
     if group.count == 1 or not group.is_real:
         return lambda values: list(map(int, values))
-    store = dist.PrefixStore("hotpass-votes", group.process_group.get_group_store())
+    shared = group.process_group.get_group_store()
+    routes, names = zip(*group.all_gather_object((_route_to(shared), uuid.uuid4())), strict=True)
+    # Under an earlier model's keys, a rank that is ahead would find old addresses and results.
+    store = dist.PrefixStore(f"hotpass-votes-{names[0]}", shared)
     through_store = StoreVote(store, group.count, timeout)
-    routes = group.all_gather_object(_route_to(store))
     try:
         gloo = GlooVote(store, group.rank, group.count, timeout, _address(routes, group.rank))
     except (AttributeError, OSError, RuntimeError):  # torch may be built without Gloo
