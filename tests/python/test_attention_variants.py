@@ -57,11 +57,17 @@ def test_many_float32_scores_are_not_stored(dumped):
 
 @pytest.mark.parametrize(
     ("name", "capability"),
-    [("flex documents", 86), ("flex cap", 80), ("flex table", 90), ("empty rows, odd width", 86)],
+    [
+        ("flex documents", 86),
+        ("flex cap", 80),
+        ("flex table", 90),
+        ("flex vectors", 89),
+        ("empty rows, odd width", 86),
+    ],
 )
 def test_float32_on_emulated_card(name, capability, monkeypatch):
     emulator = Emulator(capability)
     monkeypatch.setattr(kernels, "toolchain", lambda device: emulator)
     check(VARIANTS[name], torch.float32, "cpu", [150])
-    (forward,) = (source for source in emulator.sources if source.name == "hotpass_flash_forward")
-    assert nvrtc.compile_with(nvrtc.library(), forward, f"sm_{capability}").startswith(b"\x7fELF")
+    backward = next(source for source in emulator.sources if "flash_backward" in source.name)
+    assert nvrtc.compile_with(nvrtc.library(), backward, f"sm_{capability}").startswith(b"\x7fELF")

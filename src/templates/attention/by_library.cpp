@@ -148,9 +148,10 @@ bool is_standard(const Attention& a, const Attention::Backward& b) {
 } // namespace
 
 bool prefers_library(const AttentionInputs& in, const Options& options) {
-  // On a GPU, ATen's float32 kernel works as ours does, and needs no compiling.
+  // On a GPU, ATen's float32 kernel works as ours does and needs no compiling, but it would need a
+  // block mask written out.
   if (options.target(in.q.device()).cuda)
-    return in.q.device().is_cuda() && in.q.dtype() == DType::f32;
+    return in.q.device().is_cuda() && in.q.dtype() == DType::f32 && !in.is_flex;
   // On a CPU our kernel works in float32, and ATen's may have matrix instructions for 16 bits.
   // Our GEMM also wastes most of its registers on a very narrow head.
   constexpr int64_t kNarrowest = 16;

@@ -27,15 +27,24 @@ public:
         continue;
       }
       if (!(kSumsByKey >> k & 1)) value = sum_down(value);
-      add_unless_zero(terms[k].address, value);
+      if (!kIsFloat32) {
+        add_unless_zero(terms[k].address, value);
+        continue;
+      }
+      // Float32 would show the rounding of many atomic additions to one entry of a table.
+      Term& run = held_[k][0];
+      const bool goes_on = run.address == terms[k].address;
+      add_unless_zero(run.address, goes_on ? 0 : run.value);
+      run = {terms[k].address, (goes_on ? run.value : 0) + value};
     }
   }
 
   DEVICE void flush() {
     EACH(k, kSums) {
-      if (kSumsByQuery >> k & 1) continue;
       const Term(&held)[2] = held_[k];
-      if (kSumsByKey >> k & 1) {
+      if (kSumsByQuery >> k & 1) {
+        if (kIsFloat32) add_unless_zero(held[0].address, sum_of_equals(held[0]));
+      } else if (kSumsByKey >> k & 1) {
         EACH(half, 2) add_unless_zero(held[half].address, sum_across(held[half].value));
       } else {
         add_unless_zero(held[0].address, sum_down(sum_across(held[0].value + held[1].value)));
@@ -52,6 +61,17 @@ private:
   static DEVICE float sum_down(float value) {
     EACH(k, 3) value += __shfl_xor_sync(kWholeWarp, value, 4 << k);
     return lane() < 4 ? value : 0;
+  }
+
+  /// Of two lanes that meet with one address, the lower takes the other's value.
+  static DEVICE float sum_of_equals(Term term) {
+    const u64 address = reinterpret_cast<u64>(term.address);
+    EACH(k, 5) {
+      const float other = __shfl_xor_sync(kWholeWarp, term.value, 1 << k);
+      if (__shfl_xor_sync(kWholeWarp, address, 1 << k) == address)
+        term.value = lane() >> k & 1 ? 0 : term.value + other;
+    }
+    return term.value;
   }
 
   Term held_[kSums + 1][2] = {};
