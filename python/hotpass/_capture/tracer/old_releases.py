@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import sympy
 import torch
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
@@ -217,3 +218,14 @@ def call_optimizer(
         return original(optimizer, tx, name, *args)
     finally:
         vars(real).pop("_init_group", None)
+
+
+def rebuild_size(original: Callable[..., Any], tracer: Any, size: Any, *out: Any) -> Any:
+    """A size that no traced operator has made, such as a stride, is built again from its symbols.
+
+    Torch would hand all the terms of a sum or a product to an operator that takes two.
+    """
+    is_long = isinstance(size, (sympy.Add, sympy.Mul)) and len(size.args) > 2
+    if is_long and size not in tracer.sympy_expr_tracker:
+        size = size.func(size.func(*size.args[:-1]), size.args[-1], evaluate=False)
+    return original(tracer, size, *out)

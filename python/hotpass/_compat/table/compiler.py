@@ -190,6 +190,11 @@ COMPILER = Feature(
             observes=True,
         ),
         _for_old_releases("builder:VariableBuilder.wrap_listlike", "keep_maxlen"),
+        Patch(
+            "torch.fx.experimental.proxy_tensor:_build_proxy_for_sym_expr",
+            "_capture.tracer.old_releases:rebuild_size",
+            needed_before="2.16",
+        ),
         _for_old_releases("tensor:TensorVariable._method_register_hook", "register_hook"),
         _for_old_releases("optimizer:OptimizerVariable._set_capturable", "set_capturable"),
         _for_old_releases("optimizer:OptimizerVariable.call_method", "call_optimizer"),
