@@ -242,6 +242,11 @@ def module_may_change_its_class(compile, device):
     return first, function(_X)
 
 
+def zero_keeps_its_sign(compile, device):
+    function = compile(lambda x, zero: x.copysign(torch.full_like(x, zero)))
+    return [function(_X, zero) for zero in (0.0, -0.0, 0.0)]
+
+
 def numpy_scalar_promotes_as_a_python_number(compile, device):
     def function(x, number):
         whole, total = x.int(), x.sum()

@@ -3,6 +3,7 @@
 import collections
 import functools
 import inspect
+import math
 import operator
 import types
 import weakref
@@ -159,6 +160,18 @@ def guard_missing_key(items: Any, tx: Any, key: Any) -> None:
     """Nor does it guard on a key whose `KeyError` the code catches."""
     if key not in items:
         items.install_dict_contains_guard(tx, [key])
+
+
+def guard_sign_of_zero(builder: Any, guard: Any, *_: Any, **__: Any) -> None:
+    """Is told of each guard on a constant. That on 0.0 would pass for -0.0."""
+    value = builder.get(guard)
+    if type(value) is float and value == 0:
+        sign = math.copysign(1, value)
+        builder.get_guard_manager(guard).add_lambda_guard(
+            lambda x: type(x) is float and math.copysign(1, x) == sign,
+            [f"{builder.arg_ref(guard)} has the sign of {value}"],
+            guard.user_stack,
+        )
 
 
 def keep_maxlen(original: Callable[..., Any], builder: Any, value: Any) -> Any:

@@ -198,6 +198,12 @@ COMPILER = Feature(
         _for_old_releases("tensor:TensorVariable._method_register_hook", "register_hook"),
         _for_old_releases("optimizer:OptimizerVariable._set_capturable", "set_capturable"),
         _for_old_releases("optimizer:OptimizerVariable.call_method", "call_optimizer"),
+        Patch(
+            "torch._dynamo.guards:GuardBuilder.EQUALS_MATCH",
+            "_capture.tracer.old_releases:guard_sign_of_zero",
+            observes=True,
+            needed_before="2.16",
+        ),
         Patch(CALL_TORCH, "_capture.tracer.streams:call_torch"),
         Patch(
             f"{VARIABLES}.user_defined:UserDefinedClassVariable.call_function",
