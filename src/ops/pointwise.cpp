@@ -259,6 +259,10 @@ void add_logic(OperatorTable& t) {
     return where(too_far(c(1)), -(c(0) < 0).to(c.compute()), shifted);
   });
 
+  t.add("_functional_assert_async.msg", [](const Call& c) {
+    if (c.out().rank() != 0 || c.node.value(0)->type.rank() != 0) refuse("it is not on one number");
+    return c.as(2, c.out().dtype).require(c.as(0, DType::boolean), c.text(1));
+  });
   t.add("where.self", [](const Call& c) {
     return where(c.tensor(0), c.as(1, c.out().dtype), c.as(2, c.out().dtype));
   });

@@ -203,3 +203,29 @@ def test_torchs_optimizers_run_once_for_each_kind_of_parameter(monkeypatch):
     calls = []
     monkeypatch.setattr(Recorder, "call_operator", call_operator)
     assert operators(2) == operators(20) > 0
+
+
+@pytest.mark.parametrize(
+    ("formula", "error"),
+    [
+        (lambda n: 1 / n, "division by zero"),
+        (lambda n: 1 + 3 % n, "by zero|modulo"),
+        (lambda n: math.sqrt(n - 1), "domain|nonnegative"),
+        (lambda n: n**-0.5, "domain|negative power"),
+    ],
+)
+def test_arithmetic_on_an_item_raises_as_python_does(formula, error):
+    class Normalized(optim.Optimizer):
+        def step(self):
+            for p in self.param_groups[0]["params"]:
+                p.data.sub_(p.grad * formula(p.grad.norm().item()))
+
+    weight = nn.Parameter(torch.zeros(4))
+    step = hotpass.compile(Normalized([weight], {}).step, fullgraph=True)
+    weight.grad = torch.ones(4)
+    step()
+    torch.testing.assert_close(weight.data, torch.full((4,), -formula(2.0)))
+    weight.grad = torch.zeros(4)
+    with pytest.raises((ArithmeticError, ValueError, RuntimeError), match=error):
+        step()
+    assert weight.isfinite().all()

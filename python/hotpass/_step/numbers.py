@@ -2,12 +2,18 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from hotpass._step.host import HostProgram, Term, Untraceable
+
+_DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
+_PARTIAL_FUNCTIONS = (
+    *(operator.pow, math.pow, math.sqrt, math.exp, math.expm1, math.log1p, math.sin, math.cos),
+)
 
 
 class Number:
@@ -69,7 +75,7 @@ class DeviceNumber(Number):
 
     __slots__ = ("tensor",)
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
 
     @property  # type: ignore[misc]
@@ -89,11 +95,31 @@ def apply(on_host: Callable[..., Any], on_device: Callable[..., Any] | None, *ar
     if any(isinstance(x, DeviceNumber) for x in args):
         if on_device is None:
             raise Untraceable("it branches on the value of a tensor")
-        return DeviceNumber(on_device(*(getattr(x, "tensor", x) for x in args)))
+        result = on_device(*(getattr(x, "tensor", x) for x in args))
+        return DeviceNumber(_checked(on_host, args, result))
     host = next((x.host for x in args if isinstance(x, HostNumber)), None)
     if host is None:  # `item` of a bool on the host
         return on_host(*args)
     return from_term(host, host.apply(on_host, *(getattr(x, "term", x) for x in args)))
+
+
+def _checked(function: Callable[..., Any], args: Sequence[Any], result: Tensor) -> Tensor:
+    """Python raises in some cases where a tensor takes infinity or NaN."""
+    if function in _DIVISIONS:
+        if not isinstance(args[1], DeviceNumber):
+            function(1.0, 1.0 if args[1] else 0.0)
+            return result
+        return _required(args[1].tensor != 0, "ZeroDivisionError: float division by zero", result)
+    if function not in _PARTIAL_FUNCTIONS:
+        return result
+    is_fine = result.isfinite()
+    for x in (x.tensor for x in args if isinstance(x, DeviceNumber)):
+        is_fine = is_fine | x.isnan() | (x.isinf() & result.isinf())
+    return _required(is_fine, f"math domain or range error in {function.__name__}", result)
+
+
+def _required(holds: Tensor, problem: str, result: Tensor) -> Tensor:
+    return torch.ops.aten._functional_assert_async.msg(holds, problem, result)  # type: ignore[no-any-return]
 
 
 def _define(name: str, *, on_device: bool) -> None:
