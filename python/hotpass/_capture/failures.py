@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch._dynamo.utils import orig_code_map
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch.fx import GraphModule
@@ -62,7 +63,7 @@ def recovering(run: Run, code: types.CodeType | None, log: Run | None) -> Run:
 
 def _may_run_again(error: Exception) -> bool:
     """One rank cannot repeat a collective."""
-    is_one_of_several = torch.distributed.is_available() and torch.distributed.is_initialized()
+    is_one_of_several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
     return may_run_again(error) and not is_one_of_several
 
 
