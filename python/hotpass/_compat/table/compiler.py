@@ -60,8 +60,8 @@ COMPILER = Feature(
     torch._dynamo.guards: GuardBuilder.DUPLICATE_INPUT GuardBuilder.HASATTR install_guard
     torch._dynamo.guards: GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT
     torch._dynamo.pgo: FrameStateSizeEntry.make_scalar auto_dynamic process_automatic_dynamic
-    torch._dynamo.source: AttrSource ChainedSource GlobalStateSource is_from_global_source
-    torch._dynamo.source: is_from_local_source
+    torch._dynamo.source: AttrSource ChainedSource GlobalSource GlobalStateSource
+    torch._dynamo.source: is_from_global_source is_from_local_source
     torch._dynamo.symbolic_convert: InstructionTranslator.current_tx
     torch._dynamo.trace_rules: check
     torch._dynamo.types: ConvertFrameReturn FrameAction.DEFAULT FrameAction.RUN_ONLY
