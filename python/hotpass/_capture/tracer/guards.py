@@ -44,7 +44,7 @@ def _is_stale_module(source: Any) -> bool:
     """Dynamo's own name for a module stays with the first one that was imported by that name."""
     if type(source) is not GlobalSource or not source.global_name.startswith("__import_"):
         return False
-    module = InstructionTranslator.current_tx().output.global_scope[source.global_name]
+    module: Any = InstructionTranslator.current_tx().output.global_scope[source.global_name]
     return sys.modules.get(module.__name__) is not module
 
 
