@@ -4,12 +4,14 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import private_names
 import pytest
 import torch
 
+import hotpass
 from hotpass import _startup
 from hotpass._compat.table import COMPILER, FEATURES, TESTED_RELEASES, is_tested
 
@@ -87,3 +89,20 @@ def test_torch_that_drifts_turns_one_feature_off_with_one_warning(drifted):
         assert (seen["off"], seen["compiled"]) == ([feature], compiles), scenario
         assert len(seen["warnings"]) == 1, seen["warnings"]
         assert f"turned off {feature} on torch" in seen["warnings"][0]
+
+
+@pytest.mark.parametrize("backend", [None, "hotpass"])
+def test_compiled_code_runs_while_another_thread_traces(backend):
+    compile = hotpass.compile if backend is None else torch.compile(backend=backend)
+    other, x, results = compile(lambda x: x + 1), torch.ones(3), []
+    other(x)
+
+    @torch.compiler.allow_in_graph
+    def calls_from_another_thread(y):
+        with ThreadPoolExecutor(1) as pool:
+            results.append(pool.submit(other, x).result())
+        return 2 * y
+
+    compile(lambda y: calls_from_another_thread(y))(x)
+    assert len(results) > 1
+    torch.testing.assert_close(results, [x + 1] * len(results))

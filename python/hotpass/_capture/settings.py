@@ -5,6 +5,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 
+import torch
 from torch._dynamo import config
 from torch._dynamo.utils import get_optimize_ddp_mode
 
@@ -27,6 +28,8 @@ _DYNAMO = {
     "recompile_limit": 32,  # libraries share one wrapper function among many kinds of layer
     "suppress_errors": False,
 }
+# Older releases mark an FX trace for all threads, and each then refuses to call compiled code.
+_FOR_OTHER_THREADS = {"force_compile_during_fx_trace": True} if torch.__version__ < "2.16" else {}
 _NOISY_LOGGERS = (
     "torch._dynamo",
     "torch._guards",
@@ -63,7 +66,7 @@ def compiling() -> Iterator[None]:
     """Shows progress in place of torch's logs and warnings, and pauses the garbage collector."""
     with quiet_logs(), no_collection(), warnings.catch_warnings(), progress():
         warnings.filterwarnings("ignore", module=r"torch\.(_dynamo|autograd)\.")
-        with patches.applied(MEMOS):
+        with patches.applied(MEMOS), config.patch(_FOR_OTHER_THREADS):
             yield
 
 
