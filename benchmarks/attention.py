@@ -2,7 +2,8 @@
 
 Each peer runs the variants that it can. Workers compile side by side, and then time one at a time.
 A time is the median over several runs of calls that are queued behind a busy GPU, so it leaves out
-the host. The last two columns are the fastest peer's time over each of ours.
+the host. A GPU's clock depends on what it has just run, so the contestants take turns in a shuffled
+order. The last two columns are the fastest peer's time over each of ours.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import json
 import math
 import multiprocessing
 import os
+import random
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -153,52 +155,55 @@ class Problem:
         elif contestant in OURS:
             os.environ["HOTPASS_SKIP"] = "attention-libraries" if contestant == "kernel" else ""
             needs_flex = v.score in ("cap", "alibi") or v.mask in ("window", "documents", "prefix")
-            attend = hotpass.compile(
-                self.by_flex() if needs_flex else self.by_sdpa(), dynamic=False
-            )
+            attend = self.by_flex() if needs_flex else self.by_sdpa()
+            attend.__code__ = attend.__code__.replace()  # Graphs are kept for each code object.
+            attend = hotpass.compile(attend, dynamic=False)
         else:
             attend = sdpa_kernel(LIBRARIES[contestant])(self.by_sdpa())
         return lambda: torch.autograd.grad(attend(*self.heads), self.learned, self.gradient)
 
 
-def milliseconds(step: Step, calls: int = 8, runs: int = 5) -> float:
-    times = []
-    for _ in range(3):  # with the GPU to itself, since Hotpass may now time the libraries
+def milliseconds(steps: dict[str, Step], calls: int = 8, runs: int = 9) -> dict[str, float]:
+    times: dict[str, list[float]] = {contestant: [] for contestant in steps}
+    for step in 3 * [*steps.values()]:  # with the GPU to itself, Hotpass now times the libraries
         step()
-    for _ in range(runs):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(calls * 1_500_000)  # cycles, enough for the host to get ahead
-        start.record()
-        for _ in range(calls):
-            step()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) / calls)
-    return statistics.median(times)
+    for run in range(runs):
+        for contestant in random.Random(run).sample([*steps], len(steps)):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            torch.cuda._sleep(calls * 1_500_000)  # cycles, enough for the host to get ahead
+            start.record()
+            for _ in range(calls):
+                steps[contestant]()
+            end.record()
+            end.synchronize()
+            times[contestant].append(start.elapsed_time(end) / calls)
+    return {contestant: statistics.median(each) for contestant, each in times.items()}
 
 
-def prepare(name: str, contestant: str) -> Step | None:
-    """Nothing if a peer does not take the variant."""
-    try:
-        step = Problem(VARIANTS[name]).step(contestant)
-        for _ in range(2):
-            step()
-    except RuntimeError:
-        if contestant in OURS:
-            raise
-        return None
-    return step
+def prepare(problem: Problem, contestants: list[str]) -> dict[str, Step]:
+    """Leaves out the peers that do not take the variant."""
+    steps = {}
+    for contestant in contestants:
+        try:
+            step = problem.step(contestant)
+            for _ in range(2):
+                step()
+            steps[contestant] = step
+        except RuntimeError:
+            if contestant in OURS:
+                raise
+    return steps
 
 
-def work(entries: list[tuple[str, str]], all_ready: Any, turn: Any) -> list[tuple[str, str, float]]:
+def work(names: list[str], contestants: list[str], all_ready: Any, turn: Any) -> dict[str, Any]:
     torch._dynamo.config.recompile_limit = len(VARIANTS)
     try:
-        steps = [(entry, prepare(*entry)) for entry in entries]
+        prepared = {name: prepare(Problem(VARIANTS[name]), contestants) for name in names}
         torch.cuda.synchronize()
     finally:
         all_ready.wait()
     with turn:
-        return [(*entry, milliseconds(step)) for entry, step in steps if step]
+        return {name: milliseconds(steps) for name, steps in prepared.items()}
 
 
 def table_of(times: dict[str, dict[str, float]]) -> dict[str, Any]:
@@ -227,16 +232,13 @@ def main() -> None:
     parser.add_argument("--record", type=Path, help="also write the table to this JSON file")
     arguments = parser.parse_args()
     names = [name for name in VARIANTS if arguments.only in name]
-    entries = [(name, c) for c in arguments.contestants.split(",") for name in names]
-    jobs = min(arguments.jobs, len(entries))
+    jobs = min(arguments.jobs, len(names))
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, context.Pool(jobs) as pool:
-        shared = manager.Barrier(jobs), manager.Lock()
-        shares = pool.starmap(work, [(entries[k::jobs], *shared) for k in range(jobs)], chunksize=1)
-    times: dict[str, dict[str, float]] = {name: {} for name in names}
-    for name, contestant, time in (row for share in shares for row in share):
-        times[name][contestant] = time
-    table = table_of(times)
+        shared = arguments.contestants.split(","), manager.Barrier(jobs), manager.Lock()
+        shares = pool.starmap(work, [(names[k::jobs], *shared) for k in range(jobs)], chunksize=1)
+    times = {name: row for share in shares for name, row in share.items()}
+    table = table_of({name: times[name] for name in names})
     for name, *cells in (table["columns"], *table["rows"]):
         print(f"{name:22}" + "".join(f"{cell:>15}" for cell in cells))
     if arguments.record:

@@ -1,11 +1,12 @@
 """Times one entry of the race: one contestant on one workload, in a process of its own."""
 
 import argparse
+import collections
 import re
 import runpy
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -25,15 +26,15 @@ KERNEL_KINDS = {
 SETTLING_STEPS, SETTLING_SECONDS = 15, 0.3
 
 
-def busy_microseconds(events: Any) -> float:
-    """For how long the GPU has run anything. Kernels that overlap count once."""
+def kernel_microseconds(events: Iterable[Any]) -> Iterator[tuple[str, float]]:
+    """Each kernel's name and time. One that starts early, and waits for the kernel before it,
+    counts from the end of that one."""
     gpu = torch.autograd.DeviceType.CUDA
     on_gpu = (e for e in events if e.device_type == gpu and not e.is_user_annotation)
-    busy, reached = 0.0, float("-inf")
-    for start, end in sorted((e.time_range.start, e.time_range.end) for e in on_gpu):
-        busy += max(0.0, end - max(start, reached))
+    reached = float("-inf")
+    for start, end, name in sorted((e.time_range.start, e.time_range.end, e.name) for e in on_gpu):
+        yield name, max(0.0, end - max(start, reached))
         reached = max(reached, end)
-    return busy
 
 
 def kernel_profile(one_round: Callable[[], float], steps: int) -> dict[str, Any]:
@@ -51,18 +52,20 @@ def kernel_profile(one_round: Callable[[], float], steps: int) -> dict[str, Any]
             seconds += one_round()
         profile.step()
         one_round()
-    events = [e for e in profile.key_averages() if e.device_type == torch.autograd.DeviceType.CUDA]
-    result = {f"{kind}_ms": 0.0 for kind in KERNEL_KINDS}
-    for event in events:
-        kind = next(k for k, pattern in KERNEL_KINDS.items() if re.search(pattern, event.key, re.I))
-        result[f"{kind}_ms"] += event.device_time_total / 1e3 / steps
-    result["busy_ms"] = busy_microseconds(profile.events()) / 1e3 / steps
-    events.sort(key=lambda e: -e.device_time_total)
-    result["kernels"] = sum(e.count for e in events) // steps
-    result["slowest"] = [
-        (e.key[:110], round(e.device_time_total / 1e3 / steps, 2)) for e in events[:25]
-    ]
-    return result
+    kernels = list(kernel_microseconds(profile.events()))
+    by_name: dict[str, float] = collections.defaultdict(float)
+    for name, microseconds in kernels:
+        by_name[name] += microseconds / 1e3 / steps
+    result: dict[str, Any] = {f"{kind}_ms": 0.0 for kind in KERNEL_KINDS}
+    for name, milliseconds in by_name.items():
+        kind = next(k for k, pattern in KERNEL_KINDS.items() if re.search(pattern, name, re.I))
+        result[f"{kind}_ms"] += milliseconds
+    slowest = sorted(by_name.items(), key=lambda row: -row[1])[:25]
+    return result | {
+        "busy_ms": sum(by_name.values()),
+        "kernels": len(kernels) // steps,
+        "slowest": [(name[:110], round(milliseconds, 2)) for name, milliseconds in slowest],
+    }
 
 
 def run_entry(
