@@ -4,6 +4,7 @@
 
 #include "passes/passes.h"
 #include "program/capturable_calls.h"
+#include "templates/template.h"
 
 namespace hotpass {
 namespace {
@@ -159,13 +160,14 @@ private:
       if (!is_capturable_call(node)) return false;
       if (node.operands.size() == 1) return true; // It has nothing to index into.
     }
-    // A library or a template takes offsets and indices on trust.
+    if (has_argument(node, is_checking_region)) return false;
+    if (statement.claimed_by != nullptr && statement.claimed_by->bounds_indices) return true;
+    // The others take offsets and indices on trust.
     auto may_be_offsets = [&](const Place& operand) {
       return is_data_[operand.buffer] && operand.type.rank() > 0 &&
              (operand.type.dtype == DType::i32 || operand.type.dtype == DType::i64);
     };
-    return std::ranges::none_of(statement.operands, may_be_offsets) &&
-           !has_argument(node, is_checking_region);
+    return std::ranges::none_of(statement.operands, may_be_offsets);
   }
 
   double duration(Statement& statement) const {

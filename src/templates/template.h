@@ -52,6 +52,8 @@ struct KernelTemplate {
   /// Chooses a configuration for the target, and writes its source.
   Instance (*instantiate)(const ClaimedNode& claimed, const Options& options);
   const EpilogueRules* epilogue = nullptr; ///< Null if it has none.
+  /// Whether it stays within its buffers, whatever offsets and indices its operands hold.
+  bool bounds_indices = false;
 };
 
 /// All of them, in the order in which they are asked.

@@ -189,7 +189,10 @@ bool is_attention(const Node& node, const Options&) {
 
 } // namespace
 
-extern const KernelTemplate kAttention{"lower-attention", lower_attention, is_attention,
-                                       instantiate_attention};
+extern const KernelTemplate kAttention{.pass_name = "lower-attention",
+                                       .lower = lower_attention,
+                                       .claims = is_attention,
+                                       .instantiate = instantiate_attention,
+                                       .bounds_indices = true};
 
 } // namespace hotpass

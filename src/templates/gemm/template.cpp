@@ -165,7 +165,11 @@ constexpr EpilogueRules kEpilogueRules{pairs, accepts_epilogue, has_library};
 } // namespace
 } // namespace cuda::gemm
 
-extern const KernelTemplate kGemm{"lower-groups", lower_groups, cuda::gemm::claims,
-                                  cuda::gemm::instantiate, &cuda::gemm::kEpilogueRules};
+extern const KernelTemplate kGemm{.pass_name = "lower-groups",
+                                  .lower = lower_groups,
+                                  .claims = cuda::gemm::claims,
+                                  .instantiate = cuda::gemm::instantiate,
+                                  .epilogue = &cuda::gemm::kEpilogueRules,
+                                  .bounds_indices = true};
 
 } // namespace hotpass

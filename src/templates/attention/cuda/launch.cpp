@@ -11,6 +11,9 @@ namespace {
 /// The kernels count rows, and strips of rows over all heads, in 32 bits.
 constexpr int64_t kMaxLength = int64_t{1} << 29;
 constexpr int64_t kMaxTiles = int64_t{1} << 26;
+/// A task by keys walks at most this many queries over its heads, unless each multiprocessor still
+/// gets many tasks.
+constexpr int64_t kMostQueriesOfTask = 4096, kManyTasksEach = 8;
 constexpr int64_t kCounterFloats = 64; ///< At the start of the workspace.
 
 int64_t squares_in(int64_t rows) { return divide_up(rows, flash::kLargestTile); }
@@ -183,15 +186,22 @@ private:
 
   bool has_wgmma() const { return passes_[0].has_wgmma; }
 
+  /// How many query heads of a group one block takes in a pass by keys. With all of them, the
+  /// gradients of k and v need no sums in memory. But long tasks leave the last multiprocessors
+  /// idle, and drift apart until they no longer share their queries in the L2 cache.
+  int64_t heads_per_task(const AttentionProblem& a, int64_t tiles) const {
+    const int64_t group = a.query_heads / a.key_heads, tasks = a.batch * a.query_heads * tiles;
+    if (is_deterministic_ || tasks / group >= kManyTasksEach * multiprocessors_) return group;
+    int64_t heads = std::clamp<int64_t>(
+        std::min(2 * tasks / (3 * multiprocessors_), kMostQueriesOfTask / a.queries), 1, group);
+    while (group % heads != 0) --heads;
+    return heads;
+  }
+
   Workspace workspace_for(const AttentionProblem& a) const {
     const AttentionPass& by_keys = passes_[0];
     const int64_t group = a.query_heads / a.key_heads, tiles = divide_up(a.keys, by_keys.rows);
-    // A group of query heads is split among blocks until each multiprocessor has a few tasks.
-    Workspace w{is_deterministic_
-                    ? group
-                    : std::clamp<int64_t>(a.batch * a.query_heads * tiles / (2 * multiprocessors_),
-                                          1, group)};
-    while (group % w.heads_per_task != 0) --w.heads_per_task;
+    Workspace w{heads_per_task(a, tiles)};
     const Extents extents(a, units_);
     const bool sums_q = by_keys.gives_q && (tiles > 1 || !by_keys.can_store_q());
     w.q_sums = kCounterFloats;
@@ -259,11 +269,14 @@ private:
     const int64_t lines = a.batch * a.query_heads / (pass.by_keys ? heads_per_task : 1);
     const bool is_uniform = a.lookback >= a.queries && a.lookahead >= a.keys &&
                             a.document_starts == nullptr && a.classes.data == nullptr;
-    // The last section must have enough work to even out the longest tasks that it starts with.
-    const int64_t section =
-        is_uniform ? 1 : std::min(divide_up(2 * multiprocessors_, tiles), lines);
+    // Sections are small, for the cache's sake. Only the last must have enough work to even out
+    // the longest tasks that it starts with.
+    const int64_t section = is_uniform ? 1 : divide_up(multiprocessors_, 2 * tiles);
+    const int64_t last =
+        is_uniform ? 1 : std::max(divide_up(2 * multiprocessors_, tiles * heads_per_task), section);
     return {static_cast<unsigned>(tiles), static_cast<unsigned>(lines),
-            static_cast<unsigned>(section), static_cast<unsigned>(lines / section)};
+            static_cast<unsigned>(section),
+            static_cast<unsigned>(std::max<int64_t>(lines - last, 0) / section + 1)};
   }
 
   void launch_pass(size_t number, const AttentionProblem& a, flash::Problem problem,

@@ -13,8 +13,8 @@ constexpr int kPrepareRows = 64;
 constexpr int kMostPasses = 3;
 
 /// The order in which tasks are handed out. A task is one of the `tiles` tiles along a line, and a
-/// line is one sequence of one head. A section is as many lines as keep the GPU busy, so that what
-/// is being read stays in the L2 cache. Within it, the tiles with the most work go first.
+/// line is one sequence of one head. A section is a few lines, so that what is being read stays in
+/// the L2 cache, and the last takes all the rest. Within it, the tiles with the most work go first.
 struct Schedule {
   unsigned tiles, lines, section_lines, sections;
   unsigned* counter; ///< The next task. Null if each block does one.
