@@ -7,11 +7,11 @@
 #include "ir/rewriter.h"
 #include "ir/template_call.h"
 #include "partition/checkpoints.h"
+#include "partition/epilogues.h"
 #include "partition/segments.h"
 #include "partition/weights.h"
 #include "passes/storage.h"
 #include "support/min_cut.h"
-#include "templates/template.h"
 
 namespace hotpass {
 namespace {
@@ -75,30 +75,14 @@ NodeSet with_float8_transposes(const Graph& joint, NodeSet forward) {
   return forward;
 }
 
-/// The results of GEMMs that forward need not write, since only pointwise work reads them and an
-/// epilogue can do that.
-PerValue<bool> find_unwritten_products(const Graph& joint, const NodeSet& forward,
-                                       const Options& options) {
-  PerValue<bool> needs_memory(joint), unwritten(joint);
-  for (const auto& node : joint.nodes() | std::views::reverse) {
-    if (!forward.contains(node.get())) continue;
-    const bool needs =
-        node->op == Op::view ? needs_memory[node->result()] : node->op != Op::pointwise;
-    for (const Value* operand : node->operands) needs_memory[operand] |= needs;
-    const KernelTemplate* claimant = template_for(*node, options);
-    if (claimant != nullptr && claimant->epilogue != nullptr)
-      unwritten[node->result()] = !needs_memory[node->result()];
-  }
-  return unwritten;
-}
-
 class Partitioner {
 public:
   Partitioner(const Graph& joint, const Options& options, const Prices& prices)
       : joint_(joint), prices_(prices),
         forward_(with_float8_transposes(joint, forward_nodes(joint))),
         stored_(choose_stored(joint, &forward_)),
-        in_epilogue_(find_unwritten_products(joint, forward_, options)),
+        unwritten_(find_unwritten_products(joint, forward_, options)),
+        rewritten_(find_rewritten_activations(joint, forward_, options)),
         unsafe_(find_unsafe_values()),
         crosses_(prices.early > 0 ? find_crossings(joint, forward_, stored_)
                                   : PerValue<bool>(joint)),
@@ -180,7 +164,7 @@ private:
     if (needs_copy(value)) return (3 + price) * bytes(value) + kLaunchBytes;
     if (unsafe_[&value]) return kMostBytes; // An object has no copy, so it is the last resort.
     bool is_held_anyway = node.op == Op::parameter || node.op == Op::held || node.op == Op::output;
-    const bool is_written = stored_[&value] && !in_epilogue_[&value];
+    const bool is_written = stored_[&value] && !unwritten_[&value];
     return bytes(value) * ((is_written ? 1 : 2) * penalty + (is_held_anyway ? 0 : price));
   }
 
@@ -195,7 +179,9 @@ private:
     if (crosses_[&value]) return kNever;
     if (is_heavy(node))
       return price == 0 ? kNever : std::min(heavy_work(node) + 2 * bytes(value), kNever);
-    return stored_[&value] ? 2 * bytes(value) : 0;
+    if (!stored_[&value]) return 0;
+    // If the write is hidden, only the read is left, as for a saved value. The tie goes to memory.
+    return rewritten_[&value] ? bytes(value) - 1 : 2 * bytes(value);
   }
 
   /// Each value of forward is two vertices. What ends up on the sink's side is in backward:
@@ -411,7 +397,7 @@ private:
   Prices prices_;
   NodeSet forward_;
   PerValue<bool> stored_;
-  PerValue<bool> in_epilogue_;
+  PerValue<bool> unwritten_, rewritten_; ///< By epilogues.
   PerValue<bool> unsafe_;
   PerValue<bool> crosses_;
   PerValue<Checkpoint> checkpointed_;
