@@ -185,13 +185,10 @@ void bind_cuda(nb::module_& m) {
 
 NB_MODULE(_core, m) {
   nanobind::set_leak_warnings(false); // Torch's caches hold compiled graphs until the process ends.
-  nanobind::register_exception_translator([](const std::exception_ptr& thrown, void*) {
-    try {
-      std::rethrow_exception(thrown);
-    } catch (const hotpass::IndexError& error) {
-      PyErr_SetString(PyExc_IndexError, error.what());
-    }
-  });
+  // For a bad index, some of torch's operators raise the one and some the other.
+  const nanobind::tuple bases = nanobind::make_tuple(nanobind::handle(PyExc_IndexError),
+                                                     nanobind::handle(PyExc_RuntimeError));
+  const nanobind::exception<hotpass::IndexError> out_of_range(m, "OutOfRangeError", bases);
   hotpass::bind_compiler(m);
   hotpass::bind_cuda(m);
   hotpass::bind_sharding(m);

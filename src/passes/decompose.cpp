@@ -2,8 +2,8 @@
 #include <unordered_set>
 
 #include "ops/scans.h"
-#include "passes/index_checks.h"
 #include "passes/passes.h"
+#include "passes/unused_checks.h"
 #include "templates/attention/written.h"
 
 namespace hotpass {
@@ -277,7 +277,7 @@ Graph decompose(const Graph& graph, const Options& options) {
   Graph result(graph.name);
   DecomposePass pass(graph, result, options);
   for (const auto& node : graph.nodes()) pass.visit(*node);
-  return keep_index_checks(std::move(result));
+  return keep_unused_checks(std::move(result));
 }
 
 } // namespace hotpass

@@ -20,12 +20,7 @@ NodeSet with_dependencies(const Graph& graph, NodeSet live, const IsRoot& is_roo
 
 } // namespace
 
-NodeSet forward_nodes(const Graph& graph) {
-  NodeSet results;
-  for (const Argument& output : graph.outputs()) {
-    if (const Value* value = graph.finish().value(output)) results.insert(value->node);
-  }
-  // Tracing does not mark all of backward, but whatever a tangent reaches belongs to it.
+NodeSet nodes_after_tangents(const Graph& graph) {
   NodeSet late;
   for (const auto& node : graph.nodes()) {
     bool is_tangent = node->op == Op::parameter && node->marks.backward;
@@ -33,6 +28,15 @@ NodeSet forward_nodes(const Graph& graph) {
     if (is_tangent || std::any_of(node->operands.begin(), node->operands.end(), is_late))
       late.insert(node.get());
   }
+  return late;
+}
+
+NodeSet forward_nodes(const Graph& graph) {
+  NodeSet results;
+  for (const Argument& output : graph.outputs()) {
+    if (const Value* value = graph.finish().value(output)) results.insert(value->node);
+  }
+  const NodeSet late = nodes_after_tangents(graph);
   return with_dependencies(graph, std::move(results), [&](const Node& node) {
     return !node.marks.backward && !late.contains(&node) &&
            (!node.is_pure() || node.op == Op::parameter || node.marks.save);

@@ -35,7 +35,7 @@ from hotpass._lowering.aot_wrapper import (
 )
 from hotpass._lowering.complex_pairs import multiply_as_pairs
 from hotpass._lowering.core import Traced, shape_env
-from hotpass._lowering.dead_code import keeping_unused_calls, mark_unused_lookups
+from hotpass._lowering.dead_code import keeping_unused_calls
 from hotpass._lowering.importer import is_tangent
 from hotpass._lowering.importer.examples import has_tensor_type
 from hotpass._lowering.importer.operators import CALL_FORWARD
@@ -84,14 +84,13 @@ def lower(
     # Importing it takes half a second, which a restart does not have to spend.
     from torch._functorch.aot_autograd import aot_module_simplified
 
-    keeps_draws = eager_rng.is_chosen(graph)
-    handover: Any = _Handover(compile, keeps_draws)
+    handover: Any = _Handover(compile, eager_rng.is_chosen(graph))
     with (
         config.patch(_SETTINGS),  # type: ignore[attr-defined]
         eager_strides(TracingContext.get().fake_mode),
         _floats_as_they_are(),
         _sizes_from_data(),
-        keeping_unused_calls(draws=keeps_draws),
+        keeping_unused_calls(),
     ):
         wrapped = aot_module_simplified(
             graph,
@@ -171,7 +170,6 @@ class _Handover:
         check_effects(traced)
         if self._keeps_draws:
             eager_rng.rewrite_draws(traced.graph)
-        mark_unused_lookups(traced.graph)
         multiply_as_pairs(traced.graph)
         self.traced, self.compiled = traced, self._compile(traced)
 

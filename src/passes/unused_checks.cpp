@@ -1,9 +1,10 @@
-#include "passes/index_checks.h"
+#include "passes/unused_checks.h"
 
 #include <ranges>
 
 #include "ir/rewriter.h"
 #include "ops/tensor.h"
+#include "passes/liveness.h"
 #include "passes/placement.h"
 #include "passes/storage.h"
 
@@ -126,9 +127,20 @@ void add_check(Rewriter& out, const Node& node) {
   }
 }
 
+/// Hotpass's own operators check nothing.
+void keep_unused_calls(const Graph& graph) {
+  const NodeSet live = live_nodes(graph), late = nodes_after_tangents(graph);
+  for (const auto& node : graph.nodes()) {
+    if (node->op != Op::call || live.contains(node.get()) || late.contains(node.get())) continue;
+    const bool is_view = node->marks.aliases && node->name.starts_with("aten.");
+    node->marks.effect = !node->marks.backward && !is_view && !node->name.starts_with("hotpass.");
+  }
+}
+
 } // namespace
 
-Graph keep_index_checks(Graph graph) {
+Graph keep_unused_checks(Graph graph) {
+  keep_unused_calls(graph);
   std::vector<const Node*> checking;
   PerValue<bool> follows_check(graph);
   for (const auto& node : graph.nodes()) {

@@ -11,7 +11,10 @@ namespace hotpass {
 ///     %ok = bit_and(le(0, %ids), lt(%ids, rows))
 ///     %_ = output(require(%ok, %ok, "index out of range")) effect
 ///
+/// A call that no rule has taken may check its operands in any way. So if forward has one whose
+/// results nothing uses, it is marked as an effect.
+///
 /// `graph` must not have been pruned yet.
-Graph keep_index_checks(Graph graph);
+Graph keep_unused_checks(Graph graph);
 
 } // namespace hotpass
