@@ -1,12 +1,16 @@
 """What autograd runs behind a compiled graph, and in which order, is what it runs in eager."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import hotpass
 from hotpass._runtime import gradient_buckets
+from hotpass._runtime.eager_rerun import Rerun
 
 
 def same_as_eager(scenario, *args):
@@ -164,3 +168,126 @@ def test_hook_on_a_weight_sees_the_gradients_of_later_layers_only(hooked, device
         return log
 
     same_as_eager(scenario)
+
+
+@pytest.mark.parametrize("function", [two_heads, two_heads_and_a_write])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoint_behind_an_input_of_unused_outputs_does_not_recompute(
+    function, reentrant, device
+):
+    def scenario(compile):
+        base, far, shared, own = (nn.Parameter(torch.randn(3, 4, device=device)) for _ in range(4))
+        branch = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh()).to(device)
+        compiled, log = compile(function), []
+        for used in (0, 1, 0):
+            y = checkpoint(branch, far, use_reentrant=reentrant)
+            compiled(base.sin(), y, shared, own)[used].backward()
+            log.append(("batches", branch[1].num_batches_tracked.clone()))
+            log.append(("grad", None if far.grad is None else far.grad.clone()))
+        return log
+
+    same_as_eager(scenario)
+
+
+class Tapped(nn.Module):
+    """Returns two hidden states, a head that nothing else uses, and a loss."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(4, 4, bias=False) for _ in range(4))
+
+    def forward(self, x):
+        first = self.layers[0](x).tanh()
+        head = self.layers[1](first).sum()
+        second = self.layers[2](first).tanh()
+        loss = self.layers[3](second).square().sum()
+        return {"second": second, "loss": loss, "first": first, "head": head}
+
+
+@pytest.mark.parametrize("hooked", [["first"], ["head"], ["second", "head", "first", "loss"]])
+@pytest.mark.parametrize("looks_at", ["gradients", "all", "all, and scales", "order"])
+def test_hook_on_an_output_follows_the_gradients_of_later_weights(hooked, looks_at, device):
+    def scenario(compile):
+        model, log = Tapped().to(device), []
+        weights = [layer.weight for layer in model.layers]
+
+        def hook(name, gradient):
+            log.append((name, gradient.clone() if "all" in looks_at else None))
+            for w in weights if looks_at != "order" else ():
+                log.append(("grad", None if w.grad is None else w.grad.clone()))
+            return 3 * gradient if "scales" in looks_at else None
+
+        for k, w in enumerate(weights if looks_at != "gradients" else ()):
+            w.register_hook(lambda gradient, k=k: log.append((f"weight {k}", gradient.clone())))
+            w.register_post_accumulate_grad_hook(lambda w, k=k: log.append((f"done {k}", None)))
+        forward = compile(model)
+        for _ in range(2):
+            outputs = forward(torch.randn(3, 4, device=device))
+            for name in hooked:
+                outputs[name].register_hook(functools.partial(hook, name))
+            (outputs["loss"] + outputs["head"]).backward()
+            log += [("result", w.grad.clone()) for w in weights]
+        return log
+
+    same_as_eager(scenario)
+
+
+@pytest.mark.parametrize("updated_by", ["weights", "outputs"])
+def test_weights_may_be_updated_between_the_hooks_on_outputs(updated_by, device):
+    def scenario(compile):
+        model = Tapped().to(device)
+
+        def update(*unused):
+            for w in model.parameters():
+                if w.grad is not None:
+                    w.data -= w.grad
+                    w.grad = None
+
+        for w in model.parameters() if updated_by == "weights" else ():
+            w.register_post_accumulate_grad_hook(update)
+        outputs = compile(model)(torch.randn(3, 4, device=device))
+        for name in ("first", "second"):
+            outputs[name].register_hook(update if updated_by == "outputs" else torch.clone)
+        (outputs["loss"] + outputs["head"]).backward()
+        update()
+        return list(model.named_parameters())
+
+    same_as_eager(scenario)
+
+
+def test_hook_on_an_output_that_is_overwritten_later_counts_for_earlier_ones(device):
+    def f(x, w):
+        total = x.sin()
+        hidden = (x * w).tanh()
+        total += hidden
+        return total, hidden
+
+    def scenario(compile):
+        x, w = (torch.randn(4, device=device, requires_grad=True) for _ in range(2))
+        total, hidden = compile(f)(x, w)
+        log = []
+        total.register_hook(lambda gradient: 3 * gradient)
+        hidden.register_hook(lambda gradient: log.append(("hidden", gradient.clone())))
+        total.sum().backward()
+        return [*log, ("x", x.grad), ("w", w.grad)]
+
+    same_as_eager(scenario)
+
+
+def test_hook_on_an_output_needs_no_rerun_unless_it_could_tell(device, monkeypatch):
+    monkeypatch.setattr(Rerun, "repeat", lambda *args, **kwargs: pytest.fail("it reran"))
+    model, seen = Tapped().to(device), []
+    outputs = hotpass.compile(model)(torch.randn(3, 4, device=device))
+    outputs["head"].register_hook(lambda gradient: seen.append(gradient.item()))
+    outputs["first"].register_hook(lambda gradient: seen.append("first"))
+    (outputs["loss"] + 2 * outputs["head"]).backward()
+    assert seen == [2, "first"]
+
+
+def test_hook_on_an_output_refuses_a_gradient_that_it_cannot_have_yet(device):
+    model = Tapped().to(device)
+    last = model.layers[3].weight
+    outputs = hotpass.compile(model)(torch.randn(3, 4, device=device))
+    outputs["first"].register_hook(lambda gradient: last.grad)
+    with pytest.raises(RuntimeError, match="used again after the graph"):
+        (outputs["loss"] + last.norm()).backward()

@@ -29,18 +29,30 @@ def find_output_uses(graph: GraphModule) -> OutputUses | None:
     sources: dict[int, int] = collections.defaultdict(int)
     for i, storage in outputs.items():
         held[storage] |= 1 << i
-    for node in graph.graph.nodes:
+    inputs = set(_storages(graph.graph.find_nodes(op="placeholder")))
+    made: dict[int, float] = {}  # when each storage first appears
+    newest_weight = -1  # when the last input came into use
+    for time, node in enumerate(graph.graph.nodes):
         if node.op in ("call_function", "call_method", "call_module"):
             bits = 0
-            for storage in _storages(node.all_input_nodes):
+            read, results = set(_storages(node.all_input_nodes)), _storages([node])
+            if results and not inputs.isdisjoint(read):
+                inputs, newest_weight = inputs - read, time
+            # An opaque call may make one result before it uses an input for another.
+            made.update(dict.fromkeys(set(results) - read, time - (len(results) > 1) / 2))
+            for storage in read:
                 bits |= held[storage] | sources[storage]
-            for storage in (_storages([node]) or _written(node)) if bits else ():
+            for storage in (results or _written(node)) if bits else ():
                 sources[storage] |= bits
+    times = {i: made.get(storage, -1) for i, storage in outputs.items()}
     return OutputUses(
         {
-            i: [k for k, other in outputs.items() if other != storage and sources[other] >> i & 1]
-            for i, storage in outputs.items()
-        }
+            i: [
+                k for k, other in outputs.items() if other != outputs[i] and sources[other] >> i & 1
+            ]
+            for i in sorted(outputs, key=times.__getitem__)
+        },
+        early={i for i, time in times.items() if time < newest_weight},
     )
 
 

@@ -17,7 +17,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import BackwardCFunction
@@ -33,6 +33,12 @@ _ACCUMULATOR_PRIORITY = 2**64 - 1
 
 _running: list["BackwardPass"] = []
 _has_seen_leaf_hooks = False
+_silenced: set[Any] = set()  # the nodes, in all running passes
+
+
+class Use(NamedTuple):
+    time: int  # the sequence number of the node that uses a value
+    argument: int
 
 
 class BackwardPass:
@@ -52,6 +58,16 @@ class BackwardPass:
     def is_only_edge_to(self, node: Any) -> bool:
         return len(self._edges[node]) == 1
 
+    @functools.cached_property
+    def first_uses(self) -> dict[Any, Use]:
+        return first_uses(self._edges)
+
+    def silence(self, node: Any) -> None:
+        """The engine will come by with no gradient."""
+        with self._lock:
+            self.undo = self.undo or contextlib.ExitStack()
+            _silence(node, self.undo)
+
     def cut(self, edges: Iterable[Edge]) -> None:
         """Silences the nodes that are reached through these edges alone."""
         with self._lock:
@@ -70,19 +86,23 @@ class BackwardPass:
 
     @functools.cached_property
     def _edges(self) -> dict[Any, list[int]]:
-        """For each node, the slots that edges lead to."""
-        found: dict[Any, list[int]] = collections.defaultdict(list)
-        pending = [
-            (root.node if isinstance(root, GradientEdge) else root.grad_fn, root.output_nr)
-            for root in self._roots
-        ]
-        while pending:
-            node, slot = pending.pop()
-            if node is not None:
-                if node not in found:
-                    pending += node.next_functions
-                found[node].append(slot)
-        return dict(found)
+        return edges_behind(self._roots)
+
+
+def edges_behind(roots: Iterable[Any]) -> dict[Any, list[int]]:
+    """For each node that these tensors or gradient edges reach, the slots that edges lead to."""
+    found: dict[Any, list[int]] = collections.defaultdict(list)
+    pending = [
+        (root.node if isinstance(root, GradientEdge) else root.grad_fn, root.output_nr)
+        for root in roots
+    ]
+    while pending:
+        node, slot = pending.pop()
+        if node is not None:
+            if node not in found:
+                pending += node.next_functions
+            found[node].append(slot)
+    return dict(found)
 
 
 @never_a_frame
@@ -106,6 +126,28 @@ def register_hook(original: Callable[..., Any], tensor: Any, /, *args: Any, **kw
 
 
 @never_a_frame
+def enter_saved_tensor_hooks(original: Callable[..., Any], hooks: Any, /) -> Any:
+    """Torch's nodes unpack what they have saved even if they have no gradient to use it on. For a
+    checkpoint that would mean running its forward again, with all that it writes."""
+    unpack = hooks.unpack_hook
+    if isinstance(unpack, torch.fx.GraphModule):  # AOTAutograd traces such hooks
+        return original(hooks)
+    hooks.unpack_hook = functools.partial(_unpack_unless_silenced, unpack)
+    try:
+        return original(hooks)
+    finally:
+        hooks.unpack_hook = unpack
+
+
+@never_a_frame
+def _unpack_unless_silenced(unpack: Callable[[Any], torch.Tensor], packed: Any) -> torch.Tensor:
+    node = torch._C._current_autograd_node() if _silenced else None
+    if node in _silenced and not _is_from_extension(node):
+        return torch.empty(0)
+    return unpack(packed)
+
+
+@never_a_frame
 def note_hooks(values: Iterable[Any]) -> None:
     """Also gets the inputs of each new graph, whose hooks may be older than `register_hook`."""
     global _has_seen_leaf_hooks
@@ -123,12 +165,14 @@ def note_hooks(values: Iterable[Any]) -> None:
 def order_accumulators(node: Any) -> None:
     """Has the leaves behind `node` get their gradients as in eager: the last to be used first."""
     # Ranks must agree on the order, though only one of them may have a hook.
-    if _has_seen_leaf_hooks or (
-        torch.distributed.is_available() and torch.distributed.is_initialized()
-    ):
+    if _has_seen_leaf_hooks or has_process_group():
         for delay, (target, _) in enumerate(reversed(node.next_functions)):
             if target is not None and is_accumulator(target):
                 target._set_sequence_nr(_ACCUMULATOR_PRIORITY - delay)
+
+
+def has_process_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def edges_of(ctx: Any, arguments: Collection[int]) -> list[Edge]:
@@ -149,6 +193,19 @@ def skip_unreached(node: Any, edges: Iterable[Edge]) -> None:
         current.cut(edges)
 
 
+def first_uses(nodes: Iterable[Any]) -> dict[Any, Use]:
+    """For each node that these have an edge to, the earliest such edge.
+
+    The engine runs the nodes of a device from the highest sequence number down, and an accumulator
+    as soon as all its shares have come.
+    """
+    return {
+        target: Use(node._sequence_nr(), k)
+        for node in sorted(nodes, key=lambda node: -node._sequence_nr())
+        for k, (target, _) in enumerate(node.next_functions)
+    }
+
+
 def is_accumulator(node: Any) -> bool:
     return bool(node.name() == "torch::autograd::AccumulateGrad")
 
@@ -164,13 +221,18 @@ def hooks_of(accumulator: Any) -> Iterator[Callable[..., Any]]:
 def _could_notice(node: Any) -> bool:
     if node is None or getattr(node, "takes_none", False):
         return False
-    return not is_accumulator(node) or not all(map(_takes_none, hooks_of(node)))
+    return not is_accumulator(node) or not all(map(takes_none, hooks_of(node)))
 
 
-def _takes_none(hook: Callable[..., Any]) -> bool:
+def takes_none(hook: Callable[..., Any]) -> bool:
     """`register_multi_grad_hook` waits for each node that the engine runs."""
     is_torchs = getattr(hook, "__module__", None) == "torch.autograd.graph"
     return is_torchs or getattr(hook, "takes_none", False) is True
+
+
+def _is_from_extension(node: Any) -> bool:
+    """A function in C++ that is not torch's makes zeros of an absent gradient, and uses them."""
+    return type(node).__name__ == "CppFunction"
 
 
 def _edges_from(node: Any) -> list[Edge]:
@@ -188,6 +250,8 @@ def _node_hooks(node: Any) -> Iterator[Hooks]:
 
 def _silence(node: Any, undo: contextlib.ExitStack) -> None:
     """A leaf may also be in a nested pass, which does give it a gradient."""
+    _silenced.add(node)
+    undo.callback(_silenced.discard, node)
     references = node.metadata.get(_TENSOR_HOOKS, {}).values()
     tables = [*_node_hooks(node), *(reference() for reference in references)]
     if is_accumulator(node):
@@ -198,6 +262,8 @@ def _silence(node: Any, undo: contextlib.ExitStack) -> None:
         arrivals = _Arrivals()
         undo.enter_context(node.register_prehook(arrivals.note))
         _wrap_all(hooks, arrivals.unless_absent, undo)
+    if _is_from_extension(node):
+        undo.enter_context(node.register_hook(_drop_gradients))
     if isinstance(node, BackwardCFunction):
         for name in ("apply", "apply_boxed"):
             vars(node)[name] = functools.partial(_no_gradients, len(node.needs_input_grad))
@@ -206,7 +272,7 @@ def _silence(node: Any, undo: contextlib.ExitStack) -> None:
 
 def _wrap_all(hooks: Hooks, wrapper: Callable[..., Any], undo: contextlib.ExitStack) -> None:
     for key, hook in list(hooks.items()):
-        if not _takes_none(hook):
+        if not takes_none(hook):
             wrapped = functools.partial(wrapper, hook)
             _replace(hooks, key, hook, wrapped)
             undo.callback(_replace, hooks, key, wrapped, hook)
@@ -237,6 +303,11 @@ class _Arrivals:
     @never_a_frame
     def unless_absent(self, hook: Callable[..., Any], leaf: torch.Tensor) -> Any:
         return None if self._is_absent else hook(leaf)
+
+
+@never_a_frame
+def _drop_gradients(gradients: Sequence[Any], tangents: Sequence[Any]) -> tuple[None, ...]:
+    return (None,) * len(gradients)
 
 
 @never_a_frame

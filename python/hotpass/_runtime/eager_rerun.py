@@ -51,6 +51,10 @@ class EagerPass:
         )
         return [next(gradients) if _requires_grad(x) else None for x in targets]
 
+    def time_of(self, output: int) -> int:
+        """The sequence number of the node that has made the output at this position."""
+        return int(self.outputs[output].grad_fn._sequence_nr())
+
     @contextlib.contextmanager
     def hooked(self, hooks: Mapping[int, Callable[[Any], Any]]) -> Iterator[None]:
         """Puts hooks on the outputs at these positions for a while."""
@@ -77,9 +81,16 @@ class Rerun:
             self._rng.end()
 
     def repeat(
-        self, function: Callable[..., Sequence[Any]], tangents: Sequence[Any]
+        self,
+        function: Callable[..., Sequence[Any]],
+        tangents: Sequence[Any],
+        *,
+        copies_weights: bool = False,
     ) -> "EagerPass | None":
-        """Runs `function` as the call ran, for a backward with `tangents`. None if it cannot."""
+        """Runs `function` as the call ran, for a backward with `tangents`. None if it cannot.
+
+        With `copies_weights`, the pass stays right if they are updated while it is in use.
+        """
         if not self._is_current():
             return None
         replaying = contextlib.nullcontext() if self._rng is None else self._rng.repeated()
@@ -87,8 +98,9 @@ class Rerun:
             with self._modes.restored(), replaying:
                 # Aliases keep the gradients apart when one input was computed from another.
                 inputs = [x.view_as(x) if _requires_grad(x) else x for x in self._inputs]
-                for i in self._written:
-                    inputs[i] = inputs[i].clone()
+                for i, x in enumerate(self._inputs):
+                    if i in self._written or (copies_weights and _requires_grad(x) and x.is_leaf):
+                        inputs[i] = inputs[i].clone()
                 outputs = function(*inputs)
         except Unrepeatable:
             return None

@@ -233,6 +233,11 @@ COMPILER = Feature(
             observes=True,
         ),
         Patch(
+            "torch.autograd.graph:saved_tensors_hooks.__enter__",
+            "_runtime.backward_pass:enter_saved_tensor_hooks",
+            Scope.ALWAYS,
+        ),
+        Patch(
             "torch.autograd:_engine_run_backward",
             "_runtime.autograd_grad:run_backward",
             Scope.ALWAYS,
