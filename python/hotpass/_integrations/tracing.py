@@ -16,7 +16,7 @@ SUBSTITUTES.update(bitsandbytes.SUBSTITUTES)
 
 prepare_call = recorders.call_function
 replace_function = experts.call_function
-replace_recurrence = stand_ins.call_function
+use_stand_in = stand_ins.call_function
 replace_head = trl.call_apply
 note_store = problem_type.note_store
 break_at_image_loop = image_grids.call_function

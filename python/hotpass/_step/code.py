@@ -24,6 +24,7 @@ import torch
 from hotpass._lowering.stock_torch import is_stock
 from hotpass._step.host import Untraceable
 from hotpass._step.substitutes import Substitutes
+from hotpass._support.bytecode import begins_except, instructions_of
 
 _BUILT_IN = """abs all any bool bytes dict divmod enumerate filter float frozenset getattr hasattr
     int isinstance iter len list map max min next pow range reversed round set slice sorted str sum
@@ -38,7 +39,6 @@ _PURE_MODULES = (
     *("torch.autograd.grad_mode", "torch.utils._foreach_utils"),
 )
 _EFFECTS = ("STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME")
-_HANDLERS = ("CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH")  # would hide a failure to record
 _LONGEST_TABLE = 64
 _ABSENT = object()
 
@@ -139,21 +139,22 @@ class Code:
     def _body(self, code: types.CodeType, function: Any, cells: dict[str, Any]) -> None:
         namespace = function.__globals__
         self._attributes(code)
-        instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
+        instructions = instructions_of(code)
         for k, instruction in enumerate(instructions):
             name, kind = instruction.argval, instruction.opname
             try:
                 stores = kind in _EFFECTS or (kind == "STORE_DEREF" and name in cells)
-                if stores or kind in _HANDLERS or _begins_bare_except(instructions, k):
+                if stores or begins_except(instructions, k):  # which would hide a failure to record
                     raise Untraceable(f"{code.co_name} has a side effect, or catches an exception")
                 if kind == "LOAD_GLOBAL":
                     read = functools.partial(_global, namespace, name)
-                    if (inner := _eager_form(read())) is not None:
+                    value = read()
+                    if (inner := _eager_form(value)) is not None:
                         self._substitutes.add(namespace, name, inner)
                         self.reads.append(read)
                         self._function(inner)
-                    elif not is_constant(read()) and _is_table(read()):
-                        self._substitutes.add_private(function, name, self._copy_of(read()))
+                    elif not is_constant(value) and _is_table(value):
+                        self._substitutes.add_private(function, name, self._copy_of(value))
                         self.reads.append(functools.partial(_contents, read))
                         self.reads_constants = True
                     else:
@@ -225,14 +226,6 @@ class Code:
                     self._function(inner)
                 elif is_own and not name.startswith("__"):
                     self._value(value, f"{base.__name__}.{name}")
-
-
-def _begins_bare_except(instructions: list[dis.Instruction], k: int) -> bool:
-    """It drops the exception unseen, which in Python 3.10 is three values."""
-    if sys.version_info >= (3, 11):
-        return instructions[k].opname == "POP_TOP" and instructions[k - 1].opname == "PUSH_EXC_INFO"
-    drops = [i.opname for i in instructions[k : k + 3]] == ["POP_TOP"] * 3
-    return drops and instructions[k].is_jump_target and instructions[k].starts_line is not None
 
 
 def _global(namespace: dict[str, Any], name: str) -> Any:

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from hotpass._compat.nodes import example
+
 
 def call_torch(original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """On a GPU, autocast resizes in float32. Torch's trace of `interpolate` bypasses it."""
     if function.value is functional.interpolate and torch.is_autocast_enabled("cuda"):
         names = inspect.signature(functional.interpolate).bind(*args, **kwargs).arguments
         mode = names["mode"].as_python_constant() if "mode" in names else "nearest"
-        if _is_widened(names["input"].as_proxy().node.meta["example_value"], mode):
+        if _is_widened(example(names["input"].as_proxy().node), mode):
             names["input"] = names["input"].call_method(tx, "float", [], {})
             args, kwargs = [names.pop("input")], dict(names)
     return original(function, tx, args, kwargs)

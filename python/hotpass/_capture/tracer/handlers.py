@@ -3,13 +3,13 @@
 A graph runs apart from the `try` that it was traced in, so that handler would never see the error.
 """
 
-import dis
 import functools
 import re
 import types
 from typing import Any
 
 from hotpass._capture.tracer.breaks import break_graph
+from hotpass._support.bytecode import begins_except, instructions_of
 from hotpass._support.location import is_editable
 
 # These raise for a matrix that is singular, not positive definite, or too ill-conditioned.
@@ -40,6 +40,5 @@ def _check(tx: Any, name: str) -> None:
 
 @functools.cache
 def _has_except(code: types.CodeType) -> bool:
-    """As opposed to `with` and `finally`. A bare `except` begins by dropping the exception."""
-    names = " ".join(instruction.opname for instruction in dis.get_instructions(code))
-    return re.search("EXC_MATCH|PUSH_EXC_INFO POP_TOP|POP_TOP POP_TOP POP_TOP", names) is not None
+    instructions = instructions_of(code)
+    return any(begins_except(instructions, k) for k in range(len(instructions)))

@@ -196,7 +196,7 @@ LIBRARIES = Feature(
         ),
         Patch(CALL_FUNCTION, "_integrations.tracing:pack_images", Scope.SHORTCUT),
         Patch(CALL_FUNCTION, "_integrations.tracing:replace_function", Scope.SHORTCUT),
-        Patch(CALL_FUNCTION, "_integrations.tracing:replace_recurrence", Scope.SHORTCUT),
+        Patch(CALL_FUNCTION, "_integrations.tracing:use_stand_in", Scope.SHORTCUT),
         Patch(
             f"{VARIABLES}.misc:AutogradFunctionVariable.call_apply",
             "_integrations.tracing:replace_head",
