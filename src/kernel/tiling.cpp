@@ -84,7 +84,8 @@ void tile_rows(Tiling& t, const Kernel& kernel, Expr chunks, bool is_split) {
                 (sums_columns ? kLongestResidentRow : 2 * kLongestResidentRow);
   if (t.loops) {
     t.unroll = kernel.has(Code::scan_row) ? 1 : t.lanes == 1 ? 8 : 2;
-    t.across = power_of_two(count / t.unroll / 2, kWarp, is_split ? kBlock : kLargestBlock);
+    const int most = is_split ? kBlock : t.unroll > 2 ? kLargestBlock / 2 : kLargestBlock;
+    t.across = power_of_two(count / t.unroll / 2, kWarp, most);
     t.unroll = static_cast<int>(std::min<int64_t>(t.unroll, divide_up(count, t.across)));
     if (t.across == kLargestBlock && !kernel.has(Code::scan_row) && chunks.constant()) {
       // Threads past the row's end still do the arithmetic, so the last round should be full.

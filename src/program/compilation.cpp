@@ -12,7 +12,7 @@
 namespace hotpass {
 
 Program make_forward(const Partition& halves, const Options& options) {
-  Program program = make_program(prune(halves.forward), options, true);
+  Program program = make_program(prune(halves.forward), options, /*follows_guards=*/true);
   if (!halves.backward.nodes().empty()) plan_keeping(program, halves);
   program.reserves = options.uses(Optimization::reservations);
   return program;
@@ -44,8 +44,9 @@ Compilation::Compilation(std::string_view text, Options options, const Observer&
 }
 
 Program Compilation::forward() const {
-  return is_spliced_ ? make_program(without_dead_nodes(halves_.forward), options_, true)
-                     : make_forward(halves_, options_);
+  return is_spliced_
+             ? make_program(without_dead_nodes(halves_.forward), options_, /*follows_guards=*/true)
+             : make_forward(halves_, options_);
 }
 
 std::optional<std::vector<bool>> Compilation::likely_missing() const {

@@ -152,6 +152,16 @@ def padding_within_a_vector(new):
     return f, [new(7, 64, dtype=torch.bfloat16), new(7, 1, dtype=torch.bfloat16)]
 
 
+def odd_rows_without_their_padding(new):
+    """Each row is stored from another offset within a cache line."""
+
+    def f(padded):
+        logits = padded[:, :20011].contiguous()
+        return logits, logits.float().logsumexp(1)
+
+    return f, [new(5, 20032, dtype=BF16)]
+
+
 def input_at_an_odd_address(new):
     return lambda x: (x * 2).sum(1), [new(1 + 6 * 64).detach()[1:].view(6, 64).requires_grad_()]
 
@@ -185,6 +195,7 @@ PROGRAMS = [
     running_sums,
     pad_and_slice,
     padding_within_a_vector,
+    odd_rows_without_their_padding,
     input_at_an_odd_address,
     small_integers_and_bools,
 ]

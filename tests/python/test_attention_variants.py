@@ -4,9 +4,12 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 from attention_variants import VARIANTS, check
 from emulation import Emulator
+from programs import BF16, Maker, assert_as_accurate_as_eager
 
+import hotpass
 from hotpass._runtime import kernels, nvrtc
 
 each_variant = pytest.mark.parametrize("name", VARIANTS)
@@ -40,6 +43,20 @@ def test_variant_on_emulated_card(name, capability, monkeypatch):
     for number, source in enumerate(templates, list(VARIANTS).index(name)):
         card = cards[number % len(cards)]
         assert nvrtc.compile_with(nvrtc.library(), source, card).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("capability", [86, 90])
+def test_any_schedule_covers_each_task_once(capability, monkeypatch):
+    """A part of a group in each task, a whole group, and sections that leave a remainder."""
+    monkeypatch.setattr(kernels, "toolchain", lambda device: Emulator(capability))
+
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+    compiled = hotpass.compile(attend)
+    for batch, length in [(2, 130), (5, 40), (7, 20)]:
+        heads = [Maker("cpu")(batch, count, length, 16, dtype=BF16) for count in (6, 1, 1)]
+        assert_as_accurate_as_eager(attend, heads, compiled)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -163,6 +163,17 @@ def test_a_mask_is_saved_where_an_epilogue_spares_writing_the_product(texts):
     assert sorted(re.findall(r"(\w+) = store", epilogues_of(forward)[0])) == ["bf16", "bool"]
 
 
+@pytest.mark.parametrize(("width", "stores"), [(2048, 2), (1024, 1)])
+def test_a_deep_gemm_of_backward_writes_the_activation_again(width, stores, texts):
+    hotpass.compile(gelu_mlp)(*inputs_for(gelu_mlp, "cpu", 7, width, 256))
+    _, backward = programs_for(90, texts[0].replace("hint 7", "hint 65536"))
+    assert epilogues_of(backward)[0].count("bf16 = store") == stores
+
+
+def test_an_activation_that_backward_writes_again(emulated_cuda, only_ours):
+    assert_as_accurate_as_eager(gelu_mlp, inputs_for(gelu_mlp, "cpu", 9, 2048, 16))
+
+
 def tanh_gelu(x, w, b):
     return F.gelu(F.linear(x, w, b), approximate="tanh")
 

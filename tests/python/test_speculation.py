@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from emulation import emulated_cuda  # noqa: F401
+from test_grouped import inputs_for, routed, swiglu
 from torch import nn
 
 import hotpass
@@ -92,6 +93,22 @@ def test_a_bad_id_still_fails(device):
     with pytest.raises(IndexError):
         model(torch.full((6,), 8))
     assert speculated(model) == WARM_UP - 1
+
+
+def test_the_prefix_goes_on_through_experts(device):
+    @hotpass.compile
+    def compiled(x, gates, ids, first, second, *biases):
+        return routed(swiglu)(x, gates, ids, first, second) + sum(biases)
+
+    inputs = [x.detach() for x in inputs_for(device, 2, sizes=(9, 2, 3, 16, 16))]
+    inputs += torch.zeros(32, 16, device=device, dtype=torch.bfloat16).unbind()
+    with torch.no_grad():
+        first = compiled(*inputs)
+        for _ in range(WARM_UP):
+            assert torch.equal(compiled(*inputs), first)
+    (graph,) = compiled._hotpass_history.graphs
+    assert len(graph.executable.prepare().speculative_inputs) >= len(inputs)
+    assert speculated(compiled) > 0
 
 
 def test_eager_code_before_the_graph_rules_it_out(device):

@@ -166,11 +166,7 @@ private:
         out_.line(op.dtype, " shift", id, " = ", start_of(at(op.operands[1])), ';');
       reductions.push_back(id);
     }
-    if (tiling_.loops && !phase.sweep.empty()) {
-      out_.open("for (Index first = Index(blockIdx.x) * (kAcross * kUnroll); first < chunks; "
-                "first += gridDim.x * (kAcross * kUnroll))");
-      choose_chunks(out_, kernel_.has_tail);
-    }
+    if (tiling_.loops && !phase.sweep.empty()) open_chunks(out_, spec_, kernel_.has_tail);
     write_all(sweep);
     if (tiling_.loops && !phase.sweep.empty()) out_.close();
     ++sweeps_;

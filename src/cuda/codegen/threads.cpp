@@ -26,7 +26,30 @@ void choose_rows(CodeWriter& out, int depth, bool has_tail, const std::string& i
   out.close();
 }
 
+/// Whether it stores long rows of an odd length, one element at a time. The walk of each row then
+/// starts early, so that a warp writes whole sectors of the L2 cache. That saves a fifth of the
+/// time.
+bool needs_skew(const KernelSpec& spec) {
+  const Kernel& kernel = spec.kernel;
+  const bool stores_rows = std::ranges::any_of(kernel.code, [&](const Instruction& i) {
+    return i.code == Code::store && i.level == Level::element && !i.scattered &&
+           position_of(kernel, i) == kernel.row() * kernel.columns + kernel.column();
+  });
+  return stores_rows && spec.tiling.lanes == 1 && spec.tiling.depth == 1 &&
+         spec.tiling.unroll > 1 && !kernel.has(Code::scan_row) && !kernel.is_columnwise() &&
+         !proves_multiple(kernel.columns, 32);
+}
+
 } // namespace
+
+void open_chunks(CodeWriter& out, const KernelSpec& spec, bool has_tail) {
+  const bool is_skewed = needs_skew(spec);
+  out.open("for (Index first = Index(blockIdx.x) * (kAcross * kUnroll)",
+           is_skewed ? " - Index(u32(row) * u32(columns) % 32)" : "",
+           "; first < chunks; first += gridDim.x * (kAcross * kUnroll))");
+  choose_chunks(out, has_tail);
+  if (is_skewed) out.line("EACH(k, kUnroll) if (chunk[k] < 0) live[k] = false, chunk[k] = 0;");
+}
 
 void choose_chunks(CodeWriter& out, bool has_tail, std::string_view thread) {
   out.line("bool live[kUnroll];");

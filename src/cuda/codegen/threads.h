@@ -10,6 +10,9 @@ namespace hotpass::cuda {
 /// many columns are left at each.
 void choose_chunks(CodeWriter& out, bool has_tail, std::string_view thread = "threadIdx.x");
 
+/// Opens the loop along a row, and chooses the chunks of each turn.
+void open_chunks(CodeWriter& out, const KernelSpec& spec, bool has_tail);
+
 /// Opens the loop over a block's rows, and declares `row` and `row_live`. At a depth above 1 it
 /// opens a second scope, in which k runs over the rows `row[k]` of the thread's one chunk.
 void open_rows(CodeWriter& out, const KernelSpec& spec, bool has_tail);
