@@ -127,13 +127,18 @@ void add_check(Rewriter& out, const Node& node) {
   }
 }
 
-/// Hotpass's own operators check nothing.
+/// Whether no values in its operands can make the call raise. Sorts are listed because a
+/// `BlockMask` is made with more of them than attention reads.
+bool checks_nothing(const Node& call) {
+  return call.name.starts_with("hotpass.") || call.name.starts_with("aten.sort.") ||
+         (call.name.starts_with("aten.") && call.marks.aliases);
+}
+
 void keep_unused_calls(const Graph& graph) {
   const NodeSet live = live_nodes(graph), late = nodes_after_tangents(graph);
   for (const auto& node : graph.nodes()) {
     if (node->op != Op::call || live.contains(node.get()) || late.contains(node.get())) continue;
-    const bool is_view = node->marks.aliases && node->name.starts_with("aten.");
-    node->marks.effect = !node->marks.backward && !is_view && !node->name.starts_with("hotpass.");
+    node->marks.effect = !node->marks.backward && !checks_nothing(*node);
   }
 }
 

@@ -144,7 +144,7 @@ def test_write_that_is_too_large_to_take_back_is_an_error():
 
     cache, table = torch.zeros(16, 1 << 15), torch.randn(4, 3)
     function(cache, GOOD, table)
-    with pytest.raises(hotpass.PartialStepError, match="IndexError"):
+    with pytest.raises(hotpass.PartialStepError, match="index out of range"):
         function(cache, BAD, table)
 
 

@@ -116,15 +116,17 @@ def test_second_derivative_is_refused_with_a_remedy_that_works():
 
 
 @pytest.mark.parametrize("noise", [torch.rand_like, nn.functional.dropout])
-def test_second_derivative_is_refused_if_the_second_run_draws_otherwise(noise):
+def test_second_derivative_has_the_numbers_that_follow_an_unused_draw(noise):
     def function(x):
-        noise(x.repeat(30))  # which the compiler drops
-        return (x * noise(x)).sin()
+        noise(x.detach().repeat(30))
+        drawn = noise(x.detach())
+        return (x * drawn).sin(), drawn
 
-    x = torch.ones(3, requires_grad=True)
-    (slope,) = torch.autograd.grad(hotpass.compile(function)(x).sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="force_eager"):
-        slope.sum().backward()
+    x = torch.ones(30, requires_grad=True)
+    y, drawn = hotpass.compile(function)(x)
+    (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    slope.sum().backward()
+    torch.testing.assert_close(x.grad, -drawn.square() * drawn.sin())
 
 
 def test_backward_that_fails_to_compile_runs_eagerly_with_one_warning(monkeypatch):

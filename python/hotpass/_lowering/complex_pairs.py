@@ -19,12 +19,23 @@ _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.expand.default)
 
 def multiply_as_pairs(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.view_as_real.default):
-        product = node.args[0]
+        product = operand = node.args[0]
         while product.target in _SAME_ELEMENTS:
             product = product.args[0]
         if _is_product(product):
             with graph.inserting_before(node):
                 node.target, node.args = MULTIPLY_PAIRS, _factors(product, node)
+            _erase_replaced(operand)
+
+
+def _erase_replaced(node: Node) -> None:
+    """The core would run an unused call that it has no rule for, in case it raises."""
+    is_replaced = node.target in (*_SAME_ELEMENTS, *_RESHAPES, aten._conj.default, aten.mul.Tensor)
+    if is_replaced and not node.users and not node._erased and node.meta["val"].is_complex():
+        operands = node.all_input_nodes
+        node.graph.erase_node(node)
+        for operand in operands:
+            _erase_replaced(operand)
 
 
 def _is_product(node: Node) -> bool:

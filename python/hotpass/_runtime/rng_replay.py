@@ -44,7 +44,7 @@ class RngReplay:
             spelling = enable_python_dispatcher() if self._streams else contextlib.nullcontext()
             with spelling, _CompiledDraws(has_streams=self._streams > 0) as compiled:
                 yield
-            # The core gives no stream to a mask that nothing uses, so later ones would be shifted.
+            # After a draw that only one of the two runs has made, the streams are shifted.
             if compiled.streams != self._streams:
                 raise Unrepeatable
             if not all(map(torch.equal, self._states(), self._last)):
