@@ -22,6 +22,14 @@ ENTRY_POINTS = {
 }
 
 
+@pytest.fixture(scope="module", autouse=True)
+def no_process_group_is_left():
+    yield
+    if silent._mesh.cache_info().currsize:
+        silent._mesh.cache_clear()
+        torch.distributed.destroy_process_group()
+
+
 def each_program(*modules):
     programs = [
         value

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import time
 import weakref
 
 import pytest
@@ -90,7 +91,11 @@ def test_nothing_outlives_its_use(runs_backward, device):
             del y
         assert watcher() is None
         y = None
-        assert device == "cpu" or torch.cuda.memory_allocated() == before
+        # Autograd's thread for a GPU lets go of a pass's results just after it has returned them.
+        deadline = time.monotonic() + 10
+        while device == "cuda" and torch.cuda.memory_allocated() != before:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
     finally:
         gc.enable()
 
