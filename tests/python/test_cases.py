@@ -6,6 +6,7 @@ import inspect
 import pytest
 import torch
 from cases import aliasing, arithmetic, habits, indexing, python, silent, state, tracing, training
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 import hotpass
 
@@ -27,6 +28,7 @@ def no_process_group_is_left():
     yield
     if silent._mesh.cache_info().currsize:
         silent._mesh.cache_clear()
+        _clear_sharding_prop_cache()  # which would hand this mesh to the tensors of an equal one
         torch.distributed.destroy_process_group()
 
 
