@@ -36,6 +36,7 @@ OURS = (
     "hotpass",
 )  # our kernel alone, and with the libraries that may be timed against it
 CONTESTANTS = (*OURS, *LIBRARIES, "flex")
+LONGEST_WAIT = 1 << 32  # cycles of the GPU
 Step = Callable[[], Any]
 
 
@@ -163,20 +164,31 @@ class Problem:
         return lambda: torch.autograd.grad(attend(*self.heads), self.learned, self.gradient)
 
 
+def one_run(step: Step, calls: int) -> float:
+    """Milliseconds for each call. The GPU waits until the host has queued them all."""
+    cycles = calls * 1_500_000
+    while cycles < LONGEST_WAIT:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(cycles)
+        start.record()
+        for _ in range(calls):
+            step()
+        end.record()
+        is_ahead = not start.query()
+        end.synchronize()
+        if is_ahead:
+            return start.elapsed_time(end) / calls
+        cycles *= 2
+    raise RuntimeError("the host never gets ahead of the GPU, so the step must wait for it")
+
+
 def milliseconds(steps: dict[str, Step], calls: int = 8, runs: int = 9) -> dict[str, float]:
     times: dict[str, list[float]] = {contestant: [] for contestant in steps}
     for step in 3 * [*steps.values()]:  # with the GPU to itself, Hotpass now times the libraries
         step()
     for run in range(runs):
         for contestant in random.Random(run).sample([*steps], len(steps)):
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            torch.cuda._sleep(calls * 1_500_000)  # cycles, enough for the host to get ahead
-            start.record()
-            for _ in range(calls):
-                steps[contestant]()
-            end.record()
-            end.synchronize()
-            times[contestant].append(start.elapsed_time(end) / calls)
+            times[contestant].append(one_run(steps[contestant], calls))
     return {contestant: statistics.median(each) for contestant, each in times.items()}
 
 

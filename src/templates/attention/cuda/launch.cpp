@@ -11,8 +11,8 @@ namespace {
 /// The kernels count rows, and strips of rows over all heads, in 32 bits.
 constexpr int64_t kMaxLength = int64_t{1} << 29;
 constexpr int64_t kMaxTiles = int64_t{1} << 26;
-/// A task by keys walks at most this many queries over its heads, unless each multiprocessor still
-/// gets many tasks.
+/// A task by keys walks two heads, or as many as have this many queries, unless each multiprocessor
+/// would still get many tasks with whole groups.
 constexpr int64_t kMostQueriesOfTask = 4096, kManyTasksEach = 8;
 constexpr int64_t kCounterFloats = 64; ///< At the start of the workspace.
 
@@ -192,8 +192,9 @@ private:
   int64_t heads_per_task(const AttentionProblem& a, int64_t tiles) const {
     const int64_t group = a.query_heads / a.key_heads, tasks = a.batch * a.query_heads * tiles;
     if (is_deterministic_ || tasks / group >= kManyTasksEach * multiprocessors_) return group;
-    int64_t heads = std::clamp<int64_t>(
-        std::min(2 * tasks / (3 * multiprocessors_), kMostQueriesOfTask / a.queries), 1, group);
+    const int64_t most = std::max<int64_t>(kMostQueriesOfTask / a.queries, 2);
+    int64_t heads =
+        std::clamp<int64_t>(std::min(2 * tasks / (3 * multiprocessors_), most), 1, group);
     while (group % heads != 0) --heads;
     return heads;
   }
@@ -273,7 +274,9 @@ private:
     // the longest tasks that it starts with.
     const int64_t section = is_uniform ? 1 : divide_up(multiprocessors_, 2 * tiles);
     const int64_t last =
-        is_uniform ? 1 : std::max(divide_up(2 * multiprocessors_, tiles * heads_per_task), section);
+        is_uniform ? 1
+                   : std::max(divide_up(2 * multiprocessors_, tiles * divide_up(heads_per_task, 2)),
+                              section);
     return {static_cast<unsigned>(tiles), static_cast<unsigned>(lines),
             static_cast<unsigned>(section),
             static_cast<unsigned>(std::max<int64_t>(lines - last, 0) / section + 1)};
