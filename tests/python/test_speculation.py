@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -93,6 +94,22 @@ def test_a_bad_id_still_fails(device):
     with pytest.raises(IndexError):
         model(torch.full((6,), 8))
     assert speculated(model) == WARM_UP - 1
+
+
+def test_tensors_are_found_in_objects_and_closures(device):
+    eager = Model().to(device).requires_grad_(False)
+    twin = copy.deepcopy(eager)
+    compiled = hotpass.compile(lambda batch: twin(batch.ids + batch.shift()))
+
+    def batch_of(number):
+        ids, shift = (torch.randint(4, (6,), device=device) for _ in range(2))
+        batch = SimpleNamespace(ids=ids, shift=lambda: shift, number=number)
+        batch.itself = batch
+        return batch
+
+    for batch in map(batch_of, range(WARM_UP)):
+        torch.testing.assert_close(compiled(batch), eager(batch.ids + batch.shift()))
+    assert speculated(compiled) == WARM_UP - 2
 
 
 def test_the_prefix_goes_on_through_experts(device):

@@ -8,6 +8,7 @@ tensors, with no code of the user's in between, the run goes on from there. Othe
 A wrong prediction thus costs time and changes no result.
 """
 
+import gc
 import itertools
 import operator
 import sys
@@ -29,7 +30,9 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _FLAGS = (bool, int, str, type(None))
 _MOST_SIGNATURES = 1024
 _LONGEST_CONTAINER = 32
-_DEEPEST_CONTAINER = 3
+_MOST_VALUES = 256
+_OWN_GETTERS = (types.GetSetDescriptorType, types.MemberDescriptorType)  # Python's
+_HOLDS_NO_BATCH = (torch.Tensor, torch.nn.Module, type, types.ModuleType)
 _SIGHTINGS = 2  # of a signature, before its first prediction
 _BACK_OFF = 4  # what a wrong prediction multiplies that number by
 _LONGEST_WAIT = 1024
@@ -250,31 +253,38 @@ def _is_first_frame(caller: int) -> bool:
     return others == 1 and frame is not None
 
 
-def _describe(
-    values: Iterable[Any], signature: list[Any], tensors: list[Any], depth: int = 0
-) -> None:
-    """Adds to `signature` what may choose the graph or its sizes, and collects the tensors."""
-    for value in values:
+def _describe(arguments: Iterable[Any], signature: list[Any], tensors: list[Any]) -> None:
+    """Adds to `signature` what may choose the graph or its sizes, and collects the tensors.
+
+    Those may be in any object, as in a `BlockMask` and the closure of its `mask_mod`. An object's
+    numbers are left out, since they are often counters that no graph depends on.
+    """
+    pending = [(value, False) for value in arguments]
+    for value, is_in_object in itertools.islice(pending, _MOST_VALUES):
         kind = type(value)
         if kind in _PLAIN:
             signature.append((value.shape, value.dtype, value.requires_grad))
             tensors.append(value)
         elif kind in _FLAGS:
-            signature.append(value)
-        elif depth < _DEEPEST_CONTAINER:
-            _describe(_members(value, kind), signature, tensors, depth + 1)
+            signature += () if is_in_object else (value,)
+        else:
+            is_in_object |= not issubclass(kind, (dict, tuple, list, UserDict))
+            members = itertools.islice(_members(value, kind), _LONGEST_CONTAINER)
+            pending += zip(members, itertools.repeat(is_in_object))
 
 
 def _members(value: Any, kind: type) -> Iterable[Any]:
     """Runs no method that a subclass may have replaced."""
-    members: Iterable[Any] = ()
     if issubclass(kind, dict):
-        members = dict.values(value)
-    elif issubclass(kind, (tuple, list)):
-        members = (tuple if issubclass(kind, tuple) else list).__iter__(value)
-    elif issubclass(kind, UserDict):
-        members = vars(value).values()  # its `data` among them
-    return itertools.islice(members, _LONGEST_CONTAINER)
+        return dict.values(value)
+    if issubclass(kind, (tuple, list)):
+        return (tuple if issubclass(kind, tuple) else list).__iter__(value)
+    if kind is types.FunctionType:
+        return gc.get_referents(*value.__closure__ or ())  # what the cells hold, if anything
+    getter = next((vars(c)["__dict__"] for c in kind.__mro__ if "__dict__" in vars(c)), None)
+    if isinstance(getter, _OWN_GETTERS) and not issubclass(kind, _HOLDS_NO_BATCH):
+        return dict.values(getter.__get__(value))
+    return ()
 
 
 def _copy_of_number(value: Any) -> Any:
