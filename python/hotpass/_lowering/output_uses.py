@@ -29,31 +29,28 @@ def find_output_uses(graph: GraphModule) -> OutputUses | None:
     sources: dict[int, int] = collections.defaultdict(int)
     for i, storage in outputs.items():
         held[storage] |= 1 << i
-    inputs = set(_storages(graph.graph.find_nodes(op="placeholder")))
+    inputs = graph.graph.find_nodes(op="placeholder")
+    unused = set(_storages(x for x in inputs if getattr(example(x), "is_leaf", False)))  # weights
     made: dict[int, float] = {}  # when each storage first appears
-    newest_weight = -1  # when the last input came into use
+    newest_weight = -1  # when the last weight came into use
     for time, node in enumerate(graph.graph.nodes):
         if node.op in ("call_function", "call_method", "call_module"):
             bits = 0
             read, results = set(_storages(node.all_input_nodes)), _storages([node])
-            if results and not inputs.isdisjoint(read):
-                inputs, newest_weight = inputs - read, time
-            # An opaque call may make one result before it uses an input for another.
+            if results and not unused.isdisjoint(read):
+                unused, newest_weight = unused - read, time
+            # An opaque call may make one result before it uses a weight for another.
             made.update(dict.fromkeys(set(results) - read, time - (len(results) > 1) / 2))
             for storage in read:
                 bits |= held[storage] | sources[storage]
             for storage in (results or _written(node)) if bits else ():
                 sources[storage] |= bits
     times = {i: made.get(storage, -1) for i, storage in outputs.items()}
-    return OutputUses(
-        {
-            i: [
-                k for k, other in outputs.items() if other != outputs[i] and sources[other] >> i & 1
-            ]
-            for i in sorted(outputs, key=times.__getitem__)
-        },
-        early={i for i, time in times.items() if time < newest_weight},
-    )
+    dependents = {
+        i: [k for k, other in outputs.items() if other != own and sources[other] >> i & 1]
+        for i, own in sorted(outputs.items(), key=lambda output: times[output[0]])
+    }
+    return OutputUses(dependents, early={i for i, time in times.items() if time < newest_weight})
 
 
 def _written(node: Node) -> list[int]:
