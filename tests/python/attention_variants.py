@@ -207,6 +207,9 @@ VARIANTS = {
     "flex cap": Variant("flex", causal, soft_cap, widths=(160, 160), block=256),
     "flex alibi": Variant("flex", strictly_past, alibi, lambda *n: [torch.tensor([3, 5])]),
     "flex table": Variant("flex", None, relative_bias, lambda *n: [torch.randn(HEADS, 41)]),
+    "flex wide bias": Variant(
+        "flex", prefix, learned_bias, lambda *n: lengths(*n) + matrix(*n), widths=(200, 56)
+    ),
     "flex vectors": Variant(
         "flex", window, by_key_and_by_query, lambda q, k: [torch.randn(BATCH, k), torch.rand(q)]
     ),

@@ -195,8 +195,9 @@ def test_huge_scores_pick_one_key():
     torch.testing.assert_close(got, v[:, :, (q @ k.mT).argmax(-1).flatten()])
 
 
-@pytest.mark.parametrize("capability", [86, 90])
-@pytest.mark.parametrize("width", [64, 256])
+@pytest.mark.parametrize(
+    ("capability", "width"), [(86, 64), (90, 64), (86, 256), (90, 256), (80, 320)]
+)
 def test_every_pass_drops_the_same_weights(capability, width, monkeypatch):
     emulator = Emulator(capability)
     monkeypatch.setattr(kernels, "toolchain", lambda device: emulator)

@@ -45,6 +45,19 @@ def test_variant_on_emulated_card(name, capability, monkeypatch):
         assert nvrtc.compile_with(nvrtc.library(), source, card).startswith(b"\x7fELF")
 
 
+@pytest.mark.parametrize(
+    ("name", "is_deterministic"),
+    [("wide", False), ("widest", False), ("latent", True), ("flex wide bias", True)],
+)
+def test_wide_heads_with_more_shared_memory(name, is_deterministic, monkeypatch):
+    monkeypatch.setattr(kernels, "toolchain", lambda device: Emulator(80))
+    torch.use_deterministic_algorithms(is_deterministic)
+    try:
+        check(VARIANTS[name], torch.bfloat16, "cpu", [150])
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 @pytest.mark.parametrize("capability", [86, 90])
 def test_any_schedule_covers_each_task_once(capability, monkeypatch):
     """A part of a group in each task, a whole group, and sections that leave a remainder."""

@@ -67,8 +67,10 @@ private:
 };
 
 /// The body of a kernel. `Shared` has the block's shared memory, and `produce` and `consume` are
-/// overloaded on it. The consumers get the registers that the producer leaves.
-template <class Shared, int kProducerRegisters, int kCluster = 1, class Parameters>
+/// overloaded on it. The consumers get the registers that the producer leaves. Global memory is not
+/// touched before `await_inputs` has returned.
+template <class Shared, int kProducerRegisters, int kCluster = 1,
+          void await_inputs() = await_previous_kernel, class Parameters>
 DEVICE void run_block(const Parameters& parameters) {
   static_assert(sizeof(Shared) <= kSharedBytes);
   Shared& shared = shared_memory<Shared>();
@@ -77,7 +79,7 @@ DEVICE void run_block(const Parameters& parameters) {
     publish_to_async_units();
   }
   kCluster > 1 ? sync_cluster() : __syncthreads();
-  await_previous_kernel();
+  await_inputs();
   if (consumer_warp() < 0) {
     shrink_registers<kProducerRegisters>();
     produce(parameters, shared);

@@ -1,14 +1,12 @@
 // With `mma.sync`: forward. The tiles of k and v have one buffer each, and either is loaded while
-// the other is in use.
+// the other is in use. Warps that share a row each compute all of its scores.
 
 namespace flash {
-
-constexpr int kOutColumns = kSliceColumns<kValue>;
 
 struct Shared {
   ValueTile<kRows, kQk> q;
   ValueTile<kColumns, kQk> k;
-  ValueTile<kColumns, kOutColumns * kSlices> v;
+  ValueTile<kColumns, kValueSlice * kSlices> v;
   ScoreNote score_note;
   ValueNote value_note;
 };
@@ -20,7 +18,7 @@ extern "C" __global__ void __launch_bounds__(kLoaders, 1)
   Shared& shared = shared_memory<Shared>();
   Walk walk(problem, blockIdx.x);
   const Place& rows = walk.task.place;
-  const int first = first_strip(), column = slice() * kOutColumns;
+  const int first = first_strip(), column = slice() * kValueSlice;
   const auto place_of = [&](int strip) {
     return Place{rows.row + kWarpRows * (first + strip), rows.head, rows.batch};
   };
@@ -30,7 +28,7 @@ extern "C" __global__ void __launch_bounds__(kLoaders, 1)
   copy_tile<kQkWidth>(shared.k, arguments.k, walk.source_of(iteration), problem.keys);
   Softmax softmax[kStrips];
   EACH(strip, kStrips) softmax[strip].start(problem, place_of(strip));
-  float out[kStrips][kOutColumns / 2] = {};
+  float out[kStrips][kValueSlice / 2] = {};
 
 #pragma unroll 1
   for (int left = walk.task.iterations; left > 0; --left) {

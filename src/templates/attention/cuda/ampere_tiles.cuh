@@ -1,7 +1,7 @@
 // Without TMA and `wgmma`: a block does one task, and all its warps both load and multiply.
 //
-// A warp owns `kStrips` strips of 16 rows. Where a row of results is too wide for its registers,
-// `kSlices` warps share the row. Each then computes all the scores, and a part of the results.
+// A warp owns `kStrips` strips of 16 rows of the results. Where a row of those is too wide for its
+// registers, `kSlices` warps share the row.
 
 namespace flash {
 
@@ -10,13 +10,6 @@ static_assert(kLoaders == 32 * kRowWarps * kSlices);
 
 DEVICE int first_strip() { return uniform(threadIdx.x / 32) % kRowWarps * kStrips; }
 DEVICE int slice() { return kSlices == 1 ? 0 : uniform(threadIdx.x / 32) / kRowWarps; }
-
-/// The columns of one slice of a result.
-template <int kWidth>
-constexpr int kSliceColumns =
-    kSlices == 1
-        ? kWidth
-        : (kWidth + kSlices * kPanelColumns - 1) / (kSlices * kPanelColumns) * kPanelColumns;
 
 template <int kHeight, int kWidth>
 using ValueTile =

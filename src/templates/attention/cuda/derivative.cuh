@@ -96,8 +96,8 @@ public:
   DEVICE void weigh(Scores& scores, const Strip& strip) const {
     if (kScoreMod) return strip.hide(scores, minus_infinity());
     const float scale = strip.arguments.problem.scale * kLog2E;
-    EACH(sixteen, kColumns / 16) {
-      const Four<float> lse = kByKeys ? strip.note.lse.read(sixteen) : lse_;
+    EACH(sixteen, kStripColumns / 16) {
+      const Four<float> lse = kByKeys ? strip.note.lse.read(in_tile(strip, sixteen)) : lse_;
       EACH(i, 8) {
         float& score = scores[8 * sixteen + i];
         score = flushed_exp2(fmaf(score, scale, -lse.values[query_of(i)]));
@@ -109,15 +109,16 @@ public:
   /// Gives the weights after dropout, still to be multiplied by `inverse_keep`, and the gradient of
   /// the scores, still to be multiplied by `gradient_scale`.
   DEVICE void differentiate(Pairs& kept_weights, Pairs& d_scores, const Scores& weighed,
-                            const Scores& d_weights, const Strip& strip, const ValueNote& note,
-                            bool adds_terms = true) const {
+                            const Scores& d_weights, const Strip& strip,
+                            const ValueNote& note) const {
     const u64* words = strip.arguments.hook_words;
     CapturedGradients captured;
-    EACH(sixteen, kColumns / 16) {
-      const Four<float> lse = kByKeys ? strip.note.lse.read(sixteen) : lse_;
-      const Four<float> peaks = kByKeys ? strip.note.peaks.read(sixteen) : peaks_;
-      const Four<float> delta = kByKeys ? note.delta.read(sixteen) : delta_;
-      const Four<u32> kept = kept_words(note, strip, sixteen);
+    EACH(sixteen, kStripColumns / 16) {
+      const u32 at = in_tile(strip, sixteen);
+      const Four<float> lse = kByKeys ? strip.note.lse.read(at) : lse_;
+      const Four<float> peaks = kByKeys ? strip.note.peaks.read(at) : peaks_;
+      const Four<float> delta = kByKeys ? note.delta.read(at) : delta_;
+      const Four<u32> kept = kept_words(note, strip, at);
       float used[8], gradient[8];
       EACH(i, 8) {
         const int query = query_of(i);
@@ -140,7 +141,7 @@ public:
         CapturedGradients::Terms terms;
         const float through = score_mod_backward(words, site, score, gradient[i], terms);
         gradient[i] = is_seen ? through : 0;
-        captured.add(terms, i / 2 % 2, is_seen && adds_terms);
+        captured.add(terms, i / 2 % 2, is_seen);
       }
       EACH(i, 4) {
         if (kGivesV) kept_weights[4 * sixteen + i] = pair_of(used[2 * i], used[2 * i + 1]);
@@ -151,11 +152,16 @@ public:
   }
 
 private:
+  /// Which 16 columns of the tile are these of the strip.
+  static DEVICE u32 in_tile(const Strip& strip, int sixteen) {
+    return u32(strip.first_column) / 16 + sixteen;
+  }
+
   /// Which of a `Four` goes with value `i` of a thread's eight in 16 columns.
   static DEVICE int query_of(int i) { return kByKeys ? i / 4 * 2 + i % 2 : i / 2 % 2; }
 
   /// By queries, the words are shifted so that `kept_bit` is the same for all lanes and blocks.
-  static DEVICE Four<u32> kept_words(const ValueNote& note, const Strip& strip, int sixteen) {
+  static DEVICE Four<u32> kept_words(const ValueNote& note, const Strip& strip, u32 sixteen) {
     Four<u32> kept{};
     if (kDropout && kByKeys) kept = note.kept_by_keys[strip.number / 2].read(sixteen);
     if (!kDropout || kByKeys) return kept;

@@ -139,9 +139,21 @@ DEVICE void consume(const Arguments& arguments, Shared& shared) {
   staging.drain();
 }
 
+/// The passes of one backward read the same inputs and write different gradients, so each starts on
+/// the multiprocessors that the one before leaves free. Only the first waits for the inputs. A
+/// fence before it lets the next one start shows them to that one too.
+DEVICE void await_inputs() {
+  if (!kFollowsPass) await_previous_kernel();
+  if (!kPrecedesPass) return;
+  __threadfence();
+  allow_next_kernel();
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     KERNEL_NAME(const __grid_constant__ Arguments arguments) {
-  run_block<Shared, kProducerRegisters>(arguments);
+  run_block<Shared, kProducerRegisters, 1, await_inputs>(arguments);
+  // What waits for this pass must thereby wait for the earlier ones.
+  if (kFollowsPass && blockIdx.x == 0) await_previous_kernel();
 }
 
 } // namespace flash

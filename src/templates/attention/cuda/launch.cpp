@@ -155,7 +155,7 @@ public:
       std::ranges::copy(hooks.sizes, std::back_inserter(scalars));
     }
     is_tuned = has_wgmma() &&
-               std::max(variant.qk_width.hint(), variant.value_width.hint()) <= kWidestInOnePass;
+               std::max(variant.qk_width.hint(), variant.value_width.hint()) <= kWidestInOneWarp;
     if (!is_backward_) return;
     for (auto* make : {prepare_routine, finish_routine})
       routines.push_back(std::make_shared<const Routine>(make(variant, has_wgmma())));

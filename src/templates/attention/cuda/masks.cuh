@@ -2,7 +2,8 @@
 // so applying them costs the same for every kind of mask, and nothing for a tile that needs none.
 //
 // A pass keeps `kRows` rows in shared memory and walks their columns, `kColumns` at a time. The
-// rows are queries and the columns keys, or the other way round if `kByKeys`.
+// rows are queries and the columns keys, or the other way round if `kByKeys`. A warp computes the
+// scores of a strip, which is 16 rows and `kStripColumns` of those columns.
 
 namespace flash {
 
@@ -32,6 +33,16 @@ DEVICE bool key_is_visible(const Problem& problem, int batch, int key) {
 template <int kCount> struct alignas(4 * ((kCount + 31) / 32)) Bits {
   static constexpr int kWords = (kCount + 31) / 32;
   u32 words[kWords];
+
+  /// `first` is a multiple of `kSome`.
+  template <int kSome> DEVICE Bits<kSome> part(u32 first) const {
+    if constexpr (kSome == kCount) {
+      return *this;
+    } else {
+      static_assert(kSome <= 32);
+      return {words[first / 32] >> first % 32};
+    }
+  }
 };
 
 /// The key mask over a tile of keys. Called by a whole warp.
@@ -79,14 +90,14 @@ struct Visibility {
     rows[threadIdx.x] = bits;
   }
 
-  /// A strip is 16 rows.
   DEVICE bool affects(int strip) const { return hides_any[strip / 2]; }
 
-  /// Replaces the hidden ones among a warp's values.
-  DEVICE void apply(float (&values)[kColumns / 2], int strip, float hidden) const {
+  /// Replaces the hidden ones among the values of a strip that begins at `column`.
+  DEVICE void apply(float (&values)[kStripColumns / 2], int strip, u32 column, float hidden) const {
     EACH(half, 2) {
-      const Bits<kColumns> bits = rows[kWarpRows * strip + 8 * half + lane() / 4];
-      EACH(i, kColumns / 4) {
+      const auto bits =
+          rows[kWarpRows * strip + 8 * half + lane() / 4].template part<kStripColumns>(column);
+      EACH(i, kStripColumns / 4) {
         const u32 mine = bits.words[i / 8] >> lane() % 4 * 2;
         float& value = values[i / 2 * 4 + 2 * half + i % 2];
         value = mine & 1u << (i % 8 / 2 * 8 + i % 2) ? value : hidden;

@@ -6,20 +6,23 @@ struct Arguments : Parameters<Tensor> {
   u64 hook_words[kHookWords];
 };
 
-using Scores = float[kColumns / 2];
-using Pairs = Pair[kColumns / 4]; ///< Scores that are rounded for the next matmul.
+using Scores = float[kStripColumns / 2];
+using Pairs = Pair[kStripColumns / 4]; ///< Scores that are rounded for the next matmul.
 
-/// 16 rows of one tile of scores.
+/// One warp's part of a tile of scores.
 class Strip {
 public:
-  /// `number` counts the strips of the tile whose first row is `first_row`.
-  DEVICE Strip(const Arguments& arguments, const ScoreNote& note, int first_row, int number)
+  /// `number` counts the strips down the tile whose first row is `first_row`, and `across` those
+  /// side by side.
+  DEVICE Strip(const Arguments& arguments, const ScoreNote& note, int first_row, int number,
+               int across = 0)
       : arguments(arguments), note(note), number(number), row(first_row + kWarpRows * number),
-        place_(note.place), is_masked_(note.visibility.affects(number)),
+        first_column(kStripColumns * across), place_(note.place),
+        is_masked_(note.visibility.affects(number)),
         is_partial_(kMaskMod && uniform(note.is_partial)) {
     if (!is_partial_) return;
 #pragma unroll(kIsForward ? 4 : 2)
-    for (int block = 0; block < kColumns / 8; ++block) {
+    for (int block = 0; block < kStripColumns / 8; ++block) {
       EACH(i, 4) {
         const bool is_seen = mask_mod(arguments.hook_words, site_of(block, i));
         seen_[word_of(i)] |= u32(is_seen) << (2 * block + bit_of(i));
@@ -31,8 +34,9 @@ public:
   DEVICE Site site_of(int block, int i) const {
     const Problem& problem = arguments.problem;
     const int nearest = min(row + 8 * (i / 2) + lane() / 4, row_count(problem) - 1);
-    const int even = 8 * block + lane() % 4 * 2, column = place_.row + even + i % 2;
-    const int room = column_count(problem) - place_.row - lane() % 4 * 2;
+    const int first = first_column + lane() % 4 * 2;
+    const int even = first + 8 * block, column = place_.row + even + i % 2;
+    const int room = column_count(problem) - place_.row - first;
     const bool is_inside = !kIsRagged || 8 * block + i % 2 < room;
     if (kByKeys) return {place_.batch, place_.head, column, nearest, 0, 0, is_inside};
     const int chunk = u32(place_.row) / kColumns;
@@ -43,26 +47,27 @@ public:
   DEVICE void modify(Scores& scores) const {
     if (!kScoreMod) return;
     if (kChecksIndices) hide(scores, minus_infinity());
-    EACH(i, kColumns / 2)
+    EACH(i, kStripColumns / 2)
     scores[i] = score_mod(arguments.hook_words, site_of(i / 4, i % 4), scores[i]);
   }
 
   /// Replaces the values of the scores that are masked.
   DEVICE void hide(Scores& values, float hidden) const {
-    if (is_masked_) note.visibility.apply(values, number, hidden);
+    if (is_masked_) note.visibility.apply(values, number, first_column, hidden);
     if (!is_partial_) return;
-    EACH(i, kColumns / 2)
+    EACH(i, kStripColumns / 2)
     values[i] = seen_[word_of(i % 4)] & 1u << (i / 4 * 2 + bit_of(i % 4)) ? values[i] : hidden;
   }
 
   const Arguments& arguments;
   const ScoreNote& note;
   const int number, row;
+  const int first_column; ///< Within the tile.
 
 private:
   // Where a thread's four bits of the first block lie. Up to 64 columns, its two rows share a word.
-  static DEVICE int word_of(int i) { return kColumns > 64 ? i / 2 : 0; }
-  static DEVICE int bit_of(int i) { return i % 2 + (kColumns > 64 ? 0 : i / 2 * 16); }
+  static DEVICE int word_of(int i) { return kStripColumns > 64 ? i / 2 : 0; }
+  static DEVICE int bit_of(int i) { return i % 2 + (kStripColumns > 64 ? 0 : i / 2 * 16); }
 
   const Place place_;
   const bool is_masked_, is_partial_;

@@ -86,9 +86,12 @@ std::string constants(const AttentionVariant& v, const AttentionPass& p) {
       {"kSinks", v.has_sinks && p.is_forward},
       {"kDropout", v.has_dropout},
       {"kIsRagged", has_hooks && !proves_multiple(columns, p.columns)},
-      {"kKeepsQueries", p.keeps_queries}};
+      {"kKeepsQueries", p.keeps_queries},
+      {"kFollowsPass", p.follows_pass},
+      {"kPrecedesPass", p.precedes_pass}};
   const std::pair<std::string_view, int> numbers[] = {{"kRows", p.rows},
                                                       {"kColumns", p.columns},
+                                                      {"kStripColumns", p.strip_columns()},
                                                       {"kLoaders", p.has_wgmma ? 128 : p.threads()},
                                                       {"kQkStages", p.qk_stages},
                                                       {"kValueStages", p.value_stages},
@@ -97,6 +100,8 @@ std::string constants(const AttentionVariant& v, const AttentionPass& p) {
                                                       {"kProducerRegisters", p.producer_registers},
                                                       {"kStrips", p.strips},
                                                       {"kSlices", p.slices},
+                                                      {"kQkSlice", p.qk_slice},
+                                                      {"kValueSlice", p.value_slice},
                                                       {"kRequestedBytes", p.shared_bytes}};
   auto definition = [](const auto& entry) { return str(entry.first, " = ", entry.second); };
   return str("constexpr bool ", join(flags, ", ", definition), ";\nconstexpr int ",
