@@ -5,9 +5,11 @@ import torch
 import torch.nn.functional as F
 from frontend import graphs, through_backend
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hotpass
+from hotpass._lowering import corrections
 
 
 def assert_trains_alike(loss, model, batches, compile=hotpass.compile, **settings):
@@ -137,6 +139,25 @@ def test_jvp_through_norms_is_one_graph(device):
     batches = [tuple(map(torch.clone, randn(2, 6, 4, 4, device=device))) for _ in range(2)]
     assert_trains_alike(loss, net, batches, fullgraph=True)
     assert graphs() == 1
+
+
+def test_forward_mode_through_attention():
+    def tangent(x, bias):
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(x, x.cos())
+            return forward_ad.unpack_dual(F.scaled_dot_product_attention(dual, x, x, bias)).tangent
+
+    inputs = torch.randn(2, 2, 40, 16), torch.randn(40, 40, requires_grad=True)
+    torch.testing.assert_close(
+        hotpass.compile(tangent)(*inputs).detach(), tangent(*inputs).detach()
+    )
+
+
+def test_graph_that_fails_to_compile_in_forward_mode_runs_eagerly(monkeypatch):
+    monkeypatch.delenv("HOTPASS_STRICT")
+    monkeypatch.setattr(corrections, "has_tangents", lambda graph: False)
+    with pytest.warns(UserWarning, match="could not compile"):
+        test_forward_mode_through_attention()
 
 
 class Cube(torch.autograd.Function):

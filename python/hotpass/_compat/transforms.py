@@ -27,6 +27,8 @@ def unwound_on_failure() -> Iterator[None]:
         _functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
         while forward_ad._current_level > level:
             forward_ad.exit_dual_level()
+        with contextlib.suppress(RuntimeError):  # A graph's node enters a level in C++ alone.
+            torch._C._exit_dual_level(level=level + 1)
         torch._C._set_fwd_grad_enabled(tangents)
         _functorch.set_inplace_requires_grad_allowed(in_place)
         if refusal is None:

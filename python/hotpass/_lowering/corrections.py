@@ -148,6 +148,11 @@ def takes_gradients(graph: GraphModule) -> bool:
     return bool(_calls(graph, torch.autograd.grad))
 
 
+def has_tangents(graph: GraphModule) -> bool:
+    """Whether it uses forward-mode differentiation. Releases differ in where its function is."""
+    return any(getattr(node.target, "__name__", "") == "_make_dual" for node in graph.graph.nodes)
+
+
 def seal_outputs(graph: GraphModule) -> None:
     """A returned view is made again from its base, which would bypass such a function between."""
     output = graph.graph.output_node()

@@ -42,6 +42,8 @@ def rewrite(graph: GraphModule, inputs: Sequence[Any], order: Order, *, check_ra
     guard_functionals(parts)
     corrections.check_strided_views(graph)
     eager_rng.choose_variant(parts, inputs)
+    # Our attention has no second derivative, and none in forward mode.
+    needs_other_derivatives = corrections.takes_gradients(graph) or corrections.has_tangents(graph)
     for part in parts:
         _inline_regions(part)
         corrections.check_classes(part)
@@ -55,8 +57,7 @@ def rewrite(graph: GraphModule, inputs: Sequence[Any], order: Order, *, check_ra
         corrections.mark_backwards(part)
         if order is None:  # else an executor of the user's may want those operators
             substitute_operators(part)
-        # Our attention has no second derivative.
-        if (order is None or "attention" in order) and not corrections.takes_gradients(graph):
+        if (order is None or "attention" in order) and not needs_other_derivatives:
             substitute_attention(part)
     if any(map(corrections.own_function_calls, parts)):
         corrections.seal_outputs(graph)
