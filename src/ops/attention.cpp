@@ -40,7 +40,9 @@ Node& backward_of(const Call& c, Tensor lse, Tensor d_lse = {}) {
 Results attention(const Call& c) {
   const AttentionInputs inputs{heads(c, 0), heads(c, 1), heads(c, 2), optional(c, 3),
                                c.number(4), c.flag(5),   c.number(6)};
-  return results_of(c, dense_attention(c.decomposer, inputs, c.node.marks.backward), 2);
+  const RandomStream stream =
+      inputs.dropout > 0 ? c.decomposer.random_stream(c.node, inputs.q.device()) : RandomStream{};
+  return results_of(c, dense_attention(c.decomposer, inputs, stream), 2);
 }
 
 Results flex_attention(const Call& c) {
@@ -52,7 +54,7 @@ Results flex_attention(const Call& c) {
                                .modified = heads(c, 0),
                                .classes = optional(c, 6),
                                .is_flex = true};
-  return results_of(c, dense_attention(c.decomposer, inputs, c.node.marks.backward), 3);
+  return results_of(c, dense_attention(c.decomposer, inputs), 3);
 }
 
 Results flex_attention_backward(const Call& c) {
@@ -80,7 +82,7 @@ Tensor matmul_heads(Tensor a, Tensor b) {
       .reshape({a.size(0), a.size(1), a.size(2), b.size(3)});
 }
 
-Node& dense_attention(Decomposer& out, const AttentionInputs& in, bool in_backward) {
+Node& dense_attention(Builder& out, const AttentionInputs& in, RandomStream stream) {
   Node node{.op = Op::dense_attention};
   auto refer = [&](Tensor x) { return node.refer(x.value()); };
   node.arguments = {refer(in.q),        refer(in.k),       refer(in.v),     refer(in.mask),
@@ -88,9 +90,8 @@ Node& dense_attention(Decomposer& out, const AttentionInputs& in, bool in_backwa
                     refer(in.modified), refer(in.classes), refer(in.sinks), in.is_flex};
   node.arguments.resize(D::count);
   if (in.dropout > 0) {
-    auto [seed, stream] = out.random_stream(in.q.device(), in_backward);
-    node.arguments[D::seed] = node.refer(seed);
-    node.arguments[D::stream] = stream;
+    node.arguments[D::seed] = node.refer(stream.seed);
+    node.arguments[D::stream] = stream.number;
   }
   const Type result = heads_type(in.q.value(), in.v.size(3));
   const Type rows = floats(result.device, pick(result.sizes, {0, 1, 2}));

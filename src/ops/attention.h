@@ -17,8 +17,8 @@ struct AttentionInputs {
   bool is_flex = false; ///< Whether the program counts on nothing of the scores' size being stored.
 };
 
-/// Adds a `dense_attention` node.
-Node& dense_attention(Decomposer& out, const AttentionInputs& inputs, bool in_backward = false);
+/// Adds a `dense_attention` node. It needs `stream` if it has dropout.
+Node& dense_attention(Builder& out, const AttentionInputs& inputs, RandomStream stream = {});
 /// Adds the `dense_attention_backward` of such a node. `d_lse` may be null.
 Node& dense_attention_backward(Builder& out, Node& forward, Tensor gradient, Tensor d_lse = {});
 /// Adds the node that takes the gradient of `scores` on to `q` and `k`.

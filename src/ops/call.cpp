@@ -21,8 +21,8 @@ Value* Decomposer::placed(const Value* old) {
   return alias(buffer((*this)[owner], owner->type), type);
 }
 
-std::pair<Value*, int> Decomposer::random_stream(Device device, bool backward) {
-  Value*& seed = seeds_[{device.cuda, backward}];
+RandomStream Decomposer::random_stream(const Node& caller, Device device) {
+  Value*& seed = seeds_[{device.cuda, caller.marks.backward}];
   if (seed == nullptr) {
     Expr most = kUnbounded - 1;
     seed = single({.name = "aten.randint.low",
@@ -30,7 +30,9 @@ std::pair<Value*, int> Decomposer::random_stream(Device device, bool backward) {
                    .marks = {.random = true}},
                   {.dtype = DType::i64, .device = device});
   }
-  return {seed, streams_++};
+  const RandomStream stream{seed, streams_++};
+  first_streams_.emplace(&caller, stream);
+  return stream;
 }
 
 DType Call::compute() const {
@@ -158,7 +160,7 @@ Tensor Call::full(Scalar value, DType dtype) const {
 }
 
 Tensor Call::uniform(const Shape& sizes) const {
-  auto [seed, stream] = decomposer.random_stream(device(), node.marks.backward);
+  auto [seed, stream] = decomposer.random_stream(node, device());
   return {decomposer,
           decomposer.single({.op = Op::random, .operands = {seed}, .arguments = {stream}},
                             {.dtype = DType::f32, .device = device(), .sizes = sizes})};

@@ -12,6 +12,12 @@ namespace hotpass {
 /// Leaves the call that is being decomposed to ATen.
 [[noreturn]] inline void refuse(const std::string& reason) { fail(reason); }
 
+/// A seed from torch's generator, drawn once a step, and the number of one of its streams.
+struct RandomStream {
+  Value* seed = nullptr;
+  int number = 0;
+};
+
 /// What the decompositions of one graph share.
 class Decomposer : public Rewriter {
 public:
@@ -21,14 +27,17 @@ public:
   Value* placed(const Value* old);
   /// The old value that owns the memory that eager would keep `old` in.
   const Value*& root(const Value* old) { return roots_[old]; }
-  /// A seed from torch's generator, drawn once a step, and a number that no other caller gets.
-  std::pair<Value*, int> random_stream(Device device, bool backward);
+  /// A stream that no other caller gets.
+  RandomStream random_stream(const Node& caller, Device device);
+  /// The first that `caller` has taken.
+  RandomStream stream_of(const Node& caller) const { return first_streams_.at(&caller); }
 
   const Options& options;
 
 private:
   PerValue<const Value*> roots_;
   std::map<std::pair<int, bool>, Value*> seeds_;
+  std::map<const Node*, RandomStream> first_streams_;
   int streams_ = 0;
 };
 

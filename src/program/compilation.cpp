@@ -10,6 +10,13 @@
 #include "program/splice.h"
 
 namespace hotpass {
+namespace {
+
+bool has_dropout(const Node& attention) {
+  return attention.value(AttentionArgument::seed) != nullptr;
+}
+
+} // namespace
 
 Program make_forward(const Partition& halves, const Options& options) {
   Program program = make_program(prune(halves.forward), options, /*follows_guards=*/true);
@@ -66,9 +73,9 @@ bool Compilation::draws() const {
 }
 
 bool Compilation::draws_in_attention() const {
-  return std::ranges::any_of(halves_.forward.nodes(), [](const auto& node) {
+  return std::ranges::any_of(halves_.forward.nodes(), [&](const auto& node) {
     return node->op == Op::attention
-               ? node->value(AttentionArgument::seed) != nullptr
+               ? has_dropout(*node) && options_.target(node->type().device).cuda
                : node->marks.random && node->name.starts_with("aten._scaled_dot_product");
   });
 }
@@ -77,6 +84,8 @@ int64_t Compilation::streams() const {
   int64_t count = 0;
   for (const auto& node : halves_.forward.nodes()) {
     if (node->op == Op::random) count = std::max(count, node->arguments[0].integer() + 1);
+    if (node->op == Op::attention && has_dropout(*node))
+      count = std::max(count, node->arguments[AttentionArgument::stream].integer() + 1);
   }
   return count;
 }

@@ -27,7 +27,7 @@ public:
 
   /// Whether forward may take numbers from torch's generators.
   bool draws() const;
-  /// Whether an attention kernel has dropout, whose mask nothing else can make.
+  /// Whether a GPU's attention kernel has dropout, whose mask nothing else can make.
   bool draws_in_attention() const;
   /// One more than the last stream that forward's own kernels take random numbers from.
   int64_t streams() const;

@@ -5,12 +5,11 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from emulation import Emulator
 from programs import Maker, assert_as_accurate_as_eager
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hotpass
-from hotpass._runtime import attention_libraries, host, kernels
+from hotpass._runtime import attention_libraries, host
 
 
 def positions(q):
@@ -193,37 +192,6 @@ def test_huge_scores_pick_one_key():
     arguments = 1e5 * q, 1e5 * k, v
     got = hotpass.compile(F.scaled_dot_product_attention)(*arguments)
     torch.testing.assert_close(got, v[:, :, (q @ k.mT).argmax(-1).flatten()])
-
-
-@pytest.mark.parametrize(
-    ("capability", "width"), [(86, 64), (90, 64), (86, 256), (90, 256), (80, 320)]
-)
-def test_every_pass_drops_the_same_weights(capability, width, monkeypatch):
-    emulator = Emulator(capability)
-    monkeypatch.setattr(kernels, "toolchain", lambda device: emulator)
-    # Emulated kernels take tensors on the CPU, for which the front end leaves dropout to torch.
-    attend = hotpass.compile(lambda *x: torch.ops.hotpass.attention(*x, None, 0.25, False, 0.1)[0])
-    q, k = (Maker("cpu")(1, 1, length, width, dtype=torch.float16) for length in (140, width))
-    v = torch.eye(width).to(q)[None, None].requires_grad_()
-    out = attend(q, k, v)  # with the identity for values, the dropped weights themselves
-    assert abs((out == 0).float().mean() - 0.25) < 0.02
-    want = ((q.double() @ k.double().mT * 0.1).softmax(-1) * (out != 0) / 0.75) @ v.double()
-    tangent = torch.randn_like(out)
-    ours = [out, *torch.autograd.grad(out, (q, k, v), tangent)]
-    exact = [want, *torch.autograd.grad(want, (q, k, v), tangent.double())]
-    assert all((a - b).norm() < 2e-3 * b.norm() for a, b in zip(ours, exact, strict=True))
-
-
-@pytest.mark.parametrize("width", [32, 64])
-def test_dropout_uses_one_mask_in_both_directions(width, device):
-    compiled = hotpass.compile(lambda q, v: F.scaled_dot_product_attention(q, q, v, dropout_p=0.5))
-    q = torch.zeros(2, 2, width, width, device=device, dtype=torch.bfloat16)
-    # With equal scores and the identity for values, the result is the dropped weights themselves.
-    v = torch.eye(width).to(q).repeat(2, 2, 1, 1).requires_grad_()
-    weights = compiled(q, v)
-    assert abs((weights != 0).float().mean() - 0.5) < 0.04
-    (gradient,) = torch.autograd.grad(weights, v, v.detach())
-    assert torch.equal(gradient.mT, weights)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

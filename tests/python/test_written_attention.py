@@ -243,12 +243,11 @@ def test_what_only_looks_like_it_is_left_alone(function, dumped):
     assert "matmul(" in dumped("forward")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_dropout_is_the_same_in_both_directions(dumped):
+def test_dropout_is_the_same_in_both_directions(device, dumped):
     def f(q, k, v):
         return F.dropout((q @ k.mT / 8).softmax(-1), 0.5) @ v
 
-    q, k, v, _ = inputs("cuda", BF16)
+    q, k, v, _ = inputs(device, BF16)
     y = hotpass.compile(f)(q, k, v)
     (gradient,) = torch.autograd.grad(y, v, y)
     # The output is linear in v, so this holds for whatever mask, if backward has the same.

@@ -134,7 +134,7 @@ def _suits_kernels(
     if q.itemsize == 2 and not all(statically_known_true(x.stride(3) == 1) for x in (q, k, v)):
         return False  # eager has no kernel for that, and works in float32
     if not q.is_cuda:
-        return dropout == 0 and (_has_our_kernel(q) or q.size(3) == v.size(3))
+        return _has_our_kernel(q) or (dropout == 0 and q.size(3) == v.size(3))
     has_library = switches.mem_efficient_sdp_enabled() and q.dtype in (torch.float16, torch.float32)
     return (_has_our_kernel(q) or has_library) and q.size(3) % 8 == 0 and v.size(3) % 8 == 0
 

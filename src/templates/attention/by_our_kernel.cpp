@@ -145,7 +145,7 @@ private:
 
 bool has_attention_kernel(const AttentionInputs& in, const Options& options) {
   const Target& target = options.target(in.q.device());
-  if (!target.cuda) return in.q.dtype() != DType::f64 && in.dropout == 0;
+  if (!target.cuda) return in.q.dtype() != DType::f64;
   const bool is_float32 = in.q.dtype() == DType::f32;
   const int64_t scores = (product(pick(in.q.sizes(), {0, 1, 2})) * in.k.size(2)).hint();
   if (is_float32 && in.q.device().is_cuda() && !in.is_flex && scores < kLeastFloat32Scores)

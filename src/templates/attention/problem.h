@@ -33,7 +33,7 @@ struct AttentionProblem {
   int64_t queries, keys, qk_width, value_width;
   int64_t lookback, lookahead; ///< Within the sum of the two lengths, either way.
   float scale, gradient_scale;
-  float dropout; ///< The probability of dropping a weight.
+  double dropout; ///< The probability of dropping a weight.
   /// On a GPU their strides are multiples of 8, and they are aligned to 16 bytes.
   Heads q, k, v, out, remainder, d_out, d_q, d_k, d_v;
   Heads classes, sinks;

@@ -36,7 +36,7 @@ public:
     const bool draws = node.value(A::seed) != nullptr;
     constants_ = {.scale = number(A::scale),
                   .gradient_scale = number(A::gradient_scale),
-                  .dropout = draws ? number(A::dropout) : 0,
+                  .dropout = draws ? node.arguments[A::dropout].as<double>() : 0,
                   .stream_id =
                       draws ? static_cast<uint32_t>(node.arguments[A::stream].integer()) : 0};
     HOTPASS_CHECK(constants_.dropout >= 0 && constants_.dropout <= 1,

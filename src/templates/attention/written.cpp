@@ -95,7 +95,7 @@ private:
     if (is_ours && !has_ours) refuse("no kernel takes it on this device");
     if (!is_ours) prepare_for_library(function);
 
-    node_ = &dense_attention(out, in_);
+    node_ = &dense_attention(out, in_, stream_for_dropout(out));
     if (is_ours && !in_.sinks &&
         (!function.mask.is_never_empty(function.sizes) ||
          may_hide(function.modified, function.lifter)))
@@ -122,6 +122,15 @@ private:
     if (&exit == pattern_.d_logits) return {out, &added.results[B::d_modified]};
     const Tensor d_v(out, &added.results[B::d_v]);
     return is_empty_ ? where(is_empty_.reduce(Math::max, {2}), NAN, d_v) : d_v;
+  }
+
+  /// The CPU's kernel draws the mask that the dropout would have. A GPU's draws another, and takes
+  /// a stream of its own, by which an eager rerun finds that it cannot repeat the call.
+  RandomStream stream_for_dropout(Decomposer& out) const {
+    if (in_.dropout == 0) return {};
+    const Device device = in_.q.device();
+    return out.options.target(device).cuda ? out.random_stream(*pattern_.dropout, device)
+                                           : out.stream_of(*pattern_.dropout);
   }
 
   Tensor result(size_t k) const { return in_.q.with(&node_->results[k]); }

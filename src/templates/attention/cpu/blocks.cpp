@@ -7,6 +7,7 @@
 
 #include "ir/attention.h"
 #include "support/integers.h"
+#include "templates/attention/cpu/dropout.h"
 #include "templates/attention/cpu/softmax_rows.h"
 
 namespace hotpass::cpu {
@@ -52,6 +53,7 @@ public:
     clear(out, p_.value_width);
     for_each_tile([&](Range columns) {
       const Matrix scores = modified(columns, kScores);
+      TileDropout dropout(p_, extent(columns));
       for (int64_t i = 0; i < rows_.size(); ++i) {
         float* row = scores.data + i * kPitch;
         const float peak = std::max(peaks[i], scale_scores(row, columns.size(), p_.scale));
@@ -63,6 +65,7 @@ public:
         }
         peaks[i] = peak;
         sums[i] += exponentiate(row, columns.size(), shift);
+        dropout.apply(row, i);
       }
       multiply(rows_.size(), p_.value_width, columns.size(), scores, keys(p_.v, columns), out,
                true);
@@ -89,10 +92,14 @@ public:
       const int64_t m = rows_.size(), n = columns.size();
       const Matrix weights = modified(columns, kModified), d_weights = tile(kGradients);
       multiply(m, n, p_.value_width, d_out, transposed(keys(p_.v, columns)), d_weights, false);
+      TileDropout dropout(p_, extent(columns));
       for (int64_t i = 0; i < m; ++i) {
         float* row = weights.data + i * kPitch;
+        float* gradients = d_weights.data + i * kPitch;
         weigh(row, n, first_ + i);
-        pull_back(d_weights.data + i * kPitch, row, n, means[i], p_.gradient_scale);
+        dropout.apply(gradients, i);
+        pull_back(gradients, row, n, means[i], p_.gradient_scale);
+        dropout.apply(row, i);
       }
       multiply(n, p_.value_width, m, transposed(weights), d_out, keys(p_.d_v, columns), true);
       const Matrix d_scores = hooks_.score_mod_backward ? unmodified(columns) : d_weights;

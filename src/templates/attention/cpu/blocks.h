@@ -16,7 +16,7 @@ struct BoundHooks {
   std::deque<SharedSums>& sums; ///< What the terms of `score_mod_backward` go to.
 };
 
-/// Flash attention in float32, without dropout. It multiplies only the keys that a block of queries
+/// Flash attention in float32. It multiplies only the keys that a block of queries
 /// may see. The results have the same bits for any number of threads, but for the gradients of
 /// captured tensors.
 void attend(const AttentionProblem& problem, const BoundHooks& hooks, bool is_backward,

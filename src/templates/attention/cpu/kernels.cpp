@@ -10,8 +10,7 @@ class CpuAttention : public AttentionKernels {
 public:
   CpuAttention(const AttentionVariant& variant, const Target& target)
       : is_backward_(variant.is_backward) {
-    HOTPASS_CHECK(variant.element == DType::f32 && !variant.has_dropout,
-                  "attention on a CPU needs float32 and no dropout");
+    HOTPASS_CHECK(variant.element == DType::f32, "attention on a CPU needs float32");
     scalars = variant.hooks.sums;
     auto compile = [&](const std::optional<Kernel>& hook, std::string_view name, bool is_backward) {
       return hook ? std::optional(TileHook(*hook, name, is_backward, variant, target, *this))

@@ -237,7 +237,7 @@ private:
                                  .d_lse = a.d_lse,
                                  .delta = floats + w.delta,
                                  .counters = static_cast<unsigned*>(a.workspace),
-                                 .keep = 1 - a.dropout,
+                                 .keep = static_cast<float>(1 - a.dropout),
                                  .heads = static_cast<int>(a.query_heads),
                                  .rows = static_cast<int>(a.queries),
                                  .blocks_per_head = static_cast<int>(blocks_per_head),
