@@ -114,8 +114,8 @@ private:
       }
       p.qk_slice = slice_of(qk_, p.slices);
       p.value_slice = slice_of(value_, p.slices);
-      const int parts = columns / warp::kWarpRows / p.strips * static_cast<int>(divide_up(qk_, 64));
-      p.query_part_columns = parts >= p.threads() / 32 ? 64 : 32;
+      const int parts = columns / warp::kWarpRows * static_cast<int>(divide_up(qk_, 64));
+      p.query_part_columns = p.strips == 1 && parts >= p.threads() / 32 ? 64 : 32;
       p.shared_bytes = shared_bytes(p);
       if (p.shared_bytes <= limit_) return p;
     }
