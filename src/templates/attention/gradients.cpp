@@ -73,10 +73,17 @@ private:
     const Type& source = node.operands[0]->type;
     const Shape strides = dense_strides(source.sizes);
     const Window window{node.operands[0], node.arguments[0].shape(), node.arguments[1].as<Expr>()};
+    Share term = *term_of(window.source);
+    // One that restores the order of the scores has no strides if it merges axes into the heads.
+    if (node.type().sizes == function_.sizes && window.map == term.at && window.valid == 1 &&
+        source.numel() == node.type().numel()) {
+      term.at = coordinates(function_.sizes);
+      pass_on(&node.results[0], std::move(term));
+      return true;
+    }
     const auto type = as_strided(window, node.type(), strides);
     if (!type || type->offset != 0 || !is_dense(*type) || type->numel() != source.numel())
       return false;
-    Share term = *term_of(window.source);
     term.at = unflatten(dot(term.at, strides), type->sizes, order_of(*type));
     pass_on(&node.results[0], std::move(term));
     return true;

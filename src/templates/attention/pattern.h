@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ir/graph.h"
+#include "templates/attention/arrangement.h"
 
 namespace hotpass {
 
@@ -11,14 +11,21 @@ namespace hotpass {
 ///     weights = dropout(softmax(logits))       d_scores = f'(d_logits)
 ///     output = bmm(weights, v)                 d_q, d_k, d_v = bmm(...)
 ///
-/// With sinks, the softmax takes the logits and one more column, which is then cut off again.
+/// Views may lie between any two of them, and either matmul may be transposed as a whole. With
+/// sinks, the softmax takes the logits and one more column, which is then cut off again.
 struct AttentionPattern {
   const Node* scores = nullptr; ///< A `bmm`, or a `baddbmm`, whose scaling and bias belong to `f`.
-  const Value *queries = nullptr, *transposed_keys = nullptr;
+  const Value *queries = nullptr, *keys = nullptr, *values = nullptr; ///< As the matmuls take them.
   const Value* logits = nullptr;
   const Value* sinks = nullptr;
+  /// A mask that is filled in before the softmax, and again with zeros after it.
+  const Value* hidden = nullptr;
   const Node* dropout = nullptr;
   const Node* output = nullptr;
+
+  Arrangement of_scores, of_weights;
+  HeadAxes axes;
+  bool drops_in_order = false; ///< Whether dropout's elements are in the order of `axes`.
 
   // Those that backward does not have are null.
   const Value* gradient = nullptr; ///< Of the output.

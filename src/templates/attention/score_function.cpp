@@ -3,7 +3,6 @@
 namespace hotpass {
 namespace {
 
-constexpr double kUnreachableScore = -1e20;
 constexpr int kDeepestMask = 8;
 
 /// Takes the masks out of an expression.

@@ -5,6 +5,9 @@
 
 namespace hotpass {
 
+/// No score overcomes a mask of this or less.
+constexpr double kUnreachableScore = -1e20;
+
 /// What an attention does to the dot products before its softmax, as a mask and a function:
 ///
 ///     where(seen, tanh(s * 0.1) * 50, -inf)   =>   mask: seen, modified: tanh(s * 0.1) * 50

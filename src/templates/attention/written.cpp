@@ -65,22 +65,26 @@ public:
 private:
   /// A `baddbmm` as a matmul, with its scaling and its bias apart. Null for a `bmm`.
   Tensor split_scores(const Call& c) {
-    Decomposer& out = c.decomposer;
     if (!c.node.name.starts_with("aten.baddbmm")) return {};
-    const Tensor q(out, out[pattern_.queries]), k(out, out[pattern_.transposed_keys]);
-    dot_products_ = matmul(q, k, {}, q.dtype());
+    dot_products_ = matmul(c.tensor(1), c.tensor(2), {}, c.tensor(1).dtype());
     const Tensor scaled = dot_products_.widen() * c.number(4);
     return c.number(3) == 0 ? scaled : scaled + c.tensor(0).widen() * c.number(3);
   }
 
   Tensor forward(Decomposer& out) {
-    in_ = {.q = with_heads({out, out[pattern_.queries]}),
-           .k = with_heads(Tensor(out, out[pattern_.transposed_keys]).transpose(1, 2)),
-           .v = with_heads({out, out[pattern_.output->value(1)]}),
-           .scores = with_heads(dot_products_ ? dot_products_
-                                              : Tensor(out, out[&pattern_.scores->results[0]])),
-           .modified = with_heads({out, out[pattern_.logits]})};
-    if (pattern_.sinks != nullptr) in_.sinks = per_query(with_heads({out, out[pattern_.sinks]}));
+    const auto& [axes, first, second] =
+        std::tie(pattern_.axes, pattern_.of_scores, pattern_.of_weights);
+    auto of = [&](const Value* old) { return Tensor(out, out[old]); };
+    const Tensor scores = dot_products_ ? dot_products_ : of(&pattern_.scores->results[0]);
+    in_ = {.q = axes.by_queries(upright(of(pattern_.queries), first), first),
+           .k = axes.by_keys(upright(of(pattern_.keys), first).transpose(1, 2), first),
+           .v = axes.by_keys(upright(of(pattern_.values), second), second),
+           .scores = axes.by_queries(upright(scores, first), first),
+           .modified = axes.by_scores(of(pattern_.logits))};
+    if (pattern_.sinks != nullptr) in_.sinks = per_query(axes.by_scores(of(pattern_.sinks)));
+    if (pattern_.hidden != nullptr)
+      in_.mask =
+          axes.by_scores(logical_not(of(pattern_.hidden)).broadcast(pattern_.logits->type.sizes));
     if (pattern_.dropout != nullptr) {
       Call call(out, *pattern_.dropout);
       if (!call.has(2) || call.flag(2)) in_.dropout = call.number(1);
@@ -89,6 +93,8 @@ private:
     ScoreFunction function(in_);
     if (!function.lifter.is_elementwise() || !function.lifter.depends(function.modified.value()))
       refuse("it mixes scores");
+    if (in_.mask && may_hide(function.lifter.lift(in_.modified), function.lifter))
+      refuse("a query that sees no key may give zeros or NaN");
     const bool has_ours = has_attention_kernel(in_, out.options);
     const bool is_ours = (has_ours && !prefers_library(in_, out.options)) ||
                          !by_library({*pattern_.output, in_, function}, out.options);
@@ -96,32 +102,39 @@ private:
     if (!is_ours) prepare_for_library(function);
 
     node_ = &dense_attention(out, in_, stream_for_dropout(out));
-    if (is_ours && !in_.sinks &&
+    if (is_ours && !in_.sinks && !in_.mask &&
         (!function.mask.is_never_empty(function.sizes) ||
          may_hide(function.modified, function.lifter)))
       is_empty_ = eq(result(D::lse), -INFINITY).unsqueeze(3);
     Tensor output = result(D::out);
     if (is_spoilt_) output = where(is_spoilt_, NAN, output);
-    return is_empty_ ? where(is_empty_, NAN, output) : output;
+    if (is_empty_) output = where(is_empty_, NAN, output);
+    return upright(axes.from_queries(output, second), second);
   }
 
   Tensor backward(Decomposer& out, const Node& exit) const {
+    const auto& [axes, first, second] =
+        std::tie(pattern_.axes, pattern_.of_scores, pattern_.of_weights);
     if (&exit == pattern_.d_q || &exit == pattern_.d_k) {
-      Node& pair = dense_scores_backward(with_heads({out, out[pattern_.d_scores]}), in_.q, in_.k);
-      if (&exit == pattern_.d_q) return {out, &pair.results[0]};
-      return Tensor(out, &pair.results[1]).transpose(2, 3);
+      const Tensor d_scores = axes.by_queries(upright({out, out[pattern_.d_scores]}, first), first);
+      Node& pair = dense_scores_backward(d_scores, in_.q, in_.k);
+      return upright(&exit == pattern_.d_q
+                         ? axes.from_queries({out, &pair.results[0]}, first)
+                         : axes.from_keys({out, &pair.results[1]}, first).transpose(1, 2),
+                     first);
     }
-    Tensor gradient = with_heads({out, out[pattern_.gradient]});
+    Tensor gradient = axes.by_queries(upright({out, out[pattern_.gradient]}, second), second);
     if (&exit == pattern_.d_sinks) {
       const Tensor delta = per_query((result(D::out).widen() * gradient.widen()).sum({3}));
-      return -exp(in_.sinks.widen() - result(D::lse)) * delta;
+      return axes.from_scores((-exp(in_.sinks.widen() - result(D::lse)) * delta).unsqueeze(3));
     }
     if (is_spoilt_) gradient = where(is_spoilt_, NAN, gradient);
     if (is_empty_) gradient = where(is_empty_, 0, gradient);
     Node& added = dense_attention_backward(out, *node_, gradient);
-    if (&exit == pattern_.d_logits) return {out, &added.results[B::d_modified]};
-    const Tensor d_v(out, &added.results[B::d_v]);
-    return is_empty_ ? where(is_empty_.reduce(Math::max, {2}), NAN, d_v) : d_v;
+    if (&exit == pattern_.d_logits) return axes.from_scores({out, &added.results[B::d_modified]});
+    Tensor d_v(out, &added.results[B::d_v]);
+    if (is_empty_) d_v = where(is_empty_.reduce(Math::max, {2}), NAN, d_v);
+    return upright(axes.from_keys(d_v, second), second);
   }
 
   /// The CPU's kernel draws the mask that the dropout would have. A GPU's draws another, and takes
@@ -129,18 +142,17 @@ private:
   RandomStream stream_for_dropout(Decomposer& out) const {
     if (in_.dropout == 0) return {};
     const Device device = in_.q.device();
-    return out.options.target(device).cuda ? out.random_stream(*pattern_.dropout, device)
-                                           : out.stream_of(*pattern_.dropout);
+    if (out.options.target(device).cuda) return out.random_stream(*pattern_.dropout, device);
+    if (!pattern_.drops_in_order) refuse("the kernel would draw another mask");
+    return out.stream_of(*pattern_.dropout);
   }
 
   Tensor result(size_t k) const { return in_.q.with(&node_->results[k]); }
   static Tensor per_query(Tensor x) { return x.reshape(pick(x.sizes(), {0, 1, 2})); }
 
-  /// [..., rows, columns] with the logits' first axis as the batch, and the others as heads.
-  Tensor with_heads(Tensor x) const {
-    const Shape& sizes = pattern_.logits->type.sizes;
-    const Expr heads = product(Shape(sizes.begin() + 1, sizes.end() - 2));
-    return x.reshape({sizes[0], heads, x.size(-2), x.size(-1)});
+  /// A factor or a result of a matmul, as it is if the rows of the scores are the queries.
+  static Tensor upright(Tensor x, const Arrangement& arrangement) {
+    return arrangement.is_transposed ? x.transpose(1, 2) : x;
   }
 
   /// ATen's kernels add any mask but the causal one to the scores, and a NaN would get through
@@ -151,7 +163,8 @@ private:
         mask.lookahead.value_or(0) == 0)
       return;
     const Tensor seen = compacted(all_of(function.conditions));
-    if (!mask.is_never_empty(function.sizes)) is_empty_ = logical_not(seen.reduce(Math::max, {3}));
+    if (!in_.mask && !mask.is_never_empty(function.sizes))
+      is_empty_ = logical_not(seen.reduce(Math::max, {3}));
     const Tensor is_broken = logical_not(abs(in_.k.widen()) < INFINITY).reduce(Math::max, {3});
     is_spoilt_ = (seen & is_broken.transpose(2, 3)).reduce(Math::max, {3});
     in_.k = where(is_broken, 0, in_.k);
