@@ -160,6 +160,17 @@ def test_graph_that_fails_to_compile_in_forward_mode_runs_eagerly(monkeypatch):
         test_forward_mode_through_attention()
 
 
+def test_asking_whether_a_tensor_is_transformed_breaks_no_graph():
+    def scale(x):
+        return x * (2 if torch._C._functorch.is_functorch_wrapped_tensor(x) else 3)
+
+    def both(x):
+        return scale(x), torch.vmap(scale)(x)
+
+    x = torch.randn(3, 4)
+    torch.testing.assert_close(hotpass.compile(both, fullgraph=True)(x), (3 * x, 2 * x))
+
+
 class Cube(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

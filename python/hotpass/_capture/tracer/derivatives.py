@@ -45,6 +45,16 @@ def call_torch(original: Callable[..., Any], function: Any, tx: Any, args: Any, 
         return original(function, tx, positional, named)
 
 
+def call_skipped(
+    original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any
+) -> Any:
+    """Libraries ask this to choose an attention that `torch.func` can differentiate."""
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+    if function.value is is_wrapped and len(args) == 1 and isinstance(args[0], TensorVariable):
+        return ConstantVariable.create(is_wrapped(example(args[0].as_proxy().node)))
+    return original(function, tx, args, kwargs)
+
+
 def _guard_leaves(tx: Any) -> None:
     """An input with a history may have been computed from another one, outside the graph."""
     for source, variable in list(tx.output.input_source_to_var.items()):

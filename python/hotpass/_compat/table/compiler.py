@@ -43,7 +43,7 @@ COMPILER = Feature(
     torch: _C._functorch.pop_dynamic_layer_stack_and_undo_to_depth
     torch: _C._functorch.set_inplace_requires_grad_allowed _C._get_sdp_priority_order
     torch: _C._has_storage _C._is_fwd_grad_enabled _C._set_fwd_grad_enabled _C._set_grad_enabled
-    torch: _C._nn.scaled_dot_product_attention _from_functional_tensor
+    torch: _C._exit_dual_level _C._nn.scaled_dot_product_attention _from_functional_tensor
     torch: _C._storage_id _VF _assert_async _check _check_tensor_all _grouped_mm
     torch.autograd: _is_checkpoint_valid
     torch._dispatch.python: enable_python_dispatcher no_python_dispatcher

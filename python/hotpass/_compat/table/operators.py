@@ -70,6 +70,7 @@ DERIVATIVES = Feature(
     """,
     patches=(
         Patch(CALL_TORCH, "_capture.tracer.derivatives:call_torch"),
+        Patch(CALL_SKIPPED, "_capture.tracer.derivatives:call_skipped"),
         Patch(
             f"{VARIABLES}.ctx_manager:DualLevelContextManager.enter",
             "_capture.tracer.derivatives:enter_forward_mode",
