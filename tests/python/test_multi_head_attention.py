@@ -1,5 +1,7 @@
 """`nn.MultiheadAttention` reaches the core as our attention operator."""
 
+import re
+
 import pytest
 import torch
 from frontend import assert_same_step, twins
@@ -25,6 +27,17 @@ def test_padded_and_masked_rows_use_our_operator(batch_first, texts):
         assert_same_step(compiled, eager, x, padding, causal if batch_first else None)
     assert len(texts) == 1
     assert "hotpass.attention_backward" in texts[0]
+
+
+def test_weights_that_are_asked_for_and_dropped_are_not_computed(dumped):
+    class ByDefault(SelfAttention):
+        def forward(self, x):
+            return self.attention(x, x, x)[0]
+
+    eager, compiled = twins(ByDefault())
+    assert_same_step(compiled, eager, torch.randn(40, 3, 32))
+    assert "= attention(" in dumped("forward")
+    assert "aten.bmm" not in "".join(re.findall(r"= matmul\(.*", dumped("forward")))
 
 
 def test_dropout_that_may_be_recomputed_draws_eagers_numbers(device):

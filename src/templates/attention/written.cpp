@@ -2,6 +2,7 @@
 
 #include "ir/attention.h"
 #include "ops/matmul.h"
+#include "passes/liveness.h"
 #include "templates/attention/executors.h"
 #include "templates/attention/pattern.h"
 
@@ -179,7 +180,14 @@ private:
 };
 
 WrittenAttention::WrittenAttention(const Graph& graph) {
-  const auto users = users_of(graph);
+  // Weights that are averaged and then dropped, as `nn.MultiheadAttention`'s often are, have no
+  // reader that counts.
+  const NodeSet live = live_nodes(graph);
+  auto users = users_of(graph);
+  for (const auto& node : graph.nodes()) {
+    for (const Value& result : node->results)
+      std::erase_if(users[&result], [&](const Node* user) { return !live.contains(user); });
+  }
   for (const auto& node : graph.nodes()) {
     const auto pattern = match_attention(*node, users);
     if (!pattern) continue;
