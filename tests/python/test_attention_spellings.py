@@ -80,6 +80,11 @@ def less_the_largest_of_the_detached(q, k, v):
     return (scores - scores.detach().max(-1, keepdim=True).values).softmax(-1) @ v
 
 
+def sink_first(q, k, v):
+    scores = torch.cat([v[..., :1], q @ k.mT / 4], -1)
+    return scores.softmax(-1)[..., 1:] @ v
+
+
 def zeroed(q, k, v):
     """The first three queries see no key."""
     weights = (q @ k.mT / 4).masked_fill(future(q), -math.inf).softmax(-1)
@@ -100,6 +105,7 @@ def zeroed_after_a_finite_mask(q, k, v):
         less_the_largest,
         less_the_detached_largest,
         less_the_largest_of_the_detached,
+        sink_first,
         zeroed,
         zeroed_after_a_finite_mask,
     ],
@@ -107,6 +113,16 @@ def zeroed_after_a_finite_mask(q, k, v):
 def test_idiom(function, device, dumped):
     assert_as_accurate_as_eager(function, heads(device))
     assert_is_fused(dumped)
+
+
+def test_zeroed_weights_with_a_shifted_matmul_for_a_bias(dumped):
+    def f(q, k, v):
+        relative = F.pad(q @ v.mT, (1, 0)).view(-1, 2, 41, 40)[:, :, 1:]
+        scores = ((q @ k.mT + relative) / 4).masked_fill(future(q), torch.finfo(q.dtype).min)
+        return scores.softmax(-1).masked_fill(future(q), 0.0) @ v
+
+    assert_as_accurate_as_eager(f, heads())
+    assert "= attention(" in dumped("forward")
 
 
 def test_keys_that_all_heads_share_are_not_repeated(dumped):
@@ -170,6 +186,16 @@ def largest_returned(q, k, v):
     return (scores - largest).softmax(-1) @ v, largest
 
 
+def key_cut_off_for_the_sink(q, k, v):
+    return torch.cat([v[..., :1], q @ k.mT / 4], -1).softmax(-1)[..., :-1] @ v
+
+
+def zeroed_with_a_second_finite_mask(q, k, v):
+    lowest = torch.finfo(q.dtype).min
+    scores = (q @ k.mT / 4).masked_fill(torch.arange(40) < 5, lowest).masked_fill(future(q), lowest)
+    return scores.softmax(-1).masked_fill(future(q), 0.0) @ v
+
+
 def zeroed_elsewhere(q, k, v):
     weights = (q @ k.mT / 4).masked_fill(future(q), -1e30).softmax(-1)
     return weights.masked_fill(future(q).mT, 0.0) @ v
@@ -196,6 +222,8 @@ def zeroed_with_a_second_mask(q, k, v):
         over_heads,
         less_the_largest_of_a_column,
         largest_returned,
+        key_cut_off_for_the_sink,
+        zeroed_with_a_second_finite_mask,
         zeroed_elsewhere,
         zeroed_after_a_mask_that_scores_overcome,
         zeroed_with_a_second_mask,

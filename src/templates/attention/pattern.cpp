@@ -26,6 +26,10 @@ bool is_last_axis(const Argument& axis, const Node& node) {
   return axis_of(axis, node) + 1 == node.type().rank();
 }
 
+Argument start_of(const Node& slice) {
+  return slice.arguments[2].is_none() ? Argument(0) : slice.arguments[2];
+}
+
 /// Whether two masks are one, or are computed in the same way.
 bool are_same(const Value* a, const Value* b, int depth = 0) {
   if (a == b) return true;
@@ -126,7 +130,7 @@ private:
     const Node* zeroing = filling_of(*node) == 0 ? node : nullptr;
     const Node* cut = is(*node, "slice") ? node : nullptr;
     if (zeroing != nullptr || cut != nullptr) node = &source_of(node->value(0));
-    if (!is(*node, "_softmax")) return false;
+    if (!is(*node, "_softmax") || node->type().rank() == 0) return false;
     inside_.insert(softmax_ = node);
     key_axis_ = axis_of(node->arguments[1], *node);
     match_.logits = without_shift(node->value(0));
@@ -202,15 +206,21 @@ private:
     const auto& pieces = joined.arguments[0].as<Argument::List>();
     if (pieces.size() != 2 || joined.type().sizes != softmax_->type().sizes) return false;
     inside_.insert({&cut, &joined});
-    match_.logits = joined.value(pieces[0]);
-    match_.sinks = joined.value(pieces[1]);
+    is_sink_first_ = joined.value(pieces[0])->type.sizes.back() == 1;
+    match_.logits = joined.value(pieces[is_sink_first_ ? 1 : 0]);
+    match_.sinks = joined.value(pieces[is_sink_first_ ? 0 : 1]);
     return match_.sinks->type.sizes.back() == 1 && takes_logits(cut);
   }
 
   /// Whether a slice takes all columns but the sink's.
   bool takes_logits(const Node& slice) const {
     return slice.type().sizes == match_.logits->type.sizes && slice.arguments[4] == Argument(1) &&
-           (slice.arguments[2].is_none() || slice.arguments[2] == Argument(0));
+           start_of(slice) == Argument(is_sink_first_ ? 1 : 0);
+  }
+
+  bool takes_sink(const Node& slice) const {
+    return slice.type().sizes == match_.sinks->type.sizes &&
+           start_of(slice) == Argument(is_sink_first_ ? 0 : match_.logits->type.sizes.back());
   }
 
   /// Whether `node` comes from the first matmul through calls that keep the number of elements.
@@ -365,8 +375,7 @@ private:
     }
     for (const Node* slice : users_[&last_passive(&whole)->results[0]]) {
       if (!is(*slice, "slice")) return false;
-      const bool is_sink = slice->type().sizes == match_.sinks->type.sizes &&
-                           slice->arguments[2] == Argument(match_.logits->type.sizes.back());
+      const bool is_sink = takes_sink(*slice);
       if (!is_sink && !takes_logits(*slice)) return false;
       if (std::exchange(is_sink ? match_.d_sinks : match_.d_logits, slice) != nullptr) return false;
     }
@@ -388,6 +397,7 @@ private:
   size_t side_;
   AttentionPattern match_;
   int key_axis_ = 0;
+  bool is_sink_first_ = false;
   Expr in_logits_, in_dropout_, in_weights_; ///< A score's position in each.
   const Node *softmax_ = nullptr, *largest_ = nullptr;
   std::set<const Node*> inside_;   ///< What the kernel replaces.

@@ -24,13 +24,15 @@ void check_operands(const AttentionInputs& in) {
   }
 }
 
-/// Whether `x` may be minus infinity although the scores and their factors are finite.
-bool may_hide(Tensor x, ScoreLifter& lifter, int depth = 0) {
+/// Whether `x` may be `lowest` or less, although the results of matmuls and their factors are not.
+bool may_hide(Tensor x, double lowest, ScoreLifter& lifter, int depth = 0) {
   constexpr int kDeepest = 8;
   if (x.value() == lifter.scores().value()) return false;
   x = opened(x);
+  x = x.with(window_of(x.value()).source);
   const Node& node = *x.value()->node;
-  if (auto number = number_of(x)) return *number == -INFINITY;
+  if (node.op == Op::matmul) return !node.arguments.back().is_none(); // Its bias may.
+  if (auto number = number_of(x)) return *number <= lowest;
   if (!is_float(x.dtype()) || is_math(node, Math::tanh) || is_math(node, Math::rough_tanh))
     return false;
   const bool scales = is_math(node, Math::mul) || is_math(node, Math::div);
@@ -40,7 +42,7 @@ bool may_hide(Tensor x, ScoreLifter& lifter, int depth = 0) {
   }
   return std::ranges::any_of(node.operands, [&](Value* operand) {
     const bool is_factor = scales && lifter.depends(x.value()) && !lifter.depends(operand);
-    return !is_factor && may_hide(x.with(operand), lifter, depth + 1);
+    return !is_factor && may_hide(x.with(operand), lowest, lifter, depth + 1);
   });
 }
 
@@ -94,8 +96,9 @@ private:
     ScoreFunction function(in_);
     if (!function.lifter.is_elementwise() || !function.lifter.depends(function.modified.value()))
       refuse("it mixes scores");
-    if (in_.mask && may_hide(function.lifter.lift(in_.modified), function.lifter))
-      refuse("a query that sees no key may give zeros or NaN");
+    if (in_.mask &&
+        may_hide(function.lifter.lift(in_.modified), kUnreachableScore, function.lifter))
+      refuse("it may hide scores that are not zeroed afterwards");
     const bool has_ours = has_attention_kernel(in_, out.options);
     const bool is_ours = (has_ours && !prefers_library(in_, out.options)) ||
                          !by_library({*pattern_.output, in_, function}, out.options);
@@ -105,7 +108,7 @@ private:
     node_ = &dense_attention(out, in_, stream_for_dropout(out));
     if (is_ours && !in_.sinks && !in_.mask &&
         (!function.mask.is_never_empty(function.sizes) ||
-         may_hide(function.modified, function.lifter)))
+         may_hide(function.modified, -INFINITY, function.lifter)))
       is_empty_ = eq(result(D::lse), -INFINITY).unsqueeze(3);
     Tensor output = result(D::out);
     if (is_spoilt_) output = where(is_spoilt_, NAN, output);
