@@ -84,6 +84,7 @@ void tile_rows(Tiling& t, const Kernel& kernel, Expr chunks, bool is_split) {
                 (sums_columns ? kLongestResidentRow : 2 * kLongestResidentRow);
   if (t.loops) {
     t.unroll = kernel.has(Code::scan_row) ? 1 : t.lanes == 1 ? 8 : 2;
+    // Without vectors, as in a copy of logits of an odd length, half the block measured faster.
     const int most = is_split ? kBlock : t.unroll > 2 ? kLargestBlock / 2 : kLargestBlock;
     t.across = power_of_two(count / t.unroll / 2, kWarp, most);
     t.unroll = static_cast<int>(std::min<int64_t>(t.unroll, divide_up(count, t.across)));

@@ -14,6 +14,7 @@ from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from hotpass._compat.modes import Modes
 from hotpass._compat.nodes import version
+from hotpass._support.ranks import has_process_group
 
 EMIT = "hotpass_emit"  # in a point's `meta`: the call, as a function of the point's arguments
 UNREPEATABLE = "hotpass_unrepeatable"  # in the `meta` of a node that changes more than tensors
@@ -48,7 +49,7 @@ def take_points(graph: GraphModule) -> Callable[..., None] | None:
 
 
 def _log(module: GraphModule, prefix: Graph, args: Sequence[Any], written: list[bool]) -> None:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if has_process_group():
         # One rank cannot repeat a collective, so it gives only the logs that need no value.
         for node in prefix.find_nodes(op="call_function", target=log_point):
             if not node.args:

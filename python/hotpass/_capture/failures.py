@@ -22,6 +22,7 @@ from torch.fx import GraphModule
 from hotpass._capture.failure_logs import UNREPEATABLE
 from hotpass._compat.nodes import example, may_be_written
 from hotpass._runtime.rollback import may_run_again
+from hotpass._support.ranks import has_process_group
 
 Run = Callable[..., Any]
 
@@ -63,7 +64,7 @@ def recovering(run: Run, code: types.CodeType | None, log: Run | None) -> Run:
 
 def _may_run_again(error: Exception) -> bool:
     """One rank cannot repeat a collective."""
-    is_one_of_several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    is_one_of_several = has_process_group() and dist.get_world_size() > 1
     return may_run_again(error) and not is_one_of_several
 
 

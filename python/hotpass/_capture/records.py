@@ -23,6 +23,7 @@ from hotpass._support import history
 from hotpass._support.errors import summarize
 from hotpass._support.lines import innermost, line_of_error, line_of_graph
 from hotpass._support.location import Line, is_editable
+from hotpass._support.ranks import has_process_group
 
 # Stands for a break that an earlier trace has met, and that has its note already.
 KNOWN_BREAK = "A call with a graph break in it"
@@ -116,7 +117,7 @@ def _wrapped_target(code: types.CodeType, variables: Mapping[str, object]) -> ob
 def recording(graph: GraphModule) -> Iterator[history.GraphRecord]:
     """A record for the graph that the enclosed code compiles."""
     frame = _frame()
-    rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else None
+    rank = dist.get_rank() if has_process_group() else None
     record = history.GraphRecord(_function_name(), line_of_graph(graph), frame.notes, rank)
     if failure := get_metrics_context()._metrics.get("recompile_reason"):
         failed = Failure.of(str(failure), record.line)

@@ -24,6 +24,7 @@ from hotpass._distributed.planning import Options
 from hotpass._distributed.sharding import Sharding, live_shardings
 from hotpass._lowering.sharding import find_weights_with
 from hotpass._options import Settings
+from hotpass._support.ranks import has_process_group
 
 Model = TypeVar("Model", bound=nn.Module)
 _MOST_STATES = 100
@@ -110,7 +111,7 @@ def _refuse_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> None:
 
 def _join_process_group() -> None:
     """A trainer would make it only later."""
-    if dist.is_available() and dist.is_initialized():
+    if has_process_group():
         return
     if not (dist.is_available() and {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()):
         raise RuntimeError(

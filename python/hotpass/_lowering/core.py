@@ -14,6 +14,7 @@ from hotpass._lowering.claims import Order
 from hotpass._lowering.importer import Module, write_function
 from hotpass._lowering.importer.calls import leaves
 from hotpass._runtime.executable import Executable
+from hotpass._support.ranks import has_process_group
 
 
 class Fitting(Protocol):
@@ -66,7 +67,7 @@ def build(
             Optimization.CUDA_GRAPHS,
             Optimization.RESERVATIONS,
         }
-    elif torch.distributed.is_available() and torch.distributed.is_initialized():
+    elif has_process_group():
         skipped.add(Optimization.CROSS_LAYER_FUSION)  # collectives follow the order of the layers
     with unset_fake_temporarily(), torch._C._DisablePythonDispatcher():
         executable = Executable(text, objects, skipped, float8)

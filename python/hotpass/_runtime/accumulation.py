@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from hotpass._runtime.backward_pass import BackwardPass, hooks_of, is_accumulator
+from hotpass._runtime.backward_pass import BackwardPass, accumulators_of, hooks_of
 from hotpass._runtime.overlaps import storage_of
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -33,13 +33,7 @@ class Accumulation:
         # That is false in `autograd.grad` and in `backward(inputs=...)`.
         if not torch.autograd._is_checkpoint_valid() or torch.is_anomaly_enabled():
             return {}
-        positions = (k for k, is_needed in enumerate(ctx.needs_input_grad[1:]) if is_needed)
-        nodes = (node for node, _ in ctx.next_functions if node is not None)
-        leaves = {
-            position: node
-            for position, node in zip(positions, nodes, strict=True)
-            if is_accumulator(node)
-        }
+        leaves = accumulators_of(ctx)
         weights = [node.variable for node in leaves.values()]
         lasting = [weight for weight in weights if isinstance(weight, torch.nn.Parameter)]
         self._samples = [weakref.ref(w) for w in lasting[:: len(lasting) // _SAMPLES + 1]]

@@ -24,6 +24,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 
 from hotpass._compat.frames import never_a_frame
+from hotpass._support.ranks import has_process_group
 
 Hooks = dict[int, Callable[..., Any]]
 Edge = tuple[Any, int]  # a node, and which of its forward's outputs
@@ -171,8 +172,13 @@ def order_accumulators(node: Any) -> None:
                 target._set_sequence_nr(_ACCUMULATOR_PRIORITY - delay)
 
 
-def has_process_group() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
+def accumulators_of(node: Any) -> dict[int, Any]:
+    """For a graph's inputs that are leaves, by position. The node's first argument is no input."""
+    positions = (k for k, is_needed in enumerate(node.needs_input_grad[1:]) if is_needed)
+    targets = (target for target, _ in node.next_functions if target is not None)
+    return {
+        k: target for k, target in zip(positions, targets, strict=True) if is_accumulator(target)
+    }
 
 
 def edges_of(ctx: Any, arguments: Collection[int]) -> list[Edge]:

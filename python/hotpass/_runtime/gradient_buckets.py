@@ -15,7 +15,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch._C import _DisableAutocast
 from torch.nn.parallel import DistributedDataParallel
 
@@ -25,6 +24,7 @@ from hotpass._runtime.compiled import Compiled
 from hotpass._runtime.eager_rerun import refuse_second_derivative
 from hotpass._runtime.executable import Executable, Gradients
 from hotpass._runtime.saved_objects import SavedContext
+from hotpass._support.ranks import has_process_group
 
 _MAX_BUCKETS = 32  # a bucket node takes the host about as long as ten kernels do
 _MIN_BUCKET_BYTES = 8 << 20
@@ -58,7 +58,7 @@ def _bucket_inputs(inputs: Sequence[Any]) -> list[list[int]]:
 
     Inputs come in the order of their first use, so the first bucket is the last to be ready.
     """
-    if not (dist.is_available() and dist.is_initialized()):
+    if not has_process_group():
         return []
     wanted = {i: x for i, x in enumerate(inputs) if isinstance(x, torch.Tensor) and x.requires_grad}
     if any(type(x) not in (torch.Tensor, torch.nn.Parameter) for x in wanted.values()):

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from hotpass._runtime import backward_pass
 from hotpass._runtime.backward_pass import BackwardPass
 from hotpass._runtime.eager_rerun import EagerPass
+from hotpass._support.ranks import has_process_group
 
 _READ_GRAD = torch.Tensor.grad.__get__  # type: ignore[union-attr]
 
@@ -35,22 +36,16 @@ class LaterWeights:
     @functools.cached_property
     def _waiting(self) -> dict[int, Any]:
         """Their accumulators, by position. One that an earlier node uses too waits for that."""
-        node = self._node
-        positions = (k for k, is_needed in enumerate(node.needs_input_grad, -1) if is_needed)
-        targets = (target for target, _ in node.next_functions if target is not None)
         return {
             position: target
-            for position, target in zip(positions, targets, strict=True)
+            for position, target in backward_pass.accumulators_of(self._node).items()
             if self._pass is not None
-            and backward_pass.is_accumulator(target)
-            and self._pass.first_uses[target].time == node._sequence_nr()
+            and self._pass.first_uses[target].time == self._node._sequence_nr()
         }
 
     def have_hooks(self) -> bool:
         """Ranks must agree on the order, though only one of them may have a hook."""
-        return not backward_pass.has_process_group() and any(
-            map(_has_own_hooks, self._waiting.values())
-        )
+        return not has_process_group() and any(map(_has_own_hooks, self._waiting.values()))
 
     def call(
         self, hook: Callable[[Any], Any], gradient: Any, on_read: Callable[[Any], None]
@@ -100,7 +95,7 @@ class LaterWeights:
         return (
             self._accumulates
             and self._pass.is_only_edge_to(target)
-            and not backward_pass.has_process_group()
+            and not has_process_group()
             and not any(map(backward_pass.takes_none, backward_pass.hooks_of(target)))
         )
 

@@ -260,6 +260,7 @@ def _describe(arguments: Iterable[Any], signature: list[Any], tensors: list[Any]
     numbers are left out, since they are often counters that no graph depends on.
     """
     pending = [(value, False) for value in arguments]
+    opened: set[int] = set()
     for value, is_in_object in itertools.islice(pending, _MOST_VALUES):
         kind = type(value)
         if kind in _PLAIN:
@@ -267,7 +268,8 @@ def _describe(arguments: Iterable[Any], signature: list[Any], tensors: list[Any]
             tensors.append(value)
         elif kind in _FLAGS:
             signature += () if is_in_object else (value,)
-        else:
+        elif id(value) not in opened:
+            opened.add(id(value))
             is_in_object |= not issubclass(kind, (dict, tuple, list, UserDict))
             members = itertools.islice(_members(value, kind), _LONGEST_CONTAINER)
             pending += zip(members, itertools.repeat(is_in_object))

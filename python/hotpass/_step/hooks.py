@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from hotpass._support.ranks import has_process_group
+
 _HOOKS = operator.attrgetter("_backward_hooks"), operator.attrgetter("_post_accumulate_grad_hooks")
 _HISTORY = operator.attrgetter("grad_fn")
 
@@ -18,7 +20,7 @@ class Watchers:
         self._node_hooks: list[Any] = []
 
     def find(self, tensors: Sequence[torch.Tensor]) -> str | None:
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if has_process_group():
             return "in a process group, collectives may wait for its gradients"
         if torch.is_anomaly_enabled():
             return "anomaly detection is on"

@@ -10,6 +10,8 @@ from typing import TextIO
 
 import torch.distributed
 
+from hotpass._support.ranks import has_process_group
+
 _SILENT_SECONDS = 2.0
 _ERASE_LINE = "\r\x1b[K"
 _in_use = threading.Lock()
@@ -52,7 +54,7 @@ def _is_terminal(stream: object) -> bool:
 
 
 def _rank() -> int:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if has_process_group():
         return torch.distributed.get_rank()
     rank = os.environ.get("RANK", "0")
     return int(rank) if rank.isdigit() else 0
