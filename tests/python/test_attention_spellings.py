@@ -85,6 +85,16 @@ def sink_first(q, k, v):
     return scores.softmax(-1)[..., 1:] @ v
 
 
+def sink_and_shift(q, k, v):
+    scores = torch.cat([q @ k.mT / 4, v[..., :1]], -1)
+    return (scores - scores.amax(-1).unsqueeze(-1)).softmax(-1)[..., :-1] @ v
+
+
+def two_with_the_same_keys_and_values(q, k, v):
+    q, k, v = q.flatten(0, 1), k.flatten(0, 1).mT, v.flatten(0, 1)
+    return tuple(torch.bmm(torch.bmm(x / 4, k).softmax(-1), v) for x in (q, q.sin()))
+
+
 def zeroed(q, k, v):
     """The first three queries see no key."""
     weights = (q @ k.mT / 4).masked_fill(future(q), -math.inf).softmax(-1)
@@ -106,6 +116,8 @@ def zeroed_after_a_finite_mask(q, k, v):
         less_the_detached_largest,
         less_the_largest_of_the_detached,
         sink_first,
+        sink_and_shift,
+        two_with_the_same_keys_and_values,
         zeroed,
         zeroed_after_a_finite_mask,
     ],
@@ -196,6 +208,16 @@ def zeroed_with_a_second_finite_mask(q, k, v):
     return scores.softmax(-1).masked_fill(future(q), 0.0) @ v
 
 
+def row_cut_off_for_the_sink(q, k, v):
+    weights = torch.cat([v[..., :1], q @ k.mT / 4], -1).softmax(-1)
+    return weights.view(-1, 2, 41, 40)[:, :, 1:] @ v
+
+
+def less_the_largest_down_a_column(q, k, v):
+    scores = q @ k.mT / 4
+    return (scores - scores.amax(-2).unsqueeze(-2)).softmax(-1) @ v
+
+
 def zeroed_elsewhere(q, k, v):
     weights = (q @ k.mT / 4).masked_fill(future(q), -1e30).softmax(-1)
     return weights.masked_fill(future(q).mT, 0.0) @ v
@@ -224,6 +246,8 @@ def zeroed_with_a_second_mask(q, k, v):
         largest_returned,
         key_cut_off_for_the_sink,
         zeroed_with_a_second_finite_mask,
+        row_cut_off_for_the_sink,
+        less_the_largest_down_a_column,
         zeroed_elsewhere,
         zeroed_after_a_mask_that_scores_overcome,
         zeroed_with_a_second_mask,
@@ -246,4 +270,5 @@ def test_dropout_can_be_rerun_in_any_order_of_the_axes(scores, dumped):
     ours = torch.autograd.grad(loss, inputs, retain_graph=True)
     eager = torch.autograd.grad(loss, inputs, create_graph=True)
     torch.testing.assert_close(ours, eager, rtol=1e-3, atol=1e-3)
+    eager[0].square().sum().backward()  # which raises unless the graph has been rerun
     assert ("= attention(" in dumped("forward")) == (scores == "bhqk")

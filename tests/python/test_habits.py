@@ -129,6 +129,18 @@ def test_second_derivative_has_the_numbers_that_follow_an_unused_draw(noise):
     torch.testing.assert_close(x.grad, -drawn.square() * drawn.sin())
 
 
+def test_second_derivative_is_refused_if_the_rerun_makes_more_draws():
+    def function(x):
+        y = nn.functional.dropout(x).sin()
+        torch.rand_like(x)
+        return y
+
+    x = torch.ones(30, requires_grad=True)
+    (slope,) = torch.autograd.grad(hotpass.compile(function)(x).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="random draw unused"):
+        slope.sum().backward()
+
+
 def test_backward_that_fails_to_compile_runs_eagerly_with_one_warning(monkeypatch):
     def function(x):
         dropped = nn.functional.dropout(x)

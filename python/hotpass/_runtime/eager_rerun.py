@@ -18,9 +18,10 @@ aten = torch.ops.aten
 
 
 CANNOT_REPEAT = (
-    "cannot repeat this call: it has dropout inside an attention kernel, ran under saved-tensor "
-    "hooks, takes sharded weights or tensor subclasses, writes in its backward, or has had an "
-    "input overwritten. Run this pass under torch.compiler.set_stance('force_eager')."
+    "cannot repeat this call: it has dropout inside a GPU's attention kernel, leaves its last "
+    "random draw unused, ran under saved-tensor hooks, takes sharded weights or tensor subclasses, "
+    "writes in its backward, or has had an input overwritten. Run this pass under "
+    "torch.compiler.set_stance('force_eager')."
 )
 
 

@@ -9,7 +9,7 @@ namespace hotpass {
 namespace {
 
 using Users = PerValue<std::vector<Node*>>;
-using Path = std::vector<const Node*>; ///< Calls that follow each other.
+using Calls = std::vector<const Node*>;
 
 constexpr int kLongestScoreFunction = 64, kDeepestRepeatedMask = 4;
 
@@ -18,16 +18,12 @@ bool is(const Node& node, std::string_view name) {
          node.name.substr(5, node.name.rfind('.') - 5) == name;
 }
 
-int axis_of(const Argument& axis, const Node& node) {
-  return static_cast<int>(axis.integer() + (axis.integer() < 0 ? node.type().rank() : 0));
+int axis_of(const Argument& axis, const Type& type) {
+  return static_cast<int>(axis.integer() + (axis.integer() < 0 ? type.rank() : 0));
 }
 
 bool is_last_axis(const Argument& axis, const Node& node) {
-  return axis_of(axis, node) + 1 == node.type().rank();
-}
-
-Argument start_of(const Node& slice) {
-  return slice.arguments[2].is_none() ? Argument(0) : slice.arguments[2];
+  return axis_of(axis, node.type()) + 1 == node.type().rank();
 }
 
 /// Whether two masks are one, or are computed in the same way.
@@ -90,13 +86,14 @@ private:
     return reshapes && node.type().numel() == node.value(0)->type.numel();
   }
 
+  /// The node behind the passive ones that give `value`. Those count as inside from now on.
   const Node& source_of(const Value* value) {
     for (; is_passive(*value->node); value = value->node->value(0)) inside_.insert(value->node);
     return *value->node;
   }
 
   /// Also passes permutations, and puts those at the front of `path`.
-  const Node& source_of(const Value* value, Path& path) {
+  const Node& source_of(const Value* value, Calls& path) {
     const Node* node = &source_of(value);
     for (; permutation_of(*node); node = &source_of(node->value(0))) {
       inside_.insert(node);
@@ -121,7 +118,7 @@ private:
 
   /// From the output back to the logits.
   bool match_weights() {
-    Path before_dropout, after_dropout;
+    Calls before_dropout, after_dropout;
     const Node* node = &source_of(weights(), after_dropout);
     if (is(*node, "native_dropout")) {
       inside_.insert(match_.dropout = node);
@@ -132,7 +129,7 @@ private:
     if (zeroing != nullptr || cut != nullptr) node = &source_of(node->value(0));
     if (!is(*node, "_softmax") || node->type().rank() == 0) return false;
     inside_.insert(softmax_ = node);
-    key_axis_ = axis_of(node->arguments[1], *node);
+    key_axis_ = axis_of(node->arguments[1], node->type());
     match_.logits = without_shift(node->value(0));
     if (cut != nullptr && !match_sinks(*cut)) return false;
     if (zeroing != nullptr && !match_zeroing(*zeroing)) return false;
@@ -156,9 +153,10 @@ private:
     const Node& shift = source_of(value);
     if (is(shift, "sub") && shift.value(1) != nullptr && shift.arguments.back() == Argument(1)) {
       const Node& largest = source_of(shift.value(1));
+      Shape column = value->type.sizes;
+      column[key_axis_] = 1;
       if ((is(largest, "amax") || largest.name == "aten.max.dim") && reduces_rows(largest) &&
-          undetached(largest.value(0)) == shift.value(0) &&
-          shift.value(1)->type.sizes == largest.results[0].type.sizes &&
+          undetached(largest.value(0)) == shift.value(0) && shift.value(1)->type.sizes == column &&
           shift.type().sizes == value->type.sizes) {
         inside_.insert({&shift, largest_ = &largest});
         return shift.value(0);
@@ -175,10 +173,11 @@ private:
 
   /// Whether a reduction leaves one element for each row of the softmax.
   bool reduces_rows(const Node& node) const {
-    Shape sizes = softmax_->type().sizes;
-    if (node.value(0)->type.sizes != sizes) return false;
-    sizes[key_axis_] = 1;
-    return node.results[0].type.sizes == sizes;
+    const auto* axes = node.arguments[1].get<Argument::List>();
+    if (axes != nullptr && axes->size() != 1) return false;
+    const Value* x = node.value(0);
+    return x->type.sizes == softmax_->type().sizes &&
+           axis_of(axes != nullptr ? axes->front() : node.arguments[1], x->type) == key_axis_;
   }
 
   /// The scores under the mask have no weight anyway, unless it hides their whole row. The zeros
@@ -212,15 +211,17 @@ private:
     return match_.sinks->type.sizes.back() == 1 && takes_logits(cut);
   }
 
-  /// Whether a slice takes all columns but the sink's.
-  bool takes_logits(const Node& slice) const {
-    return slice.type().sizes == match_.logits->type.sizes && slice.arguments[4] == Argument(1) &&
-           start_of(slice) == Argument(is_sink_first_ ? 1 : 0);
+  /// Whether a slice cuts `part` out of the softmax's columns, from `start` on.
+  bool cuts(const Node& slice, const Value* part, Expr start) const {
+    return slice.value(0)->type.sizes == softmax_->type().sizes &&
+           slice.type().sizes == part->type.sizes && slice.arguments[4] == Argument(1) &&
+           (slice.arguments[2].is_none() ? Argument(0) : slice.arguments[2]) == Argument(start);
   }
-
+  bool takes_logits(const Node& slice) const {
+    return cuts(slice, match_.logits, is_sink_first_ ? 1 : 0);
+  }
   bool takes_sink(const Node& slice) const {
-    return slice.type().sizes == match_.sinks->type.sizes &&
-           start_of(slice) == Argument(is_sink_first_ ? 0 : match_.logits->type.sizes.back());
+    return cuts(slice, match_.sinks, is_sink_first_ ? 0 : match_.logits->type.sizes.back());
   }
 
   /// Whether `node` comes from the first matmul through calls that keep the number of elements.
@@ -262,9 +263,10 @@ private:
   /// Which factor of the scores the queries are.
   size_t query_side() const { return match_.of_scores.is_transposed ? 1 : 0; }
 
-  /// The matmul in backward that has the transpose of `value` as its operand `k`, and gives a
-  /// gradient for `other`.
-  const Node* matmul_with_transpose(const Value* value, size_t k, const Value* other) const {
+  /// The matmuls in backward that have the transpose of `value` as their operand `k`, and may give
+  /// a gradient for `other`. There are several if other attentions read `value` too.
+  Calls matmuls_with_transpose(const Value* value, size_t k, const Value* other) const {
+    Calls found;
     for (Node* user : users_[value]) {
       if (!is(*user, "transpose") || user->arguments[1] != Argument(1) ||
           user->arguments[2] != Argument(2))
@@ -272,32 +274,42 @@ private:
       for (const Node* matmul : users_[user->result()]) {
         if (is(*matmul, "bmm") && matmul->marks.backward && matmul->value(k) == user->result() &&
             matmul->type().sizes == other->type.sizes)
-          return matmul;
+          found.push_back(matmul);
       }
     }
-    return nullptr;
+    return found;
   }
 
   bool match_backward() {
-    if ((match_.d_v = matmul_with_transpose(weights(), side_, match_.values)) != nullptr) {
+    Calls of_weights = matmuls_with_transpose(match_.values, 1 - side_, weights());
+    if (const Calls all = matmuls_with_transpose(weights(), side_, match_.values); !all.empty()) {
+      match_.d_v = all[0];
       inside_.insert(match_.d_v->value(side_)->node);
       match_.gradient = match_.d_v->value(1 - side_);
+      std::erase_if(of_weights, [&](auto* node) { return node->value(side_) != match_.gradient; });
     }
-    const Node* node = matmul_with_transpose(match_.values, 1 - side_, weights());
-    if (node == nullptr) return true;
-    if (match_.gradient != nullptr && match_.gradient != node->value(side_)) return false;
-    match_.gradient = node->value(side_);
+    if (of_weights.empty()) return true;
+    match_.gradient = of_weights[0]->value(side_);
+    const Node* node = softmax_backward_after(of_weights[0]);
+    return node != nullptr && match_logit_gradients(*after_shift_backward(*node)) &&
+           match_score_gradients();
+  }
 
-    node = softmax_backward_after(node);
-    if (node == nullptr || !match_logit_gradients(*after_shift_backward(*node))) return false;
-
+  bool match_score_gradients() {
     const size_t side = query_side();
-    match_.d_q = matmul_with_transpose(match_.keys, 1 - side, match_.queries);
-    match_.d_k = matmul_with_transpose(match_.queries, side, match_.keys);
-    if (match_.d_q != nullptr) match_.d_scores = match_.d_q->value(side);
-    if (match_.d_k == nullptr) return true;
-    const Value* other = std::exchange(match_.d_scores, match_.d_k->value(1 - side));
-    return other == nullptr || other == match_.d_scores;
+    const Calls of_queries = matmuls_with_transpose(match_.keys, 1 - side, match_.queries);
+    const Calls of_keys = matmuls_with_transpose(match_.queries, side, match_.keys);
+    for (const Node* d_q : of_queries.empty() ? Calls{nullptr} : of_queries) {
+      for (const Node* d_k : of_keys.empty() ? Calls{nullptr} : of_keys) {
+        if (d_q != nullptr && d_k != nullptr && d_q->value(side) != d_k->value(1 - side)) continue;
+        match_.d_q = d_q;
+        match_.d_k = d_k;
+        if (d_q != nullptr) match_.d_scores = d_q->value(side);
+        if (d_k != nullptr) match_.d_scores = d_k->value(1 - side);
+        return true;
+      }
+    }
+    return false;
   }
 
   /// Null unless the gradient of the weights goes back the way that they came.
@@ -320,7 +332,8 @@ private:
       node = next_after(node);
     }
     if (match_.sinks != nullptr) {
-      if (!is(*node, "slice_backward")) return nullptr;
+      if (!is(*node, "slice_backward") || node->type().sizes != softmax_->type().sizes)
+        return nullptr;
       node = next_after(node);
     }
     const bool fits = is(*node, "_softmax_backward_data") && &source_of(node->value(1)) == softmax_;
@@ -383,11 +396,16 @@ private:
   }
 
   bool stays_inside(const Value* value) const {
+    auto is_largest = [&](const Value* x) {
+      while (is_passive(*x->node)) x = x->node->value(0);
+      return x->node == largest_;
+    };
     return std::ranges::all_of(users_[value], [&](const Node* user) {
       const bool is_exit = user == match_.output || user == match_.d_v || user == match_.d_logits ||
                            user == match_.d_sinks;
       // What else the shift's derivative computes is unused once its sum is gone.
-      const bool is_of_shift = user->marks.backward && undetached(value)->node == largest_;
+      const bool is_of_shift =
+          user->marks.backward && std::ranges::any_of(user->operands, is_largest);
       return is_exit || is_of_shift || inside_.contains(user) ||
              (is(*user, "detach") && stays_inside(&user->results[0]));
     });

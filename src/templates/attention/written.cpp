@@ -93,6 +93,7 @@ private:
       if (!call.has(2) || call.flag(2)) in_.dropout = call.number(1);
     }
     check_operands(in_);
+    if (prefers_matmuls(in_)) refuse("its matmuls are faster");
     ScoreFunction function(in_);
     if (!function.lifter.is_elementwise() || !function.lifter.depends(function.modified.value()))
       refuse("it mixes scores");
@@ -197,7 +198,7 @@ WrittenAttention::WrittenAttention(const Graph& graph) {
     Found* found = found_.emplace_back(std::make_unique<Found>(*pattern)).get();
     for (const Node* exit : {pattern->scores, pattern->output, pattern->d_logits, pattern->d_sinks,
                              pattern->d_q, pattern->d_k, pattern->d_v}) {
-      exits_[exit] = found;
+      if (exit != nullptr) exits_.emplace(exit, found);
     }
   }
 }
