@@ -12,8 +12,6 @@ namespace {
 constexpr int64_t kPageBytes = int64_t{4} << 20;
 /// Where memory is tight, pages only spare tiny buffers a trip to the allocator.
 constexpr int64_t kTightPageBytes = 64 << 10;
-/// Torch keeps anything smaller in a pool where batches and losses come and go, and so move it.
-constexpr int64_t kSteadyPageBytes = (1 << 20) + 512;
 /// Fewer actions gain little from CUDA graphs.
 constexpr size_t kFewestPhaseActions = 8;
 constexpr size_t kFewestActionsAfterSize = 32;

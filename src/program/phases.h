@@ -5,6 +5,9 @@
 
 namespace hotpass {
 
+/// Torch keeps anything smaller in a pool where batches and losses come and go, and so move it.
+constexpr int64_t kSteadyPageBytes = (1 << 20) + 512;
+
 /// Actions whose memory is planned together, once their sizes are known. Most programs are one
 /// phase. Work that is sized by data, such as the rows whose label counts, is set apart, so that
 /// the rest keeps its plan and its CUDA graphs when that size changes.

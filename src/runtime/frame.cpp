@@ -291,9 +291,12 @@ void* Frame::scratch(size_t bytes, Device device) {
   if (bytes > scratch_bytes_) {
     HOTPASS_CHECK(capture_ == nullptr, "scratch memory cannot grow during a capture");
     release(buffer);
-    Page page = acquire(device, static_cast<int64_t>(bytes));
+    // A CUDA graph depends on its address.
+    const bool must_stay = device.is_cuda() && program_.uses_cuda_graphs && may_share_allocations();
+    const int64_t size = std::max(static_cast<int64_t>(bytes), must_stay ? kSteadyPageBytes : 0);
+    Page page = acquire(device, size);
     slots_[buffer] = {{}, page.get(), page};
-    scratch_bytes_ = bytes;
+    scratch_bytes_ = size;
   }
   if (device.is_cuda()) scratch_need_ = std::max(scratch_need_, bytes);
   return data(buffer);

@@ -13,6 +13,15 @@ def device(request):
 
 
 @pytest.fixture
+def deterministic(monkeypatch):
+    """Nothing is added atomically, and nothing is chosen by timing."""
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
 def dumped(monkeypatch, tmp_path):
     """Gives the text of a stage, such as "forward-plan", of all graphs compiled in this test."""
     monkeypatch.setenv("HOTPASS_DUMP", str(tmp_path))

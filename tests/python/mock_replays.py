@@ -122,6 +122,20 @@ def test_kernels_follow_inputs_and_numbers_that_change():
     assert counter("updates").value > before
 
 
+def test_small_workspace_does_not_move_with_what_each_step_leaves():
+    class Attending(nn.Module):
+        def forward(self, x):
+            for _ in range(6):
+                x = nn.functional.scaled_dot_product_attention(x, x, x) * 0.5
+            return x
+
+    def step(model, number, held):
+        held.append(torch.empty(1, device="cuda"))
+        model(batch()[None, None])
+
+    assert run(prepared(step, Attending), step)[2] > 0
+
+
 def test_gemm_whose_operand_keeps_moving_leaves_the_graph():
     def step(model, number, held):
         held.append(batch())

@@ -49,13 +49,11 @@ def test_variant_on_emulated_card(name, capability, monkeypatch):
     ("name", "is_deterministic"),
     [("wide", False), ("widest", False), ("latent", True), ("flex wide bias", True)],
 )
-def test_wide_heads_with_more_shared_memory(name, is_deterministic, monkeypatch):
+def test_wide_heads_with_more_shared_memory(name, is_deterministic, monkeypatch, request):
     monkeypatch.setattr(kernels, "toolchain", lambda device: Emulator(80))
-    torch.use_deterministic_algorithms(is_deterministic)
-    try:
-        check(VARIANTS[name], torch.bfloat16, "cpu", [150])
-    finally:
-        torch.use_deterministic_algorithms(False)
+    if is_deterministic:
+        request.getfixturevalue("deterministic")
+    check(VARIANTS[name], torch.bfloat16, "cpu", [150])
 
 
 @pytest.mark.parametrize("capability", [86, 90])

@@ -119,14 +119,12 @@ def test_new_length_compiles_nothing(name, device):
 
 @pytest.mark.parametrize("name", ["causal, grouped", "flex vectors", "flex by head"])
 @pytest.mark.parametrize("capability", [80, 90])
-def test_deterministic_backward_adds_nothing_atomically(name, capability, monkeypatch):
+def test_deterministic_backward_adds_nothing_atomically(
+    name, capability, deterministic, monkeypatch
+):
     emulator = Emulator(capability)
     monkeypatch.setattr(kernels, "toolchain", lambda device: emulator)
-    torch.use_deterministic_algorithms(True)
-    try:
-        check(VARIANTS[name], torch.float16, "cpu", [140])
-    finally:
-        torch.use_deterministic_algorithms(False)
+    check(VARIANTS[name], torch.float16, "cpu", [140])
     passes = {source.name for source in emulator.sources if "backward" in source.name}
     assert passes >= {"hotpass_flash_backward_kv", "hotpass_flash_backward_q"}
     assert "hotpass_flash_backward" not in passes

@@ -68,7 +68,7 @@ def test_may_itself_be_captured():
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.2])
-def test_accumulated_gradients_have_the_same_bits(dropout, monkeypatch):
+def test_accumulated_gradients_have_the_same_bits(dropout, deterministic, monkeypatch):
     def train(model):
         torch.manual_seed(1)
         torch._dynamo.reset()
@@ -86,14 +86,9 @@ def test_accumulated_gradients_have_the_same_bits(dropout, monkeypatch):
     for layer in first.model.layers:
         layer.self_attn.attention_dropout = dropout
     second = copy.deepcopy(first)
-    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True)
-    try:
-        assert train(first) > 0
-        monkeypatch.setenv("HOTPASS_SKIP", "replay")
-        assert train(second) == 0
-    finally:
-        torch.use_deterministic_algorithms(False)
+    assert train(first) > 0
+    monkeypatch.setenv("HOTPASS_SKIP", "replay")
+    assert train(second) == 0
     assert all(map(torch.equal, first.parameters(), second.parameters()))
 
 

@@ -149,7 +149,7 @@ def test_eager_code_before_the_graph_rules_it_out(device):
     assert speculated(outer) == 0 < speculated(inner)
 
 
-def test_training_has_the_same_bits_and_random_numbers(device, monkeypatch):
+def test_training_has_the_same_bits_and_random_numbers(device, deterministic, monkeypatch):
     def train():
         torch.manual_seed(0)
         model = hotpass.compile(Model().to(device))
