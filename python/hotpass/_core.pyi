@@ -31,6 +31,7 @@ class Options:
         verify: bool = False,
         float8: bool = False,
         float8_overflows: bool = False,
+        expects_tf32: bool = False,
         skipped: set[Optimization] = ...,
     ) -> None: ...
     def skip(self, name: str, /) -> None: ...

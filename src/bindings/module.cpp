@@ -52,9 +52,10 @@ void bind_compiler(nb::module_& m) {
       .value("RESERVATIONS", Optimization::reservations);
 
   nb::class_<Options>(m, "Options")
-      .def(nb::init<std::map<int, Target>, bool, bool, bool, bool, std::set<Optimization>>(),
+      .def(nb::init<std::map<int, Target>, bool, bool, bool, bool, bool, std::set<Optimization>>(),
            "targets"_a, "deterministic"_a = false, "verify"_a = false, "float8"_a = false,
-           "float8_overflows"_a = false, "skipped"_a = std::set<Optimization>())
+           "float8_overflows"_a = false, "expects_tf32"_a = false,
+           "skipped"_a = std::set<Optimization>())
       .def("skip", skip);
 
   nb::class_<MemoryPlan>(m, "MemoryPlan")

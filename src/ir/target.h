@@ -49,6 +49,8 @@ struct Options {
   bool float8 = false;           ///< Run the GEMMs that gain by it in float8.
   /// Whether torch converts a number beyond the range of f8e4m3 to NaN. Later releases saturate.
   bool float8_overflows = false;
+  /// Whether a GPU's float32 matmuls will run in TF32. It guides choices, and permits nothing.
+  bool expects_tf32 = false;
   std::set<Optimization> skipped;
   std::set<std::string, std::less<>> skipped_passes; ///< See `skip`, which checks their names.
 

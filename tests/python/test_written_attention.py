@@ -258,6 +258,17 @@ def test_dropout_is_the_same_in_both_directions(device, dumped):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(
+    ("dtype", "width", "allows_tf32", "stays"),
+    [(BF16, 512, False, True), (torch.float32, 64, True, True), (torch.float32, 64, False, False)],
+)
+def test_few_scores_stay_with_faster_matmuls(dtype, width, allows_tf32, stays, dumped, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", allows_tf32)
+    hotpass.compile(plain)(*(Maker("cuda")(2, 2, 45, width, dtype=dtype) for _ in range(3)), None)
+    assert ("matmul(" in dumped("forward")) == stays
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("dtype", [BF16, torch.float32])
 def test_more_matrices_than_a_grid_has_rows(dtype):
     given = [Maker("cuda")(66_000, 32, 16, dtype=dtype) for _ in range(3)]

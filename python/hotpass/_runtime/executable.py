@@ -66,6 +66,7 @@ class Executable:
             verify=bool(self._dump_folder or os.environ.get("HOTPASS_VERIFY")),
             float8=float8,
             float8_overflows="f8e4m3" in text and float8_overflows(),
+            expects_tf32=torch.backends.cuda.matmul.fp32_precision == "tf32",
             skipped=set(skipped),
         )
         apply_skip_variable(options)

@@ -9,9 +9,11 @@ using A = AttentionArgument;
 using D = DenseAttentionArgument;
 
 constexpr int64_t kWidestHead = 512;
-/// In float32, and for heads wider than this, our kernel is no faster than matmuls unless a block
-/// mask lets it skip tiles. It is then worth only the memory of many scores.
-constexpr int64_t kWidestFastHead = 256, kManyScores = int64_t{1} << 26;
+/// In float32 our kernel is no faster than matmuls unless a block mask lets it skip tiles, so
+/// otherwise it is worth only the memory that it saves.
+constexpr int64_t kLeastFloat32Scores = int64_t{1} << 26;
+/// For wider heads it takes two to four times as long as matmuls, so it must save more.
+constexpr int64_t kWidestFastHead = 256, kLeastWideScores = int64_t{1} << 29;
 /// Backward's smallest tiles have 96 rows in all, and need some room beside them.
 constexpr int64_t kSharedBytesPerFloat32Column = 600;
 
@@ -23,9 +25,9 @@ bool only_scales(const Attention::Backward& b) {
          (!b.uses.d_scores || multiple_of(b.uses.d_scores, b.d_modified));
 }
 
-bool has_few_scores_on_a_gpu(const AttentionInputs& in) {
-  const int64_t scores = (product(pick(in.q.sizes(), {0, 1, 2})) * in.k.size(2)).hint();
-  return in.q.device().is_cuda() && scores < kManyScores;
+bool is_on_a_gpu_with_fewer_scores(const AttentionInputs& in, int64_t count) {
+  return in.q.device().is_cuda() &&
+         (product(pick(in.q.sizes(), {0, 1, 2})) * in.k.size(2)).hint() < count;
 }
 
 class ByOurKernel : public AttentionExecutor {
@@ -152,7 +154,8 @@ bool has_attention_kernel(const AttentionInputs& in, const Options& options) {
   const Target& target = options.target(in.q.device());
   if (!target.cuda) return in.q.dtype() != DType::f64;
   const bool is_float32 = in.q.dtype() == DType::f32;
-  if (is_float32 && !in.is_flex && has_few_scores_on_a_gpu(in)) return false;
+  if (is_float32 && !in.is_flex && is_on_a_gpu_with_fewer_scores(in, kLeastFloat32Scores))
+    return false;
   const int64_t widest =
       is_float32 ? target.shared_bytes() / kSharedBytesPerFloat32Column / 64 * 64 : kWidestHead;
   auto fits = [&](Expr width) {
@@ -162,9 +165,12 @@ bool has_attention_kernel(const AttentionInputs& in, const Options& options) {
          fits(in.v.size(3));
 }
 
-bool prefers_matmuls(const AttentionInputs& in) {
-  return has_few_scores_on_a_gpu(in) &&
-         std::max(in.q.size(3).hint(), in.v.size(3).hint()) > kWidestFastHead;
+bool prefers_matmuls(const AttentionInputs& in, const Options& options) {
+  if (std::max(in.q.size(3).hint(), in.v.size(3).hint()) > kWidestFastHead)
+    return is_on_a_gpu_with_fewer_scores(in, kLeastWideScores);
+  // ATen's kernel keeps float32's accuracy too, and takes twice as long as matmuls in TF32.
+  return in.q.dtype() == DType::f32 && options.expects_tf32 &&
+         is_on_a_gpu_with_fewer_scores(in, kLeastFloat32Scores);
 }
 
 std::unique_ptr<AttentionExecutor> by_our_kernel(const Attention& attention,

@@ -59,7 +59,7 @@ std::unique_ptr<AttentionExecutor> by_matmuls(const Attention& attention);
 /// Whether our kernels take these operands on their device.
 bool has_attention_kernel(const AttentionInputs& inputs, const Options& options);
 /// Whether attention that is written out is better left so.
-bool prefers_matmuls(const AttentionInputs& inputs);
+bool prefers_matmuls(const AttentionInputs& inputs, const Options& options);
 /// Whether ATen's kernel, if it takes the attention, is better than ours.
 bool prefers_library(const AttentionInputs& inputs, const Options& options);
 

@@ -93,7 +93,7 @@ private:
       if (!call.has(2) || call.flag(2)) in_.dropout = call.number(1);
     }
     check_operands(in_);
-    if (prefers_matmuls(in_)) refuse("its matmuls are faster");
+    if (prefers_matmuls(in_, out.options)) refuse("its matmuls are faster");
     ScoreFunction function(in_);
     if (!function.lifter.is_elementwise() || !function.lifter.depends(function.modified.value()))
       refuse("it mixes scores");
