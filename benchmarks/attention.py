@@ -220,14 +220,17 @@ def work(names: list[str], contestants: list[str], all_ready: Any, turn: Any) ->
 
 def table_of(times: dict[str, dict[str, float]]) -> dict[str, Any]:
     """As benchmarks/record.json holds it."""
-    rows, ratios = [], []
+    rows: list[list[str]] = []
+    ratios: dict[str, list[float]] = {ours: [] for ours in OURS}
     for name, row in times.items():
-        best = min((time for c, time in row.items() if c not in OURS), default=math.nan)
-        ratios.append([best / row.get(ours, math.nan) for ours in OURS])
+        best = min((time for c, time in row.items() if c not in OURS), default=None)
+        own = {ours: best / row[ours] for ours in OURS if best and ours in row}
+        for ours, ratio in own.items():
+            ratios[ours].append(ratio)
         cells = [f"{row[c]:.3f}" if c in row else "" for c in CONTESTANTS]
-        rows.append([name, *cells, *(f"{ratio:.2f}x" for ratio in ratios[-1])])
-    means = [math.prod(column) ** (1 / len(column)) for column in zip(*ratios, strict=True)]
-    rows.append(["Geometric mean", *[""] * len(CONTESTANTS), *(f"{mean:.2f}x" for mean in means)])
+        rows.append([name, *cells, *(f"{own[c]:.2f}x" if c in own else "" for c in OURS)])
+    means = [f"{statistics.geometric_mean(each):.2f}x" if each else "" for each in ratios.values()]
+    rows.append(["Geometric mean", *[""] * len(CONTESTANTS), *means])
     return {
         "commands": ["python benchmarks/attention.py"],
         "machine": f"{torch.cuda.get_device_name()}, torch {torch.__version__}",
