@@ -55,7 +55,9 @@ void replace_keeping_layout(Rewriter& out, const Node& node, Value* value,
 void replace_keeping_layout(Rewriter& out, const Value& old, Value* value,
                             const std::vector<Node*>& readers) {
   bool is_addressed = std::ranges::any_of(readers, [](const Node* user) {
-    return user->op == Op::alias || user->op == Op::call || user->op == Op::finish;
+    // `place-operands` sees to the other readers that need memory.
+    return user->op == Op::alias || user->op == Op::call || user->op == Op::grouped_matmul ||
+           user->op == Op::finish;
   });
   out[&old] = is_addressed ? out.buffer(value, old.type) : value;
 }

@@ -1,4 +1,5 @@
 #include "ir/attention.h"
+#include "ir/convolution.h"
 #include "ir/scaled_matmul.h"
 #include "ops/matmul.h"
 #include "passes/passes.h"
@@ -35,19 +36,36 @@ Value* place_float8_factor(Builder& builder, Value* value, int inner) {
   return place(builder, value, accepts, {1 - inner, inner});
 }
 
+/// Attention reads what its regions capture by any strides.
+void place_captures(Builder& builder, const Argument::List& region, std::vector<Value*>& operands) {
+  for (const Argument& item : region) {
+    const auto* reference = item.get<Argument::Operand>();
+    if (reference == nullptr) continue;
+    Value*& operand = operands[reference->index];
+    if (!has_layout(operand->node->op))
+      operand = place(builder, operand, [](const Type&) { return true; }, operand->order());
+  }
+}
+
 } // namespace
 
 Graph place_operands(const Graph& graph) {
   using A = AttentionArgument;
   return rewrite(graph, [](Rewriter& out, const Node& node) {
     const bool is_matmul = node.op == Op::matmul || node.op == Op::scaled_matmul;
-    if (!is_matmul && node.op != Op::attention && node.op != Op::attention_backward) return false;
+    const bool is_attention = node.op == Op::attention || node.op == Op::attention_backward;
+    if (!is_matmul && !is_attention && !is_convolution(node.op)) return false;
     std::vector<Value*> operands = out.operands_of(node);
     for (size_t k = 0; k < node.arguments.size(); ++k) {
+      const auto* list = node.arguments[k].get<Argument::List>();
+      if (list != nullptr && is_attention) place_captures(out, *list, operands);
       const auto* reference = node.arguments[k].get<Argument::Operand>();
       if (reference == nullptr) continue;
       Value*& operand = operands[reference->index];
-      if (is_matmul && k == 2 && operand->type.rank() > 1) {
+      if (is_convolution(node.op)) {
+        if (!has_layout(operand->node->op))
+          operand = out.buffer(operand, dense(operand->type, channels_last(operand->type.rank())));
+      } else if (is_matmul && k == 2 && operand->type.rank() > 1) {
         operand = out.buffer(operand, node.type());
       } else if (node.op == Op::scaled_matmul && k <= ScaledArgument::b) {
         operand = place_float8_factor(out, operand, k == ScaledArgument::a ? 1 : 0);

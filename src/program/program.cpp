@@ -226,6 +226,10 @@ private:
 
   Instance instantiate(const Statement& statement) {
     if (statement.node == nullptr) return fused_kernels_.instantiate(statement);
+    for (const Place& operand : statement.operands) {
+      HOTPASS_CHECK(operand.buffer < 0 || operand.type.strides.size() == operand.type.sizes.size(),
+                    "an operand of ", statement.node->op, " does not lie in memory");
+    }
     if (statement.claimed_by != nullptr) {
       return statement.claimed_by->instantiate({*statement.node, statement.operands,
                                                 results_of(statement), statement.kernel,

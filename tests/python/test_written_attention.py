@@ -113,6 +113,20 @@ def test_fixed_queries_that_another_matmul_reads():
     assert_as_accurate_as_eager(f, given)
 
 
+def test_biases_from_matmuls_that_a_later_pass_merges(device, dumped):
+    def f(q, k, v, x, rows, columns):
+        scores = (q @ k.mT / 4).unflatten(-1, (8, 8))
+        scores = scores + (x @ rows)[:, :, None] + (x @ columns)[:, None, :]
+        return scores.flatten(-2).softmax(-1) @ v
+
+    sizes = [(2, 2, 64, 16)] * 3 + [(64, 16), (16, 8), (16, 8)]
+    given = [
+        Maker(device)(*each, dtype=BF16 if device == "cuda" else torch.float32) for each in sizes
+    ]
+    assert_as_accurate_as_eager(f, given, hotpass.compile(f, dynamic=False))
+    assert "= attention(" in dumped("forward")
+
+
 def test_padding_may_hold_nans():
     q, k, v, keys = inputs("cpu")
     k = k.masked_fill(~keys[:, None, :, None], math.nan)
