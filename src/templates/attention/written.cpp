@@ -24,14 +24,12 @@ void check_operands(const AttentionInputs& in) {
   }
 }
 
-/// Whether `x` may be `lowest` or less, although the results of matmuls and their factors are not.
+/// Whether `x` may be `lowest` or less, although the scores and their factors are not.
 bool may_hide(Tensor x, double lowest, ScoreLifter& lifter, int depth = 0) {
   constexpr int kDeepest = 8;
   if (x.value() == lifter.scores().value()) return false;
   x = opened(x);
-  x = x.with(window_of(x.value()).source);
   const Node& node = *x.value()->node;
-  if (node.op == Op::matmul) return !node.arguments.back().is_none(); // Its bias may.
   if (auto number = number_of(x)) return *number <= lowest;
   if (!is_float(x.dtype()) || is_math(node, Math::tanh) || is_math(node, Math::rough_tanh))
     return false;
