@@ -12,7 +12,7 @@ constexpr int64_t kWidestHead = 512;
 /// In float32 our kernel is no faster than matmuls unless a block mask lets it skip tiles, so
 /// otherwise it is worth only the memory that it saves.
 constexpr int64_t kLeastFloat32Scores = int64_t{1} << 26;
-/// For wider heads it takes two to four times as long as matmuls, so it must save more.
+/// For heads wider than this it takes two to four times as long as matmuls, so it must save more.
 constexpr int64_t kWidestFastHead = 256, kLeastWideScores = int64_t{1} << 29;
 /// Backward's smallest tiles have 96 rows in all, and need some room beside them.
 constexpr int64_t kSharedBytesPerFloat32Column = 600;
