@@ -145,15 +145,10 @@ hotpass.compile(look_up)(torch.ones(4, 8, device="cuda"), torch.tensor([1, 4], d
     assert f"index out of range in aten.embedding.default at {script}:4" in result.stderr
 
 
-def test_deterministic_runs_have_the_same_bits(monkeypatch):
-    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+def test_deterministic_runs_have_the_same_bits(deterministic):
     model = small_llama(torch.bfloat16)
-    torch.use_deterministic_algorithms(True)
-    try:
-        runs = [hotpass.compile(copy.deepcopy(model)) for _ in range(2)]
-        assert torch.equal(losses_of(runs[0], 5), losses_of(runs[1], 5))
-    finally:
-        torch.use_deterministic_algorithms(False)
+    runs = [hotpass.compile(copy.deepcopy(model)) for _ in range(2)]
+    assert torch.equal(losses_of(runs[0], 5), losses_of(runs[1], 5))
     assert all(map(torch.equal, runs[0].parameters(), runs[1].parameters()))
 
 
