@@ -127,6 +127,18 @@ def test_idiom(function, device, dumped):
     assert_is_fused(dumped)
 
 
+def test_zeroed_weights_with_a_shifted_matmul_for_a_bias(dumped):
+    """The bias is as large as the scores, so our kernel would save no memory."""
+
+    def f(q, k, v):
+        relative = F.pad(q @ v.mT, (1, 0)).view(-1, 2, 41, 40)[:, :, 1:]
+        scores = ((q @ k.mT + relative) / 4).masked_fill(future(q), torch.finfo(q.dtype).min)
+        return scores.softmax(-1).masked_fill(future(q), 0.0) @ v
+
+    assert_as_accurate_as_eager(f, heads())
+    assert "= attention(" not in dumped("forward")
+
+
 def test_keys_that_all_heads_share_are_not_repeated(dumped):
     def f(q, k, v):
         scores = torch.einsum("bqhd,bkd->bhqk", q, k).masked_fill(
